@@ -9,7 +9,7 @@ import urllib.parse
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar
 
 from formats import storage
 from formats.dtypes import Array
@@ -18,8 +18,10 @@ from restore.memory import Arena
 from restore.pool import LOCK
 from savedmodel.client import wire
 from savedmodel.client.errors import ServiceError, ServiceTimeoutError, decode_error
+from savedmodel.client.threads import in_thread
 from savedmodel.client.wire import Header
 
+_Result = TypeVar("_Result")
 _CONNECT_SECONDS = 30
 _MOST_ERROR_BYTES = 4096
 
@@ -70,6 +72,14 @@ class Scope:
             self._closed = True
             for channel in list(self._channels):
                 channel.interrupt()
+
+    async def off_loop(self, work: Callable[["Scope"], _Result]) -> _Result:
+        """Run `work` on a thread, in an inner scope. Cancelling closes that, which ends the thread."""
+        inner = Scope(self)
+        try:
+            return await in_thread(lambda: work(inner))
+        finally:
+            inner.close()
 
 
 class Channel:

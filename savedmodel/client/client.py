@@ -2,9 +2,9 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from formats import storage
 from formats.errors import CheckpointError, UnsupportedError
@@ -14,14 +14,12 @@ from savedmodel.client import fetching
 from savedmodel.client.attaching import Attachment, ServedTensors
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.client.errors import decode_error
-from savedmodel.client.threads import in_thread
 from savedmodel.client.watching import Watch
 from savedmodel.client.wire import Header
 
 if TYPE_CHECKING:
     from savedmodel.module import Module
 
-_Result = TypeVar("_Result")
 _GRACE_SECONDS = 1.0  # lets the server's own reason for a timeout arrive first
 _LONG_POLL_SECONDS = 20.0
 
@@ -50,7 +48,7 @@ async def connect_async(
     address: PathLike, token: str | None = None, timeout: float | None = None
 ) -> "Client":
     client = Client(address, token, timeout)
-    await client._off_loop(lambda scope: client._ask(scope, {"op": "hello"}))
+    await client._scope.off_loop(lambda scope: client._ask(scope, {"op": "hello"}))
     return client
 
 
@@ -91,21 +89,23 @@ class Client:
         slices: Mapping[str, Any] | None = None,
         lazy: bool = False,
     ) -> ServedTensors:
-        return await self._off_loop(lambda scope: self._tensors(scope, model, version, names, slices, lazy))
+        return await self._scope.off_loop(
+            lambda scope: self._tensors(scope, model, version, names, slices, lazy)
+        )
 
     def model(self, model: str, version: int | None = None) -> "Module":
         """A SavedModel that runs in this process, over the server's weights. Its writes stay here."""
         return self._model(self._scope, model, version)
 
     async def model_async(self, model: str, version: int | None = None) -> "Module":
-        return await self._off_loop(lambda scope: self._model(scope, model, version))
+        return await self._scope.off_loop(lambda scope: self._model(scope, model, version))
 
     def status(self, model: str) -> dict[int, VersionStatus]:
         """By version, highest first."""
         return self._status(self._scope, model)
 
     async def status_async(self, model: str) -> dict[int, VersionStatus]:
-        return await self._off_loop(lambda scope: self._status(scope, model))
+        return await self._scope.off_loop(lambda scope: self._status(scope, model))
 
     def watch(self, model: str, *, after: int | None = None) -> Watch:
         """Yields a version's number each time that one goes live from now on.
@@ -167,22 +167,13 @@ class Client:
         return module
 
     def _status(self, scope: Scope, model: str) -> dict[int, VersionStatus]:
+        versions = self._ask(scope, {"op": "status", "model": model})["versions"]
         return {
             version: VersionStatus(
                 version, state, progress and Progress(*progress), error and decode_error(error)
             )
-            for version, state, progress, error in self._ask(scope, {"op": "status", "model": model})[
-                "versions"
-            ]
+            for version, state, progress, error in versions
         }
-
-    async def _off_loop(self, work: Callable[[Scope], _Result]) -> _Result:
-        """Cancelling it closes its connection, which ends its thread."""
-        scope = Scope(self._scope)
-        try:
-            return await in_thread(lambda: work(scope))
-        finally:
-            scope.close()
 
     def __enter__(self) -> Self:
         return self

@@ -6,7 +6,7 @@ from typing import Self, TypeAlias
 
 from savedmodel.client.channels import Scope
 from savedmodel.client.errors import ServiceError
-from savedmodel.client.threads import in_thread, start_thread
+from savedmodel.client.threads import start_thread
 from savedmodel.client.wire import Header
 
 Ask: TypeAlias = Callable[[Scope, Header], Header]
@@ -21,17 +21,21 @@ class Watch:
     def __init__(self, ask: Ask, scope: Scope, model: str, after: int | None) -> None:
         self._ask, self._scope, self._model, self._after = ask, Scope(scope), model, after
         self._load: str | None = None
-        self._start = start_thread(lambda: ask(self._scope, {"op": "next", "model": model, "now": True}))
+        self._start = start_thread(lambda: self._live(self._scope))
         self._has_started = False
         if not _loop_is_running():
             self._start.result()
+
+    def _live(self, scope: Scope) -> Header:
+        return self._ask(scope, {"op": "next", "model": self._model, "now": True})
 
     def _next(self, scope: Scope) -> tuple[str | None, int | None]:
         """The next load and its version. This changes nothing, so that a cancelled step loses none."""
         load = self._load
         try:
             if not self._has_started:
-                live = self._start.result()
+                # The server may have been away when the watch began, and be back now.
+                live = self._live(scope) if self._start.exception() else self._start.result()
                 load = live.get("load")
                 if live and self._after not in (None, live["version"]):
                     return load, live["version"]
@@ -59,11 +63,7 @@ class Watch:
         return self
 
     async def __anext__(self) -> int:
-        scope = Scope(self._scope)
-        try:
-            return self._advance(await in_thread(lambda: self._next(scope)), StopAsyncIteration)
-        finally:
-            scope.close()
+        return self._advance(await self._scope.off_loop(self._next), StopAsyncIteration)
 
     def close(self) -> None:
         """Any thread may call this."""

@@ -200,6 +200,19 @@ async def test_async_calls(server, transport, name):
         assert (await client.status_async(name))[2].state == "AVAILABLE"
 
 
+async def test_a_watch_that_began_while_the_server_was_away_works_once_it_is_back(server, name):
+    server.serve(name, 2, {"w": np.ones(1)})
+    link = Path(f"{server.socket}-{name}")
+    link.symlink_to(server.socket)
+    async with await savedmodel.connect_async(link) as client:
+        link.unlink()
+        watch = client.watch(name, after=1)
+        with pytest.raises(savedmodel.ServiceError, match="cannot reach"):
+            await anext(watch)
+        link.symlink_to(server.socket)
+        assert await anext(watch) == 2
+
+
 def test_a_reader_of_a_loading_version_waits_only_for_its_tensor(slow, transport, name):
     def damage_last(directory):
         flip_bit(directory / "weights.data-00000-of-00001")
