@@ -42,10 +42,11 @@ def _parse_pins(rules: list[str]) -> dict[str, int]:
 
 
 def _read_token(file: Path) -> str:
-    token = file.expanduser().read_bytes().strip()
-    if not re.fullmatch(rb"[!-~]+", token):
-        raise typer.BadParameter("it must hold a token: one word of ASCII text.", param_hint="--token-file")
-    return token.decode()
+    token = file.expanduser().read_text("utf-8-sig", "replace").strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        problem = "it must hold a token: one word of ASCII text, saved as UTF-8."
+        raise typer.BadParameter(problem, param_hint="--token-file")
+    return token
 
 
 def _check_root(root: str) -> str:

@@ -27,11 +27,23 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def _host_of(authority: str) -> str:
+    """Without its port, brackets or last dot. "" if it is malformed."""
+    match = _AUTHORITY.fullmatch(authority.lower())
+    return (match[1] or match[2]) if match else ""
+
+
+def _allowed_host(name: str) -> str:
+    if host := _host_of(name) or _host_of(f"[{name}]"):
+        return host
+    raise ServiceError(f"--allow-host takes a name such as models.example, not {name!r}.")
+
+
 class Guard:
     def __init__(self, settings: Settings) -> None:
         self._is_local = is_loopback(settings.host)
         self._token = settings.token
-        self._allowed = {name.lower() for name in settings.allowed_hosts}
+        self._allowed = set(map(_allowed_host, settings.allowed_hosts))
         if not self._is_local and not self._token:
             raise ServiceError(
                 f"--host {settings.host!r} is not a loopback address, so it needs a bearer token. "
@@ -53,6 +65,5 @@ class Guard:
                 raise Rejection(401, "the bearer token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
 
     def _is_allowed(self, authority: str) -> bool:
-        match = _AUTHORITY.fullmatch(authority.lower())
-        host = (match[1] or match[2]) if match else ""
+        host = _host_of(authority)
         return is_loopback(host) or host in self._allowed

@@ -9,7 +9,7 @@ import socket
 import stat
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
 import pytest
@@ -23,6 +23,7 @@ from savedmodel.service.settings import MAX_REQUEST_BYTES, Settings
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, publish, until
 
 PREDICT = "/v1/models/line:predict"
+SPIN, ENDLESS = "/v1/models/spinner:predict", {"inputs": 2**62}
 
 
 class Spinner(savedmodel.Module):
@@ -63,9 +64,18 @@ def test_loopback_answers_only_local_names(server):
     assert "Host" in server.json("/healthz", status=403, headers={"Host": "a.example"})["error"]
 
 
+def test_an_allowed_host_is_read_as_a_host_header_is():
+    guard = Guard(Settings(root="models", allowed_hosts=["a.example:8080", "b.example.", "2001:db8::1"]))
+    for host in ("a.example:8080", "b.example", "[2001:db8::1]:8501"):
+        assert status_of(guard, Host=host) == 200
+    for name in ("", "https://a.example"):
+        with pytest.raises(savedmodel.ServiceError, match="--allow-host"):
+            Guard(Settings(root="models", allowed_hosts=[name]))
+
+
 def test_a_token_and_a_socket_group(server, tmp_path):
     assert stat.S_IMODE(os.stat(server.socket).st_mode) == 0o600
-    (tmp_path / "token").write_text("secret\n")
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")  # as Windows saves it
     with Server(server.root, "--token-file", tmp_path / "token", "--socket-group", os.getgid()) as guarded:
         assert stat.S_IMODE(os.stat(guarded.socket).st_mode) == 0o660
         statuses = [
@@ -133,17 +143,24 @@ def begin_request(server, body):
     return contextlib.closing(connection)
 
 
-def test_a_late_call_is_stopped_and_overload_is_refused(tmp_path):
-    path = "/v1/models/spinner:predict"
-    with Server(tmp_path, "--timeout", 1.5, "--max-requests", 1) as server, ThreadPoolExecutor() as pool:
+def test_a_late_call_or_body_is_stopped(tmp_path):
+    with Server(tmp_path, "--timeout", 0.3, "--max-requests", 1) as server:
         server.serve("spinner", 1, Spinner())
         with begin_request(server, b"{}") as stalled:
-            calls = [pool.submit(server.request, path, {"inputs": 2**62}) for _ in range(2)]
-            refused, late = sorted((call.result() for call in calls), key=lambda response: response.status)
             assert stalled.getresponse().status == 408
-        assert (refused.status, late.status) == (503, 504)
-        assert b"overloaded" in refused.data and b"deadline" in late.data
-        until(lambda: server.request(path, {"inputs": 3}).status == 200)  # its one slot is free again
+        # On a busy machine, even a body that was sent at once may come too late.
+        until(lambda: (late := server.request(SPIN, ENDLESS)).status == 504 and b"deadline" in late.data)
+        until(lambda: server.request(SPIN, {"inputs": 3}).status == 200)  # its one slot is free again
+
+
+def test_overload_is_refused(tmp_path):
+    with ThreadPoolExecutor() as pool, Server(tmp_path, "--timeout", 3600, "--max-requests", 1) as server:
+        server.serve("spinner", 1, Spinner())
+        calls = [pool.submit(server.request, SPIN, ENDLESS) for _ in range(2)]
+        refused = next(as_completed(calls, PATIENCE)).result()  # the other keeps the slot for good
+        assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
+        assert b"overloaded" in refused.data
+        server.json("/healthz")
 
 
 def test_sigterm_drains(tmp_path):
