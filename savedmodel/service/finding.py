@@ -19,7 +19,7 @@ class Finder:
     def model(self, name: str) -> Model:
         models = self._manager.models
         if name not in models:
-            raise ModelNotFoundError(f"there is no model {name[:200]!r}{nearest(name, models)}.")
+            raise ModelNotFoundError(self._why_not(name, None))
         return models[name]
 
     def live(self, name: str, number: int | None) -> Load:
@@ -30,8 +30,8 @@ class Finder:
 
     def readable(self, name: str, number: int | None) -> Load:
         """Like `live`, but a number may also name a version that is loading."""
-        loading = self.model(name).loading
-        live = self.model(name).live
+        model = self.model(name)
+        loading, live = model.loading, model.live
         if (
             loading
             and loading.has_started

@@ -8,7 +8,7 @@ import time
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
-from formats.errors import CheckpointError, LimitError, StorageError, printable, size_text
+from formats.errors import CheckpointError, LimitError, MismatchError, StorageError, printable, size_text
 from restore import memory
 from restore.engine import Job
 from restore.errors import detached
@@ -183,9 +183,15 @@ class Manager:
         self._metrics.restored_bytes.labels(printable(model.name)).inc(servable.tensors.progress.bytes_done)
 
     async def _check(self, model: Model, load: Load, found: Found) -> None:
-        signatures = model.live.servable.signatures if model.live else None
-        must_run = signatures.runnable if signatures else set()
+        live = model.live
+        must_run = live.servable.runnable if live else set()
         await in_thread(functools.partial(load.servable.finish, must_run))
+        is_rollback = live is not None and load.version.number < live.version.number
+        if must_run and not load.servable.runnable and not is_rollback:
+            raise MismatchError(
+                "it has no signature that runs, so every call that the live version answers would fail. "
+                "Publish a SavedModel with signatures, or serve this under another model's name."
+            )
         # Where there are no checksums, only this shows that what was read is what held still.
         now = await self._scanner.version(found.version.number, found.path)
         if now and now.problem:

@@ -56,6 +56,11 @@ class Servable:
     def descriptor(self) -> int | None:
         return self._region.descriptor if self._region else None
 
+    @property
+    def runnable(self) -> set[str]:
+        """The signatures that can be called, once it has finished."""
+        return self.signatures.runnable if self.signatures else set()
+
     def open(self) -> int:
         """Read the graph and the index. Returns the bytes of memory that the version will take."""
         with located(self.path), contextlib.ExitStack() as on_failure:

@@ -1,5 +1,6 @@
 """Which version is live, as files come and go."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import formats
+import restore.testing
 import savedmodel
 from formats import storage
 from savedmodel.service import probing
@@ -134,6 +136,28 @@ def test_a_version_that_cannot_run_what_the_live_one_runs_is_refused(server, nam
     assert "Zzz" in server.failure(name, 2)
 
 
+class Mute(savedmodel.Module):
+    def __init__(self):
+        self.w = savedmodel.Variable(np.ones(1))
+
+
+def test_a_version_without_signatures_does_not_take_them_away(server, name, tmp_path):
+    server.serve(name, 1, Line(1))
+    publish(server.root, name, 2, Mute())
+    early = publish(server.root, name, 3, {"w": np.ones(1)})
+    assert all("no signature" in server.failure(name, number) for number in (2, 3))
+    assert server.answer(name) == 1
+    shutil.copytree(write_version(tmp_path / "rest", Line(3)), early, dirs_exist_ok=True)
+    server.wait_for(name, 3)
+    assert server.answer(name) == 3
+
+
+def test_a_rollback_may_return_to_a_plain_checkpoint(server, name):
+    server.serve(name, 1, {"w": np.ones(1)})
+    shutil.rmtree(server.serve(name, 2, Line(2)))
+    server.wait_for(name, 1)
+
+
 @pytest.mark.parametrize("file", ["model.safetensors", "model.h5", "model.npz"])
 def test_a_checkpoint_of_any_format_is_served(server, name, file):
     directory = server.root / name / "1"
@@ -195,17 +219,26 @@ def test_pins_casts_and_rescans_with_a_long_poll(tmp_path):
         assert (newest["version"], newest["state"]) == ("4", "AVAILABLE")
 
 
-async def test_what_cannot_be_listed_stays_as_it_is(tmp_path, monkeypatch):
-    for model in ("a", "b"):
-        publish(tmp_path, model, 1, {"w": np.ones(1)})
-    settings, metrics = Settings(root=str(tmp_path), poll=0.001), Metrics()
+@contextlib.asynccontextmanager
+async def in_process(root):
+    """The service once it is ready, without its servers. It scans only when it is told to."""
+    settings, metrics = Settings(root=str(root), poll=0.001), Metrics()
     scanner = Scanner(settings.root)
     manager = Manager(settings, metrics, scanner)
     poller = Poller(settings, metrics, scanner, manager)
     await poller.rescan()
     while not manager.is_ready:
         await manager.changed()
-    live = {name: model.live for name, model in manager.models.items()}
+    yield manager, poller, metrics
+    for model in list(manager.models.values()):
+        manager.remove(model)
+    while manager.loads:
+        await manager.changed()
+
+
+async def test_what_cannot_be_listed_stays_as_it_is(tmp_path, monkeypatch):
+    for model in ("a", "b"):
+        publish(tmp_path, model, 1, {"w": np.ones(1)})
     list_directory, denied = storage.list_directory, []
 
     def list_unless_denied(path):
@@ -213,27 +246,29 @@ async def test_what_cannot_be_listed_stays_as_it_is(tmp_path, monkeypatch):
             raise formats.StorageError("cannot list it: Permission denied.", path=path)
         return list_directory(path)
 
-    monkeypatch.setattr(storage, "list_directory", list_unless_denied)
-    for path in (tmp_path, tmp_path / "a"):
-        denied.append(str(path))
-        await poller.rescan()
-        assert {name: model.live for name, model in manager.models.items()} == live
-    assert b"savedmodel_scan_failures_total 4.0" in metrics.render()[0]
-    for model in list(manager.models.values()):
-        manager.remove(model)
-    while manager.loads:
-        await manager.changed()
+    async with in_process(tmp_path) as (manager, poller, metrics):
+        live = {name: model.live for name, model in manager.models.items()}
+        monkeypatch.setattr(storage, "list_directory", list_unless_denied)
+        for path in (tmp_path, tmp_path / "a"):
+            denied.append(str(path))
+            await poller.rescan()
+            assert {name: model.live for name, model in manager.models.items()} == live
+        assert b"savedmodel_scan_failures_total 4.0" in metrics.render()[0]
 
 
-def test_a_version_that_changes_while_it_is_read_does_not_go_live_between_polls(tmp_path):
+async def test_a_version_that_changes_while_it_is_read_does_not_go_live_between_polls(tmp_path, monkeypatch):
     publish(tmp_path, "m", 1, {"w": np.ones(1)})
-    with Server(tmp_path, "--load-rate", "1MB", poll=3600) as server:
-        server.wait_for("m", 1)
-        directory = publish(tmp_path, "m", 2, {"w": np.ones(3_000_000, np.uint8)})
-        server.json("/v1/reload", b"")
-        (directory / "late").touch()
-        until(lambda: server.logged("abandoned") or server.logged("live", version=2))
-        assert server.states("m") == {2: ("START", ""), 1: ("AVAILABLE", "")}
+    async with in_process(tmp_path) as (manager, poller, _):
+        model, directory = manager.models["m"], publish(tmp_path, "m", 2, {"w": np.ones(1)})
+        with restore.testing.held(directory) as source:
+            checkpoint = source.open_checkpoint()
+            monkeypatch.setattr(formats, "open", lambda path: checkpoint)
+            await poller.rescan()
+            await source.waiting("w")
+            (directory / "late").touch()
+        while model.loading:
+            await manager.changed()
+        assert [each[:2] for each in manager.statuses(model)] == [(2, "START"), (1, "AVAILABLE")]
 
 
 def test_memory_is_reserved_first_and_returns_with_its_last_user(tmp_path):
