@@ -1,6 +1,5 @@
 """A version's signatures, called as TensorFlow Serving calls them. This runs off the event loop."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,7 +32,7 @@ Caller: TypeAlias = Callable[[Mapping[str, Any]], Signature]
 class Signatures:
     def __init__(self, functions: Mapping[str, Function]) -> None:
         """This compiles them all, so that no request has to."""
-        self._signatures = {name: _signature(name, function) for name, function in functions.items()}
+        self._signatures = {name: Signature(name, _inputs(each), each) for name, each in functions.items()}
         self.unrunnable = {name: lacks for name, each in functions.items() if (lacks := each.missing_ops)}
         self.runnable = functions.keys() - self.unrunnable.keys()
 
@@ -47,24 +46,19 @@ class Signatures:
                 known = ", ".join(map(repr, self._signatures)) or "none"
                 raise InputError(f"the model has no signature {name[:200]!r}. It has: {known}.")
             found = self._signatures[name]
-            function = found.function.with_options(deadline=deadline, discard_writes=discard_writes)
+            function = found.function.with_options(
+                deadline=deadline, discard_writes=discard_writes, check_shapes=False
+            )
             return found._replace(function=function)
 
         return choose
 
 
-def _signature(name: str, function: Function) -> Signature:
-    definition = function.definition
-    if not definition.traces:
-        return Signature(name, {}, function)
-    trace = definition.traces[0]
-    inputs = dict(zip(definition.parameters.names, trace.args, strict=False)) | dict(trace.kwargs)
-    any_shape = {
-        key: TensorSpec(None, spec.dtype) if type(spec) is TensorSpec else spec
-        for key, spec in trace.kwargs.items()
-    }
-    relaxed = dataclasses.replace(definition, traces=(dataclasses.replace(trace, kwargs=any_shape),))
-    return Signature(name, inputs, Function(name, relaxed))
+def _inputs(function: Function) -> dict[str, TensorSpec]:
+    if not function.traces:
+        return {}
+    trace = function.traces[0]
+    return dict(zip(function.parameters.names, trace.args, strict=False)) | dict(trace.kwargs)
 
 
 def _is_acceptable(shape: Shape, declared: PartialShape) -> bool:
