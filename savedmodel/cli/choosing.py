@@ -1,15 +1,16 @@
 """The options with which commands choose, rename and cast tensors."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
 
 from formats import TensorInfo
-from formats.dtypes import OBJECT, DType, as_dtype, is_floating, stored_type_of
+from formats.dtypes import OBJECT, as_dtype, is_floating, stored_type_of
 from formats.errors import CheckpointError, TensorNotFoundError, bulleted, nearest
 from formats.index import OPAQUE_TYPES
 from savedmodel.cli.output import notice
@@ -31,9 +32,6 @@ def _check_renames(rules: list[str] | None) -> list[str] | None:
     return rules
 
 
-PathArgument = Annotated[
-    str, typer.Argument(metavar="PATH", help="A checkpoint: its prefix, one of its files, or its directory.")
-]
 DTypeOption = Annotated[
     str | None,
     typer.Option(
@@ -87,12 +85,14 @@ class Choice:
             name = name.replace(old, new)
         return name
 
-    def result_dtype(self, info: TensorInfo) -> DType:
+    def result_info(self, info: TensorInfo, name: str) -> TensorInfo:
+        """What a stored tensor becomes, which goes by `name` before it is renamed."""
         is_real = is_floating(info.dtype) or info.quantization is not None
-        return as_dtype(self.dtype) if self.dtype and is_real else info.dtype
-
-    def result_bytes(self, info: TensorInfo) -> int:
-        return info.nbytes * self.result_dtype(info).itemsize // info.dtype.itemsize
+        name, dtype = self.rename(name), as_dtype(self.dtype) if self.dtype and is_real else info.dtype
+        if dtype == info.dtype:
+            return info if name == info.name else replace(info, name=name)
+        nbytes = math.prod(info.shape) * dtype.itemsize
+        return TensorInfo(name, dtype, info.shape, nbytes, info.checksummed, stored_type_of(dtype).name)
 
 
 def _matching(pattern: str, names: Sequence[str]) -> set[str]:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from formats.errors import printable
-from savedmodel.cli.inspect_model import TagsOption, split_tags
+from savedmodel.cli.options import OverwriteOption, TagsOption, split_tags
 from savedmodel.cli.output import JsonOption, counted, print_json
 
 
@@ -13,7 +13,7 @@ def command(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A SavedModel's directory.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The directory to write.")],
     tags: TagsOption = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a SavedModel at DEST.")] = False,
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write a SavedModel with never-written variables as constants, and unused ones dropped."""

@@ -8,8 +8,9 @@ from formats.dtypes import dtype_name
 from formats.errors import printable, size_text
 from formats.index import OPAQUE_TYPES
 from savedmodel.cli import inspect_model
-from savedmodel.cli.choosing import Choice, DTypeOption, PathArgument
-from savedmodel.cli.inspect_model import MlirOption, TagsOption
+from savedmodel.cli.choosing import Choice, DTypeOption
+from savedmodel.cli.inspect_model import MlirOption
+from savedmodel.cli.options import PathArgument, TagsOption
 from savedmodel.cli.output import JsonOption, counted, print_json, print_table
 
 
@@ -46,7 +47,9 @@ def _describe_checkpoint(path: str, choice: Choice) -> dict[str, Any]:
         "format": checkpoint.format,
         "stored_bytes": sum(info.nbytes for info in infos),
         "memory_bytes": sum(
-            choice.result_bytes(info) for info in infos if info.stored_type not in OPAQUE_TYPES
+            choice.result_info(info, info.name).nbytes
+            for info in infos
+            if info.stored_type not in OPAQUE_TYPES
         ),
         "tensors": [
             {

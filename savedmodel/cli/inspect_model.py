@@ -9,24 +9,18 @@ from formats import storage
 from formats.dtypes import dtype_name
 from formats.errors import printable
 from formats.locate import GRAPH_FILES
+from savedmodel.cli.options import split_tags
 from savedmodel.cli.output import print_table
 
 if TYPE_CHECKING:
     from savedmodel import Function, Module, TensorSpec
     from savedmodel.nest import IndexPath
 
-TagsOption = Annotated[
-    str | None, typer.Option("--tags", metavar="A,B", help="Choose a SavedModel's meta graph by its tags.")
-]
 MlirOption = Annotated[
     bool, typer.Option("--mlir", help="Print a SavedModel's interface in the tf_saved_model dialect.")
 ]
 
 _MOST_NAMED = 8
-
-
-def split_tags(text: str | None) -> list[str] | None:
-    return None if text is None else [tag for tag in text.split(",") if tag]
 
 
 def is_saved_model(path: str) -> bool:

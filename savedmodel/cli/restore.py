@@ -3,19 +3,21 @@
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import formats
-from formats.dtypes import dtype_name
 from formats.errors import printable, size_text
-from savedmodel.cli import choosing, output, save, streaming
+from savedmodel.cli import choosing, output, save
 from savedmodel.cli.choosing import Choice
+from savedmodel.cli.options import OverwriteOption
+from savedmodel.cli.streaming import Entry, Input
 
 if TYPE_CHECKING:
-    from restore.trace import Trace
+    from restore.options import Options
 
 _MOST_ROWS = 20
 
@@ -27,7 +29,7 @@ def command(
         str | None, typer.Option("--out", metavar="DEST", help="Save the result there, as a stream.")
     ] = None,
     format: save.FormatOption = None,
-    overwrite: save.OverwriteOption = False,
+    overwrite: OverwriteOption = False,
     trace_file: Annotated[
         Path | None, typer.Option("--trace", metavar="FILE", help="Write a timeline that Perfetto opens.")
     ] = None,
@@ -40,6 +42,7 @@ def command(
     as_json: output.JsonOption = False,
 ) -> None:
     """Restore a checkpoint into memory, and report how it went."""
+    from restore.options import Options
     from restore.trace import Trace
 
     if sample == (path is not None):
@@ -55,10 +58,15 @@ def command(
             # Opened first, to fail early, and written also after a failure, when a timeline helps most.
             file = cleanup.enter_context(trace_file.expanduser().open("w"))
             cleanup.callback(lambda: file.write(trace.to_json()))
-        if out is None:
-            report = _restore(path, choice, not no_verify, trace)
-        else:
-            report = _restore_to(save.Destination(out, format, overwrite), path, choice, not no_verify, trace)
+        options, started = Options(verify=not no_verify, trace=trace), time.perf_counter()
+        with formats.open(path) as checkpoint:
+            report: dict[str, Any] = {"path": checkpoint.path, "format": checkpoint.format}
+            if out is None:
+                entries = _restore(checkpoint, choice, options)
+            else:
+                destination = save.Destination(out, format, overwrite)
+                report["out"], entries = save.convert([Input(checkpoint)], destination, choice, options)
+        report |= {"seconds": time.perf_counter() - started, **_totals(entries, options.verify)}
     if as_json:
         output.print_json(report)
     else:
@@ -76,48 +84,21 @@ def _make_sample(cleanup: contextlib.ExitStack) -> str:
     return prefix
 
 
-def _restore(path: str, choice: Choice, verify: bool, trace: "Trace | None") -> dict[str, Any]:
-    from restore.options import Options
+def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options") -> list[Entry]:
     from restore.preparing import prepare
     from restore.selection import Selection
 
-    started = time.perf_counter()
-    with formats.open(path) as checkpoint:
-        infos = choosing.without_opaque(
-            checkpoint.tensors[name] for name in choice.select(checkpoint.tensors)
-        )
-        names = [info.name for info in infos]
-        selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, rename=choice.rename)
-        tensors = prepare(checkpoint, selection.request, Options(verify=verify, trace=trace)).start()
-        output.wait_with_progress(tensors, "restoring")
-        arrays = tensors.result()
+    infos = choosing.without_opaque(checkpoint.tensors[name] for name in choice.select(checkpoint.tensors))
+    names = [info.name for info in infos]
+    selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, rename=choice.rename)
+    tensors = prepare(checkpoint, selection.request, options).start()
+    output.wait_with_progress(tensors, "restoring")
+    tensors.result()
+    return [Entry(checkpoint, info, choice.result_info(info, info.name)) for info in infos]
+
+
+def _totals(entries: Sequence[Entry], verify: bool) -> dict[str, Any]:
     return {
-        "path": checkpoint.path,
-        "format": checkpoint.format,
-        "seconds": time.perf_counter() - started,
-        "stored_bytes": sum(info.nbytes for info in infos),
-        "memory_bytes": sum(map(choice.result_bytes, infos)),
-        "verified": sum(info.checksummed for info in infos) if verify else 0,
-        "tensors": [
-            {"name": name, "dtype": dtype_name(array.dtype), "shape": list(array.shape), "nbytes": size}
-            for (name, array), size in zip(arrays.items(), map(choice.result_bytes, infos), strict=True)
-        ],
-    }
-
-
-def _restore_to(
-    destination: save.Destination, path: str, choice: Choice, verify: bool, trace: "Trace | None"
-) -> dict[str, Any]:
-    from restore.options import Options
-
-    started, options = time.perf_counter(), Options(verify=verify, trace=trace)
-    with formats.open(path) as checkpoint:
-        written, entries = save.convert([streaming.Input(checkpoint)], destination, choice, options)
-    return {
-        "path": checkpoint.path,
-        "format": checkpoint.format,
-        "out": written,
-        "seconds": time.perf_counter() - started,
         "stored_bytes": sum(each.stored.nbytes for each in entries),
         "memory_bytes": sum(each.result.nbytes for each in entries),
         "verified": sum(each.stored.checksummed for each in entries) if verify else 0,

@@ -1,6 +1,5 @@
 """`savedmodel run`."""
 
-import base64
 import contextlib
 import json
 from typing import Annotated, Any
@@ -8,13 +7,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from formats import storage
-from formats.dtypes import dtype_name, is_floating
+from formats.dtypes import Array, dtype_name, is_floating
 from formats.errors import printable
-from formats.storage.streams import Stream
 from savedmodel.cli.choosing import Choice, DTypeOption, TruncateOption
-from savedmodel.cli.inspect_model import TagsOption, split_tags
+from savedmodel.cli.options import TagsOption, split_tags
 from savedmodel.cli.output import JsonOption, print_json
+from savedmodel.cli.streaming import open_array
+from savedmodel.service.values import to_bytes, to_text
 
 ModelArgument = Annotated[str, typer.Argument(metavar="PATH", help="A SavedModel's directory.")]
 SignatureOption = Annotated[
@@ -44,7 +43,7 @@ def command(
     with load(path, choice.dtype, choice.truncate, tags=split_tags(tags)) as model:
         if signature is None:
             signature = next(iter(model.signatures)) if len(model.signatures) == 1 else DEFAULT_SIGNATURE
-        results = model.signatures[signature](**values)
+        results = model.signatures[signature](**values) or {}
     if as_json:
         print_json({key: _as_json(value) for key, value in results.items()})
         return
@@ -62,22 +61,20 @@ def _parse_inputs(assignments: list[str]) -> dict[str, Any]:
             raise typer.BadParameter(f"{assignment!r} is not of the form NAME=VALUE.")
         if name in values:
             raise typer.BadParameter(f"the input {name!r} is given twice.")
-        values[name] = _read_npy(text) if text.endswith(".npy") else _parse_json(name, text)
+        values[name] = _read_npy(name, text) if text.lower().endswith(".npy") else _parse_json(name, text)
     return values
 
 
-def _read_npy(path: str) -> Any:
-    try:
-        with contextlib.closing(storage.open_file(storage.normalize(path))) as file:
-            return np.load(Stream(file), allow_pickle=False)
-    except (ValueError, EOFError, MemoryError) as error:
-        raise typer.BadParameter(f"{path!r} cannot be read as an array: {error}") from None
+def _read_npy(name: str, path: str) -> Array:
+    with contextlib.ExitStack() as cleanup:
+        checkpoint = open_array(name, path, cleanup).checkpoint
+        return checkpoint.read(next(iter(checkpoint.tensors)))
 
 
 def _parse_json(name: str, text: str) -> Any:
     try:
-        return json.loads(text, object_hook=lambda each: base64.b64decode(each["b64"], validate=True))
-    except (ValueError, KeyError, TypeError, RecursionError):
+        return json.loads(text, object_hook=to_bytes)
+    except (ValueError, RecursionError):
         raise typer.BadParameter(
             f"the value of {name!r} is neither JSON nor a .npy file. Write numbers as [[1.5, 2]], "
             'text as ["word"] and bytes as [{"b64": "AAE="}].'
@@ -93,9 +90,4 @@ def _as_json(value: Any) -> Any:
         return list(map(_as_json, value))
     if isinstance(value, complex):
         return {"real": value.real, "imag": value.imag}
-    if not isinstance(value, bytes):
-        return value
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return {"b64": base64.b64encode(value).decode()}
+    return to_text(value) if isinstance(value, bytes) else value

@@ -15,6 +15,7 @@ from formats.errors import printable, size_text
 from formats.writing import WRITERS, choose_format, write_stream
 from savedmodel.cli import choosing, output, streaming
 from savedmodel.cli.choosing import Choice
+from savedmodel.cli.options import OverwriteOption, parse_size
 from savedmodel.cli.streaming import Entry, Input
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ FormatOption = Annotated[
         "--format", metavar="F", callback=_check_format, help=f"{', '.join(WRITERS)}. Default: by suffix."
     ),
 ]
-OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace what is at the destination.")]
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Destination:
     def __post_init__(self) -> None:
         if self.keep is not None and self.step is None:
             raise typer.BadParameter("--keep needs --step.")
+        if self.max_shard_bytes == 0:
+            raise typer.BadParameter("--max-shard-bytes must be positive.")
         for option, value in (("--step", self.step), ("--max-shard-bytes", self.max_shard_bytes)):
             if value is not None and self.chosen_format != "bundle":
                 raise typer.BadParameter(f"{option} is for bundles, not for {self.chosen_format}.")
@@ -82,7 +84,8 @@ def command(
     ] = None,
     keep: Annotated[int | None, typer.Option(metavar="K", min=1, help="Keep the last K steps.")] = None,
     max_shard_bytes: Annotated[
-        int | None, typer.Option(metavar="BYTES", min=1, help="Spread a bundle over files of this size.")
+        int | None,
+        typer.Option(metavar="SIZE", parser=parse_size, help="Spread a bundle over files of this size."),
     ] = None,
     dtype: choosing.DTypeOption = None,
     truncate: choosing.TruncateOption = False,

@@ -12,17 +12,8 @@ from formats import storage
 from formats.dtypes import as_dtype, is_floating
 from formats.errors import CheckpointNotFoundError
 from savedmodel.cli import choosing
+from savedmodel.cli.options import parse_size
 from savedmodel.service import settings
-
-_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
-
-
-def parse_size(text: str) -> int:
-    """As Kubernetes reads it: `1G` and `1GB` are powers of 1000, `1Gi` and `1GiB` of 1024."""
-    if not (match := _SIZE.fullmatch(str(text).strip())):
-        raise typer.BadParameter(f"{text!r} is not a size, such as 500000, 800MB or 4GiB.")
-    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def _check_seconds(seconds: float | None) -> float | None:
@@ -68,7 +59,7 @@ def command(
     ] = settings.DEFAULT_PORT,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but a loopback address needs --token-file.")
-    ] = "127.0.0.1",
+    ] = settings.DEFAULT_HOST,
     token_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Require the bearer token in this file.")
     ] = None,

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,8 +11,8 @@ import numpy as np
 import formats
 from formats import Checkpoint, TensorInfo, storage
 from formats.bundle.names import OBJECT_GRAPH_KEY
-from formats.dtypes import Array, stored_type_of
-from formats.errors import MismatchError, TensorNotFoundError, bulleted
+from formats.dtypes import Array
+from formats.errors import MismatchError, TensorNotFoundError, bulleted, nearest
 from formats.index import OPAQUE_TYPES
 from savedmodel.cli.choosing import Choice
 
@@ -48,6 +47,10 @@ def open_input(argument: str, cleanup: contextlib.ExitStack) -> Input:
     name, equals, path = argument.partition("=")
     if not (name and equals and path.lower().endswith(".npy")) or storage.stat(storage.normalize(argument)):
         return Input(cleanup.enter_context(formats.open(argument)))
+    return open_array(name, path, cleanup)
+
+
+def open_array(name: str, path: str, cleanup: contextlib.ExitStack) -> Input:
     checkpoint = cleanup.enter_context(formats.open(path))
     if len(checkpoint.tensors) != 1:
         raise MismatchError(f"it must hold one array to be given the name {name!r}.", path=path)
@@ -58,15 +61,21 @@ def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Pl
     """The object graph lists a bundle's names, so it stays only where all of them do."""
     offered = [(each, info, each.name or info.name) for each in inputs for info in _in_file_order(each)]
     chosen = set(choice.select(dict.fromkeys(name for _, _, name in offered)))
-    if offered and not chosen and not any(each.name for each in inputs):
-        raise TensorNotFoundError("--only and --exclude leave no tensor.")
     # `NAME=file.npy --exclude NAME` replaces one tensor of a checkpoint.
     stored_names = {name for each, _, name in offered if not each.name}
+    for name in (each.name for each in inputs if each.name):
+        if name not in chosen and name not in stored_names:
+            raise TensorNotFoundError(
+                f"--only or --exclude leaves out the array {name!r}, "
+                f"and no stored tensor has that name for it to replace{nearest(name, stored_names)}."
+            )
     entries = [
-        Entry(each.checkpoint, info, _result_info(info, name, choice))
+        Entry(each.checkpoint, info, choice.result_info(info, name))
         for each, info, name in offered
-        if name in chosen or (each.name and name in stored_names)
+        if name in chosen or each.name
     ]
+    if offered and not entries:
+        raise TensorNotFoundError("--only and --exclude leave no tensor.")
     is_copy = len(inputs) == 1 and inputs[0].checkpoint.format == "bundle" and len(entries) == len(offered)
     if not (to_bundle and is_copy and all(each.stored.name == each.result.name for each in entries)):
         kept = [each for each in entries if each.stored.name != OBJECT_GRAPH_KEY]
@@ -82,14 +91,6 @@ def _in_file_order(source: Input) -> list[TensorInfo]:
     # A bundle lists its tensors by name, but stores them in the order in which they were saved.
     rows = np.lexsort((index.offsets, index.file_ids)).tolist() if index.format == "bundle" else None
     return [index.info(row) for row in rows or range(len(index.names))]
-
-
-def _result_info(info: TensorInfo, name: str, choice: Choice) -> TensorInfo:
-    name, dtype = choice.rename(name), choice.result_dtype(info)
-    if dtype == info.dtype:
-        return info if name == info.name else dataclasses.replace(info, name=name)
-    nbytes = math.prod(info.shape) * dtype.itemsize
-    return TensorInfo(name, dtype, info.shape, nbytes, info.checksummed, stored_type_of(dtype).name)
 
 
 def _check_collisions(entries: Sequence[Entry]) -> None:

@@ -6,7 +6,7 @@ import typer
 
 import formats
 from formats.errors import printable, size_text
-from savedmodel.cli.choosing import PathArgument
+from savedmodel.cli.options import PathArgument
 from savedmodel.cli.output import JsonOption, counted, print_json, wait_with_progress
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from formats import storage
 
 MAX_REQUEST_BYTES = 64 << 20
+DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8501
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_MAX_REQUESTS = 256
@@ -16,7 +17,7 @@ _LOCAL_POLL, _BUCKET_POLL = 1.0, 30.0
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     root: str
-    host: str = "127.0.0.1"
+    host: str = DEFAULT_HOST
     port: int = DEFAULT_PORT
     token: str | None = field(default=None, repr=False)
     allowed_hosts: Sequence[str] = ()

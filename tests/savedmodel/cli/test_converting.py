@@ -90,6 +90,13 @@ def test_several_sources_merge_and_an_array_can_replace_a_tensor():
         run("save model step=new.npy other")
 
 
+@pytest.mark.parametrize("options", ["--exclude dense/bb", "--only 'dense/*'"])
+def test_an_array_that_was_given_is_never_dropped(options):
+    np.save("new.npy", [2])
+    with pytest.raises(formats.TensorNotFoundError, match="leaves out the array 'dense/bb|'stepp'.*nearest"):
+        run(f"save model dense/bb=new.npy stepp=new.npy out {options}")
+
+
 def test_the_object_graph_stays_only_in_a_whole_copy():
     savedmodel.CheckpointManager("run").save({"w": np.ones(2), "b": np.ones(1)}, step=1).result()
     assert not run("save run whole --dtype float32").stderr
@@ -148,7 +155,9 @@ def test_a_checksum_of_the_whole_file_is_checked_and_only_once(monkeypatch):
 
 def test_steps_and_shards():
     for step in (30, 10, 20):
-        report = json.loads(run(f"save model run --step {step} --keep 2 --max-shard-bytes 16 --json").stdout)
+        report = json.loads(
+            run(f"save model run --step {step} --keep 2 --max-shard-bytes 0.016kB --json").stdout
+        )
     assert (report["path"], report["bytes"]) == ("run/ckpt-20", 32)
     assert savedmodel.CheckpointManager("run").steps == [10, 20]
     assert len(os.listdir("run")) == 9
@@ -163,6 +172,7 @@ def test_steps_and_shards():
         "save model out --step -1",
         "save model out --step 1 --format npz",
         "save model out.npz --max-shard-bytes 9",
+        "save model out --max-shard-bytes 0",
         "save model out --format onnx",
         "restore model --overwrite",
         "diff model model --atol nan",

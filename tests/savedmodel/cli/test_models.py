@@ -34,6 +34,18 @@ def test_run_takes_json_and_npy_files(path, tmp_path):
     assert output_of(*arguments) == "y: float32 [2]\n[4., 6.]\n"
 
 
+def test_run_reads_an_npy_file_as_save_does(path, tmp_path):
+    file = tmp_path / "X.NPY"
+    arguments = "run", path, "--signature", "shift", "--tags", " serve,", "--input", f"x={file}", "--json"
+    with file.open("wb") as stream:
+        np.save(stream, np.array([3, 4], ">f8"))
+    assert json.loads(output_of(*arguments)) == {"y": [4, 6]}
+    with file.open("wb") as stream:
+        np.savez(stream, a=[1], b=[2])
+    with pytest.raises(savedmodel.MismatchError, match="must hold one array"):
+        output_of(*arguments)
+
+
 def test_run_chooses_the_only_signature_and_takes_text_and_bytes(tmp_path):
     arguments = (
         "run",

@@ -16,7 +16,7 @@ import pytest
 import typer
 
 import savedmodel
-from savedmodel.cli.serve import parse_size
+from savedmodel.cli.options import parse_size
 from savedmodel.service import shared
 from savedmodel.service.guard import Guard, Rejection
 from savedmodel.service.settings import MAX_REQUEST_BYTES, Settings
