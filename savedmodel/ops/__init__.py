@@ -10,6 +10,7 @@ from savedmodel.ops import (
     linear_algebra,
     parsing,
     pooling,
+    printing,
     reductions,
     sampling,
     segments,
@@ -21,7 +22,7 @@ from savedmodel.ops import (
     tensor_lists,
 )
 from savedmodel.ops.indexing import gather
-from savedmodel.ops.op import Op, merge
+from savedmodel.ops.op import merge
 
 OPS = merge(
     activations.OPS,
@@ -33,6 +34,7 @@ OPS = merge(
     linear_algebra.OPS,
     parsing.OPS,
     pooling.OPS,
+    printing.OPS,
     reductions.OPS,
     sampling.OPS,
     segments.OPS,
@@ -44,4 +46,4 @@ OPS = merge(
     tensor_lists.OPS,
 )
 
-__all__ = ["OPS", "Op", "gather"]
+__all__ = ["OPS", "gather"]

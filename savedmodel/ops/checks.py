@@ -5,19 +5,14 @@ import numpy as np
 from formats.errors import printable
 from savedmodel.ops.common import Value
 from savedmodel.ops.op import Kernel, plain, row
-
-
-def _summary(value: Value, most: int) -> str:
-    items = np.ravel(value)[: most if most >= 0 and value.ndim else None].tolist()
-    words = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items]
-    text = printable(" ".join(words + ["..."] * (len(items) < value.size)))
-    return f"[{text}]" if value.ndim else text
+from savedmodel.ops.printing import summary
+from savedmodel.specs import PartialShape, shape_fits
 
 
 def _assert(*, summarize: int = 3) -> Kernel:
     def run(condition: Value, *data: Value) -> tuple[()]:
         if not condition:
-            raise ValueError(" ".join(["assertion failed:", *(_summary(each, summarize) for each in data)]))
+            raise ValueError(" ".join(["assertion failed:", *(summary(each, summarize) for each in data)]))
         return ()
 
     return run
@@ -33,12 +28,9 @@ def _check_numerics(*, message: bytes) -> Kernel:
     return run
 
 
-def _ensure_shape(*, shape: tuple[int | None, ...] | None) -> Kernel:
+def _ensure_shape(*, shape: PartialShape) -> Kernel:
     def run(x: Value) -> Value:
-        if shape is not None and (
-            len(shape) != x.ndim
-            or any(want not in (None, got) for want, got in zip(shape, x.shape, strict=True))
-        ):
+        if not shape_fits(x.shape, shape):
             raise ValueError(f"expected shape {shape}, found {x.shape}")
         return x
 
@@ -49,6 +41,5 @@ OPS = {
     "Assert": row(_assert, "", foldable=False),
     "CheckNumerics": row(_check_numerics, foldable=False),
     "EnsureShape": row(_ensure_shape, foldable=False),
-    "PreventGradient": plain(lambda x: x, ignores="T message"),
     "Snapshot": plain(lambda x: x),
 }

@@ -380,3 +380,18 @@ def test_a_static_table_that_nothing_fills_is_an_error_and_not_empty(tmp_path):
     model.meta.ClearField("collection_def")
     with pytest.raises(savedmodel.ExecutionError, match="not initialized"):
         model.load(tmp_path).signatures["ids"](["red"])
+
+
+def test_printing_runs_on_every_call_and_is_safe_for_a_terminal(tmp_path, capsys):
+    model = Model()
+    text = model.add("text", "StringFormat", model.input("x"), T=[FLOAT], template="\x1b[2Jx:\t%s")
+    model.add("shown", "PrintV2", text, output_stream="stdout")
+    model.signature("f", ["x"], y=model.add("y", "Print", "x", "x", "^shown", message="once ", first_n=1))
+    model.add("logged", "PrintV2", text, output_stream=f"file://{tmp_path}/log")
+    model.signature("g", ["x"], y=model.add("z", "Identity", "x", "^logged"))
+    signatures = model.load(tmp_path).signatures
+    assert [signatures["f"](x=[x])["y"].tolist() for x in (1.5, 2.5)] == [[1.5], [2.5]]
+    assert capsys.readouterr() == ("", "\\x1b[2Jx:\t[1.5]\nonce [1.5]\n\\x1b[2Jx:\t[2.5]\n")
+    with pytest.raises(savedmodel.UnsupportedOpError, match="PrintV2.*file://"):
+        signatures["g"](x=[1])
+    assert not (tmp_path / "log").exists()

@@ -23,7 +23,7 @@ def grid(**options):
 def unary():
     names = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor Inv IsFinite IsInf
         IsNan Lgamma Log Log1p Neg Reciprocal Rint Round Rsqrt Sign Sin Sinh Sqrt Square Tan Tanh Elu Relu
-        Relu6 Selu Sigmoid Softplus Softsign LeakyRelu Snapshot PreventGradient OnesLike ZerosLike"""
+        Relu6 Selu Sigmoid Softplus Softsign LeakyRelu Snapshot OnesLike ZerosLike"""
     for op in names.split():
         dtypes = FLOATS[:2] if op in ("Lgamma", "Rint") else FLOATS
         yield from (case(op, sample(3, 8, dtype=dtype, low=-4, high=7)) for dtype in dtypes)
@@ -534,6 +534,22 @@ def checks():
     yield from (failing("EnsureShape", sample(2, 3), shape=shape) for shape in ((2,), (None, 2)))
 
 
+def printing():
+    values = [
+        *(sample(2, 3, dtype=dtype) for dtype in ("float16", "bfloat16", "float64", "int8")),
+        *(sample(*shape) for shape in ((), (6,), (7,), (0,), (2, 0), (0, 2), (3, 7, 2))),
+        np.float32([0.1, 1e-7, 1e5, 1e6, 123456789, 3.4e38, -0.0, -np.inf, np.nan, -np.nan]),
+        np.float64([0.1, 1e15, 2]),
+        np.uint64([2**63]),
+        b"a\"'\n\r\t\\\x01\x7f\xff\xc3\xa9",
+        ["a", ""],
+    ]
+    yield from (case("StringFormat", (x,), summarize=most) for x in values for most in (3, 1, 0, -1))
+    yield case("StringFormat", ([True, False], 2.5), template=b"%s {} and {}!", placeholder=b"{}")
+    yield from (case("StringFormat", (), template=b"plain"), failing("StringFormat", (1, 2)))
+    yield from (case("PrintV2", "a"), failing("PrintV2", ["a", "b"]), case("Print", [1, 2], (3, "a")))
+
+
 FAMILIES = {
     family.__name__: family
     for family in (
@@ -551,6 +567,7 @@ FAMILIES = {
         strings,
         parsing,
         checks,
+        printing,
         large,
     )
 }
