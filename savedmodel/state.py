@@ -111,7 +111,7 @@ class Access:
             yield
             return
         turn = self._tables.turn
-        while not turn.acquire(timeout=min(frame.time_left() or -1, threading.TIMEOUT_MAX)):
+        while not turn.acquire(timeout=frame.time_left() or -1):
             pass  # `time_left` raises once the deadline has passed
         try:
             yield

@@ -1,6 +1,7 @@
 """Runs a flat plan, against one call's view of the variables."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -53,7 +54,7 @@ class Frame:
         left = self.deadline - time.monotonic()
         if left <= 0:
             raise TimeoutError("the call ran past its deadline and was stopped; it changed no variable")
-        return left
+        return min(left, threading.TIMEOUT_MAX)  # a longer wait would overflow
 
     def stop(self) -> None:
         """End the call at its next op. Any thread may ask."""

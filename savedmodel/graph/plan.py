@@ -5,7 +5,7 @@ branches and loops with no special case.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -38,6 +38,9 @@ _MOST_OUTPUTS = 1 << 20
 _GATHERS = frozenset({"Gather", "GatherV2", "GatherNd"})
 _ONE: Mapping[str, int] = {"": 1}
 
+_Outputs: TypeAlias = tuple[Sequence[int], Mapping[str, int]]
+"""A node's slots, and how many of them each of its named outputs has."""
+
 
 class Compiler:
     def __init__(self, library: Library) -> None:
@@ -61,6 +64,41 @@ class Compiler:
         return self._plans[name]
 
 
+class _Scope:
+    """The slots and guards of one inlined body's nodes, so far."""
+
+    def __init__(self, body: Body, arguments: Sequence[int], outer: Guard) -> None:
+        self._graph, self._outer = body.graph, outer
+        self._fed = dict(zip(body.inputs, arguments, strict=True))
+        self.made: dict[str, _Outputs | None] = {}
+        self.guards: dict[str, Guard] = {}
+        self.predicates: dict[str, int] = {}  # of each Switch
+
+    def slot_of(self, edge: Edge) -> int | None:
+        """None for an output of a refused node."""
+        if edge in self._fed:
+            return self._fed[edge]
+        if (outputs := self.made[edge.node]) is None:
+            return None
+        slots, counts = outputs
+        position = edge.position + _offset(counts, edge.output)
+        if position >= len(slots):
+            raise self._graph[edge.node].damaged(f"has no output {edge.output or edge.position!r}")
+        return slots[position]
+
+    def guard_of(self, edge: Edge) -> Guard:
+        if edge in self._fed:
+            return self._outer
+        if edge.node not in self.predicates:
+            return self.guards[edge.node]
+        is_true = edge.output == "output_true" or edge.position == 1
+        return self.guards[edge.node] | {(self.predicates[edge.node], is_true)}
+
+    def guard_for(self, node: Node) -> Guard:
+        controls = (self.guards.get(name, self._outer) for name in node.controls)
+        return self._outer.union(*map(self.guard_of, node.inputs), *controls)
+
+
 class _Builder:
     def __init__(self, compiler: Compiler, argument_count: int) -> None:
         self.compiler, self.library = compiler, compiler.library
@@ -79,56 +117,39 @@ class _Builder:
         return slot
 
     def inline(self, body: Body, arguments: Sequence[int]) -> list[int]:
-        fed = dict(zip(body.inputs, arguments, strict=True))
-        made: dict[str, tuple[Sequence[int], Mapping[str, int]] | None] = {}
         outer = self._guard
-        guard_by_node: dict[str, Guard] = {}
-        predicates: dict[str, int] = {}  # of each Switch
-
-        def slot_of(edge: Edge) -> int:
-            if edge in fed:
-                return fed[edge]
-            outputs = made[edge.node]
-            if outputs is None:  # of a refused node; carry on, to find any others
-                return self._new_slots(1)[0]
-            slots, counts = outputs
-            position = edge.position + _offset(counts, edge.output)
-            if position >= len(slots):
-                raise body.graph[edge.node].damaged(f"has no output {edge.output or edge.position!r}")
-            return slots[position]
-
-        def guard_of(edge: Edge) -> Guard:
-            if edge in fed:
-                return outer
-            if edge.node not in predicates:
-                return guard_by_node[edge.node]
-            is_true = edge.output == "output_true" or edge.position == 1
-            return guard_by_node[edge.node] | {(predicates[edge.node], is_true)}
-
+        scope = _Scope(body, arguments, outer)
         for node in body.order:
-            inputs = [slot_of(edge) for edge in node.inputs]
+            inputs = self._slots(scope, node.inputs)
             if node.op == "Merge":
-                made[node.name] = self._merge(node, inputs, list(map(guard_of, node.inputs)))
-                guard_by_node[node.name] = self._guard
+                scope.made[node.name] = self._merge(node, inputs, list(map(scope.guard_of, node.inputs)))
+                scope.guards[node.name] = self._guard
                 continue
-            controls = (guard_by_node.get(name, outer) for name in node.controls)
-            self._guard = guard_by_node[node.name] = outer.union(*map(guard_of, node.inputs), *controls)
+            self._guard = scope.guards[node.name] = scope.guard_for(node)
             try:
                 if callees := self.library.callees(node):
-                    made[node.name] = self._call(node, callees, self._values(inputs)), _ONE
+                    scope.made[node.name] = self._call(node, callees, self._values(inputs)), _ONE
                 elif node.op in SWITCHES:
-                    data, predicates[node.name] = self._values(inputs)
-                    made[node.name] = [inputs[0] if node.op == "RefSwitch" else data] * 2, _ONE
+                    data, scope.predicates[node.name] = self._values(inputs)
+                    scope.made[node.name] = [inputs[0] if node.op == "RefSwitch" else data] * 2, _ONE
                 else:
-                    made[node.name] = self._add(node, inputs)
+                    scope.made[node.name] = self._add(node, inputs)
             except UnsupportedError as error:
                 self.compiler.refused.add(f"{node.op} ({error.message.rstrip('.')})")
-                made[node.name] = None
+                scope.made[node.name] = None
         self._guard = outer
-        results = self._values([slot_of(edge) for edge in body.outputs])
+        return self._results(body, scope)
+
+    def _slots(self, scope: _Scope, edges: Sequence[Edge]) -> list[int]:
+        """A refused node's outputs get empty slots, so that compiling goes on and finds any others."""
+        return [self._new_slots(1)[0] if slot is None else slot for slot in map(scope.slot_of, edges)]
+
+    def _results(self, body: Body, scope: _Scope) -> list[int]:
+        """One that lies in a branch fails the call unless that branch is taken."""
+        outer, results = self._guard, self._values(self._slots(scope, body.outputs))
         for position, edge in enumerate(body.outputs):
-            if guard_of(edge) != outer:
-                taken = self._if_taken(body.graph[edge.node], results[position], guard_of(edge))
+            if (guard := scope.guard_of(edge)) != outer:
+                taken = self._if_taken(body.graph[edge.node], results[position], guard)
                 self._guard = outer
                 (results[position],) = self._emit(body.graph[edge.node], guards.required, [taken])
         return results
@@ -138,9 +159,7 @@ class _Builder:
         self._guard = guard
         return self._emit(node, guards.passing, self._values([slot]))[0]
 
-    def _merge(
-        self, node: Node, inputs: list[int], branches: list[Guard]
-    ) -> tuple[Sequence[int], Mapping[str, int]]:
+    def _merge(self, node: Node, inputs: list[int], branches: list[Guard]) -> _Outputs:
         """Leaves the guard of its results as the present one."""
         taken = [self._if_taken(node, *each) for each in zip(inputs, branches, strict=True)]
         self._guard = ALWAYS
@@ -149,7 +168,7 @@ class _Builder:
         self._guard = frozenset([(has_value, True)]) if common is None else common
         return outputs, {"output": 1, "value_index": 1}
 
-    def _add(self, node: Node, inputs: list[int]) -> tuple[Sequence[int], Mapping[str, int]]:
+    def _add(self, node: Node, inputs: list[int]) -> _Outputs:
         if node.op == "Const":
             return [self.constant(node.attr("value"))], _ONE
         if node.op in IDENTITIES:
@@ -169,7 +188,7 @@ class _Builder:
             return self._stateful(node, inputs)
         return self._stateless(node, self._values(inputs))
 
-    def _stateful(self, node: Node, inputs: list[int]) -> tuple[Sequence[int], Mapping[str, int]]:
+    def _stateful(self, node: Node, inputs: list[int]) -> _Outputs:
         row, handle = STATEFUL_OPS[node.op], inputs[0]
         if node.op == "ReadVariableOp":
             return [self._read(node, handle)], _ONE
@@ -192,7 +211,7 @@ class _Builder:
             self._read(self._references[each], each) if each in self._references else each for each in slots
         ]
 
-    def _stateless(self, node: Node, inputs: list[int]) -> tuple[Sequence[int], Mapping[str, int]]:
+    def _stateless(self, node: Node, inputs: list[int]) -> _Outputs:
         row = ops.OPS[node.op]
         kernel, counts = kernels.bind(node, row)
         count = sum(counts.values())

@@ -17,3 +17,8 @@ class StatefulOp(NamedTuple):
     """TF1 updates give back their reference."""
 
     outputs: tuple[str, ...] = ("output",)
+
+
+def fixed(kernel: Kernel) -> Callable[[Node], Kernel]:
+    """The `bind` of an op that has no attribute to read."""
+    return lambda _node: kernel

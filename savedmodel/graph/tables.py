@@ -13,7 +13,7 @@ from restore import TensorFuture
 from savedmodel.graph.body import Node
 from savedmodel.graph.executor import Frame
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.stateful import StatefulOp
+from savedmodel.graph.stateful import StatefulOp, fixed
 from savedmodel.ops.op import Kernel
 
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
@@ -154,13 +154,13 @@ def _from_text_file(node: Node) -> Kernel:
 
 
 _OPS = {
-    "LookupTableFind": StatefulOp(lambda _node: _find),
-    "LookupTableSize": StatefulOp(lambda _node: _size),
-    "LookupTableExport": StatefulOp(lambda _node: _export, outputs=("keys", "values")),
-    "LookupTableImport": StatefulOp(lambda _node: _import, writes=True),
-    "LookupTableInsert": StatefulOp(lambda _node: _insert, writes=True),
-    "LookupTableRemove": StatefulOp(lambda _node: _remove, writes=True),
-    "InitializeTable": StatefulOp(lambda _node: _import, writes=True),
+    "LookupTableFind": StatefulOp(fixed(_find)),
+    "LookupTableSize": StatefulOp(fixed(_size)),
+    "LookupTableExport": StatefulOp(fixed(_export), outputs=("keys", "values")),
+    "LookupTableImport": StatefulOp(fixed(_import), writes=True),
+    "LookupTableInsert": StatefulOp(fixed(_insert), writes=True),
+    "LookupTableRemove": StatefulOp(fixed(_remove), writes=True),
+    "InitializeTable": StatefulOp(fixed(_import), writes=True),
     "InitializeTableFromTextFile": StatefulOp(_from_text_file, writes=True),
 }
 TABLE_OPS = {name + version: row for name, row in _OPS.items() for version in ("", "V2")}

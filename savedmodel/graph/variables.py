@@ -1,6 +1,5 @@
 """The ops of resource variables and of TF1's reference variables. An update makes a new array."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from savedmodel.graph import kernels
 from savedmodel.graph.body import Node
 from savedmodel.graph.executor import Frame
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.stateful import StatefulOp
+from savedmodel.graph.stateful import StatefulOp, fixed
 from savedmodel.ops.op import Kernel
 
 
@@ -104,10 +103,6 @@ def _assign_slice(node: Node) -> Kernel:
     )
 
 
-def _plain(kernel: Kernel) -> Callable[[Node], Kernel]:
-    return lambda _node: kernel
-
-
 _UPDATES = {"Add": np.add, "Sub": np.subtract}
 _SCATTERS = {"Update": None, **_UPDATES, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum}
 
@@ -116,19 +111,19 @@ VARIABLE_OPS = {
     "ResourceGather": StatefulOp(_gather),
     "ResourceGatherNd": StatefulOp(_gather_nd),
     "VariableShape": StatefulOp(_shape),
-    "VarIsInitializedOp": StatefulOp(_plain(_is_initialized)),
-    "IsVariableInitialized": StatefulOp(_plain(_is_initialized)),
-    "AssignVariableOp": StatefulOp(_plain(_assign), reads=False, writes=True),
-    "Assign": StatefulOp(_plain(_assign), reads=False, writes=True, returns_handle=True),
+    "VarIsInitializedOp": StatefulOp(fixed(_is_initialized)),
+    "IsVariableInitialized": StatefulOp(fixed(_is_initialized)),
+    "AssignVariableOp": StatefulOp(fixed(_assign), reads=False, writes=True),
+    "Assign": StatefulOp(fixed(_assign), reads=False, writes=True, returns_handle=True),
     "ResourceStridedSliceAssign": StatefulOp(_assign_slice, writes=True),
     "StridedSliceAssign": StatefulOp(_assign_slice, writes=True, returns_handle=True),
 }
 for _name, _combine in _UPDATES.items():
-    _row = StatefulOp(_plain(_updating(_combine)), writes=True)
+    _row = StatefulOp(fixed(_updating(_combine)), writes=True)
     VARIABLE_OPS |= {f"Assign{_name}VariableOp": _row, f"Assign{_name}": _row._replace(returns_handle=True)}
 for _name, _scatter in _SCATTERS.items():
     for _form in ("Scatter", "ScatterNd"):
-        _row = StatefulOp(_plain(_scattering(_scatter, nd=_form == "ScatterNd")), writes=True)
+        _row = StatefulOp(fixed(_scattering(_scatter, nd=_form == "ScatterNd")), writes=True)
         VARIABLE_OPS |= {
             f"Resource{_form}{_name}": _row,
             f"{_form}{_name}": _row._replace(returns_handle=True),
