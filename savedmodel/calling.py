@@ -68,8 +68,8 @@ def specs_in(structure: Any) -> dict[IndexPath, TensorSpec]:
     return {path: leaf for path, leaf in nest.flatten(structure).items() if isinstance(leaf, TensorSpec)}
 
 
-class _Misfit(Exception):
-    pass
+class Misfit(Exception):
+    """Why arguments do not fit a trace. Whoever catches it names the function."""
 
 
 def choose_trace(
@@ -91,7 +91,7 @@ def choose_trace(
                 for label, spec, value in _bind(trace, parameters, args, kwargs):
                     wanted = spec if check_shapes else nest.map_with_paths(_of_any_shape, spec)
                     _collect(wanted, value, (label,), inputs, exact)
-            except _Misfit as misfit:
+            except Misfit as misfit:
                 problems.append(str(misfit))
             else:
                 return trace, inputs
@@ -109,61 +109,71 @@ def _of_any_shape(_: IndexPath, spec: Any) -> Any:
 def _bind(
     trace: Trace, parameters: Parameters, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[tuple[str | int, Any, Any]]:
-    """Pair each of the trace's arguments with the call's, whether either has it by position or by name."""
     if not args and not trace.args and kwargs.keys() == trace.kwargs.keys():  # a signature's usual call
         return [(key, spec, kwargs[key]) for key, spec in trace.kwargs.items()]
+    return pair_arguments(trace.args, trace.kwargs, parameters, args, kwargs)
+
+
+def pair_arguments(
+    positional: Sequence[Any],
+    keywords: Mapping[str, Any],
+    parameters: Parameters,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> list[tuple[str | int, Any, Any]]:
+    """The label, spec and value of each argument, whether the specs or the call name it or not."""
     names, defaults = parameters
-    most = max(len(names), len(trace.args))
+    most = max(len(names), len(positional))
     if len(args) > most:
-        keywords = f"; pass {', '.join(trace.kwargs)} by keyword" if trace.kwargs else ""
-        raise _Misfit(f"it takes {most} positional arguments, but got {len(args)}{keywords}")
+        hint = f"; pass {', '.join(keywords)} by keyword" if keywords else ""
+        raise Misfit(f"it takes {most} positional arguments, but got {len(args)}{hint}")
     given: dict[Any, Any] = dict(kwargs)
     for position, value in enumerate(args):
         key = names[position] if position < len(names) else position
         if key in given:
-            raise _Misfit(f"the argument {key!r} is given twice")
+            raise Misfit(f"the argument {key!r} is given twice")
         given[key] = value
     bound, missing = [], []
-    labelled: list[tuple[str | int, Any]] = [*enumerate(trace.args), *trace.kwargs.items()]
+    labelled: list[tuple[str | int, Any]] = [*enumerate(positional), *keywords.items()]
     for label, spec in labelled:
         key = names[label] if isinstance(label, int) and label < len(names) else label
         value = given.pop(key) if key in given else defaults.get(key, _ABSENT)  # type: ignore[arg-type]
         if value is _ABSENT:
             missing.append(key)
         bound.append((label, spec, value))
-    unexpected = [key for key in given if not _equal(given[key], defaults.get(key, _ABSENT))]
+    unexpected = [key for key in given if key not in defaults or not _equal(given[key], defaults[key])]
     if missing or unexpected:
-        raise _Misfit(f"the arguments are wrong: {_differences(missing, unexpected)}")
+        raise Misfit(f"the arguments are wrong: {_differences(missing, unexpected)}")
     return bound
 
 
 def _collect(spec: Any, value: Any, path: IndexPath, inputs: list[Array], exact: bool) -> None:
     if type(spec) is TensorSpec:
         if exact and getattr(value, "dtype", spec.dtype) != spec.dtype:
-            raise _Misfit
+            raise Misfit
         try:
             inputs.append(spec.convert(value))
         except ValueError as error:
-            raise _Misfit(f"input {path}: {error}") from None
+            raise Misfit(f"input {path}: {error}") from None
     elif isinstance(spec, SparseSpec):
         _collect(spec.parts, value, path, inputs, exact)
     elif isinstance(spec, dict):
         if not isinstance(value, Mapping):
-            raise _Misfit(f"input {path}: expected a dict with the keys {list(spec)}, got {_kind(value)}")
+            raise Misfit(f"input {path}: expected a dict with the keys {list(spec)}, got {_kind(value)}")
         if value.keys() != spec.keys():
             missing = [(*path, key) for key in spec if key not in value]
-            raise _Misfit(
+            raise Misfit(
                 f"input {path}: {_differences(missing, [(*path, key) for key in value if key not in spec])}"
             )
         for key, item in spec.items():
             _collect(item, value[key], (*path, key), inputs, exact)
     elif isinstance(spec, list | tuple):
         if not isinstance(value, list | tuple) or len(value) != len(spec):
-            raise _Misfit(f"input {path}: expected a list or tuple of {len(spec)}, got {_kind(value)}")
+            raise Misfit(f"input {path}: expected a list or tuple of {len(spec)}, got {_kind(value)}")
         for position, item in enumerate(spec):
             _collect(item, value[position], (*path, position), inputs, exact)
     elif not _equal(spec, value):
-        raise _Misfit(f"input {path}: it was traced for the value {spec!r}")
+        raise Misfit(f"input {path}: it was traced for the value {spec!r}")
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -1,22 +1,21 @@
 """An exported function or a signature, whether it was traced from Python or loaded from a file."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from formats.dtypes import Array
-from formats.errors import CheckpointError
+from formats.errors import CheckpointError, UnsupportedError
 from formats.protos.schema import Message
 from restore.errors import reraisable
 from restore.futures import Interest, suspend
 from savedmodel import nest
 from savedmodel.calling import Parameters, Trace, choose_trace, pack_results
-from savedmodel.errors import UnsupportedOpError
+from savedmodel.errors import DeclarationError, UnsupportedOpError
 from savedmodel.graph.executor import Frame, Plan
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import Resource
@@ -25,6 +24,7 @@ from savedmodel.object_graph import ObjectGraph
 from savedmodel.specs import TensorSpec
 from savedmodel.state import Access, Tables, pending_in
 from savedmodel.tracing.graph import is_tracing
+from savedmodel.tree import Owner
 from savedmodel.variable import Variable
 
 PREDICT_METHOD = "tensorflow/serving/predict"
@@ -70,6 +70,12 @@ class Definition:
         return {trace: Access(trace.program.effects, self.variables, self.tables) for trace in self.traces}
 
 
+class CallOptions(NamedTuple):
+    deadline: float | None = None
+    discard_writes: bool = False
+    check_shapes: bool = True
+
+
 class Function:
     """Call it with arrays, nested as `inputs` says. Any number of threads may call at once.
 
@@ -91,8 +97,7 @@ class Function:
         """A signature's, such as `tensorflow/serving/classify`."""
         self._define = definition
         self._place: tuple[ObjectGraph, int] | None = None
-        self._deadline: float | None = None
-        self._discards_writes, self._checks_shapes = False, True
+        self._options = CallOptions()
 
     @cached_property
     def definition(self) -> Definition:
@@ -129,10 +134,6 @@ class Function:
             v for each in self.definition.access.values() for v in each.writes.values()
         ).keys()
 
-    def variables_of(self, trace: Trace) -> list[Variable]:
-        access = self.definition.access[trace]
-        return list((access.reads | access.writes).values())
-
     @property
     def exported_names(self) -> tuple[str, ...]:
         return (self.name,) if self._place is None else self._place[0].exported_names(self._place[1])
@@ -145,25 +146,33 @@ class Function:
         return tuple(sorted({op for trace in self.traces for op in trace.missing_ops}))
 
     def with_options(
-        self, *, deadline: float | None = None, discard_writes: bool = False, check_shapes: bool = True
+        self,
+        *,
+        deadline: float | None = None,
+        discard_writes: bool | None = None,
+        check_shapes: bool | None = None,
     ) -> Self:
-        """The same function, with options for its calls.
+        """The same function, with options for its calls. One that is left out stays as it is.
 
         Past `deadline`, a `time.monotonic()` value, a call stops before its next op, changes nothing and
         raises TimeoutError. With `discard_writes`, as for a warm-up, a call publishes nothing.
         Without `check_shapes`, only the ops can refuse a shape, as in TensorFlow Serving.
         """
         _ = self.definition  # so that the copy does not trace again
-        other = copy.copy(self)
-        other._deadline, other._discards_writes = deadline, discard_writes
-        other._checks_shapes = check_shapes
+        given = {"deadline": deadline, "discard_writes": discard_writes, "check_shapes": check_shapes}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        return self._having(self._options._replace(**changes))
+
+    def _having(self, options: CallOptions) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _options=options)
         return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self._call_in_trace(args, kwargs)
         trace, inputs = self._choose(args, kwargs)
-        return self._run(trace, inputs, Frame(self.definition.assets, self._deadline))
+        return self._run(trace, inputs, Frame(self.definition.assets, self._options.deadline))
 
     def _call_in_trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         from savedmodel.tracing import embedding
@@ -177,7 +186,7 @@ class Function:
         if "definition" not in vars(self):
             await asyncio.to_thread(getattr, self, "definition")
         chosen = await self._await_variables(args, kwargs)
-        frame = Frame(self.definition.assets, self._deadline)
+        frame = Frame(self.definition.assets, self._options.deadline)
         try:
             return await asyncio.to_thread(lambda: self._run(*(chosen or self._choose(args, kwargs)), frame))
         finally:
@@ -194,7 +203,7 @@ class Function:
             return None
         trace, inputs = await asyncio.to_thread(self._choose, args, kwargs)
         promises = dict.fromkeys(future.promise for future in pending_in(access[trace].snapshot()))
-        async with asyncio.timeout(Frame({}, self._deadline).time_left()):
+        async with asyncio.timeout(Frame({}, self._options.deadline).time_left()):
             await suspend(list(promises), Interest.FIRST)
         return trace, inputs
 
@@ -210,7 +219,7 @@ class Function:
             definition.parameters,
             args,
             kwargs,
-            check_shapes=self._checks_shapes,
+            check_shapes=self._options.check_shapes,
         )
         if trace.missing_ops:
             raise self._unsupported(trace.missing_ops)
@@ -224,7 +233,7 @@ class Function:
         plan, access = trace.program.compiled, self.definition.access[trace]
         assert isinstance(plan, Plan)
         with np.errstate(all="ignore"):
-            if access.changes_state and not self._discards_writes:
+            if access.changes_state and not self._options.discard_writes:
                 with access.transaction(frame):
                     outputs = plan.run(frame, inputs)
             else:
@@ -245,6 +254,11 @@ class Function:
 
         return Function(name, define, method_name=PREDICT_METHOD)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise UnsupportedError(
+            f"function {self.name!r} cannot be copied or pickled. Take it from its module where it is needed."
+        )
+
     def __repr__(self) -> str:
         return f"<Function {self.name!r}>"
 
@@ -260,11 +274,23 @@ class ExportedMethod:
         self.names = tuple(names)
 
     def __set_name__(self, owner: type, name: str) -> None:
+        self._home = owner, name
         self.names = self.names or (name,)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
+        if not isinstance(instance, Owner):
+            raise DeclarationError(
+                f"{type(instance).__name__} has an exported method, so it must derive from savedmodel.Module."
+            )
         # By method and not by name, so that an override and the method that it calls stay apart.
         made = vars(instance).setdefault(METHODS_ATTRIBUTE, {})
         return made.get(self) or made.setdefault(self, self._make(instance))
+
+    def __call__(self, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For `Base.method(self, ...)`."""
+        return self.__get__(instance)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, self._home

@@ -39,9 +39,9 @@ def to_mlir(tree: Tree, signatures: Mapping[str, Function]) -> str:
         for position, trace in enumerate(function.traces):
             # The dialect has one trace to a name.
             exported = _exported([f"{name}#{position}" if position else name for name in names], taken)
-            bound = {
-                symbols[each.cell]: each.spec for each in function.variables_of(trace) if each.cell in symbols
-            }
+            access = function.definition.access[trace]
+            used = (access.reads | access.writes).values()
+            bound = {symbols[each.cell]: each.spec for each in used if each.cell in symbols}
             lines += _function(f"{number}_{position}", exported, trace, bound)
     return "\n".join(["module attributes {tf_saved_model.semantics} {", *lines, "}\n"])
 

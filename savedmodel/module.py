@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
-from formats.errors import CheckpointError, nearest
+from formats.errors import CheckpointError, UnsupportedError, nearest
 from formats.storage import PathLike
 from restore import Tensors, VariableNotFoundError
 from restore.binding import IfExists
@@ -91,6 +91,12 @@ class Module(Owner):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy traces its methods anew, since these use this module's variables."""
+        if self._origin is not None:
+            raise UnsupportedError(
+                "a loaded module cannot be copied or pickled. Load it again, after savedmodel.save if its "
+                "variables have changed. Processes can share one through `savedmodel serve`.",
+                path=self._origin.parsed.path,
+            )
         return {name: value for name, value in vars(self).items() if name != METHODS_ATTRIBUTE}
 
     def _owned(self) -> Iterable[tuple[str, Any]]:

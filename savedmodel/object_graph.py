@@ -78,7 +78,7 @@ class ObjectGraph:
             for label, child in self.children[node].items():
                 if child not in paths:
                     if len(paths[node]) >= MAX_NESTING:
-                        raise _too_deep()
+                        raise LimitError(f"objects nest deeper than the limit of {MAX_NESTING}.")
                     paths[child] = (*paths[node], label)
                     queue.append(child)
         slots = {
@@ -206,7 +206,3 @@ def unescape(text: str) -> list[str]:
 
 def _position(label: str) -> Label:
     return int(label) if label.isascii() and label.isdigit() and len(label) < 19 else label
-
-
-def _too_deep() -> LimitError:
-    return LimitError(f"objects nest deeper than the limit of {MAX_NESTING}.")

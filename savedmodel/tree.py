@@ -62,16 +62,15 @@ def walk(
     if isinstance(root, Owner) and root._loaded_tree is not None:
         graph, leaves = root._loaded_tree
         return Tree(graph, {node: leaf for node, leaf in leaves.items() if isinstance(leaf, leaf_types)})
+    walked = leaf_types, _CONTAINERS
     objects, numbers = [root], {id(root): 0}
     grafts: dict[_Grafted, _Grafted] = {}
     edges: list[dict[Any, int]] = []
     for parent in objects:
         edges.append({})
-        for label, child in () if isinstance(parent, leaf_types) else _children(parent):
+        for label, child in () if isinstance(parent, leaf_types) else _children(parent, walked):
             if isinstance(child, _Grafted):
                 child = grafts.setdefault(child, child)
-            elif not isinstance(child, (leaf_types, _CONTAINERS)):
-                continue
             key = id(identity(child) if isinstance(child, leaf_types) else child)
             if key not in numbers:
                 numbers[key] = len(objects)
@@ -106,7 +105,8 @@ def remember_places(root: Any, graph: ObjectGraph) -> Callable[[], None]:
 _CONTAINERS = (Owner, Mapping, list, tuple, set, frozenset)
 
 
-def _children(parent: Any) -> Iterator[tuple[Any, Any]]:
+def _children(parent: Any, walked: Any) -> Iterator[tuple[Any, Any]]:
+    """The labels and items that are of the types in `walked`, or are grafted."""
     if isinstance(parent, Owner) and parent._loaded_tree is not None:
         parent = _Grafted(id(parent), 0, parent._loaded_tree)
     if isinstance(parent, _Grafted):
@@ -114,14 +114,23 @@ def _children(parent: Any) -> Iterator[tuple[Any, Any]]:
         for label, node in graph.children[parent.node].items():
             if node not in leaves:
                 yield label, _Grafted(parent.module, node, parent.tree)
-            elif not callable(leaves[node]):  # its functions stay its own
+            elif isinstance(leaves[node], walked) and not callable(
+                leaves[node]
+            ):  # its functions stay its own
                 yield label, leaves[node]
     elif isinstance(parent, Owner):
-        yield from parent._owned()
+        yield from (item for item in parent._owned() if isinstance(item[1], walked))
     elif isinstance(parent, Mapping):
-        yield from sorted(parent.items(), key=lambda item: str(item[0]))
-    else:
-        yield from enumerate(parent)
+        if _holds_any(parent.values(), walked):
+            items = (item for item in parent.items() if isinstance(item[1], walked))
+            yield from sorted(items, key=lambda item: str(item[0]))
+    elif _holds_any(parent, walked):
+        yield from (item for item in enumerate(parent) if isinstance(item[1], walked))
+
+
+def _holds_any(items: Iterable[Any], walked: Any) -> bool:
+    """Quick, since a module may keep a vocabulary of a million words beside its variables."""
+    return any(issubclass(kind, walked) for kind in set(map(type, items)))
 
 
 def _pruned(objects: list[Any], edges: list[dict[Any, int]], leaf_types: type | tuple[type, ...]) -> Tree:

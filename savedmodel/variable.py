@@ -1,6 +1,7 @@
 """A module's variable, whether it was declared in Python or loaded from a file."""
 
 import contextlib
+import copyreg
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from savedmodel import nest
 from savedmodel.errors import DeclarationError
 from savedmodel.nest import IndexPath
 from savedmodel.object_graph import ObjectGraph
-from savedmodel.specs import TensorSpec, shape_fits
+from savedmodel.specs import TensorSpec, as_partial_shape, shape_fits
 from savedmodel.tracing.errors import refusal
 from savedmodel.tracing.graph import is_tracing
 from savedmodel.tracing.operand import VariableOperand
@@ -44,15 +45,16 @@ class Variable(VariableOperand):
     ) -> None:
         if is_tracing():
             raise refusal("a traced method cannot make a Variable. Make it in the module's __init__.")
-        array = _first_value(value, shape, dtype)
+        sizes: Any = as_partial_shape(shape)
+        array = _first_value(value, sizes, dtype)
         if array is not None:
-            shape, dtype = array.shape, array.dtype
-        if shape is None or dtype is None:
+            sizes, dtype = array.shape, array.dtype
+        if sizes is None or dtype is None:
             raise DeclarationError("a Variable needs a value, or both a shape and a dtype.")
         if shared_name is None:
-            handle = VarHandle.anonymous(dtype, shape)
+            handle = VarHandle.anonymous(dtype, sizes)
         else:
-            handle = VarHandle(container, shared_name, dtype, shape)
+            handle = VarHandle(container, shared_name, dtype, sizes)
         dtypes.stored_type_of(handle.dtype)
         self.cell = Cell(handle) if registry is None else registry.cell(handle)
         self.spec = TensorSpec(handle.shape, handle.dtype)
@@ -194,14 +196,29 @@ class Variable(VariableOperand):
         return f"<Variable {self.name!r} {TensorSpec(self.shape, self.dtype)}>"
 
 
+def _unpickled_cell(handle: VarHandle, value: Array | None) -> Cell:
+    cell = Cell(handle)
+    cell.replace(None if value is None else TensorFuture.ready(handle.name, value))
+    return cell
+
+
+def _pickled_cell(cell: Cell) -> tuple[Any, ...]:
+    """Only its value, which this waits for: a future may hold a whole restore."""
+    future = cell.future
+    return _unpickled_cell, (cell.handle, None if future is None else future.result())
+
+
+copyreg.pickle(Cell, _pickled_cell)
+
+
 def _first_value(value: Any, shape: Iterable[int] | None, dtype: DTypeLike | None) -> Array | None:
     if value is None:
         return None
-    array = dtypes.as_tensor(value)
     try:
+        array = dtypes.as_tensor(value)
         return np.array(TensorSpec(shape, array.dtype if dtype is None else dtype).convert(array), order="C")
     except ValueError as error:
-        raise MismatchError(f"the first value does not fit the Variable: {error}.") from None
+        raise MismatchError(f"the first value does not fit the Variable: {str(error).rstrip('.')}.") from None
 
 
 def place_variables(tree: Tree) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from savedmodel import nest
-from savedmodel.calling import Parameters
+from savedmodel.calling import Misfit, Parameters, pair_arguments
 from savedmodel.specs import TensorSpec
 from savedmodel.tracing import dims
 from savedmodel.tracing.errors import refusal
@@ -18,24 +18,17 @@ from savedmodel.tracing.variables import ensure_shape, fits_dtype
 def bind_arguments(
     name: str,
     parameters: Parameters,
-    specs: Mapping[Any, Any],
+    positional: Sequence[Any],
+    keywords: Mapping[str, Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> list[Any]:
-    """The argument for each of `specs`, which are keyed by position or by keyword."""
-    names, defaults = parameters
-
-    def key(label: Any) -> Any:
-        return names[label] if isinstance(label, int) and label < len(names) else label
-
-    given = {key(position): value for position, value in enumerate(args)}
-    wanted = [key(label) for label in specs]
-    repeated, given = given.keys() & kwargs.keys(), {**given, **kwargs}
-    surplus = [each for each in given if each not in wanted and given[each] is not defaults.get(each, ...)]
-    given = {**defaults, **given}
-    if repeated or surplus or any(each not in given for each in wanted):
-        raise refusal(f"function {name!r} takes the arguments ({', '.join(map(str, wanted))}), each once.")
-    return [_passed(name, spec, given[key(label)], (label,)) for label, spec in specs.items()]
+    """The argument for each of the positional specs, and then for each of the keywords'."""
+    try:
+        paired = pair_arguments(positional, keywords, parameters, args, kwargs)
+    except Misfit as misfit:
+        raise refusal(f"function {name!r}: {misfit}.") from None
+    return [_passed(name, spec, value, (label,)) for label, spec, value in paired]
 
 
 def _passed(name: str, spec: Any, value: Any, path: nest.IndexPath) -> Any:

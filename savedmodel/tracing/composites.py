@@ -1,11 +1,12 @@
 """Functions that are written in other traced functions, and add no node of their own."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from savedmodel.tracing.dims import axis_index
+from savedmodel.tracing.dims import axis_index, axis_indices
 from savedmodel.tracing.errors import refusal
 from savedmodel.tracing.operand import HANDLERS, Handler, handles
 from savedmodel.tracing.tensor import as_operand, as_tensor, promoted
@@ -36,11 +37,13 @@ def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @handles(np.median)
 def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    ordered: Any = np.sort(a.ravel() if axis is None else np.moveaxis(a, axis_index(axis, a.ndim), -1))
-    size = ordered.shape[-1]
+    axes = tuple(axis_indices(axis, a.ndim))
+    kept, size = a.ndim - len(axes), math.prod(map(a.size_of, axes))
+    moved: Any = np.moveaxis(a, axes, range(kept, a.ndim))
+    ordered: Any = np.sort(moved.reshape((*moved.shape[:kept], size)))
     middle = ordered[..., (size - 1) // 2 : size // 2 + 1].mean(-1)
     result = np.where(np.isnan(ordered[..., -1]), np.array(np.nan, middle.dtype), middle)
-    return np.expand_dims(result, tuple(range(a.ndim)) if axis is None else axis) if keepdims else result
+    return np.expand_dims(result, axes) if keepdims else result
 
 
 @handles(np.isin)

@@ -73,20 +73,11 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: A
             current = nest.pack(state, _leaves_like(state, step(*arguments(current))))
         return current
 
+    def advance(entering: list[Tensor]) -> list[Tensor]:
+        return list(map(_tensor, _leaves_like(state, step(*arguments(nest.pack(state, entering))))))
+
     initial = [_tensor(leaf) for leaf in nest.flatten(state).values()]
-    looped = initial
-    while True:  # until the body keeps what is assumed of the state; each round assumes less
-        inner, entering = _entered(looped)
-        with inner.recording():
-            leaving = [
-                _tensor(leaf) for leaf in _leaves_like(state, step(*arguments(nest.pack(state, entering))))
-            ]
-        assumed, looped = (
-            looped,
-            [_either(a, b, "the loop's body turns {} into {}") for a, b in zip(looped, leaving, strict=True)],
-        )
-        if all(_settled(*each) for each in zip(initial, assumed, looped, strict=True)):
-            break
+    inner, leaving, looped = _record_body(advance, initial)
     check, entering = _entered(looped)
     with check.recording():
         test = _truth(as_tensor(condition(*arguments(nest.pack(state, entering)))))
@@ -95,6 +86,23 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: A
     inputs = [*_cast(graph.current(), initial, looped), *captured]
     attributes = {"T": [each.type for each in inputs], "cond": functions[0], "body": functions[1]}
     return nest.pack(state, _finish("While", (check, inner), inputs, attributes, looped, captured))
+
+
+def _record_body(
+    advance: Callable[[list[Tensor]], list[Tensor]], initial: list[Tensor]
+) -> tuple[Graph, list[Tensor], list[Tensor]]:
+    """A loop's body, its results, and a description of the state that holds in every round."""
+    assumed = initial
+    while True:  # until the body keeps what is assumed of the state; each round assumes less
+        inner, entering = _entered(assumed)
+        with inner.recording():
+            leaving = advance(entering)
+        found = [
+            _either(*pair, "the loop's body turns {} into {}") for pair in zip(assumed, leaving, strict=True)
+        ]
+        if all(_settled(*each) for each in zip(initial, assumed, found, strict=True)):
+            return inner, leaving, found
+        assumed = found
 
 
 def _tensor(value: Any) -> Tensor:

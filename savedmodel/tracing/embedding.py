@@ -71,13 +71,12 @@ def _choose(
     for trace in sorted(
         function.traces, key=lambda each: given != {spec.dtype for spec in each.inputs.values()}
     ):
-        specs: dict[Any, Any] = dict([*enumerate(trace.args), *trace.kwargs.items()])
         try:
-            bound = bind_arguments(function.name, function.parameters, specs, args, kwargs)
+            bound = bind_arguments(function.name, function.parameters, trace.args, trace.kwargs, args, kwargs)
         except TracingError as error:
             problems.append(error)
         else:
-            return trace, list(_in_order(list(specs.values()), bound))
+            return trace, list(_in_order([*trace.args, *trace.kwargs.values()], bound))
     raise problems[0]
 
 
@@ -133,19 +132,23 @@ def _as_function(
             function.node_def.append(
                 make_node(name, node.op, [*map(spell, node.inputs), *controls], **attributes)
             )
-        names[node.name] = function.control_ret[name] = (
-            name  # as in a session, every node that is needed runs
-        )
-    signature = function.signature
-    signature.control_output.extend(names.values())
+        # As in a session, every node that is needed runs.
+        names[node.name] = function.control_ret[name] = name
+    function.signature.control_output.extend(names.values())
+    _declare(function.signature, inputs, len(resources), results)
+    function.ret.update({f"output_{position}": spell(edge) for position, edge in enumerate(body.outputs)})
+    return function, resources
+
+
+def _declare(
+    signature: Message, inputs: Sequence[TensorSpec], variable_count: int, results: Sequence[TensorSpec]
+) -> None:
     for position, spec in enumerate(inputs):
         signature.input_arg.add(name=f"input_{position}", type=dtypes.stored_type_of(spec.dtype).number)
-    for position in range(len(resources)):
+    for position in range(variable_count):
         signature.input_arg.add(name=f"variable_{position}", type=graph.RESOURCE.number)
-    for position, (spec, edge) in enumerate(zip(results, body.outputs, strict=True)):
+    for position, spec in enumerate(results):
         signature.output_arg.add(name=f"output_{position}", type=dtypes.stored_type_of(spec.dtype).number)
-        function.ret[f"output_{position}"] = spell(edge)
-    return function, resources
 
 
 def _output(program: Program, node: Node, position: int) -> str:

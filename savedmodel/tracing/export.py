@@ -13,7 +13,7 @@ from formats import dtypes
 from savedmodel import nest
 from savedmodel.calling import Parameters
 from savedmodel.errors import DeclarationError
-from savedmodel.function import Definition, ExportedMethod, Function
+from savedmodel.function import CallOptions, Definition, ExportedMethod, Function
 from savedmodel.specs import TensorSpec
 from savedmodel.tracing import composites, dims, errors, indexing, products, reductions, shaping, ufuncs
 from savedmodel.tracing.arguments import bind_arguments
@@ -45,9 +45,8 @@ def export(*specs: Any, names: Sequence[str] | str = ()) -> Callable[[Callable[.
         parameters = _parameters(method, len(specs))
 
         def make(module: Any) -> Function:
-            return _Method(
-                exported[0] if exported else method.__name__, method.__get__(module), specs, parameters
-            )
+            name = exported[0] if exported else method.__name__
+            return _Method(name, descriptor, method.__get__(module), specs, parameters)
 
         descriptor = ExportedMethod(make, exported)
         descriptor.__doc__ = method.__doc__
@@ -78,14 +77,22 @@ class _Method(Function):
     """A function that has its Python at hand, and so can become a part of another's graph."""
 
     def __init__(
-        self, name: str, bound: Callable[..., Any], specs: Sequence[Any], parameters: Parameters
+        self, name: str, method: ExportedMethod, bound: Any, specs: Sequence[Any], parameters: Parameters
     ) -> None:
         super().__init__(name, functools.partial(_trace, bound, specs, parameters), python_function=bound)
-        self._bound, self._specs, self._declared = bound, specs, parameters
+        self._method, self._bound, self._specs, self._declared = method, bound, specs, parameters
 
     def _call_in_trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        specs = dict(enumerate(self._specs))
-        return _run(self._bound, bind_arguments(self.name, self._declared, specs, args, kwargs))
+        return _run(self._bound, bind_arguments(self.name, self._declared, self._specs, {}, args, kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Like a bound method, a copy belongs to a copy of its module."""
+        return _method_of, (self._bound.__self__, self._method, self._options)
+
+
+def _method_of(module: Any, method: ExportedMethod, options: CallOptions) -> Function:
+    function: Function = method.__get__(module)
+    return function if options == CallOptions() else function._having(options)
 
 
 def _trace(bound: Any, specs: Sequence[Any], parameters: Parameters) -> Definition:

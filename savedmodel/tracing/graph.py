@@ -34,9 +34,7 @@ class Graph:
     def __init__(self, parent: "Graph | None" = None) -> None:
         self.parent = parent
         self.arguments: list[Output] = []
-        self.captures: dict[
-            Hashable, Output
-        ] = {}  # by the parent's output or, at the root, the variable's key
+        self.captures: dict[Hashable, Output] = {}  # by the parent's output; at the root, by variable key
         self.functions: dict[str, Message] = {}  # all that this one calls
         self.touched: dict[Hashable, bool] = {}  # each variable's key, and whether it is written
         self.variables: dict[Hashable, Any] = {}  # at the root, by key

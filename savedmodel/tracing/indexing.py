@@ -165,6 +165,8 @@ def _getitem(x: Tensor, index: Any) -> Any:
 def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Tensor:
     x = as_tensor(a).ravel() if axis is None else as_tensor(a)
     axis, positions = axis_index(axis or 0, x.ndim), _entry(indices)
+    if mode not in ("raise", "wrap", "clip"):
+        raise refusal(f"the mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
     if mode != "raise":
         positions, size = as_tensor(positions, INT64), x.size_of(axis)
         positions = positions % size if mode == "wrap" else positions.clip(0, size - 1)

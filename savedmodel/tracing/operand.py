@@ -181,6 +181,14 @@ class Operand:
         return _dispatch(np.transpose, np.transpose, "transpose", (self, order), {})
 
 
+def _assigning(operate: Handler) -> Handler:
+    def method(variable: Any, other: Any) -> Any:
+        variable.assign(operate(variable, other))
+        return variable
+
+    return method
+
+
 class VariableOperand(Operand):
     """The base of `Variable`: in an expression, it stands for its value at that point."""
 
@@ -213,13 +221,12 @@ class VariableOperand(Operand):
         self.assign_sub(delta)
         return self
 
-    def __imul__(self, factor: Any) -> Self:  # type: ignore[misc]
-        self.assign(self * factor)
-        return self
-
-    def __itruediv__(self, divisor: Any) -> Self:  # type: ignore[misc]
-        self.assign(self / divisor)
-        return self
+    # Python's fallback would put a plain array in the variable's place.
+    __imul__, __itruediv__ = _assigning(operator.mul), _assigning(operator.truediv)
+    __ifloordiv__, __imod__ = _assigning(operator.floordiv), _assigning(operator.mod)
+    __ipow__, __imatmul__ = _assigning(operator.pow), _assigning(operator.matmul)
+    __iand__, __ior__, __ixor__ = map(_assigning, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__ = _assigning(operator.lshift), _assigning(operator.rshift)
 
     def __len__(self) -> int:
         if not self.shape:

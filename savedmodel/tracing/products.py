@@ -51,17 +51,22 @@ def _contract(terms: list[str], result: str, operands: list[Tensor]) -> Tensor:
     merged = {label: dims.broadcast(*((size,) for size in found))[0] for label, found in sizes.items()}
     if any(label not in equation and label not in labels for label in merged):
         raise refusal(f"the result of the einsum {equation!r} needs `...` too.")
-    for position, term in enumerate(spelled):  # NumPy stretches a named axis of size 1; TensorFlow does not
-        for axis, label in enumerate(term):
-            if label in equation and operands[position].dims[axis] == 1 and merged[label] != 1:
-                other = next(
-                    x.size_of(t.index(label))
-                    for t, x in zip(spelled, operands, strict=True)
-                    if label in t and x.dims[t.index(label)] != 1
-                )
-                operands[position] = operands[position].repeat(other, axis)
+    operands = [
+        _stretched(x, term, equation, spelled, operands) for term, x in zip(spelled, operands, strict=True)
+    ]
     dtype, shape = operands[0].dtype, tuple(merged[label] for label in labels)
     return emit("Einsum", operands, dtype, shape, equation=equation, N=len(operands), T=dtype)
+
+
+def _stretched(x: Tensor, term: str, equation: str, terms: list[str], operands: list[Tensor]) -> Tensor:
+    """NumPy stretches a named axis of size 1 to fit the other operand; TensorFlow does not."""
+    for axis, label in enumerate(term):
+        if label in equation and x.dims[axis] == 1:
+            for labels, other in zip(terms, operands, strict=True):
+                if label in labels and other.dims[labels.index(label)] != 1:
+                    x = x.repeat(other.size_of(labels.index(label)), axis)
+                    break
+    return x
 
 
 def _parse(subscripts: str, count: int) -> tuple[list[str], str]:

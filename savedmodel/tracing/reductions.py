@@ -6,6 +6,7 @@ import numpy as np
 
 from formats import dtypes
 from formats.dtypes import DType
+from savedmodel.ops.common import extremes
 from savedmodel.tracing.dims import axis_index, axis_indices
 from savedmodel.tracing.errors import refusal
 from savedmodel.tracing.operand import HANDLERS, Handler, handles
@@ -20,6 +21,7 @@ from savedmodel.tracing.tensor import (
     output_of,
     ring_carrier,
 )
+from savedmodel.tracing.ufuncs import as_bits
 
 
 def _result_dtype(function: Handler, x: Tensor, dtype: Any) -> DType:
@@ -60,7 +62,10 @@ def _total(op: str, function: Handler) -> Handler:
 
 def _extreme(op: str, combine: Handler) -> Handler:
     def handle(a: Tensor, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Any:
-        result = as_tensor(_reduce(op, _ordered(a), axis, keepdims), a.dtype)
+        result = _reduce(op, _ordered(a), axis, keepdims)
+        if a.dtype.kind in "biu" and result.dtype != a.dtype:  # that of nothing is the carrier's own extreme
+            result = result.clip(*((0, 1) if a.dtype == BOOL else extremes(a.dtype)))
+        result = as_tensor(result, a.dtype)
         return result if initial is None else combine(result, as_tensor(initial, a.dtype))
 
     return handle
@@ -183,7 +188,10 @@ def _descending(x: Any) -> Any:
     """Keys in the opposite order, with NaN below all others, so that it sorts last."""
     if x.dtype.kind != "f":
         return ~x
-    return np.where(np.isnan(x), -np.inf, np.maximum(-x, np.finfo(x.dtype).min))
+    bits = as_bits(x)  # integers have room below the key of infinity
+    limits = np.iinfo(bits.dtype)
+    magnitude = bits & limits.max
+    return np.where(np.isnan(x), limits.min, np.where(bits < 0, magnitude, -magnitude))
 
 
 @handles(np.argsort)

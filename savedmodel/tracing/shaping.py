@@ -22,13 +22,14 @@ from savedmodel.tracing.tensor import (
     emit,
     integer_vector,
     promoted,
+    stand_in,
 )
 
 HANDLERS[np.shape] = lambda a: a.shape
 HANDLERS[np.ndim] = lambda a: len(a.dims)
 HANDLERS[np.size] = lambda a, axis=None: math.prod(map(a.size_of, axis_indices(axis, a.ndim)))
 HANDLERS[np.result_type] = lambda *items: np.result_type(
-    *(x.dtype if isinstance(x, Tensor) else x for x in items)
+    *(stand_in(x) if isinstance(x, Tensor) else x for x in items)
 )
 HANDLERS[np.copy] = lambda a: as_tensor(a)
 
@@ -210,6 +211,11 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return _roll(a.ravel(), shift, 0).reshape(a.shape)
+    if np.ndim(shift) or np.ndim(axis):
+        shifts, axes = (list(each) if np.ndim(each) else [each] for each in (shift, axis))
+        for at in range(dims.broadcast((len(shifts),), (len(axes),))[0]):  # type: ignore[arg-type]
+            a = _roll(a, shifts[at % len(shifts)], axes[at % len(axes)])
+        return a
     size = a.size_of(axis_index(axis, a.ndim))
     return np.take(a, (_arange(size) - shift) % np.maximum(size, 1), axis)
 

@@ -177,6 +177,8 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
             array = np.asarray(value, dtype)
         except (OverflowError, ValueError) as error:
             raise refusal(f"{error}. Use a wider dtype.") from None
+        if dtype == dtypes.OBJECT and np.asarray(value).dtype != dtype:
+            raise refusal(f"{value} cannot stand among strings: strings and numbers do not mix.")
         return Tensor(graph.current().constant(array), array.shape)
     if dtype is None or dtype == value.dtype:
         return Tensor(value.output, value.known_dims, size=value.as_size) if value._weak else value

@@ -86,9 +86,10 @@ def _hypot(x: Any, y: Any) -> Any:
     return abs(elementwise("Complex", list(broadcast_arrays(x, y)), dtype, T=x.dtype, Tout=dtype))
 
 
-def _sign_bit(x: Any) -> Any:
+def as_bits(x: Any) -> Any:
+    """A float's bits as a signed integer."""
     bits = np.dtype(f"i{x.dtype.itemsize}")
-    return elementwise("Bitcast", [x], bits, T=x.dtype, type=bits) < 0
+    return elementwise("Bitcast", [x], bits, T=x.dtype, type=bits)
 
 
 def _shift(op: str, beyond: Handler) -> Handler:
@@ -143,7 +144,7 @@ _REAL: dict[Any, Handler] = {
     np.degrees: lambda x: x * (180 / math.pi),
     np.fabs: _op("Abs"),
     np.sign: _by_kind(u=lambda x: x != 0, other=_op("Sign")),
-    np.signbit: _sign_bit,
+    np.signbit: lambda x: as_bits(x) < 0,
     np.copysign: lambda x, y: np.where(np.signbit(y), -abs(x), abs(x)),
     np.heaviside: lambda x, y: np.where(x == 0, y, np.maximum(np.sign(x), 0)),
     np.floor: _rounding("Floor"),

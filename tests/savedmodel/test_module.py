@@ -1,6 +1,8 @@
 """Declaring modules: how variables are found, named and shared."""
 
 import copy
+import operator
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import restore
+import restore.testing
 import savedmodel
 from savedmodel import Module, TensorSpec, Variable, nest
 from savedmodel.object_graph import escape, unescape
@@ -102,6 +105,8 @@ def test_assignments_copy_and_are_checked():
     [
         ({}, savedmodel.DeclarationError),
         ({"shape": [2]}, savedmodel.DeclarationError),
+        ({"shape": 2, "dtype": "int32"}, savedmodel.DeclarationError),
+        ({"value": [[1], [2, 3]]}, savedmodel.MismatchError),
         ({"value": [1, 2], "shape": [3]}, savedmodel.MismatchError),
         ({"value": 0.5, "dtype": "int32"}, savedmodel.MismatchError),
         ({"shape": [None], "dtype": "int32"}, savedmodel.MismatchError),
@@ -158,6 +163,102 @@ def test_a_deep_copy_has_variables_and_functions_of_its_own():
     twin = copy.deepcopy(ranker)
     twin.score(*calls[0])
     assert (ranker.calls.numpy(), twin.calls.numpy()) == (1, 2)
+
+
+class Counter(Module):
+    def __init__(self):
+        self.count = Variable(np.int64(0))
+        self.alias = self.add
+
+    @savedmodel.export(TensorSpec([], "int64"))
+    def add(self, step):
+        self.count += step
+        return self.count
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_of_a_method_belongs_to_a_copy_of_its_module(duplicate):
+    counter = Counter()
+    assert counter.add(1) == 1 and counter.add.inputs
+    twin = duplicate(counter)
+    assert twin.alias is twin.add and twin.alias(10) == 11
+    assert duplicate(counter.add)(5) == 6
+    rehearsal = duplicate(counter.add.with_options(discard_writes=True))
+    assert (rehearsal(1), rehearsal(1), counter.count.numpy()) == (2, 2, 1)
+
+
+def test_a_pickle_holds_the_restored_values_and_nothing_else_of_the_restore():
+    root = module(small=Variable(np.float32([0])), large=Variable(shape=[100_000], dtype="float32"))
+    with restore.testing.held({"small": np.float32([7]), "large": np.ones(100_000, np.float32)}) as source:
+        root.restore(source)
+        source.release("small")
+        data = pickle.dumps(root.small)
+        source.release()
+        assert pickled(root).large.numpy().sum() == 100_000
+    value = pickle.loads(data).numpy()
+    assert len(data) < 5000 and value.tolist() == [7] and not value.flags.writeable
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_loaded_module_says_that_it_cannot_be_copied(tmp_path, duplicate):
+    loaded = graphs.scorer().load(tmp_path)
+    for each in (loaded, module(base=loaded), loaded.signatures["shift"]):
+        with pytest.raises(savedmodel.UnsupportedError, match="cannot be copied or pickled"):
+            duplicate(each)
+
+
+def test_options_add_up():
+    counter = Counter()
+    rehearsal = counter.add.with_options(discard_writes=True).with_options(deadline=float("inf"))
+    assert (rehearsal(1), counter.count.numpy()) == (1, 0)
+    assert (rehearsal.with_options(discard_writes=False)(2), counter.count.numpy()) == (2, 2)
+
+
+def test_an_override_can_call_its_base_by_name():
+    class Double(Counter):
+        @savedmodel.export(TensorSpec([], "int64"))
+        def add(self, step):
+            return Counter.add(self, 2 * step)
+
+    assert Double().add(3) == 6
+
+
+def test_only_a_module_can_export():
+    class Plain:
+        @savedmodel.export()
+        def one(self):
+            return 1
+
+    with pytest.raises(savedmodel.DeclarationError, match="Plain .* must derive from savedmodel.Module"):
+        Plain().one()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "iadd",
+        "isub",
+        "imul",
+        "ifloordiv",
+        "imod",
+        "ipow",
+        "imatmul",
+        "iand",
+        "ior",
+        "ixor",
+        "ilshift",
+        "irshift",
+    ],
+)
+def test_augmented_assignment_changes_the_variable_and_does_not_replace_it(name):
+    update, first, other = getattr(operator, name), np.int64([[7, 12], [9, 5]]), np.int64([[2, 3], [1, 2]])
+    variable = Variable(first)
+    assert update(variable, other) is variable
+    assert variable.numpy().tolist() == update(first, other).tolist()
 
 
 def test_a_loaded_module_lends_its_variables_to_a_declared_one(tmp_path):

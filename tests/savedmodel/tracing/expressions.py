@@ -48,6 +48,7 @@ np.einsum('ab,ab->a', x, y[:, :1]); np.nansum(np.sqrt(x.astype('float32')), 0); 
 np.nanmean(np.sqrt(x.astype('float32'))); np.nanmean(x, 1); np.median(x); np.median(x, 0); np.allclose(x, y)
 np.median(np.sqrt(x.astype('float32')), -1, keepdims=True); np.add.accumulate(x); np.subtract.outer(x, y[0])
 np.multiply.accumulate(y, 1); np.linalg.multi_dot([x, y.T, y]); round(x[0, 0] / 1, 1)
+np.median(x[None], (2, 0), keepdims=True); x[:0].min(0, initial=1); x[:0].max(initial=0)
 """
 
 _SHAPES = """
@@ -72,6 +73,8 @@ savedmodel.constant(np.arange(5.0))[i]; x + [x[0, 0], y[0, 0], y[0, 1]]; np.isin
 np.isin(i, x, invert=True); np.select([x > 1, x > 0], [x, 2.5]); np.diag(x); np.diag(x[:, 0], 1)
 np.diag(x[0], -2); np.array_split(x, 3)[1]; np.array_split(x, 2, 1)[0]; np.array_split(x, [1])[1]
 np.argwhere(x); np.flatnonzero(x); np.fliplr(x); np.flipud(x); np.unstack(x, axis=1)[2]; round(i[0] / 3)
+np.roll(x, (1, 2), (0, 1)); np.roll(x, (1, 1, 2), 1); np.roll(x, 1, (0, 1)); np.roll(x, (1, 2))
+x.astype(np.result_type(x, x.shape[0]))
 """
 
 GROUPS = {

@@ -44,7 +44,7 @@ def test_a_declared_signature_can_be_called():
     ranker, _, _ = declared_models.ranker()
     module = module_of(lambda ids: ranker.signatures["score"](ids), TensorSpec([None], "int32"))
     assert_same(module.run([[1]])["scores"], ranker.score({"ids": [1]})["scores"])
-    with pytest.raises(TracingError, match=r"takes the arguments \(ids\)"):
+    with pytest.raises(TracingError, match="missing 'ids'; unexpected 'id'"):
         module_of(lambda ids: ranker.signatures["score"](id=ids), TensorSpec([None], "int32")).run([[1]])
 
 

@@ -63,6 +63,9 @@ def _leak(x):
         (lambda x: while_loop(lambda a, b: a.any(), lambda a, b: a, (x, x)), "structure of its state"),
         (lambda x: WEIGHTS.assign(x), "cannot be assigned"),
         (lambda x: COUNT.assign_add(x[0, 0]), "astype"),
+        (lambda x: x.take([9], mode="clamp"), "'wrap' or 'clip'"),
+        (lambda x: np.zeros_like(savedmodel.constant(["a"])), "strings and numbers"),
+        (lambda x: Mistakes.rebinds(MISTAKES, y=x), "missing 'x'; unexpected 'y'"),
         (lambda x: Variable(np.zeros(2)), "__init__"),
     ],
 )
@@ -110,6 +113,9 @@ class Mistakes(savedmodel.Module):
     @savedmodel.export()
     def returns_junk(self):
         return {"a": object()}
+
+
+MISTAKES = Mistakes()
 
 
 @pytest.mark.parametrize(

@@ -244,3 +244,29 @@ def test_the_manual_lists_exactly_the_functions_that_can_be_traced():
     listed = {operator.attrgetter(name)(np) for name in re.findall(r"`([a-z][\w.]*)`", table)}
     module_of(abs)  # the first export registers them
     assert listed == {key for key in HANDLERS if not isinstance(key, tuple)} - {operator.getitem}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_sorting_tells_the_extremes_apart(dtype):
+    limits = np.finfo(dtype)
+    x = np.array([np.nan, np.inf, limits.max, 0.0, -0.0, 0.0, -np.nan, limits.min, -np.inf, -1], dtype)
+    assert module_of(np.argsort, TensorSpec([None], dtype)).run([x]).tolist() == [
+        8,
+        7,
+        9,
+        3,
+        4,
+        5,
+        2,
+        1,
+        0,
+        6,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "least", "greatest"), [("int8", -128, 127), ("uint32", 0, 2**32 - 1), ("bool", False, True)]
+)
+def test_the_extremes_of_nothing_are_the_dtypes(dtype, least, greatest):
+    module = module_of(lambda x: (x.max(), x.min()), TensorSpec([None], dtype))
+    assert module.run([[]]) == (least, greatest)
