@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -13,7 +14,7 @@ from restore.tensors import Progress
 from savedmodel.client import fetching
 from savedmodel.client.attaching import Attachment, ServedTensors
 from savedmodel.client.channels import Address, Channel, Scope
-from savedmodel.client.errors import decode_error
+from savedmodel.client.errors import ServiceError, decode_error
 from savedmodel.client.watching import Watch
 from savedmodel.client.wire import Header
 
@@ -59,6 +60,8 @@ class Client:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be a number of seconds, not {timeout}")
         location = os.path.expanduser(os.fsdecode(address))
+        if re.fullmatch(r"[\w.-]+:\d+", location) and not os.path.exists(location):
+            raise ServiceError(f"there is no such socket. For HTTP, write http://{location}.", path=location)
         if not storage.is_url(location) and len(os.fsencode(absolute := os.path.abspath(location))) < 100:
             location = absolute  # a socket's path is short, so a deep directory is reached as given
         self._address = Address(location, token and token.strip())

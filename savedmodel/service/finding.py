@@ -10,6 +10,7 @@ from savedmodel.service.manager import Manager
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.models import Load, Model
 from savedmodel.service.polling import Poller
+from savedmodel.service.scanning import LAYOUT
 
 
 class Finder:
@@ -95,6 +96,8 @@ class Finder:
         if name not in self._manager.models:
             return f"there is no model {name[:200]!r}{nearest(name, self._manager.models)}."
         statuses = self._manager.statuses(self._manager.models[name])
+        if not statuses:
+            return f"model {name!r} has no versions. The root's layout is {LAYOUT}."
         states = [
             f" Version {each.version} failed: {each.error}"
             if each.error

@@ -7,7 +7,7 @@ from savedmodel.service.logs import log
 from savedmodel.service.manager import Manager
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.models import Model
-from savedmodel.service.scanning import Known, ModelScan, Scanner, poll_delay
+from savedmodel.service.scanning import LAYOUT, Known, ModelScan, Scanner, poll_delay
 from savedmodel.service.settings import Settings
 
 _MOST_RESCAN_SECONDS = 1.0
@@ -80,13 +80,13 @@ class Poller:
                 self._metrics.scan_failures.inc()
                 problems.add(f"model {name} cannot be scanned, so it stays as it is: {error}")
                 continue
-            if name in pins and pins[name] not in scan.found:
+            if not scan.numbers:
+                problems.add(f"model {name} has no versions. The layout is {root}/{LAYOUT}")
+            elif name in pins and pins[name] not in scan.found:
                 problems.add(f"version {pins[name]} of {name} is pinned, but is not in the root")
         problems |= {f"model {name} is pinned, but is not in the root" for name in pins.keys() - scans.keys()}
         if not any(scan is None or scan.numbers for scan in scans.values()):
-            problems.add(
-                f"no versions found. The layout is {root}/MODEL/VERSION/, where VERSION is an integer"
-            )
+            problems.add(f"no versions found. The layout is {root}/{LAYOUT}")
         return scans, problems
 
     def _apply(self, scans: dict[str, ModelScan | None], started: float, patience: float) -> None:

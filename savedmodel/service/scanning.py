@@ -14,6 +14,7 @@ from formats.storage import Entry
 from restore.errors import detached
 from savedmodel.service.policy import Version
 
+LAYOUT = "MODEL/VERSION/, where VERSION is an integer"
 _VERSION_NAME = re.compile(r"[0-9]{1,18}")
 _MOST_FILES = 100_000
 _MOST_DEPTH = 16

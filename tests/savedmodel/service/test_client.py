@@ -302,6 +302,11 @@ def test_a_wrong_request_is_explained(server, transport, request_, cause):
         Channel(Address(getattr(server, transport)), Scope(), request_, PATIENCE).read()
 
 
+def test_an_address_without_its_scheme_is_explained(server):
+    with pytest.raises(savedmodel.ServiceError, match=f"write {server.url}"):
+        savedmodel.connect(server.url.removeprefix("http://"))
+
+
 def test_another_protocol_version_is_refused(server, monkeypatch):
     monkeypatch.setattr(wire, "VERSION", 2)
     with pytest.raises(savedmodel.ServiceError, match="protocol versions 1 and 2"):

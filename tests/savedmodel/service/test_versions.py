@@ -114,6 +114,12 @@ def test_a_model_that_leaves_the_root_is_unloaded(server, name):
     until(lambda: not server.states(name) and not server.regions(name))
 
 
+def test_a_model_without_a_version_directory_is_told_the_layout(server, name):
+    write_version(server.root / name, Line(1))
+    until(lambda: any(f"model {name} has no versions" in each["message"] for each in server.logged("scan")))
+    assert "MODEL/VERSION/" in server.json(f"/v1/models/{name}:predict", {"instances": [0]}, 404)["error"]
+
+
 def test_a_warm_up_must_pass_and_its_writes_are_discarded(server, name):
     count = {"signature_name": "count", "inputs": {}}
     publish(server.root, name, 1, Line(1), with_warmup(count))
