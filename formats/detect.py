@@ -13,6 +13,7 @@ from formats.index import Index
 from formats.storage import File, read_bytes
 from formats.table import MAGIC
 
+KERAS_WEIGHTS = "model.weights.h5"
 SHARD_INDEX_SUFFIXES = (".index.json", ".weights.json")
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _MOST_REMOTE_USER_BLOCK_BYTES = 4096

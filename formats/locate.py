@@ -7,16 +7,14 @@ from collections.abc import Sequence
 
 from formats import detect, storage
 from formats.bundle.names import INDEX_SUFFIX, SHARD_SUFFIX
-from formats.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, bulleted, nearest
-from formats.impostors import explain_impostor, read_head
-from formats.limits import MAX_GRAPH_BYTES
+from formats.directories import KERAS_CONFIG, V1_SHARD, choose_checkpoint, list_checkpoints
+from formats.errors import CheckpointError, CheckpointNotFoundError, bulleted, nearest
+from formats.impostors import HEAD_BYTES, explain_impostor, read_head
+from formats.limits import MAX_GRAPH_BYTES, MAX_STATE_BYTES
 from formats.storage import Entry, File
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 VARIABLES_PREFIX = "variables/variables"
-_V1_SHARD = re.compile(r"-(\d{5}|\?{5})-of-(\d{5}|\?{5})$")
-_NUMBERED_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.(safetensors|h5)$")
-_KERAS_WEIGHTS, _KERAS_CONFIG = "model.weights.h5", "config.json"
 _CACHED_REVISION = "refs/main"
 
 
@@ -45,8 +43,8 @@ def locate(path: str, *, prefer_directory: bool = False) -> File | None:
 
 
 def is_unzipped_keras(path: str, located: File) -> bool:
-    is_its_weights = located.path == storage.join(path, _KERAS_WEIGHTS)
-    return is_its_weights and storage.stat(storage.join(path, _KERAS_CONFIG)) is not None
+    is_its_weights = located.path == storage.join(path, detect.KERAS_WEIGHTS)
+    return is_its_weights and storage.stat(storage.join(path, KERAS_CONFIG)) is not None
 
 
 def _open_exactly(prefix: str) -> File | None:
@@ -55,11 +53,11 @@ def _open_exactly(prefix: str) -> File | None:
 
 def _open_v1_shard(prefix: str) -> File | None:
     """The first file of a sharded V1 checkpoint, from its prefix or from TensorFlow's pattern for it."""
-    pattern = _V1_SHARD.search(prefix) if "?????" in prefix else None
+    pattern = V1_SHARD.search(prefix) if "?????" in prefix else None
     directory, name = storage.split(prefix[: pattern.start()] if pattern else prefix)
     by_count: dict[str, str] = {}
     for entry in storage.list_directory(directory):
-        shard = entry.name.startswith(name) and _V1_SHARD.match(entry.name, len(name))
+        shard = entry.name.startswith(name) and V1_SHARD.match(entry.name, len(name))
         if shard and (not pattern or pattern[2] in ("?????", shard[2])):
             by_count.setdefault(shard[2], entry.name)
     if len(by_count) > 1:
@@ -90,9 +88,9 @@ def _raise_absent(path: str) -> File:
 
 
 def _is_state_file(file: File) -> bool:
-    if file.path.endswith(INDEX_SUFFIX) or file.size > 16 << 20:
+    if file.path.endswith(INDEX_SUFFIX):
         return False
-    named = storage.split(file.path)[1] == "checkpoint"
+    named = storage.split(file.path)[1] == "checkpoint" and file.size <= MAX_STATE_BYTES
     return (named or b"model_checkpoint_path" in read_head(file)) and detect.reader_for(file) is None
 
 
@@ -106,7 +104,7 @@ def _follow_state(path: str) -> File:
         for prefix in state.places(directory, recorded):
             if prefix != path and (file := _open_prefix(prefix)):
                 return file
-    candidates = _candidates(directory, storage.list_directory(directory))
+    candidates = list_checkpoints(directory, storage.list_directory(directory))
     choices = f" Give one of these instead:{bulleted(candidates)}" if candidates else ""
     raise CheckpointNotFoundError(
         f"the state file names {os.fsdecode(recorded or b'')[:500]!r}, which is missing.{choices}", path=path
@@ -119,7 +117,7 @@ def _in_saved_model(directory: str, graph_name: str) -> File | None:
         return file
     graph_path = storage.join(directory, graph_name)
     graph = storage.read_file(graph_path, MAX_GRAPH_BYTES)
-    if error := explain_impostor(graph_path, graph[:1024]):
+    if error := explain_impostor(graph_path, graph[:HEAD_BYTES]):
         raise error
     # Only a model that restores nothing may lack them; any other is half copied.
     has_shards = any(
@@ -140,27 +138,10 @@ def _in_directory(directory: str, entries: Sequence[Entry]) -> File | None:
             return _in_saved_model(directory, name)
     if "checkpoint" in names:
         return locate(storage.join(directory, "checkpoint"))
-    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
-    if "model.safetensors.index.json" in names:
-        indexes = ["model.safetensors.index.json"]
-    candidates = indexes or [name for name in names if name == "model.safetensors"]
-    if not candidates and {_KERAS_WEIGHTS, _KERAS_CONFIG} <= set(names):
-        candidates = [_KERAS_WEIGHTS]
-    candidates = candidates or _candidates(directory, entries)
-    if candidates and all(map(_NUMBERED_SHARD.search, candidates)):
-        raise CheckpointNotFoundError(
-            f"the directory holds shards such as {candidates[0]}, but not their index.json. Copy it too.",
-            path=directory,
-        )
-    if len(candidates) == 1:
-        return _open_exactly(storage.join(directory, candidates[0])) or _raise_absent(directory)
-    if not candidates and {"refs", "snapshots"} <= {entry.name for entry in entries}:
+    if chosen := choose_checkpoint(directory, entries):
+        return _open_exactly(storage.join(directory, chosen)) or _raise_absent(directory)
+    if {"refs", "snapshots"} <= {entry.name for entry in entries}:
         return _in_model_cache(directory)
-    if candidates:
-        raise CheckpointNotFoundError(
-            f"the directory holds several checkpoints. Give one of them:{bulleted(candidates)}",
-            path=directory,
-        )
     raise _explain_no_checkpoint(directory, entries)
 
 
@@ -171,44 +152,6 @@ def _in_model_cache(directory: str) -> File | None:
         raise CheckpointNotFoundError(f"{_CACHED_REVISION} names no snapshot. Give one.", path=directory)
     snapshot = storage.join(directory, "snapshots", revision)
     return _in_directory(snapshot, storage.list_directory(snapshot))
-
-
-def _candidates(directory: str, entries: Sequence[Entry]) -> list[str]:
-    """The checkpoints among a directory's files, by the names that open them."""
-    found: dict[str, str] = {}  # all the files of a V1 checkpoint share a key
-    arrays: list[str] = []
-    shards: set[str] = set()
-    for name in (entry.name for entry in entries if not entry.is_directory):
-        key = _V1_SHARD.sub(r"-of-\2", name)
-        if name.startswith(".") or SHARD_SUFFIX.search(name) or key in found or name in shards:
-            continue
-        if name.endswith(INDEX_SUFFIX):
-            found[key] = name.removesuffix(INDEX_SUFFIX)
-        elif file := storage.try_open(storage.join(directory, name)):
-            with contextlib.closing(file):
-                reader = detect.reader_for(file)
-                if reader is detect.NPY:
-                    arrays.append(name)
-                elif reader and (members := _members(file, reader)) is not None:
-                    found[key] = name
-                    shards.update(members)
-    # A bare array beside a model is a sample or a label list.
-    return [name for name in found.values() if name not in shards] or arrays
-
-
-def _members(file: File, reader: detect.Reader) -> list[str] | None:
-    """The other files that belong to this one. None if it turns out to hold something else than weights."""
-    with contextlib.suppress(CorruptCheckpointError):  # opening it will tell of the damage
-        if reader is detect.ZIP:
-            from formats import zips
-
-            return [] if zips.holds_weights(file) else None
-        if reader is detect.SHARD_INDEX:
-            from formats import shards
-
-            names = shards.read_weight_map(file).shards
-            return None if any(name.endswith((".bin", ".msgpack")) for name in names) else names
-    return []
 
 
 def _explain_no_checkpoint(directory: str, entries: Sequence[Entry]) -> CheckpointError:

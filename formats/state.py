@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 
 from google.protobuf import text_format
@@ -9,15 +10,16 @@ from google.protobuf import text_format
 from formats import storage
 from formats.errors import CorruptCheckpointError
 from formats.impostors import HEAD_BYTES, explain_impostor
+from formats.limits import MAX_STATE_BYTES
 from formats.protos.bundle import CheckpointState
 from formats.protos.schema import Message
 
 STATE_FILE = "checkpoint"
-_MAX_BYTES = 16 << 20
+STEP_NAME = re.compile(r"([^/\\\0]+?)-([0-9]{1,19})(-\?{5}-of-[0-9]{5})?")  # V1 shards add a pattern
 
 
 def read_state(path: str) -> Message:
-    data = storage.read_file(path, _MAX_BYTES)
+    data = storage.read_file(path, MAX_STATE_BYTES)
     if error := explain_impostor(path, data[:HEAD_BYTES]):
         raise error
     try:

@@ -1,22 +1,16 @@
 """A directory of numbered saves, in the order in which its `checkpoint` state file lists them.
 
-A step is committed when the state file names it. Before a save writes or deletes a bundle, it notes the name
-in a journal. So the next save can tell what a dead writer left, which it clears, from a bundle that someone
-else put there, which it never touches.
+A step is committed when the state file names it.
 """
 
 import contextlib
-import json
 import operator
 import os
-import re
 import time
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, SupportsIndex
 
 from formats import opening, state, storage
-from formats.bundle import writer
 from formats.bundle.names import INDEX_SUFFIX
 from formats.dtypes import Array
 from formats.errors import (
@@ -24,21 +18,18 @@ from formats.errors import (
     CheckpointExistsError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
-    UnsupportedError,
 )
 from formats.index import TensorInfo
+from formats.journal import Journal
 from formats.protos.bundle import CheckpointState
+from formats.state import STEP_NAME
 from formats.storage import PathLike, Stage
 from formats.writing import write_stream
 
 DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError)
 """What reading an incomplete or damaged step raises. Any other error says nothing about the step."""
 
-_JOURNAL = ".checkpoint.journal"
-_JOURNAL_VERSION = 1
-_MOST_JOURNAL_BYTES = 16 << 20
 _USUAL_STEM = "ckpt"
-_STEP_NAME = re.compile(r"([^/\\\0]+?)-([0-9]{1,19})(-\?{5}-of-[0-9]{5})?")  # V1 shards add a pattern
 
 
 class Step(NamedTuple):
@@ -75,7 +66,7 @@ class StepDirectory:
             raise ValueError(f"keep must be at least 1, or None to keep every step, not {keep}")
         self.path, self.keep = storage.normalize(path), keep
         self._state_path = storage.join(self.path, state.STATE_FILE)
-        self._journal_path = storage.join(self.path, _JOURNAL)
+        self._journal = Journal(self.path, lambda: {each.prefix for each in self._read_state()[0]})
 
     def steps(self) -> list[Step]:
         """In commit order. If the state file is lost, those that the files' names show, by number."""
@@ -109,14 +100,14 @@ class StepDirectory:
         """Make this the latest step, and only then remove the oldest. Returns its prefix."""
         number = check_step(step)
         with storage.stage(self._state_path) as stage:  # whose lock is the whole directory's
-            stuck = self._clear_up(self._read_journal())
+            stuck = self._journal.clear_up(self._journal.read())
             records, preserved = self._read_state()
             new = self._new_record(number, records)
             replaces = self._check_existing(number, new.prefix, records, overwrite)
             kept, removed = self._retain(records, new)
             is_foreign = replaces and all(each.prefix != new.prefix for each in records)
-            journal = [*stuck, *removed, *([] if is_foreign else [new.name])]
-            self._write_journal(journal, is_first=not records)
+            noted = [*stuck, *removed, *([] if is_foreign else [new.name])]
+            self._journal.write(noted, is_first=not records)
             try:
                 write_stream(
                     new.prefix,
@@ -128,10 +119,10 @@ class StepDirectory:
                 )
             except Exception:
                 with contextlib.suppress(CheckpointError):
-                    self._clear_up(journal)
+                    self._journal.clear_up(noted)
                 raise
             _write_state(stage, kept, preserved)
-            self._clear_up([name for name in journal if name != new.name], were_staged=False)
+            self._journal.clear_up([name for name in noted if name != new.name], were_staged=False)
         return new.prefix
 
     def _read_state(self) -> tuple[list[_Record], float]:
@@ -149,7 +140,7 @@ class StepDirectory:
         for recorded in reversed([*message.all_model_checkpoint_paths, message.model_checkpoint_path]):
             prefix = self._locate(recorded)
             name = storage.split(prefix)[1]
-            match = _STEP_NAME.fullmatch(name)
+            match = STEP_NAME.fullmatch(name)
             number = int(match[2]) if match and int(match[2]) not in numbers else None
             numbers.add(number)
             is_here = prefix == storage.join(self.path, name) and name + INDEX_SUFFIX in names
@@ -169,8 +160,8 @@ class StepDirectory:
     def _unlisted_steps(self, listed: Sequence[Step] = ()) -> list[Step]:
         stem = _stem([each.prefix for each in listed])
         names = [entry.name for entry in storage.list_directory(self.path) if not entry.is_directory]
-        unfinished = self._read_journal()
-        matches = (_STEP_NAME.fullmatch(name.removesuffix(INDEX_SUFFIX)) for name in names)
+        unfinished = self._journal.read()
+        matches = (STEP_NAME.fullmatch(name.removesuffix(INDEX_SUFFIX)) for name in names)
         return sorted(
             Step(int(match[2]), storage.join(self.path, match[0]))
             for match, name in zip(matches, names, strict=True)
@@ -211,46 +202,10 @@ class StepDirectory:
         ]
         return [*kept, new], removed
 
-    def _read_journal(self) -> list[str]:
-        try:
-            journal = json.loads(storage.read_file(self._journal_path, _MOST_JOURNAL_BYTES))
-            if journal["version"] != _JOURNAL_VERSION:
-                raise UnsupportedError("a later release wrote this. Save with that.", path=self._journal_path)
-            if not journal["is_first"] and storage.stat(self._state_path) is None:
-                return []  # the state file is lost, and with it which of these were committed
-            return [name for name in journal["names"] if _STEP_NAME.fullmatch(name)]
-        except (CheckpointNotFoundError, ValueError, KeyError, TypeError, RecursionError):
-            return []  # which at worst leaves files behind
-
-    def _write_journal(self, names: Sequence[str], *, is_first: bool) -> None:
-        journal = {"version": _JOURNAL_VERSION, "names": names, "is_first": is_first}
-        with storage.stage(self._journal_path) as stage:
-            _commit(stage, _JOURNAL, json.dumps(journal).encode())
-
-    def _clear_up(self, names: Sequence[str], *, were_staged: bool = True) -> list[str]:
-        """Delete the journal's bundles that are not listed. Returns those for a later save to try again."""
-        listed = {each.prefix for each in self._read_state()[0]} if names else set()
-        stuck = []
-        for name in dict.fromkeys(names):
-            prefix = storage.join(self.path, name)
-            try:
-                # Taking a destination's stage clears what was left in it.
-                with storage.stage(prefix) if were_staged else contextlib.nullcontext():
-                    if prefix in listed:
-                        writer.delete_stray_shards(prefix)
-                    else:
-                        _delete_bundle(prefix)
-            except CheckpointError as error:
-                warnings.warn(f"an old step could not be removed: {error}", RuntimeWarning, stacklevel=1)
-                stuck.append(name)
-        if not stuck:
-            storage.delete(self._journal_path)
-        return stuck
-
 
 def _stem(prefixes: Sequence[str]) -> str:
     """New steps are named like the latest."""
-    match = _STEP_NAME.fullmatch(storage.split(prefixes[-1])[1]) if prefixes else None
+    match = STEP_NAME.fullmatch(storage.split(prefixes[-1])[1]) if prefixes else None
     return match[1] if match else _USUAL_STEM
 
 
@@ -269,13 +224,6 @@ def _is_good(prefix: str) -> bool:
     return True
 
 
-def _delete_bundle(prefix: str) -> None:
-    if storage.stat(prefix + INDEX_SUFFIX):
-        storage.delete(prefix + ".meta")  # the graph that a TF1 Saver puts with each step
-        storage.delete(prefix + INDEX_SUFFIX)
-    writer.delete_shards(prefix)
-
-
 def _write_state(stage: Stage, records: Sequence[_Record], preserved: float) -> None:
     # Bare names, so that the directory can be moved.
     paths = [os.fsencode(each.name) if each.is_here else each.recorded for each in records]
@@ -285,10 +233,4 @@ def _write_state(stage: Stage, records: Sequence[_Record], preserved: float) -> 
         all_model_checkpoint_timestamps=[each.timestamp for each in records],
         last_preserved_timestamp=preserved,
     )
-    _commit(stage, state.STATE_FILE, state.encode_state(message))
-
-
-def _commit(stage: Stage, name: str, data: bytes) -> None:
-    with open(os.path.join(stage.directory, name), "wb") as file:
-        file.write(data)
-    stage.commit_files([name], overwrite=True)
+    storage.commit_bytes(stage, state.STATE_FILE, state.encode_state(message))

@@ -115,6 +115,13 @@ def stage(destination: str) -> AbstractContextManager[Stage]:
     return storage_for(destination).stage(destination)
 
 
+def commit_bytes(stage: Stage, name: str, data: bytes) -> None:
+    """Make `data` the contents of the stage's destination, whose file name is `name`."""
+    with open(os.path.join(stage.directory, name), "wb") as file:
+        file.write(data)
+    stage.commit_files([name], overwrite=True)
+
+
 def delete(path: str) -> None:
     storage_for(path).delete(path)
 

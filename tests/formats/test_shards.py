@@ -151,3 +151,9 @@ def test_a_keras_file_unzipped_and_zipped_again(tmp_path):
         with formats.open(path) as checkpoint:
             assert checkpoint.format == format
         assert_same(read_all(path), TENSORS)
+
+
+def test_what_macos_leaves_beside_an_index_is_no_second_one(tmp_path):
+    samples.write_sharded_safetensors(tmp_path / "unet.safetensors.index.json", TENSORS)
+    (tmp_path / "._unet.safetensors.index.json").write_bytes(b"\0\5\x16\7")
+    assert_same(read_all(tmp_path), TENSORS)
