@@ -79,6 +79,7 @@ STORED_TYPES = (
 )
 BY_NAME = {row.name: row for row in STORED_TYPES}
 BY_NUMBER = {row.number: row for row in STORED_TYPES}
+E8M0 = StoredType("float8_e8m0fnu", 0, "", "float8_e8m0fnu")  # block scales, which TensorFlow lacks
 REFERENCE_OFFSET = 100  # TF1 graphs add this to a type's number for a reference to it
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from formats import dtypes
 from formats.decoding import STALE_CHECKSUM_ADVICE, corrupt, decode_packed, is_unicode
-from formats.dtypes import Array, StoredType
+from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, located, size_text
-from formats.index import NO_CHECKSUM, NO_FILE, Column, Index, Kind, Piece, TensorInfo, make_kind
-from formats.limits import MAX_INDEX_BYTES
+from formats.index import NO_CHECKSUM, NO_FILE, Column, Index, Kind, Piece, TensorInfo, check_count, make_kind
+from formats.limits import MAX_INDEX_BYTES, MAX_TENSORS
 from formats.storage import File, read_bytes
 from formats.storage.output import Output
 
@@ -40,7 +40,7 @@ _TYPE_NAMES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _TYPES = {code: dtypes.BY_NAME[name] for code, name in _TYPE_NAMES.items()}
-_TYPES["F8_E8M0"] = StoredType("float8_e8m0fnu", 0, "", "float8_e8m0fnu")
+_TYPES["F8_E8M0"] = dtypes.E8M0
 _WRITTEN_CODES = {stored.name: code for code, stored in _TYPES.items()}
 _TYPES["F4"] = dtypes.BY_NAME[_PACKED]
 
@@ -88,6 +88,8 @@ def _read_header(file: File) -> tuple[_Header, int]:
         raise LimitError(f"its header is {size_text(length)}; the limit is {size_text(MAX_INDEX_BYTES)}.")
     try:
         text = read_bytes(file, _PREFIX_BYTES, length).decode()
+        if length > MAX_TENSORS:  # parsing so many would take a minute, and many GiB
+            check_count(text.count('"data_offsets"'), file.path)
         return _parse_compact(text) or _parse(text), _PREFIX_BYTES + length
     except (ValueError, RecursionError) as error:
         raise corrupt(f"its header is not valid JSON ({error})") from None

@@ -10,7 +10,7 @@ import numpy as np
 from formats import detect, storage
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedError, bulleted
 from formats.impostors import HEAD_BYTES, explain_impostor
-from formats.index import NO_FILE, Index, Kind, Piece
+from formats.index import NO_FILE, Index, Kind, Piece, check_count
 from formats.limits import MAX_INDEX_BYTES
 from formats.storage import File
 
@@ -26,6 +26,7 @@ def read_weight_map(file: File) -> WeightMap:
     data = storage.read_whole(file, MAX_INDEX_BYTES)
     if error := explain_impostor(file.path, data[:HEAD_BYTES]):
         raise error
+    check_count(data.count(b'.safetensors"'), file.path)  # before parsing so many
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from formats import dtypes, storage
-from formats.bundle.names import INDEX_SUFFIX
+from formats.bundle.names import INDEX_SUFFIX, encode_name
 from formats.decoding import is_unicode
-from formats.dtypes import Array
+from formats.dtypes import Array, DType
 from formats.errors import (
     CheckpointExistsError,
     MismatchError,
@@ -64,9 +64,13 @@ def write(
     """
     arrays, infos = [], []
     destination = storage.normalize(path)
+    if not isinstance(tensors, Mapping):
+        problem = f"expected a mapping from name to array, got {type(tensors).__name__}."
+        raise UnsupportedError(problem, path=destination)
+    check_count(len(tensors), destination)
     for name, value in tensors.items():
         with located(destination, name):
-            arrays.append(dtypes.as_tensor(value))
+            arrays.append(as_saved(value))
             infos.append(describe(name, arrays[-1]))
     write_stream(
         path,
@@ -79,8 +83,23 @@ def write(
     )
 
 
-def describe(name: str, array: Array) -> TensorInfo:
-    stored, shape, nbytes = make_kind(dtypes.stored_type_of(array.dtype), array.shape)
+def as_saved(value: Any) -> Array:
+    """`dtypes.as_tensor`, with an error of ours for whatever NumPy or the value's own library refuses."""
+    if isinstance(value, Mapping):
+        raise UnsupportedError(
+            "it is a nested mapping. Flatten its names, or use savedmodel.CheckpointManager."
+        )
+    try:
+        return dtypes.as_tensor(value)
+    except (UnsupportedError, ValueError, TypeError, RuntimeError) as error:
+        raise UnsupportedError(f"this {type(value).__name__} cannot be saved: {error}") from None
+
+
+def describe(name: str, array: Array, dtype: DType | None = None) -> TensorInfo:
+    """With `dtype`, as it will be once it is cast to that."""
+    dtype = array.dtype if dtype is None else dtype
+    is_e8m0 = dtype.type.__name__ == dtypes.E8M0.name
+    stored, shape, nbytes = make_kind(dtypes.E8M0 if is_e8m0 else dtypes.stored_type_of(dtype), array.shape)
     if array.dtype == object:
         nbytes = sum(map(len, array.flat)) + array.size + 4
     return TensorInfo(name, stored.dtype, shape, nbytes, True, stored.name)
@@ -156,10 +175,11 @@ def _check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], w
 
 
 def _is_encodable(name: str) -> bool:
-    # Only the surrogates that stand for a stored name's undecodable bytes can be written.
-    return name.isascii() or all(
-        not "\ud800" <= char < "\udc80" and not "\udd00" <= char <= "\udfff" for char in name
-    )
+    try:
+        encode_name(name)
+    except UnicodeError:  # a surrogate that stands for no undecodable byte of a stored name
+        return False
+    return True
 
 
 def _as_glob(name: str) -> str:

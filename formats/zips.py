@@ -1,5 +1,6 @@
 """Zip archives, which `.npz` and `.keras` files are: where the members lie, and their inflated bytes."""
 
+import re
 import struct
 import zipfile
 import zlib
@@ -9,16 +10,20 @@ from typing import NamedTuple
 
 from formats.checksums import CRC32
 from formats.decoding import check_disjoint, corrupt
-from formats.errors import UnsupportedError, bulleted, located
+from formats.detect import KERAS_WEIGHTS
+from formats.errors import LimitError, UnsupportedError, bulleted, located, size_text
 from formats.impostors import PICKLE
 from formats.index import Index, Piece, check_count
+from formats.limits import MAX_INDEX_BYTES
 from formats.reading import checksum_error
 from formats.storage import File
 from formats.storage.ranges import check_range
 from formats.storage.streams import Stream
 
-_KERAS_WEIGHTS = "model.weights.h5"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and of the extra field
+# An archive of over 65,535 members ends with this, which has their count and the size of their directory.
+_ZIP64_END = re.compile(rb"PK\x06\x06.{28}(.{16}).{8}PK\x06\x07.{16}PK\x05\x06.{18}\Z", re.DOTALL)
+_ZIP64_END_BYTES = 98
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _MOST_DEFLATE_GROWTH = 1032
 
@@ -57,8 +62,8 @@ def holds_weights(file: File) -> bool:
 
 def _keras_weights(entries: list[zipfile.ZipInfo]) -> zipfile.ZipInfo | None:
     # Someone who zips an unzipped model again often includes its directory.
-    found = [entry for entry in entries if entry.filename.rpartition("/")[2] == _KERAS_WEIGHTS]
-    found = [entry for entry in found if entry.filename == _KERAS_WEIGHTS] or found
+    found = [entry for entry in entries if entry.filename.rpartition("/")[2] == KERAS_WEIGHTS]
+    found = [entry for entry in found if entry.filename == KERAS_WEIGHTS] or found
     return found[0] if len(found) == 1 else None
 
 
@@ -79,7 +84,22 @@ def _explain(entries: list[zipfile.ZipInfo]) -> UnsupportedError:
     )
 
 
+def _check_limits(stream: Stream) -> None:
+    """Before `zipfile` makes an object of each entry."""
+    length = min(stream.file.size, _ZIP64_END_BYTES)
+    if end := _ZIP64_END.match(stream.read_at(stream.file.size - length, length)):
+        count, size = struct.unpack("<2Q", end[1])
+        if count <= size <= stream.file.size:  # or else it is damaged, and `zipfile` will say so
+            check_count(count, stream.file.path)
+            if size > MAX_INDEX_BYTES:
+                raise LimitError(
+                    f"its zip directory is {size_text(size)}; the limit is {size_text(MAX_INDEX_BYTES)}.",
+                    path=stream.file.path,
+                )
+
+
 def _list_entries(stream: Stream) -> list[zipfile.ZipInfo]:
+    _check_limits(stream)
     try:
         with zipfile.ZipFile(stream) as archive:
             entries = archive.infolist()

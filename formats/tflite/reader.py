@@ -8,7 +8,7 @@ from typing import TypeAlias
 from formats.decoding import corrupt
 from formats.errors import located
 from formats.flatbuffer import Buffer, Table
-from formats.index import Index, IndexBuilder
+from formats.index import Index, IndexBuilder, check_count
 from formats.storage import File
 from formats.storage.streams import Stream
 from formats.tflite.constants import Constant, read_constant
@@ -30,6 +30,9 @@ def read_index(file: File, resources: ExitStack) -> Index:
     builder = IndexBuilder("tflite", file.path)
     with located(file.path):
         model = Buffer(Stream(file)).root()
+        check_count(
+            sum(each.vector(_SUBGRAPH_TENSORS)[1] for each in model.items(_MODEL_SUBGRAPHS)), file.path
+        )
         constants: dict[str, Constant] = {}
         for number, subgraph in enumerate(model.items(_MODEL_SUBGRAPHS)):
             for position, tensor in enumerate(subgraph.items(_SUBGRAPH_TENSORS)):

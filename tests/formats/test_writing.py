@@ -67,3 +67,30 @@ def test_a_writer_holds_one_array_at_a_time(name, tmp_path):
     infos = [describe(f"w{number}", np.full(1000, 0)) for number in range(3)]
     write_stream(tmp_path / name, infos, map(make, range(3)))
     assert len(handed_out) == 3
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"w": [[1], [1, 2]]}, "'w': this list cannot be saved"),
+        ({"w": "\ud800"}, "'w': this str cannot be saved"),
+        ({"w": None}, "'w': this NoneType cannot be saved"),
+        ({"layer": {"w": 1}}, "'layer': it is a nested mapping"),
+        ({"\ud800": 1}, "a name must be text"),
+        (np.ones(2), "expected a mapping"),
+    ],
+)
+def test_what_is_no_array_is_named(tensors, message, tmp_path):
+    with pytest.raises(formats.UnsupportedError, match=message):
+        formats.write(tmp_path / "m", tensors)
+    assert not list(tmp_path.iterdir())
+
+
+def test_block_scales_are_written_where_they_fit(tmp_path):
+    scales = np.array([0.5, 4]).astype(ml_dtypes.float8_e8m0fnu)
+    formats.write(tmp_path / "m.safetensors", {"scales": scales})
+    with formats.open(tmp_path / "m.safetensors") as checkpoint:
+        found = checkpoint.read("scales")
+    assert (found.dtype, found.tolist()) == (scales.dtype, [0.5, 4])
+    with pytest.raises(formats.UnsupportedError, match="cannot hold float8_e8m0fnu"):
+        formats.write(tmp_path / "m", {"scales": scales})
