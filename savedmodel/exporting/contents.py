@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from formats import dtypes
+from formats.boxes import as_slices
 from formats.dtypes import OBJECT, Array, DType
 from formats.errors import UnsupportedError
 from formats.index import TensorInfo
@@ -61,27 +61,28 @@ class Contents:
             for resource in resources:
                 self._snapshot.future(resource).promise.want(Interest.START)
         for key, resources in parts.items():
-            name = self._parsed.variables[resources[0]].name
-            row, shape = self._parsed.request[name], self._snapshot.future(resources[0]).shape
-            dtype = row.stored_dtype
-            if not np.can_cast(row.dtype, dtype):  # the graph widens it, and new values may need that width
-                dtype = row.dtype
-                self._widened += [self._parsed.restores.variables[each] for each in resources]
-            read = functools.partial(self._value, resources[0], dtype)
-            if key == row.key and (row.shape_and_slice or len(resources) > 1):
-                shape = tuple(map(int, row.shape_and_slice.split(" ")[:-1])) or shape
-                read = functools.partial(self._assemble, key, resources, dtype, shape)
-            if dtype == OBJECT:
-                self._add_array(key, read())
-                continue
-            before = self._source.tensors.get(key) if self._source else None
-            stored_type = (
-                before.stored_type if before and before.dtype == dtype else dtypes.stored_type_of(dtype).name
-            )
-            self._tensors[key] = (
-                TensorInfo(key, dtype, shape, math.prod(shape) * dtype.itemsize, True, stored_type),
-                read,
-            )
+            self._add_stored(key, resources)
+
+    def _add_stored(self, key: str, resources: Sequence[Resource]) -> None:
+        """One tensor, from the variables that are restored from it."""
+        row = self._parsed.request[self._parsed.variables[resources[0]].name]
+        dtype, shape = row.stored_dtype, self._snapshot.future(resources[0]).shape
+        if not np.can_cast(row.dtype, dtype):  # the graph widens it, and new values may need that width
+            dtype = row.dtype
+            self._widened += [self._parsed.restores.variables[each] for each in resources]
+        read = functools.partial(self._value, resources[0], dtype)
+        if key == row.key and (row.shape_and_slice or len(resources) > 1):
+            shape = tuple(map(int, row.shape_and_slice.split(" ")[:-1])) or shape
+            read = functools.partial(self._assemble, key, resources, dtype, shape)
+        if dtype == OBJECT:
+            self._add_array(key, read())
+            return
+        before = self._source.tensors.get(key) if self._source else None
+        stored = before.stored_type if before and before.dtype == dtype else dtypes.stored_type_of(dtype).name
+        self._tensors[key] = (
+            TensorInfo(key, dtype, shape, math.prod(shape) * dtype.itemsize, True, stored),
+            read,
+        )
 
     def _value(self, resource: Resource, dtype: DType) -> Array:
         return self._snapshot.value(resource).astype(dtype, copy=False)
@@ -98,16 +99,7 @@ class Contents:
             whole = self._source.read(key).astype(dtype, copy=False)
         else:
             whole = np.full(shape, b"", dtype) if dtype == OBJECT else np.zeros(shape, dtype)
-        places: list[Any] = [
-            (
-                *(
-                    slice(each.start, each.stop)
-                    for each in (parse_shape_and_slice(text, shape) if text else ())
-                ),
-                ...,
-            )
-            for text in slices
-        ]
+        places = [as_slices(parse_shape_and_slice(text, shape) if text else ()) for text in slices]
         for place, value in zip(places, values, strict=True):
             whole[place] = value
         for place, value in zip(places, values, strict=True):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from formats import dtypes
+from formats.bundle.names import decode_name, encode_name
 from formats.errors import UnsupportedError
 from formats.protos.graph import decode_attr, encode_attr
 from formats.protos.schema import Message
@@ -38,8 +39,8 @@ def restore_parts_whole(message: Message, keys: Mapping[tuple[str, str], str]) -
                 continue
             names, slices = (decode_attr(source.attr["value"]) for source in sources)
             for position in range(names.size):
-                part = names.flat[position].decode(errors="replace"), slices.flat[position].decode()
+                part = decode_name(names.flat[position]), decode_name(slices.flat[position])
                 if part in keys:
-                    names.flat[position], slices.flat[position] = keys[part].encode(), b""
+                    names.flat[position], slices.flat[position] = encode_name(keys[part]), b""
             for source, value in zip(sources, (names, slices), strict=True):
                 source.attr["value"].CopyFrom(encode_attr(value))

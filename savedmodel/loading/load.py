@@ -133,7 +133,7 @@ class _Load:
         except TagsNotFoundError:
             if not self.idle or self.tags is not None:
                 raise
-        first = messages.decode_model(contents).meta_graphs[0]
+        first = messages.decode_model(contents, directory).meta_graphs[0]
         return parse(contents, path=directory, tags=first.meta_info_def.tags)
 
     def _open_checkpoint(self, directory: str) -> formats.Checkpoint:

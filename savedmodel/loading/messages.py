@@ -15,6 +15,7 @@ from formats.errors import (
     UnsupportedError,
     size_text,
 )
+from formats.impostors import HEAD_BYTES, explain_impostor
 from formats.limits import MAX_GRAPH_BYTES
 from formats.locate import GRAPH_FILES
 from formats.protos.graph import make_node
@@ -40,7 +41,10 @@ def graph_name(names: Iterable[str]) -> str:
             f"{CHUNKED_GRAPH} is a chunked graph, for models with over 2 GiB of constants, and is not "
             "supported. Export the model with its weights as variables."
         )
-    raise CheckpointNotFoundError(f"there is no {BINARY_GRAPH} or {TEXT_GRAPH}, so this is not a SavedModel.")
+    raise CheckpointNotFoundError(
+        f"there is no {BINARY_GRAPH} or {TEXT_GRAPH}, so this is not a SavedModel. "
+        "For weights alone, use restore.load or Module.restore."
+    )
 
 
 def check_graph_size(size: int) -> None:
@@ -48,7 +52,7 @@ def check_graph_size(size: int) -> None:
         raise LimitError(f"the graph is {size_text(size)}; the limit is {size_text(MAX_GRAPH_BYTES)}.")
 
 
-def decode_model(files: Mapping[str, bytes]) -> Message:
+def decode_model(files: Mapping[str, bytes], path: str) -> Message:
     name = graph_name(files)
     check_graph_size(len(files[name]))
     message = SavedModel()
@@ -60,9 +64,10 @@ def decode_model(files: Mapping[str, bytes]) -> Message:
             from google.protobuf import text_format
 
             damage += (text_format.Error,)
-            text_format.Parse(files[name].decode(), message, descriptor_pool=POOL)
+            text_format.Parse(files[name].decode("utf-8-sig"), message, descriptor_pool=POOL)
     except damage as error:
-        raise CorruptCheckpointError(
+        impostor = explain_impostor(storage.join(path, name), files[name][:HEAD_BYTES])
+        raise impostor or CorruptCheckpointError(
             f"{name} is damaged or cut short ({str(error)[:300]}). Copy it again."
         ) from None
     if not message.meta_graphs:

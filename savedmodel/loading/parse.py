@@ -33,7 +33,7 @@ def parse(
 
 
 def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | None) -> ParsedModel:
-    message = messages.decode_model(files)
+    message = messages.decode_model(files, path)
     meta_graph = messages.choose_meta_graph(message, tags)
     graph = Graph(meta_graph.graph_def.node)
     analysis = Analysis(Library(meta_graph.graph_def.library.function))
@@ -44,8 +44,7 @@ def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | No
     nodes, stored = objects.find_variables(restores)
     stored |= {resource: each.tensor for resource, each in restores.variables.items()}
 
-    targets = messages.init_targets(meta_graph, graph)
-    initializers = {name: Program(analysis, Body(graph, targets=[name])) for name in targets}
+    initializers, init = _initializers(meta_graph, analysis, graph)
     lacking = _lacking(restores, initializers.values())
     signatures = {
         key: _limited(each, lacking)
@@ -53,8 +52,6 @@ def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | No
     }
     functions = {node: _limited(each, lacking) for node, each in objects.functions().items()}
     called = [trace.program for each in (*signatures.values(), *functions.values()) for trace in each.traces]
-    runnable = [name for name, program in initializers.items() if not _missing(program)]
-    init = Program(analysis, Body(graph, targets=runnable)) if runnable else None
     programs = called if init is None else [init, *called]
 
     touched = [each for program in called for each in (*program.effects.reads, *program.effects.writes)]
@@ -63,11 +60,6 @@ def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | No
         resource: _variable(resource, node, nodes.get(resource), structure, objects)
         for resource, node in analysis.declarations.items()
         if resource.kind not in ("table", "local")
-    }
-    tables = {
-        resource: ParsedTable(Table.declared_by(node), _table_keys(restores, resource))
-        for resource, node in analysis.declarations.items()
-        if resource.kind == "table"
     }
     rows = _request_rows(stored, variables, restores)
     used = dict.fromkeys(resource for program in programs for resource in program.effects.reads)
@@ -82,7 +74,7 @@ def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | No
         restores=restores,
         objects=structure,
         variables=MappingProxyType(variables),
-        tables=MappingProxyType(tables),
+        tables=MappingProxyType(_tables(analysis, restores)),
         functions=MappingProxyType(functions),
         signatures=MappingProxyType(signatures),
         initializers=MappingProxyType(initializers),
@@ -99,6 +91,16 @@ def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | No
             if each in variables
         ),
     )
+
+
+def _initializers(
+    meta_graph: Message, analysis: Analysis, graph: Graph
+) -> tuple[dict[str, Program], Program | None]:
+    """The parts of the init op, and one program of those that we can run."""
+    targets = messages.init_targets(meta_graph, graph)
+    parts = {name: Program(analysis, Body(graph, targets=[name])) for name in targets}
+    runnable = [name for name, program in parts.items() if not _missing(program)]
+    return parts, Program(analysis, Body(graph, targets=runnable)) if runnable else None
 
 
 def _signatures(
@@ -170,11 +172,13 @@ def _variable(
     )
 
 
-def _table_keys(restores: Restores, table: Resource) -> tuple[str, str] | None:
-    if table not in restores.tables:
-        return None
-    keys, values = restores.tables[table]
-    return keys.tensor.key, values.tensor.key
+def _tables(analysis: Analysis, restores: Restores) -> dict[Resource, ParsedTable]:
+    keys = {at: (first.tensor.key, second.tensor.key) for at, (first, second) in restores.tables.items()}
+    return {
+        resource: ParsedTable(Table.declared_by(node), keys.get(resource))
+        for resource, node in analysis.declarations.items()
+        if resource.kind == "table"
+    }
 
 
 def _request_rows(

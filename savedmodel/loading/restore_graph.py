@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from formats.bundle.names import decode_name
 from formats.dtypes import DType
 from formats.errors import UnsupportedError
 from savedmodel.graph.body import IDENTITIES, Body, Edge, Graph, Node
@@ -125,4 +126,4 @@ def _texts(node: Node, source: Any) -> list[str]:
     value = source.attr("value")
     if not isinstance(value, np.ndarray) or value.dtype != object:
         raise node.damaged("is given names that are not text")
-    return [each.decode("utf-8", "surrogateescape") for each in value.ravel().tolist()]
+    return list(map(decode_name, value.ravel().tolist()))

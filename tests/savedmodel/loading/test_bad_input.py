@@ -4,9 +4,11 @@ import shutil
 
 import numpy as np
 import pytest
+from google.protobuf import text_format
 
 import savedmodel
 from formats.protos.graph import make_node
+from formats.protos.saved_model import SavedModel
 from savedmodel.loading import files
 from savedmodel.loading.parse import parse
 from tests import corpus
@@ -181,3 +183,19 @@ def test_a_flipped_bit_in_a_graph_never_escapes_as_another_kind_of_error(name, t
             with contextlib.suppress(savedmodel.CheckpointError):
                 signature(**{path[0]: np.ones(1, spec.dtype) for path, spec in signature.inputs.items()})
     assert refused
+
+
+@pytest.mark.parametrize("name", ["saved_model.pb", "saved_model.pbtxt"])
+def test_a_pointer_in_the_graphs_place(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(savedmodel.CorruptCheckpointError, match=f"{name}: it is a Git LFS pointer"):
+        savedmodel.load(tmp_path)
+
+
+def test_a_text_graph_as_windows_saves_it(tmp_path):
+    binary = graphs.scorer().write(tmp_path) / "saved_model.pb"
+    text = text_format.MessageToString(SavedModel.FromString(binary.read_bytes()))
+    binary.unlink()
+    (tmp_path / "saved_model.pbtxt").write_text(text, "utf-8-sig", newline="\r\n")
+    with savedmodel.load(tmp_path) as model:
+        assert model.signatures["shift"](x=[1, 1])["y"].tolist() == [2, 3]
