@@ -11,24 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats import dtypes
+from formats.bundle.names import decode_name
 from formats.dtypes import OBJECT, Array
-from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, UnsupportedError
+from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError
 from formats.limits import MAX_NESTING
 from formats.protos.schema import define
+from formats.writing import as_saved
 from savedmodel.checkpoints.stored import StoredObjects, is_bookkeeping
-from savedmodel.nest import IndexPath, dotted, unique
+from savedmodel.nest import dotted, unique
 from savedmodel.object_graph import ObjectGraph
 
 _Note = define("structure_note", {"StructureNote": [("json", 50_001, "string")]})["StructureNote"]
 _NOTE_VERSION = 1
 
 
-def _decode_text(item: bytes) -> str:
-    return item.decode("utf-8", "surrogateescape")
-
-
 def _texts(array: Array) -> Array:
-    return np.array([_decode_text(item) for item in array.flat], object).reshape(array.shape)
+    return np.array([decode_name(item) for item in array.flat], object).reshape(array.shape)
 
 
 _LEAVES: dict[str, Callable[[Array], Any]] = {
@@ -36,7 +34,7 @@ _LEAVES: dict[str, Callable[[Array], Any]] = {
     "scalar": lambda array: array[()],
     "python": lambda array: array.item(),
     "long": lambda array: int(array.item(), 16),
-    "str": lambda array: _decode_text(array.item()),
+    "str": lambda array: decode_name(array.item()),
     "array of str": _texts,
     "array of U": lambda array: _texts(array).astype(str),
     "array of T": lambda array: _texts(array).astype("T"),
@@ -46,8 +44,17 @@ _LEAVES: dict[str, Callable[[Array], Any]] = {
 
 class Flat(NamedTuple):
     graph: ObjectGraph
-    arrays: dict[int, Array]
+    leaves: dict[int, Any]  # by node; the caller's own objects, until `copy_leaves`
     forms: list[Any]  # by node: a name, or for a mapping the list of its keys
+
+    def copy_leaves(self) -> None:
+        """Replace each with an array of our own."""
+        for node, value in self.leaves.items():
+            try:
+                self.forms[node], self.leaves[node] = encode_leaf(value)
+            except UnsupportedError as error:
+                error.tensor = dotted(self.graph.paths[node])
+                raise
 
     def note(self) -> bytes:
         return bytes(
@@ -56,43 +63,41 @@ class Flat(NamedTuple):
 
 
 def flatten(mapping: Mapping[Any, Any]) -> Flat:
-    """With a copy of each array."""
     flat = Flat(ObjectGraph(), {}, [])
-    _add(flat, mapping, ())
+    _add(flat, mapping, 0)
     return flat
 
 
-def _add(flat: Flat, value: Any, path: IndexPath) -> int:
-    if len(path) > MAX_NESTING:
+def _add(flat: Flat, value: Any, depth: int) -> int:
+    if depth > MAX_NESTING:
         raise LimitError(f"the mapping contains itself, or nests deeper than the limit of {MAX_NESTING}.")
     node = flat.graph.add("object")
     edges = flat.graph.children[node]
-    if isinstance(value, Mapping):
-        flat.forms.append([_encode_key(key) for key in value])
+    if value is None:
+        flat.forms.append("none")
+    elif type(value) is np.ndarray or not isinstance(value, (Mapping, list, tuple)):
+        flat.forms.append(None)
+        flat.leaves[node] = value
+    elif isinstance(value, Mapping):
+        flat.forms.append([key if type(key) is str else _encode_key(key) for key in value])
         for key, item in value.items():
             label = unique(key if isinstance(key, str) and key.isprintable() else ascii(key), edges)
-            edges[label] = _add(flat, item, (*path, label))
-    elif isinstance(value, list | tuple):
+            edges[label] = _add(flat, item, depth + 1)
+    else:
         flat.forms.append("list" if isinstance(value, list) else "tuple")
         for position, item in enumerate(value):
-            edges[position] = _add(flat, item, (*path, position))
-    elif value is None:
-        flat.forms.append("none")
-    else:
-        form, flat.arrays[node] = encode_leaf(value, path)
-        flat.forms.append(form)
+            edges[position] = _add(flat, item, depth + 1)
     return node
 
 
-def encode_leaf(value: Any, path: IndexPath) -> tuple[str, Array]:
+def encode_leaf(value: Any) -> tuple[str, Array]:
+    """Its form, and a copy of it as an array."""
+    if type(value) is np.ndarray and value.dtype.kind != "O" and dtypes.find_stored_type(value.dtype):
+        return "array", value.copy()  # the usual case, and the caller is waiting
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:  # such as a generator's state
         return "long", dtypes.as_tensor(hex(value))
-    try:
-        array = dtypes.as_tensor(value)
-        dtypes.stored_type_of(array.dtype)
-    except (CheckpointError, ValueError, TypeError) as error:
-        problem = f"this {type(value).__name__} cannot be saved: {error}"
-        raise UnsupportedError(problem, tensor=dotted(path)) from None
+    array = as_saved(value)
+    dtypes.stored_type_of(array.dtype)
     return _form(value, array), np.array(array, order="C")
 
 

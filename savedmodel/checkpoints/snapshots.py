@@ -1,17 +1,16 @@
 """What a save takes from its caller at once, and the tensors that it later writes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from formats import TensorInfo
-from formats.dtypes import OBJECT, Array
+from formats.dtypes import OBJECT, Array, DType
 from formats.errors import UnsupportedError, bulleted
 from formats.writing import describe
-from restore import TensorFuture, VariableNotFoundError, cells
+from restore import TensorFuture, VariableNotFoundError
 from restore.futures import Interest
-from restore.pool import LOCK
 from savedmodel import nest
 from savedmodel.checkpoints import mappings
 from savedmodel.checkpoints.stored import SAVE_COUNTER, SAVE_COUNTER_KEY
@@ -21,7 +20,7 @@ from savedmodel.graph.executor import Pending
 from savedmodel.graph.resources import Resource
 from savedmodel.module import Module
 from savedmodel.object_graph import OBJECT_GRAPH_KEY, ObjectGraph
-from savedmodel.state import pending_in
+from savedmodel.state import pending_in, take_state
 from savedmodel.tree import Tree
 from savedmodel.variable import Variable
 
@@ -29,11 +28,12 @@ from savedmodel.variable import Variable
 class Snapshot(NamedTuple):
     graph: ObjectGraph
     values: Mapping[int, Array | TensorFuture]
+    declared: Mapping[int, DType]  # of loaded variables, which may be held narrower
     tables: StoredTables
     entries: Mapping[Resource, Pending]
     flat: mappings.Flat | None = None
 
-    def tensors(self, step: int) -> tuple[list[TensorInfo], list[Array]]:
+    def tensors(self, step: int) -> tuple[list[TensorInfo], Iterator[Array]]:
         """This waits for values that are still being restored."""
         keys = {node: self.graph.checkpoint_key(node) for node in self.values}
         tensors = {
@@ -48,28 +48,37 @@ class Snapshot(NamedTuple):
             tensors.update(self.tables.tensors(self.entries))
             encoded = self.tables.add_attributes(self.graph, encoded)
         tensors[OBJECT_GRAPH_KEY] = np.array(encoded + (self.flat.note() if self.flat else b""), OBJECT)
-        return [describe(key, array) for key, array in tensors.items()], list(tensors.values())
+        declared = {keys[node]: dtype for node, dtype in self.declared.items()}
+        infos = [describe(key, array, declared.get(key)) for key, array in tensors.items()]
+        return infos, (tensors[info.name].astype(info.dtype, copy=False) for info in infos)
 
 
 def take_snapshot(source: Module | Mapping[Any, Any]) -> Snapshot:
     """Variables are never changed in place, so only a mapping's own arrays are copied. Nothing waits."""
-    tree, tables = variable_tree(source), StoredTables(source)
-    if not isinstance(source, Module):
-        if not tree.leaves:
-            flat = mappings.flatten(source)
-            return Snapshot(flat.graph, flat.arrays, tables, {}, flat)
-        tree = variable_tree(nest.map_with_paths(_as_member, source))
-    with LOCK:
-        futures, entries = _futures(tree), tables.snapshot()
-    for future in (*futures.values(), *pending_in(entries)):
+    tables = StoredTables(source)
+    if isinstance(source, Mapping) and not isinstance(source, Module):
+        flat = mappings.flatten(source)
+        if not any(isinstance(leaf, (Module, Variable)) for leaf in flat.leaves.values()):
+            flat.copy_leaves()
+            return Snapshot(flat.graph, flat.leaves, {}, tables, {}, flat)
+        source = nest.map_with_paths(_as_member, source)
+    tree = variable_tree(source)
+    held = _with_values(tree)
+    futures, entries = take_state([each.cell for each in held.values()], tables.live)
+    for future in (*futures, *pending_in(entries)):
         if not future.done():  # from here, since an exiting interpreter may start no thread to read it
             future.promise.want(Interest.START)
-    return Snapshot(tree.graph, futures, tables, entries)
+    declared = {node: each.spec.dtype for node, each in held.items() if each._is_loaded}
+    return Snapshot(tree.graph, dict(zip(held, futures, strict=True)), declared, tables, entries)
 
 
 def _as_member(path: nest.IndexPath, leaf: Any) -> Module | Variable:
     if not isinstance(leaf, Module | Variable):
-        return Variable(mappings.encode_leaf(leaf, path)[1])
+        try:
+            return Variable(mappings.encode_leaf(leaf)[1])
+        except UnsupportedError as error:
+            error.tensor = nest.dotted(path)
+            raise
     if isinstance(leaf, Module) and StoredTables(leaf):
         raise UnsupportedError(
             f"{nest.dotted(path)!r} has a mutable lookup table, which is saved only if the model is "
@@ -78,12 +87,10 @@ def _as_member(path: nest.IndexPath, leaf: Any) -> Module | Variable:
     return leaf
 
 
-def _futures(tree: Tree) -> dict[int, TensorFuture]:
-    held = {
-        node: each.cell for node, each in tree.leaves.items() if each.cell.future or not is_transient(each)
-    }
-    if unset := [repr(tree.graph.names[node]) for node, cell in held.items() if cell.future is None]:
+def _with_values(tree: Tree) -> dict[int, Variable]:
+    held = {node: each for node, each in tree.leaves.items() if each.cell.future or not is_transient(each)}
+    if unset := [repr(tree.graph.names[node]) for node, each in held.items() if each.cell.future is None]:
         raise VariableNotFoundError(
             f"these variables have no value to save. Restore or assign them.{bulleted(unset)}"
         )
-    return dict(zip(held, cells.snapshot(list(held.values())), strict=True))
+    return held

@@ -22,6 +22,7 @@ class StoredTables:
 
     def __init__(self, root: Module | Mapping[Any, Any]) -> None:
         self._origin = origin = root._origin if isinstance(root, Module) else None
+        self.live = origin.tables if origin else None
         self._items: dict[Resource, list[Item]] = {}
         if origin:
             request = origin.parsed.request
@@ -33,10 +34,6 @@ class StoredTables:
 
     def __bool__(self) -> bool:
         return bool(self._items)
-
-    def snapshot(self) -> Mapping[Resource, Pending]:
-        """Call it under `LOCK`, with the variables' snapshot."""
-        return self._origin.tables.current if self._origin else {}
 
     def tensors(self, snapshot: Mapping[Resource, Pending]) -> Iterator[tuple[str, Array]]:
         for at, (keys, values) in self._items.items():

@@ -22,6 +22,7 @@ from formats import storage
 from savedmodel import CheckpointManager, Module, Variable
 from tests.formats import faults
 from tests.formats.test_steps import DAMAGES
+from tests.savedmodel import graphs
 from tests.savedmodel.checkpoints.models import Net, arrays_of, flip_a_bit, value_of
 
 
@@ -283,3 +284,12 @@ def test_a_training_loop_that_is_killed_at_random_always_resumes_from_a_whole_st
     assert resumed == sorted(set(resumed))
     with_steps(tmp_path, 10**6, keep=2)
     assert len(os.listdir(tmp_path)) == 5
+
+
+def test_a_narrowed_model_is_saved_in_its_declared_dtypes(tmp_path):
+    path = graphs.scorer().write(tmp_path / "model")
+    with savedmodel.load(path, dtype="bfloat16") as model, CheckpointManager(tmp_path / "run") as manager:
+        manager.save(model, step=1)
+        bias = manager.load()["bias"]
+        assert (bias.dtype, bias.tolist()) == (np.float32, [1, 2])
+        assert (manager.restore(model), model.variables["bias"].dtype.name) == (1, "bfloat16")
