@@ -56,10 +56,10 @@ class Flat(NamedTuple):
                 error.tensor = dotted(self.graph.paths[node])
                 raise
 
-    def note(self) -> bytes:
-        return bytes(
-            _Note(json=json.dumps({"version": _NOTE_VERSION, "forms": self.forms})).SerializeToString()
-        )
+
+def encode_note(**fields: Any) -> bytes:
+    """`forms` describes every node. Beside modules, `leaves` has the form of each other leaf, by key."""
+    return bytes(_Note(json=json.dumps({"version": _NOTE_VERSION, **fields})).SerializeToString())
 
 
 def flatten(mapping: Mapping[Any, Any]) -> Flat:
@@ -141,7 +141,10 @@ def rebuild(objects: StoredObjects | None, arrays: Mapping[str, Array]) -> dict[
     try:
         note = json.loads(text)
         if note["version"] == _NOTE_VERSION:
-            return _from_forms(objects, note["forms"], arrays)
+            if "forms" in note:
+                return _from_forms(objects, note["forms"], arrays)
+            leaves = {key: _LEAVES[form](arrays[key]) for key, form in note["leaves"].items()}
+            return _by_paths(objects, {**arrays, **leaves})
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise CorruptCheckpointError("the description of the mapping is damaged.") from None
     raise UnsupportedError("a later release saved this mapping. Load it with that.")
@@ -161,7 +164,7 @@ def _from_forms(objects: StoredObjects, forms: list[Any], arrays: Mapping[str, A
     return dict(built[0])
 
 
-def _by_paths(objects: StoredObjects, arrays: Mapping[str, Array]) -> dict[Any, Any]:
+def _by_paths(objects: StoredObjects, arrays: Mapping[str, Any]) -> dict[Any, Any]:
     """What has no place among the objects, such as a table or an optimizer's slot, keeps its key."""
     root: dict[Any, Any] = {}
     left = {key: array for key, array in arrays.items() if not is_bookkeeping(key)}

@@ -1,5 +1,6 @@
 """What a save takes from its caller at once, and the tensors that it later writes."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -31,7 +32,8 @@ class Snapshot(NamedTuple):
     declared: Mapping[int, DType]  # of loaded variables, which may be held narrower
     tables: StoredTables
     entries: Mapping[Resource, Pending]
-    flat: mappings.Flat | None = None
+    forms: list[Any] | None = None  # for a mapping without variables
+    leaf_forms: Mapping[nest.IndexPath, str] | None = None  # for one with them
 
     def tensors(self, step: int) -> tuple[list[TensorInfo], Iterator[Array]]:
         """This waits for values that are still being restored."""
@@ -47,21 +49,30 @@ class Snapshot(NamedTuple):
         if self.tables:
             tensors.update(self.tables.tensors(self.entries))
             encoded = self.tables.add_attributes(self.graph, encoded)
-        tensors[OBJECT_GRAPH_KEY] = np.array(encoded + (self.flat.note() if self.flat else b""), OBJECT)
+        tensors[OBJECT_GRAPH_KEY] = np.array(encoded + self._note(keys), OBJECT)
         declared = {keys[node]: dtype for node, dtype in self.declared.items()}
         infos = [describe(key, array, declared.get(key)) for key, array in tensors.items()]
         return infos, (tensors[info.name].astype(info.dtype, copy=False) for info in infos)
+
+    def _note(self, keys: Mapping[Any, str]) -> bytes:
+        if self.forms:
+            return mappings.encode_note(forms=self.forms)
+        if self.leaf_forms:
+            leaves = {keys[self.graph.find(path)]: form for path, form in self.leaf_forms.items()}
+            return mappings.encode_note(leaves=leaves)
+        return b""
 
 
 def take_snapshot(source: Module | Mapping[Any, Any]) -> Snapshot:
     """Variables are never changed in place, so only a mapping's own arrays are copied. Nothing waits."""
     tables = StoredTables(source)
+    forms: dict[nest.IndexPath, str] = {}
     if isinstance(source, Mapping) and not isinstance(source, Module):
         flat = mappings.flatten(source)
         if not any(isinstance(leaf, (Module, Variable)) for leaf in flat.leaves.values()):
             flat.copy_leaves()
-            return Snapshot(flat.graph, flat.leaves, {}, tables, {}, flat)
-        source = nest.map_with_paths(_as_member, source)
+            return Snapshot(flat.graph, flat.leaves, {}, tables, {}, forms=flat.forms)
+        source = nest.map_with_paths(functools.partial(_as_member, forms), source)
     tree = variable_tree(source)
     held = _with_values(tree)
     futures, entries = take_state([each.cell for each in held.values()], tables.live)
@@ -69,16 +80,19 @@ def take_snapshot(source: Module | Mapping[Any, Any]) -> Snapshot:
         if not future.done():  # from here, since an exiting interpreter may start no thread to read it
             future.promise.want(Interest.START)
     declared = {node: each.spec.dtype for node, each in held.items() if each._is_loaded}
-    return Snapshot(tree.graph, dict(zip(held, futures, strict=True)), declared, tables, entries)
+    values = dict(zip(held, futures, strict=True))
+    return Snapshot(tree.graph, values, declared, tables, entries, leaf_forms=forms)
 
 
-def _as_member(path: nest.IndexPath, leaf: Any) -> Module | Variable:
+def _as_member(forms: dict[nest.IndexPath, str], path: nest.IndexPath, leaf: Any) -> Module | Variable:
+    """Any other leaf becomes a variable, and its form goes into `forms`."""
     if not isinstance(leaf, Module | Variable):
         try:
-            return Variable(mappings.encode_leaf(leaf)[1])
+            forms[path], array = mappings.encode_leaf(leaf)
         except UnsupportedError as error:
             error.tensor = nest.dotted(path)
             raise
+        return Variable(array)
     if isinstance(leaf, Module) and StoredTables(leaf):
         raise UnsupportedError(
             f"{nest.dotted(path)!r} has a mutable lookup table, which is saved only if the model is "

@@ -97,3 +97,13 @@ def test_modules_and_mappings_read_each_others_steps(tmp_path):
 def test_a_step_without_objects_loads_flat(tmp_path):
     formats.write(tmp_path / "ckpt-1", {"a/b": 1})
     assert CheckpointManager(tmp_path).load() == {"a/b": 1}
+
+
+def test_leaves_beside_a_module_come_back_as_they_were(tmp_path):
+    others = {"epoch": 3, "names": ["a", b"b"], "random": np.random.default_rng(0).bit_generator.state}
+    manager, net = CheckpointManager(tmp_path), Net()
+    manager.save({"model": Net(5), **others}, step=1)
+    loaded = manager.load()
+    assert loaded.pop("model")["w"].tolist() == [5] * 4
+    assert loaded == others and type(loaded["epoch"]) is int
+    assert (manager.restore({"model": net}, allow_extra=True), value_of(net)) == (1, 5)
