@@ -79,6 +79,10 @@ class StepDirectory:
         """What the state file lists that is no step."""
         return [each.prefix for each in self._read_state()[0] if each.number is None]
 
+    def is_one_checkpoint(self) -> bool:
+        """Whether the path is a file or a bundle's prefix, and so cannot hold steps."""
+        return _exists(self.path) and not storage.list_directory(self.path)
+
     def find(self, step: SupportsIndex) -> Step:
         """This also finds one that TensorFlow's manager set aside, and so no longer lists."""
         number, steps = check_step(step), self.steps()

@@ -204,7 +204,10 @@ def _make_directories(path: str) -> None:
     if path and not os.path.isdir(path):
         parent = os.path.dirname(path)
         _make_directories(parent)
-        os.makedirs(path, exist_ok=True)
+        try:
+            os.makedirs(path, exist_ok=True)
+        except FileExistsError:
+            raise OSError(errno.ENOTDIR, f"{path!r} is not a directory") from None
         sync(parent or ".")
 
 

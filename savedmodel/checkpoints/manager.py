@@ -187,6 +187,11 @@ class _Search:
                 f"its saves have no step numbers. Restore one by its path:{bulleted(others)}",
                 path=self._directory.path,
             )
+        if self._directory.is_one_checkpoint():  # None would start the run afresh
+            raise UnsupportedError(
+                "it is a file or one checkpoint. Give the directory of steps, or use Module.restore.",
+                path=self._directory.path,
+            )
         return None
 
     @contextlib.contextmanager

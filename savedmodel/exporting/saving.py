@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from formats import storage
 from formats.bundle.writer import write_files
-from formats.errors import CheckpointExistsError, already_exists, located
+from formats.errors import CheckpointExistsError, UnsupportedError, already_exists, located
 from formats.locate import GRAPH_FILES, VARIABLES_PREFIX
 from formats.storage import PathLike
 from formats.storage.cloud.uploads import cannot_replace
@@ -29,6 +29,8 @@ async def save_async(module: Module, path: PathLike, *, overwrite: bool = False)
 
 def _write(snapshot: Snapshot, destination: str, overwrite: bool) -> None:
     with located(destination):
+        if storage.split(destination)[1] in GRAPH_FILES and not storage.stat(destination):
+            raise UnsupportedError("a SavedModel is a directory. Give its path, without this file name.")
         contents = Contents(snapshot)
         with storage.stage(destination) as stage:
             _check_destination(destination, overwrite)

@@ -94,3 +94,9 @@ def test_block_scales_are_written_where_they_fit(tmp_path):
     assert (found.dtype, found.tolist()) == (scales.dtype, [0.5, 4])
     with pytest.raises(formats.UnsupportedError, match="cannot hold float8_e8m0fnu"):
         formats.write(tmp_path / "m", {"scales": scales})
+
+
+def test_a_file_in_a_directorys_place_is_named(tmp_path):
+    (tmp_path / "out").touch()
+    with pytest.raises(formats.StorageError, match="out' is not a directory"):
+        formats.write(tmp_path / "out/deep/m", {"w": 1})

@@ -293,3 +293,10 @@ def test_a_narrowed_model_is_saved_in_its_declared_dtypes(tmp_path):
         bias = manager.load()["bias"]
         assert (bias.dtype, bias.tolist()) == (np.float32, [1, 2])
         assert (manager.restore(model), model.variables["bias"].dtype.name) == (1, "bfloat16")
+
+
+@pytest.mark.parametrize("name", ["ckpt-1", "ckpt-1.index", "checkpoint"])
+def test_one_checkpoint_is_not_taken_for_a_run_without_steps(tmp_path, name):
+    with_steps(tmp_path, 1)
+    with pytest.raises(savedmodel.UnsupportedError, match="Give the directory of steps"):
+        CheckpointManager(tmp_path / name).restore(Net())

@@ -193,3 +193,9 @@ def test_a_variable_outside_the_module_or_without_a_value_is_refused(tmp_path):
     with pytest.raises(savedmodel.VariableNotFoundError, match="'table'"):
         savedmodel.save(empty, tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_graphs_name_is_no_destination(tmp_path):
+    with pytest.raises(savedmodel.UnsupportedError, match="without this file name"):
+        savedmodel.save(savedmodel.Module(), tmp_path / "saved_model.pb")
+    assert not list(tmp_path.iterdir())
