@@ -101,11 +101,8 @@ class Module(Owner):
 
     def _owned(self) -> Iterable[tuple[str, Any]]:
         owned = Module.__getstate__(self)
-        inherited = {
-            name: value for each in reversed(type(self).__mro__) for name, value in vars(each).items()
-        }
-        for name, method in inherited.items():
-            if isinstance(method, ExportedMethod) and name not in vars(self):
+        for name, method in _exported_methods(type(self)).items():
+            if name not in vars(self):
                 for exported in method.names:
                     if exported in owned:
                         raise DeclarationError(f"{type(self).__name__} has two members named {exported!r}.")
@@ -216,6 +213,13 @@ class Module(Owner):
             if self._origin is None
             else f"<Module loaded from {self._origin.parsed.path!r}>"
         )
+
+
+def _exported_methods(kind: type[Module]) -> dict[str, ExportedMethod]:
+    # Module's own attributes are many, and none of them is exported.
+    bases = [each for each in reversed(kind.__mro__) if each not in Module.__mro__]
+    inherited = {name: value for each in bases for name, value in vars(each).items()}
+    return {name: value for name, value in inherited.items() if isinstance(value, ExportedMethod)}
 
 
 def _check_free(name: str) -> None:

@@ -60,23 +60,28 @@ def walk(
     is left out.
     """
     if isinstance(root, Owner) and root._loaded_tree is not None:
-        graph, leaves = root._loaded_tree
-        return Tree(graph, {node: leaf for node, leaf in leaves.items() if isinstance(leaf, leaf_types)})
+        graph, loaded = root._loaded_tree
+        return Tree(graph, {node: leaf for node, leaf in loaded.items() if isinstance(leaf, leaf_types)})
     walked = leaf_types, _CONTAINERS
     objects, numbers = [root], {id(root): 0}
     grafts: dict[_Grafted, _Grafted] = {}
     edges: list[dict[Any, int]] = []
-    for parent in objects:
-        edges.append({})
-        for label, child in () if isinstance(parent, leaf_types) else _children(parent, walked):
-            if isinstance(child, _Grafted):
-                child = grafts.setdefault(child, child)
-            key = id(identity(child) if isinstance(child, leaf_types) else child)
-            if key not in numbers:
-                numbers[key] = len(objects)
+    leaves: dict[int, Any] = {}
+    for number, parent in enumerate(objects):
+        edges.append(labelled := {})
+        if isinstance(parent, leaf_types):
+            leaves[number] = parent
+            continue
+        for label, child in _children(parent, walked):
+            if isinstance(child, leaf_types):
+                key = id(identity(child))
+            else:
+                child = grafts.setdefault(child, child) if isinstance(child, _Grafted) else child
+                key = id(child)
+            found = labelled[label] = numbers.setdefault(key, len(objects))
+            if found == len(objects):
                 objects.append(child)
-            edges[-1][label] = numbers[key]
-    return _pruned(objects, edges, leaf_types)
+    return _pruned(objects, edges, leaves)
 
 
 def remember_places(root: Any, graph: ObjectGraph) -> Callable[[], None]:
@@ -133,27 +138,37 @@ def _holds_any(items: Iterable[Any], walked: Any) -> bool:
     return any(issubclass(kind, walked) for kind in set(map(type, items)))
 
 
-def _pruned(objects: list[Any], edges: list[dict[Any, int]], leaf_types: type | tuple[type, ...]) -> Tree:
-    parents = defaultdict(list)
-    for parent, labelled in enumerate(edges):
-        for child in labelled.values():
-            parents[child].append(parent)
-    pending = [number for number, each in enumerate(objects) if isinstance(each, leaf_types)]
-    useful = {0, *pending}
-    while pending:
-        fresh = set(parents[pending.pop()]) - useful
-        useful |= fresh
-        pending += fresh
-    renumbered = {old: new for new, old in enumerate(sorted(useful))}
-    tree = Tree(ObjectGraph(), {})
-    for old in renumbered:
-        kept = {label: renumbered[child] for label, child in edges[old].items() if child in useful}
-        is_leaf = isinstance(objects[old], leaf_types)
-        node = tree.graph.add("leaf" if is_leaf else _container_kind(objects[old], kept))
-        tree.graph.children[node] = kept
-        if is_leaf:
-            tree.leaves[node] = objects[old]
-    return tree
+def _pruned(objects: list[Any], edges: list[dict[Any, int]], leaves: dict[int, Any]) -> Tree:
+    if useless := _useless(edges, leaves):
+        kept = [number for number in range(len(objects)) if number not in useless]
+        new = {old: number for number, old in enumerate(kept)}
+        objects, leaves = [objects[old] for old in kept], {new[old]: each for old, each in leaves.items()}
+        for old in kept:
+            if edges[old]:
+                edges[old] = {label: new[child] for label, child in edges[old].items() if child in new}
+        edges = [edges[old] for old in kept]
+    kinds: list[Kind] = [
+        "leaf" if node in leaves else _container_kind(each, edges[node]) for node, each in enumerate(objects)
+    ]
+    return Tree(ObjectGraph(kinds, edges), leaves)
+
+
+def _useless(edges: list[dict[Any, int]], leaves: Mapping[int, Any]) -> set[int]:
+    """The containers that lead to no leaf. Most hold one themselves, and need no search."""
+    inner = (node for node in range(1, len(edges)) if node not in leaves)
+    useless = {node for node in inner if leaves.keys().isdisjoint(edges[node].values())}
+    parents, pending = defaultdict(list), []
+    for node in useless:
+        for child in edges[node].values():
+            if child in useless:
+                parents[child].append(node)
+            else:
+                pending.append(node)
+    for node in pending:
+        if node in useless:
+            useless.remove(node)
+            pending += parents[node]
+    return useless
 
 
 def _container_kind(container: Any, labels: Iterable[Any]) -> Kind:

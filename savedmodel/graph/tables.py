@@ -138,6 +138,8 @@ def _from_text_file(node: Node) -> Kernel:
         lines = frame.assets[name].replace(b"\r", b"").split(b"\n")
         if not lines[-1]:
             lines.pop()
+        if not lines:
+            raise ValueError(f"{name!r} is empty. Copy the model again")
         if len(lines) < size:
             raise ValueError(f"{name!r} has {len(lines):,} lines, but the table needs {size:,}")
         lines = lines if size < 0 else lines[:size]

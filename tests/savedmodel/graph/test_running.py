@@ -323,6 +323,7 @@ def test_a_table_is_filled_from_an_asset(tmp_path, attrs, expected):
         (b"a\n\nb\n", {}, "line 2 .* is empty"),
         (b"a\n", {"vocab_size": 5}, "has 1 lines"),
         (b"a\na\n", {}, "two values"),
+        (b"", {}, "words.txt' is empty"),
     ],
 )
 def test_a_bad_vocabulary_fails_the_load(tmp_path, contents, attrs, message):
