@@ -4,7 +4,7 @@ from setuptools import Extension, setup
 
 setup(
     ext_modules=[
-        Extension(f"{package}._native", [f"{package}/_native.c"], extra_compile_args=["-O3"], optional=True)
-        for package in ("formats", "restore")
+        Extension(path.replace("/", "."), [f"{path}.c"], extra_compile_args=["-O3"], optional=True)
+        for path in ("formats/_crc32c", "formats/_native", "restore/_native")
     ]
 )

@@ -10,6 +10,7 @@ import numpy as np
 import formats
 import restore
 from benchmarks.workloads import Arrays
+from formats.buffers import aligned_empty
 from restore.pool import LOCAL_POOL
 
 _HUGE_PAGE = 2 << 20
@@ -40,8 +41,7 @@ def limit(directory: Path) -> Any:
     def run() -> np.ndarray:
         size = path.stat().st_size
         # Aligned like the file's pages. At NumPy's own offset of 16 bytes, the kernel copies half as fast.
-        room = np.empty(size + _HUGE_PAGE, np.uint8)
-        out = room[-room.ctypes.data % _HUGE_PAGE :][:size]
+        out = aligned_empty(size, _HUGE_PAGE)
         bounds = [size * share // THREADS for share in range(THREADS + 1)]
         with path.open("rb") as file:
             list(pool.map(read_share, [file.fileno()] * THREADS, [out.data] * THREADS, bounds, bounds[1:]))
@@ -52,14 +52,6 @@ def limit(directory: Path) -> Any:
 
 def ours(directory: Path, file: str = BUNDLE, **options: Any) -> Any:
     return lambda: restore.load(directory / file, **options).result()
-
-
-def ours_without_kernels(directory: Path, **options: Any) -> Any:
-    from formats.bundle import entries
-    from restore import casts
-
-    entries.scan_natively = casts._native = None
-    return ours(directory, **options)
 
 
 def ours_into(directory: Path) -> Any:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import formats
-from benchmarks import loaders, workloads
+from benchmarks import loaders, portable, workloads
 from benchmarks.harness import MIB, Contender, Process, Row, Timings, evict, race, ratios, warm
 
 OURS, LIMIT, RESTORE_V2 = "savedmodel", "bare preadv", "RestoreV2"
@@ -109,7 +109,8 @@ def _big(name: str, directory: Path, repeats: int) -> list[Row]:
         case = f"{name}, {'truncating' if truncate else 'rounding'} to {dtype}"
         rows.append(_lead(case, cast, f"{RESTORE_V2} and Cast", lead))
         ours.append(cast[OURS])
-    cold = race(_field(directory), repeats, before_each=lambda _: evict(directory))
+    # A disk's times scatter far more than memory's.
+    cold = race(_field(directory), 2 * repeats + 1, before_each=lambda _: evict(directory))
     rows += [_over_limit(f"{name}, evicted", cold, OURS, 1.15)]
     rows += [_lead(f"{name}, evicted", cold, peer, 1.0) for peer in _peers(directory)]
     return [*rows, _memory(f"{name}, worst of these", [*ours, cold[OURS]])]
@@ -126,7 +127,7 @@ def _many(name: str, directory: Path, repeats: int) -> list[Row]:
     ours = {
         OURS: partial(loaders.ours, directory),
         "from safetensors": partial(loaders.ours, directory, loaders.SAFETENSORS),
-        "without kernels": partial(loaders.ours_without_kernels, directory),
+        "without kernels": partial(portable.ours_without_kernels, directory),
     }
     times = _race_warm(ours | peers, directory, repeats)
     rows = [_lead(name, times, peer, 1.0) for peer in peers]

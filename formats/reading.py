@@ -1,8 +1,6 @@
 """The one read path: plan the reads for a box of a tensor, and run each: fetch, checksum, decode, sink."""
 
 import math
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,39 +8,14 @@ import numpy as np
 
 from formats import boxes
 from formats.boxes import Box
+from formats.buffers import scratch
 from formats.dtypes import Array, DType
 from formats.errors import CheckpointError, ChecksumError, CorruptCheckpointError, located
 from formats.index import NO_CHECKSUM, Column, Index, Piece
-from formats.sinks import Placement, Sink
+from formats.sinks import BoxPlacement, Placement, Sink
 from formats.storage.threads import map_concurrently
 
 _BYTES: DType = np.dtype(np.uint8)
-_LONG_FETCH_SECONDS = 0.004  # just under the interpreter's switch interval
-
-
-class _PerThread(threading.local):
-    buffer: Array | None = None
-    was_kept_waiting = False
-
-
-_per_thread = _PerThread()
-
-
-def scratch(nbytes: int) -> Array:
-    """This thread's reusable buffer, which stays in cache from one chunk to the next."""
-    buffer = _per_thread.buffer
-    if buffer is None or len(buffer) < nbytes:
-        room = np.empty(nbytes + 64, np.uint8)
-        buffer = _per_thread.buffer = room[-room.ctypes.data % 64 :]
-    return buffer[:nbytes]
-
-
-def _copies_slowly(target: Array, offset: int) -> bool:
-    """On AMD's cores the kernel copies half as fast to just past the same place in a page.
-
-    A large NumPy array lies there, for an aligned tensor. Going through the scratch buffer is quicker.
-    """
-    return bool(0 < (target.ctypes.data - offset) % 4096 < 32)
 
 
 class Part(NamedTuple):
@@ -82,38 +55,44 @@ class Read:
         if self.piece.decoder:
             self._decode(self.piece.decoder(self.piece, self.verify))
             return
-        pace = self.piece.file.pace
-        # With no cast, the chunk is used only once more, and the outer cache is near enough for that.
-        usual = pace.chunk_bytes * (4 if self.placement and self.placement.is_direct else 1)
+        placement = self.placement
         for first in self.starts:
             end = first + self.count
-            while True:
-                # After a wait for the GIL or the disk, fewer calls gain more than a warm cache does.
-                nbytes = pace.split_bytes if _per_thread.was_kept_waiting else usual
-                stop, began = min(end, first + max(1, nbytes // self.dtype.itemsize)), time.monotonic()
-                self._fetch(first, stop)
-                _per_thread.was_kept_waiting = time.monotonic() - began > _LONG_FETCH_SECONDS
-                if (first := stop) == end:
-                    break
+            if placement and (target := placement.bytes_of(first, end)) is not None:
+                offset = self.piece.offset + first * self.dtype.itemsize
+                self._fill_bytes(target.data, offset, placement.sink.is_fresh)
+            else:
+                self._fill_sink(first, end)
 
-    def _fetch(self, first: int, end: int) -> None:
-        piece, placement, itemsize = self.piece, self.placement, self.dtype.itemsize
-        offset, chunk, direct = piece.offset + first * itemsize, None, None
-        if placement and placement.is_direct and placement.span.start <= first and end <= placement.span.stop:
-            direct = placement.bytes_of(first, end)
-        if direct is not None and not _copies_slowly(direct, offset):
-            memory = direct.data
-        else:
-            chunk = scratch((end - first) * itemsize)
-            memory = chunk.data
-        piece.file.read_into(memory, offset)
+    def _fetch(self, memory: memoryview, offset: int) -> None:
+        self.piece.file.read_into(memory, offset)
         if self.verify:
             self.checksum = self.index.algorithm.update(memory, self.checksum)
-        if placement and chunk is not None:
+
+    def _fill_bytes(self, target: memoryview, offset: int, is_fresh: bool) -> None:
+        """The OS is quickest at filling pages that it has just cleared. Our own copy suits any others."""
+        file, copy = self.piece.file, self.index.algorithm.copy_and_update
+        if is_fresh or copy is None or file.pace.remote:
+            self._fetch(target, offset)
+            return
+        for done in range(0, len(target), file.pace.chunk_bytes):
+            part = target[done : done + file.pace.chunk_bytes]
+            chunk = scratch(len(part)).data
+            file.read_into(chunk, offset + done)
+            self.checksum = copy(part, chunk, self.checksum)
+
+    def _fill_sink(self, start: int, end: int) -> None:
+        piece, itemsize = self.piece, self.dtype.itemsize
+        step = max(1, piece.file.pace.chunk_bytes // itemsize)
+        for first in range(start, end, step):
+            chunk = scratch(min(step, end - first) * itemsize)
+            self._fetch(chunk.data, piece.offset + first * itemsize)
+            if not self.placement:
+                continue
             if piece.swapped:
                 # The two halves of a complex number are swapped separately.
                 chunk.view(f"u{itemsize // 2 if self.dtype.kind == 'c' else itemsize}").byteswap(inplace=True)
-            placement.put(chunk.view(self.dtype), first)
+            self.placement.put(chunk.view(self.dtype), first)
 
     def _decode(self, runs: Iterator[Array]) -> None:
         position = 0
@@ -155,9 +134,15 @@ def plan(
     dtype = index.kind(row).stored.dtype
     reads = []
     for piece, in_piece, in_result in parts:
-        placement = Placement(piece, in_piece, in_result, sink) if sink.out.size else None
+        placement = BoxPlacement(sink, piece, in_piece, in_result) if sink.out.size else None
         reads += plan_piece(index, piece, dtype, placement, verify=verify, split_bytes=split_bytes)
     return reads
+
+
+def plan_plain(index: Index, row: int, sink: Sink, *, verify: bool, split_bytes: int) -> list[Read]:
+    """`plan` for all of a plain tensor, which needs no geometry. The sink is not `positional`."""
+    [piece], dtype = index.pieces(row), index.kind(row).stored.dtype
+    return plan_piece(index, piece, dtype, Placement(sink), verify=verify, split_bytes=split_bytes)
 
 
 def plan_guards(index: Index, split_bytes: int | None = None) -> list[Read]:
@@ -187,7 +172,7 @@ def plan_piece(
     starts: Sequence[int] = (0,)
     count = total
     if placement and not verify:
-        starts, count = _wanted_runs(placement, piece.file.pace.gap_bytes // dtype.itemsize)
+        starts, count = placement.runs(piece.file.pace.gap_bytes // dtype.itemsize)
     share = max(1, (split_bytes or piece.file.pace.split_bytes) // dtype.itemsize)
     if count > share:
         return [
@@ -200,22 +185,6 @@ def plan_piece(
         Read(index, piece, dtype, placement, starts[first : first + together], count, verify)
         for first in range(0, len(starts), together)
     ]
-
-
-def _wanted_runs(placement: Placement, least_gap: int) -> tuple[Sequence[int], int]:
-    """Equal runs that cover the wanted elements, and skip each gap that is worth skipping."""
-    box, shape = placement.box, placement.shape
-    strides = boxes.strides(shape)
-    split = 0
-    for axis, wanted in enumerate(box):
-        gap = wanted.step * strides[axis] - len(boxes.flat_span(box[axis + 1 :], shape[axis + 1 :]))
-        if len(wanted) > 1 and gap >= max(1, least_gap):
-            split = axis + 1
-    inner = boxes.flat_span(box[split:], shape[split:])
-    starts = [inner.start]
-    for wanted, stride in zip(box[:split], strides, strict=False):
-        starts = [start + position * stride for start in starts for position in wanted]
-    return starts, len(inner)
 
 
 def check_reads(reads: Sequence[Read]) -> None:

@@ -12,10 +12,11 @@ from formats.checkpoint import Checkpoint
 from formats.errors import LimitError, size_text
 from formats.index import Column, Index
 from formats.storage import PathLike
-from restore import memory
+from restore import headroom
 from restore.engine import Job, Unit, pace_of, split_bytes_for
 from restore.futures import Spec
 from restore.grouping import group_slots
+from restore.memory import Arena
 from restore.options import Options
 from restore.request import Item, Request, from_items
 from restore.tensors import Columns, Tensors
@@ -73,7 +74,7 @@ def make_units(checkpoint: Checkpoint, request: Request, options: Options) -> tu
     split_bytes = split_bytes_for(checkpoint, options)
     result_bytes = np.minimum(sizes, 2.0**60).astype(np.int64)
     groups = group_slots(index, request.rows, result_bytes, may_share, pace_of(checkpoint), split_bytes)
-    context = Context(index, memory.Arena(needed), options.verify, options.writable, split_bytes)
+    context = Context(index, Arena(needed), options.verify, options.writable, split_bytes)
     units = []
     for group in groups:
         slots, rows = group.tolist(), request.rows[group]
@@ -94,7 +95,7 @@ def make_units(checkpoint: Checkpoint, request: Request, options: Options) -> tu
 
 
 def check_memory(needed: int, limit: int | None, path: str) -> None:
-    allowed = memory.available_bytes() if limit is None else limit
+    allowed = headroom.available_bytes() if limit is None else limit
     if needed > allowed:
         bound = "the memory that is free" if limit is None else "memory_limit"
         raise LimitError(

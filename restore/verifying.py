@@ -7,6 +7,7 @@ import numpy as np
 
 from formats import boxes, reading
 from formats.boxes import Slices
+from formats.buffers import scratch
 from formats.checkpoint import Checkpoint
 from formats.dtypes import Array, DType, Shape, is_floating
 from formats.index import Column, Index
@@ -86,7 +87,7 @@ class _NeighboursCheck:
         return (self,)
 
     def run(self) -> None:
-        index, rows, stored = self._index, self._rows, reading.scratch(self.nbytes)
+        index, rows, stored = self._index, self._rows, scratch(self.nbytes)
         errors = reading.read_neighbours(index, rows, stored, verify=True)
         counts = [np.zeros((), _COUNT)] * len(rows)
         for position, row in enumerate(rows.tolist() if self._finite else ()):

@@ -8,12 +8,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from formats import boxes, reading
+from formats.buffers import ALIGNMENT, scratch
 from formats.dtypes import OBJECT, Array
 from formats.errors import CheckpointError
 from formats.index import Column, Index
 from formats.sinks import Sink
 from restore.casts import converter
-from restore.memory import ALIGNMENT, Arena
+from restore.memory import Arena
 from restore.request import Recipe
 from restore.sinks import CastSink, DequantizeSink
 
@@ -62,26 +63,23 @@ class NoRead:
 
 class TensorWork:
     def __init__(self, context: Context, row: int, recipe: Recipe, target: Array | None) -> None:
-        index, (dtype, shape, _) = context.index, recipe.spec
-        stored_shape = index.kind(row).shape
-        box = boxes.box_at(None, stored_shape) if recipe.box is None else recipe.box
-        parts = reading.find_parts(index, row, box)
-        if target is not None:
-            self._array = target.view()
-        elif dtype == OBJECT:
-            self._array = np.empty(shape, OBJECT)
-        else:
-            self._array = context.arena.allocate(recipe.result_bytes).view(dtype).reshape(shape)
-        out = self._array.reshape(boxes.box_shape(box))
-        self._sink = Sink(out)
-        if recipe.dequantize:
-            self._sink = DequantizeSink(out, index.quantization[row], stored_shape, box, recipe.truncate)
-        elif dtype != recipe.source:
-            self._sink = CastSink(out, recipe.source, recipe.truncate)
+        index, verify, split_bytes = context.index, context.verify, context.split_bytes
         self._writable = context.writable
-        self._reads = reading.plan(
-            index, row, parts, self._sink, verify=context.verify, split_bytes=context.split_bytes
-        )
+        if recipe.box is None and not recipe.dequantize and row not in index.irregular:
+            self._array = _allocate(context, recipe, target)
+            self._sink = _copying_sink(self._array, recipe, is_fresh=target is None)
+            self._reads = reading.plan_plain(index, row, self._sink, verify=verify, split_bytes=split_bytes)
+        else:
+            stored_shape = index.kind(row).shape
+            box = boxes.box_at(None, stored_shape) if recipe.box is None else recipe.box
+            parts = reading.find_parts(index, row, box)
+            self._array = _allocate(context, recipe, target)
+            out = self._array.reshape(boxes.box_shape(box))
+            if recipe.dequantize:
+                self._sink = DequantizeSink(out, index.quantization[row], stored_shape, box, recipe.truncate)
+            else:
+                self._sink = _copying_sink(out, recipe, is_fresh=target is None)
+            self._reads = reading.plan(index, row, parts, self._sink, verify=verify, split_bytes=split_bytes)
         self.steps: Sequence[Step] = self._reads or [NoRead()]
 
     def results(self) -> Results:
@@ -89,6 +87,21 @@ class TensorWork:
         self._array.setflags(write=self._writable)
         overflows = sum(self._sink.overflows) if isinstance(self._sink, CastSink) else 0
         return Results([self._array], {}, {0: overflows} if overflows else {})
+
+
+def _allocate(context: Context, recipe: Recipe, target: Array | None) -> Array:
+    dtype, shape, _ = recipe.spec
+    if target is not None:
+        return target.view()
+    if dtype == OBJECT:
+        return np.empty(shape, OBJECT)
+    return np.ndarray(shape, dtype, context.arena.allocate(recipe.result_bytes))
+
+
+def _copying_sink(out: Array, recipe: Recipe, *, is_fresh: bool) -> Sink:
+    if out.dtype == recipe.source:
+        return Sink(out, is_fresh=is_fresh)
+    return CastSink(out, recipe.source, recipe.truncate)
 
 
 class NeighboursWork:
@@ -121,7 +134,7 @@ class NeighboursWork:
 
     def run(self) -> None:
         context, slab = self._context, self._slab
-        stored = slab if self._in_place else reading.scratch(self.nbytes)
+        stored = slab if self._in_place else scratch(self.nbytes)
         errors = reading.read_neighbours(context.index, self._rows, stored, verify=context.verify)
         overflows = {} if self._in_place else self._move(stored)
         slab.setflags(write=context.writable)

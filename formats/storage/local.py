@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from formats.errors import CheckpointNotFoundError, StorageError
+from formats.storage import readahead
 from formats.storage.seam import Entry, Pace, Stage
 
-LOCAL_PACE = Pace(remote=False, chunk_bytes=512 << 10, split_bytes=4 << 20, gap_bytes=4096)
+LOCAL_PACE = Pace(remote=False, chunk_bytes=2 << 20, split_bytes=4 << 20, gap_bytes=4096)
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _open_descriptors: set[int] = set()
@@ -44,9 +45,10 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
-def _read_some(descriptor: int, buffer: memoryview, offset: int) -> int:
+def _read_some(descriptor: int, buffer: memoryview, offset: int, reads_ahead: bool) -> int:
     if hasattr(os, "preadv"):
-        return os.preadv(descriptor, (buffer,), offset)
+        read = readahead.preadv if reads_ahead else os.preadv
+        return read(descriptor, [buffer], offset)
     data = os.pread(descriptor, min(len(buffer), LOCAL_PACE.chunk_bytes), offset)
     buffer[: len(data)] = data
     return len(data)
@@ -73,13 +75,14 @@ class LocalFile:
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         within_budget = allowed == resource.RLIM_INFINITY or len(_open_descriptors) <= allowed // 4
         self._descriptor = descriptor if within_budget or keep_open else None
+        self._reads_ahead = readahead.suits(status)
         self._closed = False
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         try:
             descriptor = self._descriptor or self._reopen()
             while len(buffer):
-                count = _read_some(descriptor.number, buffer, offset)
+                count = _read_some(descriptor.number, buffer, offset, self._reads_ahead)
                 if not count:
                     raise StorageError(
                         f"the file ends at byte {offset:,}, but had {self.size:,} bytes when it was opened. "

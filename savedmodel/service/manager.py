@@ -9,7 +9,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from formats.errors import CheckpointError, LimitError, MismatchError, StorageError, printable, size_text
-from restore import memory
+from restore import headroom
 from restore.engine import Job
 from restore.errors import detached
 from savedmodel.client.threads import in_thread, start_thread
@@ -167,7 +167,7 @@ class Manager:
         if found.problem:
             raise detached(found.problem)
         servable = load.servable
-        needed, free = await in_thread(lambda: (servable.open(), memory.available_bytes()))
+        needed, free = await in_thread(lambda: (servable.open(), headroom.available_bytes()))
         if load.is_abandoned:
             return
         self._reserve(load, needed, free)

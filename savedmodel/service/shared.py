@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from formats.buffers import ALIGNMENT
 from formats.dtypes import Array, DType, Shape
 from formats.errors import LimitError
-from restore.memory import ALIGNMENT
 
 _F_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1
 

@@ -25,15 +25,16 @@ def open_files_below(directory):
 
 
 def test_more_shards_than_the_process_may_hold_open(tmp_path, few_descriptors):
-    formats.write(tmp_path / "model", ARRAYS, max_shard_bytes=1)
-    assert len(list(tmp_path.iterdir())) > resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    assert_all_identical(restore.load(tmp_path / "model").result(), ARRAYS)
+    count = resource.getrlimit(resource.RLIMIT_NOFILE)[0] + 1
+    arrays = {f"w{number:05d}": np.full(8, number) for number in range(count)}
+    formats.write(tmp_path / "model", arrays, max_shard_bytes=1)
+    assert_all_identical(restore.load(tmp_path / "model").result(), arrays)
     with formats.open(tmp_path / "model") as checkpoint:
-        last = tmp_path / "model.data-00299-of-00300"
+        last = tmp_path / f"model.data-{count - 1:05d}-of-{count:05d}"
         (tmp_path / "other").write_bytes(last.read_bytes())
         (tmp_path / "other").replace(last)
         with pytest.raises(formats.StorageError, match="changed"):
-            checkpoint.read("w299")
+            checkpoint.read(max(arrays))
 
 
 def test_an_open_checkpoint_outlives_an_overwrite(tmp_path):

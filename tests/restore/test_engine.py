@@ -1,7 +1,6 @@
 import asyncio
 import gc
 import json
-import math
 import queue
 import threading
 import weakref
@@ -174,14 +173,12 @@ def test_a_large_tensor_is_split_among_workers_and_still_checked(tmp_path, disk)
     assert isinstance(restore.load(tmp_path / "model").exception(), restore.CorruptCheckpointError)
 
 
-@pytest.mark.parametrize(("patience", "largest"), [(math.inf, HALF_MIB), (-1, 4 << 20)])
-def test_chunks_grow_only_for_a_worker_that_is_kept_waiting(tmp_path, disk, monkeypatch, patience, largest):
-    monkeypatch.setattr(formats.reading, "_LONG_FETCH_SECONDS", patience)
-    monkeypatch.setattr(formats.reading, "_per_thread", formats.reading._PerThread())
+@pytest.mark.parametrize(("dtype", "largest"), [("f4", 4 << 20), ("f8", 2 << 20)])
+def test_a_cast_reads_in_smaller_chunks_than_a_copy(tmp_path, disk, dtype, largest):
     array = np.arange(3_500_000, dtype=np.float32)
     formats.write(tmp_path / "model", {"w": array})
     disk.gate.set()
-    assert_identical(restore.load(tmp_path / "model", dtype="f8")["w"].result(), array.astype("f8"))
+    assert_identical(restore.load(tmp_path / "model", dtype=dtype)["w"].result(), array.astype(dtype))
     assert max(length for _, length in disk.reads) == largest
 
 

@@ -9,7 +9,7 @@ import pytest
 import formats
 import restore
 from formats.errors import nearest
-from restore import memory
+from restore import headroom, memory
 from tests.arrays import assert_all_identical, random_array
 from tests.formats import tensorflow_files as written
 from tests.restore.conftest import ARRAYS
@@ -111,7 +111,7 @@ def test_the_memory_limit_counts_results_and_not_targets(prefix, monkeypatch):
         restore.load(prefix, memory_limit=95)
     assert restore.load(prefix, dtype="float16", memory_limit=48).exception() is None
     assert restore.load(prefix, into={"a": np.zeros((2, 3), "f4")}, memory_limit=0).exception() is None
-    monkeypatch.setattr(memory, "available_bytes", lambda: 50)
+    monkeypatch.setattr(headroom, "available_bytes", lambda: 50)
     with pytest.raises(restore.LimitError, match="free is 50 bytes"):
         restore.load(prefix)
 
@@ -130,7 +130,7 @@ def test_free_memory_heeds_the_container(tmp_path, files):
         path = tmp_path / (name if name.startswith("proc") else f"sys/fs/cgroup/{name}")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    assert memory.available_bytes(str(tmp_path)) == 1234
+    assert headroom.available_bytes(str(tmp_path)) == 1234
 
 
 def test_a_result_gives_back_its_own_pages_and_no_others():
