@@ -76,8 +76,19 @@ class Cell:
             if self.turn:
                 self.turn.deltas.setdefault(self, []).append(delta)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only its value, which this waits for: a future may hold a whole restore."""
+        future = self.future
+        return _unpickled, (self.handle, None if future is None else future.result())
+
     def __repr__(self) -> str:
         return f"<Cell {self.handle!r}>"
+
+
+def _unpickled(handle: VarHandle, value: Array | None) -> Cell:
+    cell = Cell(handle)
+    cell.replace(None if value is None else TensorFuture.ready(handle.name, value))
+    return cell
 
 
 def snapshot(cells: Sequence[Cell]) -> list[TensorFuture]:

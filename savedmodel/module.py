@@ -68,7 +68,7 @@ class Module(Owner):
     """
 
     tags: Any = frozenset({"serve"})
-    """Of the meta graph that it was loaded from, or will be saved as."""
+    """Of the meta graph that it was loaded from. A declared module is always saved as "serve"."""
 
     _origin: "Origin | None" = None
 
@@ -101,12 +101,18 @@ class Module(Owner):
 
     def _owned(self) -> Iterable[tuple[str, Any]]:
         owned = Module.__getstate__(self)
-        for name, method in _exported_methods(type(self)).items():
-            if name not in vars(self):
-                for exported in method.names:
-                    if exported in owned:
-                        raise DeclarationError(f"{type(self).__name__} has two members named {exported!r}.")
-                    owned[exported] = method.__get__(self)
+        for name, member in _class_attributes(type(self)).items():
+            if name in vars(self):
+                continue
+            if isinstance(member, Variable):
+                raise DeclarationError(
+                    f"the variable {name!r} belongs to the class {type(self).__name__}, so no checkpoint "
+                    f"would hold it. Set self.{name} in __init__."
+                )
+            for exported in member.names if isinstance(member, ExportedMethod) else ():
+                if exported in owned:
+                    raise DeclarationError(f"{type(self).__name__} has two members named {exported!r}.")
+                owned[exported] = member.__get__(self)
         return owned.items()
 
     @property
@@ -215,11 +221,10 @@ class Module(Owner):
         )
 
 
-def _exported_methods(kind: type[Module]) -> dict[str, ExportedMethod]:
+def _class_attributes(kind: type[Module]) -> dict[str, Any]:
     # Module's own attributes are many, and none of them is exported.
     bases = [each for each in reversed(kind.__mro__) if each not in Module.__mro__]
-    inherited = {name: value for each in bases for name, value in vars(each).items()}
-    return {name: value for name, value in inherited.items() if isinstance(value, ExportedMethod)}
+    return {name: value for each in bases for name, value in vars(each).items()}
 
 
 def _check_free(name: str) -> None:

@@ -19,7 +19,6 @@ from formats.protos.saved_model import TrackableObjectGraph
 from formats.protos.schema import Message
 from savedmodel.nest import IndexPath, dotted, unique
 
-OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VALUE_ATTRIBUTE = "VARIABLE_VALUE"
 VALUE_SUFFIX = f"/.ATTRIBUTES/{VALUE_ATTRIBUTE}"
 _SLOT_MARK = ".OPTIMIZER_SLOT"

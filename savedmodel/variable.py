@@ -1,7 +1,6 @@
 """A module's variable, whether it was declared in Python or loaded from a file."""
 
 import contextlib
-import copyreg
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -194,21 +193,6 @@ class Variable(VariableOperand):
 
     def __repr__(self) -> str:
         return f"<Variable {self.name!r} {TensorSpec(self.shape, self.dtype)}>"
-
-
-def _unpickled_cell(handle: VarHandle, value: Array | None) -> Cell:
-    cell = Cell(handle)
-    cell.replace(None if value is None else TensorFuture.ready(handle.name, value))
-    return cell
-
-
-def _pickled_cell(cell: Cell) -> tuple[Any, ...]:
-    """Only its value, which this waits for: a future may hold a whole restore."""
-    future = cell.future
-    return _unpickled_cell, (cell.handle, None if future is None else future.result())
-
-
-copyreg.pickle(Cell, _pickled_cell)
 
 
 def _first_value(value: Any, shape: Iterable[int] | None, dtype: DTypeLike | None) -> Array | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats import TensorInfo
+from formats.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import OBJECT, Array, DType
 from formats.errors import UnsupportedError, bulleted
 from formats.writing import describe
@@ -20,7 +21,7 @@ from savedmodel.checkpoints.targets import is_transient, variable_tree
 from savedmodel.graph.executor import Pending
 from savedmodel.graph.resources import Resource
 from savedmodel.module import Module
-from savedmodel.object_graph import OBJECT_GRAPH_KEY, ObjectGraph
+from savedmodel.object_graph import ObjectGraph
 from savedmodel.state import pending_in, take_state
 from savedmodel.tree import Tree
 from savedmodel.variable import Variable

@@ -8,6 +8,7 @@ import numpy as np
 
 from formats import dtypes
 from formats.boxes import as_slices
+from formats.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import OBJECT, Array, DType
 from formats.errors import UnsupportedError
 from formats.index import TensorInfo
@@ -19,7 +20,6 @@ from savedmodel.exporting.snapshot import Snapshot, serialize
 from savedmodel.graph.resources import Resource
 from savedmodel.loading import messages
 from savedmodel.loading.restore_graph import Restored
-from savedmodel.object_graph import OBJECT_GRAPH_KEY
 
 # TensorFlow cuts a slice from a whole tensor only for these. A part of any other gets a key of its own.
 _SLICEABLE = frozenset(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from formats import storage
+from formats.bundle.names import INDEX_SUFFIX
 from formats.errors import CheckpointNotFoundError, LimitError, StorageError, located
 from formats.limits import MAX_GRAPH_BYTES
 from formats.locate import GRAPH_FILES
@@ -34,7 +35,7 @@ def list_model(path: PathLike) -> Listing:
         directory = storage.split(directory)[0] or "."
     with located(directory):
         top = {entry.name: entry for entry in storage.list_directory(directory)}
-        if not top and storage.stat(directory) is None:
+        if not (top or storage.stat(directory) or storage.stat(directory + INDEX_SUFFIX)):
             raise CheckpointNotFoundError("no such directory.")
         versions = [name for name, entry in top.items() if entry.is_directory and name.isdecimal()]
         if versions and top.keys().isdisjoint(GRAPH_FILES):

@@ -140,6 +140,7 @@ def test_one_name_in_one_registry_is_one_variable():
         (lambda: module(x={"a.b": Variable(1), "a": {"b": Variable(2)}}), "exported name 'x.a.b'"),
         (lambda: module(x={1: Variable(1)}), "string keys"),
         (lambda: module(x={Variable(1)}), "a set has no order"),
+        (lambda: type("Shared", (Module,), {"w": Variable(1)})(), "'w' belongs to the class Shared"),
     ],
 )
 def test_a_module_that_cannot_be(make, message):

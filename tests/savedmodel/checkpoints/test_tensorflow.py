@@ -5,8 +5,8 @@ import pytest
 
 import restore
 import savedmodel
+from formats.bundle.names import OBJECT_GRAPH_KEY
 from savedmodel import CheckpointManager
-from savedmodel.object_graph import OBJECT_GRAPH_KEY
 from tests.savedmodel.checkpoints.models import Net, value_of
 
 

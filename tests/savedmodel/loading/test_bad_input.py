@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 
+import formats
 import savedmodel
 from formats.protos.graph import make_node
 from formats.protos.saved_model import SavedModel
@@ -84,6 +85,13 @@ def test_an_absent_directory_and_one_of_versions(tmp_path):
         graphs.vocabulary().write(tmp_path / version)
     with pytest.raises(FileNotFoundError, match="Try .*10'"):
         savedmodel.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model", "model.safetensors"])
+def test_weights_alone_are_not_called_absent(tmp_path, name):
+    formats.write(tmp_path / name, {"w": [1.0]})
+    with pytest.raises(FileNotFoundError, match="not a SavedModel. For weights alone"):
+        savedmodel.load(tmp_path / name)
 
 
 def test_a_graph_past_the_limit_is_refused_unread(tmp_path):
