@@ -88,6 +88,8 @@ class Fetcher:
                 self._fetch(batch, lane.urgent)
             except Exception as error:
                 with LOCK:
+                    if self._scope.closed:  # closing wakes this thread before it cancels what is pending
+                        self.cancel()
                     self._fail(list(batch), Failure(detached(error, self._address.location)))
 
     def _take(self, lane: _Lane) -> dict[int, Wanted]:

@@ -20,7 +20,7 @@ import pytest
 
 import formats
 import savedmodel
-from savedmodel.client import wire
+from savedmodel.client import fetching, wire
 from savedmodel.client.channels import Address, Channel, Scope
 from tests import corpus
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, flip_bit, publish, until
@@ -231,6 +231,15 @@ def test_a_reader_of_a_loading_version_waits_only_for_its_tensor(slow, transport
     assert isinstance(tensors["t096"].exception(0), savedmodel.RestoreCancelledError)
     del tensors
     until(lambda: not slow.regions(name))
+
+
+def test_closing_cancels_also_if_a_fetch_hears_of_it_first(slow, transport, name, monkeypatch):
+    directory = publish(slow.root, name, 1, MANY)
+    monkeypatch.setattr(fetching, "cancel_closed", lambda: None)
+    with savedmodel.connect(getattr(slow, transport)) as client:
+        tensors = client.tensors(name, 1)
+    assert isinstance(tensors["t099"].exception(PATIENCE), savedmodel.RestoreCancelledError)
+    shutil.rmtree(directory)
 
 
 def test_a_forked_child_has_ready_and_pending_tensors_and_its_end_harms_nobody(slow, transport, name):
