@@ -26,6 +26,9 @@ FAILURES = (
     SystemError,
 )
 
+# For any other order it builds a table, and frees parts that it never filled if a read fails meanwhile.
+AS_STORED = h5py.h5.ITER_NATIVE
+
 # The library runs one call at a time anyway.
 _in_use = threading.RLock()
 _exiting = threading.Event()
@@ -54,3 +57,6 @@ def opened(stream: Stream) -> Iterator[Any]:
             raise
         except FAILURES as error:
             raise stream.fault or corrupt(f"the HDF5 library cannot read it ({str(error)[:300]})") from None
+        finally:
+            # Its frames lead through the library back to the stream: a cycle that would crash the exit.
+            stream.fault = None

@@ -75,7 +75,7 @@ def _read_metadata(root: Any) -> dict[str, str]:
 
 def _read_attributes(dataset: Any) -> dict[bytes, Any]:
     names: list[bytes] = []
-    h5a.iterate(dataset, names.append)
+    h5a.iterate(dataset, names.append, order=library.AS_STORED)
     found: dict[bytes, Any] = {}
     for name in names:
         if name == conventions.CHECKSUM:

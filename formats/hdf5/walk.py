@@ -7,6 +7,7 @@ from h5py import h5d, h5g, h5l, h5o
 
 from formats.bundle.names import decode_name
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError
+from formats.hdf5.library import AS_STORED
 from formats.limits import MAX_INDEX_BYTES, MAX_NESTING
 
 _MOST_ALIASES = 16  # for each object, on average; groups that share groups multiply their names
@@ -52,7 +53,7 @@ def _list_links(
     group: Any, prefix: bytes, ancestors: tuple[int, ...], hard: list[_Link], soft: list[_Link]
 ) -> None:
     found: list[tuple[bytes, int]] = []
-    group.links.iterate(lambda name, info: found.append((name, info.type)), info=True)
+    group.links.iterate(lambda name, info: found.append((name, info.type)), info=True, order=AS_STORED)
     for name, kind in sorted(found, reverse=True):
         if kind not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
             raise UnsupportedError(

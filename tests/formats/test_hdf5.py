@@ -238,6 +238,40 @@ def test_fork_and_exit_while_the_library_is_reading(path):
     assert (result.returncode, result.stdout) == (0, f"{noise.sum()}\n"), result.stderr
 
 
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("failures", [1, 1000])
+def test_a_storage_fault_anywhere_is_an_error_and_leaves_nothing_behind(path, libver, failures):
+    with h5py.File(path, "w", libver=libver) as file:
+        for number in range(60):
+            file[f"group/{number}"] = np.zeros(300)
+            file["group/0"].attrs[f"note {number}"] = np.zeros(30)
+        file.create_dataset("packed", data=np.arange(9000), chunks=(100,), compression=1)
+    code = """
+        import gc, itertools, sys, formats
+        from formats.storage import local
+        read_some = local._read_some
+
+        def failing(*arguments):
+            if first <= next(calls) < first + int(sys.argv[2]):
+                raise OSError(5, "Input/output error")
+            return read_some(*arguments)
+
+        local._read_some = failing
+        for first in itertools.count():
+            calls = itertools.count()
+            try:
+                with formats.open(sys.argv[1]) as checkpoint:
+                    found = len(checkpoint.tensors), checkpoint.read("packed").tolist() == [*range(9000)]
+                    break
+            except formats.StorageError:
+                pass
+        gc.collect()
+        print(*found, first > 20, next(calls) == first, len(local._open_descriptors))
+    """
+    result = run_python(code, path, failures)
+    assert (result.returncode, result.stdout) == (0, "61 True True True 0\n"), result.stderr
+
+
 def test_a_failed_write_is_an_error_and_leaves_the_old_file(path):
     formats.write(path, {"w": CUBE})
     code = """
