@@ -16,7 +16,7 @@ def main() -> int:
     parser.add_argument(
         "sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all"
     )
-    parser.add_argument("--repeats", type=int, default=5, help="timed rounds, after one that is discarded")
+    parser.add_argument("--repeats", type=int, default=9, help="timed rounds, after one that is discarded")
     parser.add_argument(
         "--directory", type=Path, default=Path(".cache"), help="on the disk to measure; needs 6 GiB"
     )

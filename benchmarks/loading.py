@@ -109,8 +109,7 @@ def _big(name: str, directory: Path, repeats: int) -> list[Row]:
         case = f"{name}, {'truncating' if truncate else 'rounding'} to {dtype}"
         rows.append(_lead(case, cast, f"{RESTORE_V2} and Cast", lead))
         ours.append(cast[OURS])
-    # A disk's times scatter far more than memory's.
-    cold = race(_field(directory), 2 * repeats + 1, before_each=lambda _: evict(directory))
+    cold = race(_field(directory), repeats, before_each=lambda _: evict(directory))
     rows += [_over_limit(f"{name}, evicted", cold, OURS, 1.15)]
     rows += [_lead(f"{name}, evicted", cold, peer, 1.0) for peer in _peers(directory)]
     return [*rows, _memory(f"{name}, worst of these", [*ours, cold[OURS]])]
