@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import savedmodel
-from benchmarks.harness import Process, Row, race, ratios
+from benchmarks.harness import Process, Row, race, ratios, touch_free_memory, warm
 from benchmarks.latency import time_process
 from tests.savedmodel import keras_models
 
@@ -53,7 +53,13 @@ def _first_prediction(path: Path, repeats: int) -> Row:
         [sys.executable, "-c", _FIRST_PREDICTION.format(module=module, load=load), str(path)]
         for module, load in (("savedmodel", "savedmodel.load"), ("tensorflow", "tensorflow.saved_model.load"))
     ]
-    ours, theirs = zip(*[list(map(time_process, commands)) for _ in range(repeats + 1)][1:], strict=True)
+
+    def time_warm(command: list[str]) -> float:
+        warm(path)
+        touch_free_memory()
+        return time_process(command)
+
+    ours, theirs = zip(*[list(map(time_warm, commands)) for _ in range(repeats + 1)][1:], strict=True)
     note = f"{statistics.median(ours) * 1000:,.0f} ms, {statistics.median(theirs) * 1000:,.0f} ms"
     case = "process start to first prediction, 501000x128 table: speed over TensorFlow"
     return Row(case, ratios(theirs, ours), at_least=10, note=note)

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -21,9 +21,9 @@ def run(directory: Path, repeats: int) -> list[Row]:
     path = directory / "large" / loaders.BUNDLE
     formats.write(path, workloads.large())
     with Process() as process:
-        shares, delays, slowdowns = (
+        waits, delays, slowdowns = (
             [process(_when_warm, measure, path) for _ in range(repeats + 1)][1:]
-            for measure in (_first_tensor_share, _loop_delay, _slowdown_when_busy)
+            for measure in (_first_and_all, _loop_delay, _slowdown_when_busy)
         )
     commands = (
         [str(Path(sys.executable).with_name("savedmodel")), "inspect", str(path)],
@@ -32,9 +32,7 @@ def run(directory: Path, repeats: int) -> list[Row]:
     inspect, baseline = zip(*[list(map(time_process, commands)) for _ in range(repeats + 1)][1:], strict=True)
     note = f"{statistics.median(inspect) * 1000:.0f} ms, {statistics.median(baseline) * 1000:.0f} ms"
     return [
-        Row(
-            "large: its last small tensor, awaited first, in the whole restore's time", shares, "%", at_most=5
-        ),
+        _first_tensor_share(*zip(*waits, strict=True)),
         Row("large: p99 delay of an event loop meanwhile", delays, " ms", at_most=5),
         Row("large: time while the main thread runs Python without pause, over an idle one", slowdowns),
         Row(
@@ -54,20 +52,30 @@ def time_process(command: list[str]) -> float:
     return time.perf_counter() - started
 
 
-def _when_warm(measure: Callable[[Path], float], path: Path) -> float:
+def _when_warm(measure: Callable[[Path], object], path: Path) -> object:
     warm(path.parent)
     touch_free_memory()
     return measure(path)
 
 
-def _first_tensor_share(path: Path) -> float:
-    async def measure() -> float:
+def _first_tensor_share(first: Sequence[float], whole: Sequence[float]) -> Row:
+    return Row(
+        "large: its last small tensor, awaited first, in the whole restore's time",
+        [100 * share for share in ratios(first, whole)],
+        "%",
+        at_most=5,
+        note=f"{statistics.median(first) * 1000:.1f} ms, {statistics.median(whole) * 1000:.0f} ms",
+    )
+
+
+def _first_and_all(path: Path) -> tuple[float, float]:
+    async def measure() -> tuple[float, float]:
         started = time.perf_counter()
         tensors = await restore.load_async(path)
         await tensors[workloads.LAST_TENSOR]
         first = time.perf_counter() - started
         await tensors
-        return 100 * first / (time.perf_counter() - started)
+        return first, time.perf_counter() - started
 
     return asyncio.run(measure())
 

@@ -74,7 +74,7 @@ def _over_limit(case: str, times: dict[str, Timings], name: str, at_most: float 
 
 
 def _lead(case: str, times: dict[str, Timings], peer: str, at_least: float | None, name: str = OURS) -> Row:
-    note = f"{times[name].note}, {times[peer].note}; its peak +{max(times[peer].extra_bytes) / MIB:,.0f} MiB"
+    note = f"{times[name].note}, {times[peer].note}; its peak {max(times[peer].extra_bytes) / MIB:+z,.0f} MiB"
     return Row(
         f"{case}: speed over {peer}",
         ratios(times[peer].seconds, times[name].seconds),
