@@ -33,13 +33,13 @@ def matrix():
     return np.arange(600, dtype=np.float32).reshape(20, 30)
 
 
-def save(prefix, arrays, slices=None):
-    """`arrays` is a mapping, or pairs when a name has several pieces."""
+def save(prefix, arrays, slices=None, quantized=()):
+    """`arrays` is a mapping, or pairs when a name has several pieces. `quantized` ones are named by dtype."""
     import tensorflow as tf
 
     pairs = list(arrays.items() if isinstance(arrays, dict) else arrays)
     tensors = [
-        tf.bitcast(each, tf.as_dtype(name)) if name in QUANTIZED else tf.constant(each)
+        tf.bitcast(each, tf.as_dtype(name)) if name in quantized else tf.constant(each)
         for name, each in pairs
     ]
     prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def save(prefix, arrays, slices=None):
 def write_all(directory):
     import tensorflow as tf
 
-    save(directory / "dtypes" / "model", every_dtype())
+    save(directory / "dtypes" / "model", every_dtype(), quantized=QUANTIZED)
     save(directory / "blocks" / "model", many_blocks())
     whole = matrix()
     pieces = {"0,7:-": whole[:7], "7,13:0,10": whole[7:, :10], "7,13:10,20": whole[7:, 10:]}
