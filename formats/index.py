@@ -16,8 +16,9 @@ from formats.errors import (
     TensorNotFoundError,
     located,
     nearest,
+    size_text,
 )
-from formats.limits import MAX_RANK, MAX_TENSORS
+from formats.limits import MAX_INDEX_BYTES, MAX_RANK, MAX_TENSORS
 from formats.storage import File
 from formats.storage.ranges import check_range
 
@@ -88,6 +89,15 @@ def make_kind(stored: StoredType, shape: Sequence[int]) -> Kind:
 def check_count(count: int, path: str) -> None:
     if count > MAX_TENSORS:
         raise LimitError(f"it has more than {MAX_TENSORS:,} tensors, which is the limit.", path=path)
+
+
+def check_written_index(nbytes: int) -> None:
+    """A save must not commit a file that opening would refuse."""
+    if nbytes > MAX_INDEX_BYTES:
+        raise LimitError(
+            f"its index would take {size_text(nbytes)}; the limit is {size_text(MAX_INDEX_BYTES)}. "
+            "Use shorter names, or save fewer tensors in each checkpoint."
+        )
 
 
 @dataclass(eq=False, repr=False)

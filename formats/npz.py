@@ -18,7 +18,7 @@ from formats.checksums import CRC32
 from formats.decoding import corrupt, foreign_type, is_unicode, read_chunks, refusing
 from formats.dtypes import Array, DType, Shape
 from formats.errors import UnsupportedError, located
-from formats.index import Index, IndexBuilder, Piece, TensorInfo
+from formats.index import Index, IndexBuilder, Piece, TensorInfo, check_written_index
 from formats.storage import File
 from formats.storage.streams import Stream
 from formats.zips import Member
@@ -27,6 +27,7 @@ _SUFFIX = ".npy"
 _LONGEST_PREFIX_BYTES = 12  # magic, version, length of the header
 _MOST_HEADER_BYTES = 10_000  # NumPy's own limit
 _WRITE_BYTES = 1 << 20
+_MOST_ENTRY_BYTES = 46 + 28  # in the zip directory, with zip64's sizes and without the name
 
 
 class _Header(NamedTuple):
@@ -164,6 +165,7 @@ def refusal(info: TensorInfo) -> str | None:
 def write_file(
     path: str, infos: Sequence[TensorInfo], arrays: Iterable[Array], metadata: Mapping[str, str]
 ) -> None:
+    check_written_index(sum(_MOST_ENTRY_BYTES + len((info.name + _SUFFIX).encode()) for info in infos))
     remaining = iter(arrays)
     with zipfile.ZipFile(path, "w") as archive:
         for info in infos:

@@ -11,7 +11,7 @@ from formats.bundle.reader import load_entries
 from formats.checksums import mask
 from formats.dtypes import Array
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError
-from formats.index import TensorInfo
+from formats.index import TensorInfo, check_written_index
 from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.tensors import encode_shape
 from formats.storage.output import Output
@@ -53,9 +53,12 @@ def write_files(
                 entries.append(
                     (names.encode_name(info.name), _append(output, shard_id, info, next(remaining)))
                 )
+    table = build_table(entries)
+    # Keys share prefixes in the table, so a reader counts them again in full.
+    check_written_index(len(table) + sum(len(key) for key, _ in entries))
     paths.append(prefix + names.INDEX_SUFFIX)
     with Output(paths[-1]) as output:
-        output.write(build_table(entries))
+        output.write(table)
     return [os.path.basename(path) for path in paths]
 
 

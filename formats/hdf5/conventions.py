@@ -5,6 +5,7 @@ from urllib.parse import quote, unquote
 
 from formats.checksums import CRC32C
 from formats.decoding import is_unicode
+from formats.index import check_written_index
 from formats.limits import MAX_NESTING
 
 CHECKSUM = b"savedmodel.v1.crc32c"
@@ -37,6 +38,7 @@ def choose_paths(names: Sequence[str]) -> list[str]:
                 path += _MARK
             taken.add(path)
         paths.append(path)
+    check_written_index(sum(len(path.encode()) for path in taken))
     return paths
 
 

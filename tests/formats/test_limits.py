@@ -7,7 +7,9 @@ import pytest
 
 import formats
 from formats.limits import MAX_INDEX_BYTES, MAX_STATE_BYTES, MAX_TENSORS
+from tests.arrays import assert_all_identical
 from tests.formats import samples
+from tests.formats.handmade import read_all
 
 
 def sparse_file(path, head, size, tail=b""):
@@ -71,3 +73,20 @@ def test_too_many_tensors(tmp_path, monkeypatch):
             formats.open(path)
     with pytest.raises(formats.LimitError, match="more than 2 tensors"):
         formats.write(tmp_path / "out", dict.fromkeys("abc", np.datetime64(0, "s")))
+
+
+@pytest.mark.parametrize("name", ["m", "m.npz", "m.h5"])
+def test_no_save_commits_an_index_that_is_too_large_to_open(tmp_path, monkeypatch, name):
+    for module in ("index", "zips", "bundle.entries", "bundle.reader", "hdf5.walk"):
+        monkeypatch.setattr(f"formats.{module}.MAX_INDEX_BYTES", 4000)
+    saved = {}
+    with pytest.raises(formats.LimitError, match="its index would take") as refusal:
+        for count in range(1, 100):
+            tensors = {f"{'layer' * 20}/{number}/w": np.ones(1) for number in range(count)}
+            formats.write(tmp_path / name, tensors, overwrite=True)
+            saved, files = tensors, sorted(tmp_path.iterdir())
+            assert_all_identical(read_all(tmp_path / name), saved)
+    assert len(saved) > 10
+    assert refusal.value.path == str(tmp_path / name)
+    assert sorted(tmp_path.iterdir()) == files
+    assert_all_identical(read_all(tmp_path / name), saved)
