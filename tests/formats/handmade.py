@@ -58,8 +58,3 @@ def flip_bit(path, name, position=0):
         file.seek(-1, 1)
         file.write(bytes([byte ^ 1]))
     return piece
-
-
-def read_all(path, **options):
-    with formats.open(path) as checkpoint:
-        return {name: checkpoint.read(name, **options) for name in checkpoint.tensors}

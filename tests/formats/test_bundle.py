@@ -14,7 +14,8 @@ from formats.storage import open_file
 from formats.storage.local import LOCAL_PACE, LocalFile
 from tests.arrays import assert_all_identical, assert_identical, indexes, random_array
 from tests.formats import tensorflow_files as written
-from tests.formats.handmade import Bundle, flip_bit, read_all
+from tests.formats.handmade import Bundle, flip_bit
+from tests.formats.samples import read_all
 
 
 def load_all(path):

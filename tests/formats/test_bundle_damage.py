@@ -14,7 +14,8 @@ from formats.bundle import entries
 from formats.storage import open_file
 from tests.arrays import assert_all_identical, assert_identical
 from tests.formats import tensorflow_files as written
-from tests.formats.handmade import Bundle, entry, flip_bit, read_all
+from tests.formats.handmade import Bundle, entry, flip_bit
+from tests.formats.samples import read_all
 
 ARRAYS = {name: np.arange(100.0) + number for number, name in enumerate("abcd")}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 800\n"

@@ -7,7 +7,7 @@ import restore
 from formats.dtypes import as_dtype
 from tests.arrays import NUMERIC, assert_all_identical, assert_identical, differing, random_array, shapes
 from tests.formats import tensorflow_files as written
-from tests.formats.handmade import read_all
+from tests.formats.samples import read_all
 
 DTYPES = st.sampled_from([*NUMERIC, "string"])
 SLICEABLE = ["float32", "float64", "bfloat16", "int32", "int64", "int8", "uint8", "bool", "complex64"]

@@ -9,7 +9,7 @@ import formats
 from formats.limits import MAX_INDEX_BYTES, MAX_STATE_BYTES, MAX_TENSORS
 from tests.arrays import assert_all_identical
 from tests.formats import samples
-from tests.formats.handmade import read_all
+from tests.formats.samples import read_all
 
 
 def sparse_file(path, head, size, tail=b""):

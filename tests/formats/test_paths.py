@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import formats
-from tests.formats.handmade import read_all
+from tests.formats.samples import read_all
 
 
 def step_at(path):
