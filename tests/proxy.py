@@ -11,6 +11,7 @@ import socketserver
 import struct
 import threading
 import time
+import weakref
 from typing import NamedTuple
 
 FAULTS = ("reset", "short", 503)
@@ -50,6 +51,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.upstream_port, self.latency = upstream_port, latency
         self.rule = lambda request: None
         self.requests, self.faults = [], []
+        self._connections = weakref.WeakSet()
         self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
 
     def __enter__(self):
@@ -59,6 +61,14 @@ class Proxy(socketserver.ThreadingTCPServer):
     def __exit__(self, *exception):
         self.shutdown()
         self.server_close()
+        # Clients keep connections alive, which would leave their threads and descriptors to later tests.
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def process_request(self, request, client_address):
+        self._connections.add(request)
+        super().process_request(request, client_address)
 
 
 class _Connection(socketserver.StreamRequestHandler):

@@ -7,6 +7,7 @@ import pytest
 import formats
 import restore
 from tests.arrays import assert_all_identical, assert_identical
+from tests.descriptors import open_files_below
 
 ARRAYS = {f"w{number:03d}": np.full(8, number) for number in range(300)}
 
@@ -17,11 +18,6 @@ def few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) * 2 + 64, limits[1]))
     yield
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-
-
-def open_files_below(directory):
-    links = (os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd"))
-    return [link for link in links if link.startswith(str(directory))]
 
 
 def test_more_shards_than_the_process_may_hold_open(tmp_path, few_descriptors):

@@ -1,7 +1,6 @@
 """`Module.restore`."""
 
 import asyncio
-import os
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +11,7 @@ import restore
 import savedmodel
 from savedmodel import CheckpointManager, MismatchError, Module, Variable
 from tests import corpus
+from tests.descriptors import open_files_below
 from tests.savedmodel.checkpoints.models import Net, arrays_of, value_of
 
 
@@ -183,8 +183,7 @@ def test_the_files_close_with_the_last_read(tmp_path):
     tensors.result()
     with pytest.raises(savedmodel.VariableExistsError):
         Net().restore(path, if_exists="fail")
-    links = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
-    assert not [link for link in links if link.startswith(str(tmp_path))]
+    assert not open_files_below(tmp_path)
 
 
 def test_a_loaded_model_that_is_held_narrow_stays_so(tmp_path):

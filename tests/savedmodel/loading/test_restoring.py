@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import tracemalloc
 import weakref
 
@@ -18,6 +17,7 @@ from savedmodel.loading import files
 from savedmodel.loading.binding import bind
 from savedmodel.loading.parse import parse
 from savedmodel.loading.request import request_items
+from tests.descriptors import open_files_below
 from tests.savedmodel import graphs
 from tests.savedmodel.graphs import FLOAT, INT, Model
 
@@ -106,11 +106,10 @@ async def test_a_damaged_tensor_fails_only_the_calls_that_read_it(path):
 
 
 def test_closing_cancels_what_is_unread_and_closes_the_files(path):
-    gc.collect()
-    before = len(os.listdir("/proc/self/fd"))
     with savedmodel.load(path) as model:
         model.restoring.result()
-    assert len(os.listdir("/proc/self/fd")) == before
+        assert open_files_below(path)
+    assert not open_files_below(path)
     assert model.signatures["count"]() == {"calls": 1}
     with pytest.raises(savedmodel.RestoreCancelledError):
         model.variables["bias/Adam"].numpy()
