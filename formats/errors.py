@@ -61,6 +61,10 @@ class StorageError(CheckpointError):
     """The file system or object store failed, or a file changed while it was in use."""
 
 
+class ExitingError(StorageError):
+    """A read was cut off because the process is ending. Nothing is wrong, so it is never logged."""
+
+
 def already_exists(path: str) -> CheckpointExistsError:
     return CheckpointExistsError(
         "it already exists. Choose another name, or pass overwrite=True (--overwrite).", path=path

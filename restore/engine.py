@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 from formats import reading
 from formats.checkpoint import Checkpoint
-from formats.errors import CheckpointError, StorageError
+from formats.errors import CheckpointError, ExitingError, StorageError
 from formats.storage import Pace
 from formats.storage.local import LOCAL_PACE
 from restore.errors import RestoreCancelledError
@@ -240,7 +240,7 @@ class Job:
             return
         if log_failures and Failure in map(type, outcomes):
             for outcome in outcomes:
-                if isinstance(outcome, Failure):
+                if isinstance(outcome, Failure) and not isinstance(outcome.error, ExitingError):
                     outcome.expect_retrieval()
         if self._options.trace and unit.waited_since:
             self._options.trace.add_wait(unit.label, unit.waited_since)

@@ -1,21 +1,21 @@
 """Calls into the HDF5 library. No file stays open in it, so none is caught by a fork or by the exit."""
 
 import atexit
-import contextlib
 import os
+import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import h5py
 
 from formats.decoding import corrupt
-from formats.errors import CheckpointError, StorageError, located
-from formats.storage import File
+from formats.errors import CheckpointError, ExitingError, located
 from formats.storage.streams import Stream
 
 # What h5py turns the library's failures into.
-FAILURES = (
+_FAILURES = (
     OSError,
     RuntimeError,
     LookupError,
@@ -28,6 +28,8 @@ FAILURES = (
 
 # For any other order it builds a table, and frees parts that it never filled if a read fails meanwhile.
 AS_STORED = h5py.h5.ITER_NATIVE
+
+_Result = TypeVar("_Result")
 
 # The library runs one call at a time anyway.
 _in_use = threading.RLock()
@@ -43,20 +45,35 @@ def _let_readers_leave() -> None:
         pass
 
 
-@contextlib.contextmanager
-def opened(stream: Stream) -> Iterator[Any]:
-    """An `h5py.File` that reads through the storage seam, and so takes no file lock."""
-    file: File = stream.file
-    with _in_use, located(file.path):
+def call(stream: Stream, work: Callable[[Any], _Result]) -> _Result:
+    """Run `work` on an `h5py.File` that reads through the storage seam, and so takes no file lock.
+
+    It must return no h5py object. Freeing one takes h5py's own lock, which a worker would keep for ever if a
+    fork or the exit stopped it there, so all of them are freed before `_in_use` is released.
+    """
+    with _in_use, located(stream.file.path):
         if _exiting.is_set():
-            raise StorageError("the process is exiting.")
+            raise ExitingError("the process is exiting.")
+        outer = sys.exception()
         try:
-            with h5py.File(stream, "r") as root:
-                yield root
-        except CheckpointError:
-            raise
-        except FAILURES as error:
+            return _open_and_call(stream, work)
+        except BaseException as error:
+            _clear_locals(error, outer)
+            if isinstance(error, CheckpointError) or not isinstance(error, _FAILURES):
+                raise
             raise stream.fault or corrupt(f"the HDF5 library cannot read it ({str(error)[:300]})") from None
         finally:
             # Its frames lead through the library back to the stream: a cycle that would crash the exit.
             stream.fault = None
+
+
+def _open_and_call(stream: Stream, work: Callable[[Any], _Result]) -> _Result:
+    with h5py.File(stream, "r") as root:
+        return work(root)
+
+
+def _clear_locals(error: BaseException | None, outer: BaseException | None) -> None:
+    """Of every error in the chain, up to `outer`, which the caller was already handling."""
+    while error and error is not outer:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

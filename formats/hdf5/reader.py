@@ -41,28 +41,31 @@ class _Type(NamedTuple):
 
 
 def read_index(file: File, resources: ExitStack, *, checksums: bool = True) -> Index:
+    return library.call(Stream(file), functools.partial(_build_index, file, checksums))
+
+
+def _build_index(file: File, checksums: bool, root: Any) -> Index:
     builder = IndexBuilder("hdf5", file.path)
     types: dict[bytes, _Type] = {}
     ranges: dict[int, tuple[int, int, str]] = {}
-    with library.opened(Stream(file)) as root:
-        for path, dataset in walk.datasets(root["/"].id):
-            if (shape := dataset.shape) is None:  # a placeholder, with no shape and no values
-                continue
-            attributes = _read_attributes(dataset)
-            name = path
-            if conventions.NAME in attributes:
-                name = conventions.original_name(path, attributes[conventions.NAME])
-            checksum = attributes.get(conventions.CHECKSUM) if checksums else None
-            with located(file.path, name):
-                found = _read_type(dataset, types)
-                stored = _stored_type(found.dtype, attributes)
-                pieces = _pieces(file, path, dataset, found, make_kind(stored, shape), checksum)
-            builder.add(name, stored, shape, pieces)
-            if pieces[0].decoder is None:
-                ranges[hash(dataset)] = pieces[0].offset, pieces[0].length, name
-        check_disjoint(ranges.values())
-        index = builder.build()
-        index.metadata, index.damage_advice = _read_metadata(root), STALE_CHECKSUM_ADVICE
+    for path, dataset in walk.datasets(root["/"].id):
+        if (shape := dataset.shape) is None:  # a placeholder, with no shape and no values
+            continue
+        attributes = _read_attributes(dataset)
+        name = path
+        if conventions.NAME in attributes:
+            name = conventions.original_name(path, attributes[conventions.NAME])
+        checksum = attributes.get(conventions.CHECKSUM) if checksums else None
+        with located(file.path, name):
+            found = _read_type(dataset, types)
+            stored = _stored_type(found.dtype, attributes)
+            pieces = _pieces(file, path, dataset, found, make_kind(stored, shape), checksum)
+        builder.add(name, stored, shape, pieces)
+        if pieces[0].decoder is None:
+            ranges[hash(dataset)] = pieces[0].offset, pieces[0].length, name
+    check_disjoint(ranges.values())
+    index = builder.build()
+    index.metadata, index.damage_advice = _read_metadata(root), STALE_CHECKSUM_ADVICE
     return index
 
 
@@ -195,8 +198,7 @@ def _decode(
     stream, checksum = Stream(piece.file), 0
     for first in range(start, end, step):
         for block in boxes.flat_blocks(first, min(first + step, end), shape):
-            with library.opened(stream) as root:
-                values = _as_tensor(root[path][boxes.as_slices(block)].reshape(-1), dtype)
+            values = library.call(stream, functools.partial(_read_block, path, block, dtype))
             if verify and dtype == dtypes.OBJECT:
                 checksum = conventions.checksum_strings(values, checksum)
             elif verify:
@@ -206,7 +208,8 @@ def _decode(
         raise checksum_error(piece, checksum, STALE_CHECKSUM_ADVICE)
 
 
-def _as_tensor(values: Array, dtype: DType) -> Array:
+def _read_block(path: bytes, block: boxes.Box, dtype: DType, root: Any) -> Array:
+    values: Array = root[path][boxes.as_slices(block)].reshape(-1)
     if dtype == dtypes.OBJECT:
         return np.array([bytes(each) for each in values.tolist()], dtype=object)
     return values.view(dtype) if values.dtype.kind == "V" else values.astype(dtype, copy=False)

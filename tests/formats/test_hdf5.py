@@ -1,4 +1,5 @@
 import fcntl
+import os
 import subprocess
 import sys
 import textwrap
@@ -235,7 +236,72 @@ def test_fork_and_exit_while_the_library_is_reading(path):
         restore.load(sys.argv[1])["w0"].result()
     """
     result = run_python(code, path)
-    assert (result.returncode, result.stdout) == (0, f"{noise.sum()}\n"), result.stderr
+    assert (result.returncode, result.stdout, result.stderr) == (0, f"{noise.sum()}\n", "")
+
+
+def test_a_read_that_the_exit_cuts_off_is_not_logged_as_a_failure(path):
+    samples.write_hdf5(path, {"w": CUBE}, compression=1)
+    code = """
+        import atexit, sys, restore
+        from restore import testing
+
+        @atexit.register  # before the library's own, so it runs after it
+        def read_late():
+            source.release()
+            while not tensors.done():  # a wait would retrieve the error
+                pass
+            print(tensors["w"].peek().error.message)
+            globals().pop("tensors")
+
+        holding = testing.held(sys.argv[1])
+        source = holding.__enter__()
+        tensors = restore.load(source)
+    """
+    result = run_python(code, path)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "the process is exiting.\n", "")
+
+
+@pytest.mark.parametrize("fault", [None, "external link", "damaged chunk", "storage"])
+def test_no_h5py_object_outlives_the_lock(path, fault):
+    """Freeing one takes h5py's own lock, which a worker would keep if a fork or the exit stopped it there."""
+    with h5py.File(path, "w") as file:
+        chunk = file.create_dataset("a/w", data=CUBE, compression=1).id.get_chunk_info(0)
+        if fault == "external link":
+            file["a/far"] = h5py.ExternalLink("other.h5", "/w")
+    if fault == "damaged chunk":
+        with path.open("r+b") as file:
+            os.pwrite(file.fileno(), bytes(8), chunk.byte_offset)
+    code = """
+        import gc, sys, h5py, formats
+        from formats.hdf5 import library
+        from formats.storage import local
+
+        def count():
+            return sum(isinstance(each, h5py.h5g.GroupID | h5py.h5d.DatasetID) for each in gc.get_objects())
+
+        class Lock:
+            def __enter__(self):
+                pass
+
+            def __exit__(self, *exception):
+                left.add(count())
+
+        def failing(*arguments):
+            raise OSError(5, "Input/output error")
+
+        gc.disable()
+        library._in_use, left = Lock(), set()
+        try:
+            with formats.open(sys.argv[1]) as checkpoint:
+                if sys.argv[2] == "storage":
+                    local._read_some = failing
+                checkpoint.read("a/w")
+            print("read", left)
+        except formats.CheckpointError:
+            print("failed", left)
+    """
+    result = run_python(code, path, fault)
+    assert (result.stdout, result.stderr) == ("failed {0}\n" if fault else "read {0}\n", "")
 
 
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
