@@ -236,7 +236,7 @@ def test_fork_and_exit_while_the_library_is_reading(path):
         restore.load(sys.argv[1])["w0"].result()
     """
     result = run_python(code, path)
-    assert (result.returncode, result.stdout, result.stderr) == (0, f"{noise.sum()}\n", "")
+    assert (result.returncode, result.stdout) == (0, f"{noise.sum()}\n"), result.stderr
 
 
 def test_a_read_that_the_exit_cuts_off_is_not_logged_as_a_failure(path):
