@@ -3,6 +3,7 @@
 import contextlib
 import heapq
 import itertools
+import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 _MOST_LISTED = 50
@@ -80,6 +81,13 @@ def located(path: str, tensor: str | None = None) -> Iterator[None]:
         error.path = path if error.path is None else error.path
         error.tensor = tensor if error.tensor is None else error.tensor
         raise
+
+
+def clear_locals(error: BaseException | None, outer: BaseException | None = None) -> None:
+    """Free what the frames of a chain of errors hold, up to `outer`, which a caller is still handling."""
+    while error is not None and error is not outer:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def printable(text: str) -> str:

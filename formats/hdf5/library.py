@@ -4,14 +4,13 @@ import atexit
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import h5py
 
 from formats.decoding import corrupt
-from formats.errors import CheckpointError, ExitingError, located
+from formats.errors import CheckpointError, ExitingError, clear_locals, located
 from formats.storage.streams import Stream
 
 # What h5py turns the library's failures into.
@@ -58,7 +57,7 @@ def call(stream: Stream, work: Callable[[Any], _Result]) -> _Result:
         try:
             return _open_and_call(stream, work)
         except BaseException as error:
-            _clear_locals(error, outer)
+            clear_locals(error, outer)
             if isinstance(error, CheckpointError) or not isinstance(error, _FAILURES):
                 raise
             raise stream.fault or corrupt(f"the HDF5 library cannot read it ({str(error)[:300]})") from None
@@ -70,10 +69,3 @@ def call(stream: Stream, work: Callable[[Any], _Result]) -> _Result:
 def _open_and_call(stream: Stream, work: Callable[[Any], _Result]) -> _Result:
     with h5py.File(stream, "r") as root:
         return work(root)
-
-
-def _clear_locals(error: BaseException | None, outer: BaseException | None) -> None:
-    """Of every error in the chain, up to `outer`, which the caller was already handling."""
-    while error and error is not outer:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__

@@ -4,13 +4,12 @@ import contextlib
 import logging
 import os
 import threading
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, Self, TypeAlias
 
-from formats.errors import CheckpointError, StorageError
+from formats.errors import CheckpointError, StorageError, clear_locals
 from restore import callbacks
 from restore.futures import Interest, Promise, block, suspend
 
@@ -109,7 +108,7 @@ class SaveQueue:
             try:
                 future._prefix = write()
             except BaseException as error:
-                _free_frames(error)
+                clear_locals(error)  # a kept error must not keep a snapshot
                 error.add_note(f"Step {future.step} was being saved in the background.")
                 future._error = error
             del write
@@ -159,13 +158,6 @@ class SaveQueue:
 def _is_exiting() -> bool:
     """From then on, as in an `atexit` function, nothing may be left to wait for a new thread."""
     return not threading.main_thread().is_alive()
-
-
-def _free_frames(error: BaseException | None) -> None:
-    """A kept error must not keep a snapshot."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
 
 
 def _log_unseen(failed: list[SaveFuture]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -18,6 +17,7 @@ import numpy as np
 import formats
 import savedmodel
 from savedmodel import TensorSpec, Variable
+from tests.descriptors import open_files
 
 PATIENCE = 60
 
@@ -152,9 +152,7 @@ class Server:
     def regions(self, model):
         """The versions whose shared memory the server has open or mapped."""
         text = Path(f"/proc/{self.process.pid}/maps").read_text()
-        for link in Path(f"/proc/{self.process.pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                text += os.readlink(link)
+        text += "".join(open_files(self.process.pid))
         return set(map(int, re.findall(rf"memfd:savedmodel:{model}/(\d+)", text)))
 
     def close(self):
