@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import report
 
-SECTIONS = ("loading", "latency", "saving", "calls", "service", "cloud")
+SECTIONS = ("loading", "latency", "files", "frameworks", "saving", "deltas", "calls", "service", "cloud")
 
 
 def main() -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import formats
 import restore
 from benchmarks.workloads import Arrays
-from formats.buffers import aligned_empty
+from formats.layout.buffers import aligned_empty
 from restore.pool import LOCAL_POOL
 
 _HUGE_PAGE = 2 << 20

@@ -12,7 +12,7 @@ from formats.errors import (
     TensorNotFoundError,
     UnsupportedError,
 )
-from formats.index import Quantization, TensorInfo
+from formats.layout.index import Quantization, TensorInfo
 from formats.opening import open
 from formats.writing import write
 

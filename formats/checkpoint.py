@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from formats import boxes, reading
 from formats.dtypes import Array
 from formats.errors import LimitError, UnsupportedError, located, size_text
-from formats.index import OPAQUE_TYPES, Index, TensorInfo, TensorInfos
-from formats.sinks import Sink
+from formats.layout import boxes, reading
+from formats.layout.index import OPAQUE_TYPES, Index, TensorInfo, TensorInfos
+from formats.layout.sinks import Sink
 
 
 class Checkpoint:

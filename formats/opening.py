@@ -4,11 +4,12 @@ import abc
 import os
 from contextlib import ExitStack
 
-from formats import detect, storage
+from formats import storage
 from formats.checkpoint import Checkpoint
+from formats.codecs import table
+from formats.discovery.locate import is_unzipped_keras, locate
 from formats.errors import CheckpointNotFoundError, located
-from formats.index import IndexBuilder
-from formats.locate import is_unzipped_keras, locate
+from formats.layout.index import IndexBuilder
 from formats.storage import File, PathLike
 
 
@@ -42,7 +43,7 @@ def open(path: PathLike) -> Checkpoint:
 def _read(file: File, path: str) -> Checkpoint:
     with ExitStack() as resources:
         resources.callback(file.close)
-        index = detect.read_index(file, resources)
+        index = table.read_index(file, resources)
         if index.format == "hdf5" and is_unzipped_keras(path, file):
             index.format = "keras"
         return Checkpoint(index, resources.pop_all())

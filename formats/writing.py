@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from formats import dtypes, storage
-from formats.bundle.names import INDEX_SUFFIX, encode_name
-from formats.decoding import is_unicode
+from formats.codecs.bundle.names import INDEX_SUFFIX, encode_name
 from formats.dtypes import Array, DType
 from formats.errors import (
     CheckpointExistsError,
@@ -17,7 +16,8 @@ from formats.errors import (
     bulleted,
     located,
 )
-from formats.index import TensorInfo, check_count, make_kind
+from formats.layout.decoding import is_unicode
+from formats.layout.index import TensorInfo, check_count, make_kind
 from formats.storage import PathLike
 from formats.storage.cloud.uploads import cannot_replace
 
@@ -33,10 +33,10 @@ class Writer(NamedTuple):
 
 
 WRITERS = {
-    "bundle": Writer((), "formats.bundle.writer"),
-    "safetensors": Writer((".safetensors",), "formats.safetensors"),
-    "hdf5": Writer((".h5", ".hdf5"), "formats.hdf5.writer"),
-    "npz": Writer((".npz",), "formats.npz"),
+    "bundle": Writer((), "formats.codecs.bundle.writer"),
+    "safetensors": Writer((".safetensors",), "formats.codecs.safetensors"),
+    "hdf5": Writer((".h5", ".hdf5"), "formats.codecs.hdf5.writer"),
+    "npz": Writer((".npz",), "formats.codecs.npz"),
 }
 # A bundle under one of these names would be taken for what it is not.
 _READ_ONLY_SUFFIXES = {

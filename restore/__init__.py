@@ -14,7 +14,7 @@ from formats.errors import (
     TensorNotFoundError,
     UnsupportedError,
 )
-from restore.casts import cast
+from restore.engine.casts import cast
 from restore.errors import CastError, RestoreCancelledError, VariableExistsError, VariableNotFoundError
 from restore.futures import TensorFuture
 from restore.handles import VarHandle

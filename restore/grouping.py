@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from formats.buffers import ALIGNMENT
 from formats.dtypes import Array
-from formats.index import NO_FILE, Column, Index
+from formats.layout.buffers import ALIGNMENT
+from formats.layout.index import NO_FILE, Column, Index
 from formats.storage import Pace
 
 _WINDOW_BYTES = 1 << 20  # a group ends within one small tensor of this, so its slab stays under 2 MiB

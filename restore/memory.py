@@ -6,8 +6,8 @@ import weakref
 
 import numpy as np
 
-from formats.buffers import aligned_empty
 from formats.dtypes import Array
+from formats.layout.buffers import aligned_empty
 
 _HUGE_PAGE = 2 << 20
 _REGION_BYTES = 256 << 20

@@ -10,10 +10,10 @@ import numpy as np
 import formats
 from formats.checkpoint import Checkpoint
 from formats.errors import LimitError, size_text
-from formats.index import Column, Index
+from formats.layout.index import Column, Index
 from formats.storage import PathLike
-from restore import headroom
-from restore.engine import Job, Unit, pace_of, split_bytes_for
+from restore.engine import headroom
+from restore.engine.job import Job, Unit, pace_of, split_bytes_for
 from restore.futures import Spec
 from restore.grouping import group_slots
 from restore.memory import Arena

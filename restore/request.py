@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from formats import boxes
-from formats.boxes import Box
 from formats.checkpoint import opaque_problem
 from formats.dtypes import OBJECT, Array, DType, Shape, dtype_name, is_floating
 from formats.errors import (
@@ -21,8 +19,10 @@ from formats.errors import (
     bulleted,
     describe_unknown,
 )
-from formats.index import OPAQUE_TYPES, Column, Index
-from restore.casts import converter
+from formats.layout import boxes
+from formats.layout.boxes import Box
+from formats.layout.index import OPAQUE_TYPES, Column, Index
+from restore.engine.casts import converter
 from restore.errors import UnknownAndMismatchedError
 from restore.futures import Spec
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from formats.dtypes import DType, DTypeLike, as_dtype, is_floating
 from formats.errors import CheckpointError, MismatchError, nearest
-from formats.index import OPAQUE_TYPES, Index
+from formats.layout.index import OPAQUE_TYPES, Index
 from restore.request import UNSET, Item, Problems, Request, fill_slot, make_recipe
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]

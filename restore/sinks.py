@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from formats import boxes
-from formats.boxes import Box, Slices
 from formats.dtypes import Array, DType, Shape
 from formats.errors import CorruptCheckpointError
-from formats.index import Quantization
-from formats.sinks import Sink
-from restore.casts import converter
+from formats.layout import boxes
+from formats.layout.boxes import Box, Slices
+from formats.layout.index import Quantization
+from formats.layout.sinks import Sink
+from restore.engine.casts import converter
 
 
 class CastSink(Sink):

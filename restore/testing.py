@@ -14,10 +14,10 @@ import numpy as np
 
 import formats
 from formats.checkpoint import Checkpoint
-from formats.decoding import read_chunks
 from formats.dtypes import OBJECT, Array, byte_view
 from formats.errors import CheckpointError, ChecksumError, StorageError
-from formats.index import NO_FILE, Decoder, Index, Piece
+from formats.layout.decoding import read_chunks
+from formats.layout.index import NO_FILE, Decoder, Index, Piece
 from formats.opening import Source
 from formats.storage import PathLike
 from restore.futures import Interest, Promise, block, suspend

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from formats import boxes, reading
-from formats.boxes import Slices
-from formats.buffers import scratch
 from formats.checkpoint import Checkpoint
 from formats.dtypes import Array, DType, Shape, is_floating
-from formats.index import Column, Index
-from formats.sinks import Sink
-from restore.engine import Job, Unit, pace_of
+from formats.layout import boxes, reading
+from formats.layout.boxes import Slices
+from formats.layout.buffers import scratch
+from formats.layout.index import Column, Index
+from formats.layout.sinks import Sink
+from restore.engine.job import Job, Unit, pace_of
 from restore.futures import Spec
 from restore.grouping import group_slots
 from restore.options import Options

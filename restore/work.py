@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from formats import boxes, reading
-from formats.buffers import ALIGNMENT, scratch
 from formats.dtypes import OBJECT, Array
 from formats.errors import CheckpointError
-from formats.index import Column, Index
-from formats.sinks import Sink
-from restore.casts import converter
+from formats.layout import boxes, reading
+from formats.layout.buffers import ALIGNMENT, scratch
+from formats.layout.index import Column, Index
+from formats.layout.sinks import Sink
+from restore.engine.casts import converter
 from restore.memory import Arena
 from restore.request import Recipe
 from restore.sinks import CastSink, DequantizeSink

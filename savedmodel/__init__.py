@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from savedmodel.checkpoints.manager import CheckpointManager as CheckpointManager
     from savedmodel.client.client import connect as connect
     from savedmodel.client.client import connect_async as connect_async
-    from savedmodel.client.errors import ModelNotFoundError as ModelNotFoundError
-    from savedmodel.client.errors import ServiceError as ServiceError
+    from savedmodel.core.function import Function as Function
+    from savedmodel.core.module import Module as Module
+    from savedmodel.core.variable import Variable as Variable
     from savedmodel.errors import DeclarationError as DeclarationError
     from savedmodel.errors import ExecutionError as ExecutionError
     from savedmodel.errors import FunctionNotFoundError as FunctionNotFoundError
@@ -34,17 +35,16 @@ if TYPE_CHECKING:
     from savedmodel.exporting.freezing import freeze as freeze
     from savedmodel.exporting.saving import save as save
     from savedmodel.exporting.saving import save_async as save_async
-    from savedmodel.function import Function as Function
     from savedmodel.loading.load import load as load
     from savedmodel.loading.load import load_async as load_async
-    from savedmodel.module import Module as Module
-    from savedmodel.specs import TensorSpec as TensorSpec
+    from savedmodel.protocol.errors import ModelNotFoundError as ModelNotFoundError
+    from savedmodel.protocol.errors import ServiceError as ServiceError
     from savedmodel.tracing.control import cond as cond
     from savedmodel.tracing.control import constant as constant
     from savedmodel.tracing.control import while_loop as while_loop
     from savedmodel.tracing.errors import TracingError as TracingError
     from savedmodel.tracing.export import export as export
-    from savedmodel.variable import Variable as Variable
+    from savedmodel.values.specs import TensorSpec as TensorSpec
 
 _EXPORTS = {
     "formats.errors": (
@@ -54,21 +54,21 @@ _EXPORTS = {
     "restore.errors": "CastError RestoreCancelledError VariableExistsError VariableNotFoundError",
     "savedmodel.checkpoints.manager": "CheckpointManager",
     "savedmodel.client.client": "connect connect_async",
-    "savedmodel.client.errors": "ModelNotFoundError ServiceError",
+    "savedmodel.protocol.errors": "ModelNotFoundError ServiceError",
     "savedmodel.errors": (
         "DeclarationError ExecutionError FunctionNotFoundError InputError TagsNotFoundError "
         "UnsupportedOpError"
     ),
     "savedmodel.exporting.freezing": "freeze",
     "savedmodel.exporting.saving": "save save_async",
-    "savedmodel.function": "Function",
+    "savedmodel.core.function": "Function",
     "savedmodel.loading.load": "load load_async",
-    "savedmodel.module": "Module",
-    "savedmodel.specs": "TensorSpec",
+    "savedmodel.core.module": "Module",
+    "savedmodel.values.specs": "TensorSpec",
     "savedmodel.tracing.control": "cond constant while_loop",
     "savedmodel.tracing.errors": "TracingError",
     "savedmodel.tracing.export": "export",
-    "savedmodel.variable": "Variable",
+    "savedmodel.core.variable": "Variable",
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
 

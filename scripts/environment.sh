@@ -32,8 +32,9 @@ use_environment() {
         echo "Installing savedmodel${extras:+[$extras]} into $venv" >&2
         python -m pip install --quiet --disable-pip-version-check --editable "$root${extras:+[$extras]}" >&2
         if [[ $extras == *oracles* ]]; then
-            # Its own requirements would put a second, GPU build of TensorFlow over tensorflow-cpu.
-            python -m pip install --quiet --disable-pip-version-check --no-deps 'tf-keras>=2.22,<2.23' >&2
+            # Their own requirements would put a second, GPU build of TensorFlow over tensorflow-cpu.
+            python -m pip install --quiet --disable-pip-version-check --no-deps \
+                'tf-keras>=2.22,<2.23' tensorflow-serving-api >&2
         fi
         fingerprint >"$stamp"
     fi

@@ -33,7 +33,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and item.config.getoption("--all"):
+    must_run = os.environ.get("CI") and item.config.getoption("--all")
+    if report.skipped and must_run and not item.get_closest_marker("hardware"):
         report.outcome = "failed"
         report.longrepr = f"nothing may be skipped in CI: {report.longrepr}"
     return report

@@ -22,7 +22,7 @@ def storage_error(doing: str, path: str, error: OSError) -> StorageError:
     return StorageError(f"cannot {doing}: {error.strerror or error}.", path=path)
 
 
-class _Descriptor:
+class Descriptor:
     """Closes with its last reference, so that closing a file never takes it from a running read."""
 
     def __init__(self, number: int) -> None:
@@ -36,9 +36,9 @@ class _Descriptor:
         self._close(self.number)
 
 
-def _open(path: str) -> _Descriptor:
+def _open(path: str) -> Descriptor:
     # Without O_NONBLOCK, opening a named pipe would hang.
-    return _Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    return Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
 
 
 def _version(status: os.stat_result) -> str:
@@ -80,7 +80,7 @@ class LocalFile:
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         try:
-            descriptor = self._descriptor or self._reopen()
+            descriptor = self.descriptor()
             while len(buffer):
                 count = _read_some(descriptor.number, buffer, offset, self._reads_ahead)
                 if not count:
@@ -93,7 +93,11 @@ class LocalFile:
         except OSError as error:
             raise storage_error(f"read at offset {offset:,}", self.path, error) from error
 
-    def _reopen(self) -> _Descriptor:
+    def descriptor(self) -> Descriptor:
+        """The open file, for the engine's native workers and for mappings. This may raise `OSError`."""
+        return self._descriptor or self._reopen()
+
+    def _reopen(self) -> Descriptor:
         if self._closed:
             raise StorageError("the checkpoint is closed.", path=self.path)
         descriptor = _open(self._absolute_path)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from formats.index import Index, Piece
+from formats.layout.index import Index, Piece
 from restore.futures import Spec
 from restore.request import Item, Request
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from formats.errors import CheckpointError, ChecksumError
-from formats.index import Piece
-from formats.reading import checksum_error
+from formats.layout.index import Piece
+from formats.layout.reading import checksum_error
 from restore.cluster.layout import Layout
 from restore.cluster.shard import GAPS, Report, Sum
 from restore.errors import detached

@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 import formats
-from formats import reading
 from formats.dtypes import Array
 from formats.errors import CheckpointError, StorageError
-from formats.index import NO_FILE, Index, Piece
+from formats.layout import reading
+from formats.layout.index import NO_FILE, Index, Piece
 from restore.cluster.layout import Gap, Share, fingerprint
-from restore.engine import Job, Unit, split_bytes_for
+from restore.engine.job import Job, Unit, split_bytes_for
 from restore.errors import detached
 from restore.futures import Failure, Interest, Promise, suspend
 from restore.options import Options

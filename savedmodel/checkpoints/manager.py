@@ -13,7 +13,7 @@ import formats.storage.commit  # now, because a fork may fall in the middle of a
 import restore
 from formats import storage
 from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, bulleted, located
-from formats.steps import DAMAGE, Step, StepDirectory, check_step
+from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
 from formats.storage import PathLike
 from restore.options import RestoreOptions
 from restore.selection import Rename
@@ -22,7 +22,7 @@ from savedmodel.checkpoints.background import SaveFuture, SaveQueue
 from savedmodel.checkpoints.restoring import Restorer, Rules
 from savedmodel.checkpoints.snapshots import Snapshot, take_snapshot
 from savedmodel.checkpoints.stored import read_objects
-from savedmodel.module import Module
+from savedmodel.core.module import Module
 
 
 class CheckpointManager:

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats import dtypes
-from formats.bundle.names import decode_name
+from formats.codecs.bundle.names import decode_name
 from formats.dtypes import OBJECT, Array
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError
 from formats.limits import MAX_NESTING
 from formats.protos.schema import define
 from formats.writing import as_saved
 from savedmodel.checkpoints.stored import StoredObjects, is_bookkeeping
-from savedmodel.nest import dotted, unique
-from savedmodel.object_graph import ObjectGraph
+from savedmodel.values.nest import dotted, unique
+from savedmodel.values.object_graph import ObjectGraph
 
 _Note = define("structure_note", {"StructureNote": [("json", 50_001, "string")]})["StructureNote"]
 _NOTE_VERSION = 1

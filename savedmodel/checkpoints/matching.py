@@ -7,8 +7,8 @@ from typing import NamedTuple
 from formats.errors import nearest
 from restore.selection import Rename
 from savedmodel.checkpoints.stored import StoredObjects, is_bookkeeping
-from savedmodel.object_graph import ObjectGraph, Slot, unescape
-from savedmodel.tree import Tree
+from savedmodel.values.object_graph import ObjectGraph, Slot, unescape
+from savedmodel.values.tree import Tree
 
 _Pair = tuple[int | None, int]  # a node of the module, if there is one, and a node of the checkpoint
 

@@ -27,10 +27,10 @@ from savedmodel.checkpoints.matching import Match
 from savedmodel.checkpoints.stored import StoredObjects, is_bookkeeping, read_objects
 from savedmodel.checkpoints.tables import StoredTables
 from savedmodel.checkpoints.targets import is_transient, variable_tree
+from savedmodel.core.module import Module
+from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
-from savedmodel.module import Module
-from savedmodel.specs import shape_fits
-from savedmodel.variable import Variable
+from savedmodel.values.specs import shape_fits
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats import TensorInfo
-from formats.bundle.names import OBJECT_GRAPH_KEY
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import OBJECT, Array, DType
 from formats.errors import UnsupportedError, bulleted
 from formats.writing import describe
 from restore import TensorFuture, VariableNotFoundError
 from restore.futures import Interest
-from savedmodel import nest
 from savedmodel.checkpoints import mappings
 from savedmodel.checkpoints.stored import SAVE_COUNTER, SAVE_COUNTER_KEY
 from savedmodel.checkpoints.tables import StoredTables
 from savedmodel.checkpoints.targets import is_transient, variable_tree
+from savedmodel.core.module import Module
+from savedmodel.core.state import pending_in, take_state
+from savedmodel.core.variable import Variable
 from savedmodel.graph.executor import Pending
 from savedmodel.graph.resources import Resource
-from savedmodel.module import Module
-from savedmodel.object_graph import ObjectGraph
-from savedmodel.state import pending_in, take_state
-from savedmodel.tree import Tree
-from savedmodel.variable import Variable
+from savedmodel.values import nest
+from savedmodel.values.object_graph import ObjectGraph
+from savedmodel.values.tree import Tree
 
 
 class Snapshot(NamedTuple):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from formats import Checkpoint
-from formats.bundle.names import OBJECT_GRAPH_KEY
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.errors import CorruptCheckpointError, located
 from formats.protos.saved_model import TrackableObjectGraph
-from savedmodel.nest import dotted
-from savedmodel.object_graph import VALUE_ATTRIBUTE, VALUE_SUFFIX, ObjectGraph
+from savedmodel.values.nest import dotted
+from savedmodel.values.object_graph import VALUE_ATTRIBUTE, VALUE_SUFFIX, ObjectGraph
 
 SAVE_COUNTER = "save_counter"
 SAVE_COUNTER_KEY = SAVE_COUNTER + VALUE_SUFFIX

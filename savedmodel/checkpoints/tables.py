@@ -8,11 +8,11 @@ from formats.protos.saved_model import TrackableObjectGraph
 from restore import Tensors
 from restore.futures import Failure
 from restore.request import Item
+from savedmodel.core.module import Module
 from savedmodel.graph.executor import Pending
 from savedmodel.graph.resources import Resource
 from savedmodel.graph.tables import RestoringTable
-from savedmodel.module import Module
-from savedmodel.object_graph import ObjectGraph
+from savedmodel.values.object_graph import ObjectGraph
 
 _KEYS_SUFFIX = "-keys"
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from savedmodel.core.module import Module
+from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
-from savedmodel.module import Module
-from savedmodel.tree import Tree, walk
-from savedmodel.variable import Variable
+from savedmodel.values.tree import Tree, walk
 
 
 def variable_tree(root: Module | Mapping[Any, Any]) -> Tree:

@@ -12,7 +12,7 @@ import typer
 from formats import TensorInfo
 from formats.dtypes import OBJECT, as_dtype, is_floating, stored_type_of
 from formats.errors import CheckpointError, TensorNotFoundError, bulleted, nearest
-from formats.index import OPAQUE_TYPES
+from formats.layout.index import OPAQUE_TYPES
 from savedmodel.cli.output import notice
 
 

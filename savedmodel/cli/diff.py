@@ -9,9 +9,9 @@ import typer
 
 import formats
 from formats import Checkpoint, TensorInfo
-from formats.bundle.names import OBJECT_GRAPH_KEY
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import dtype_name
-from formats.index import OPAQUE_TYPES
+from formats.layout.index import OPAQUE_TYPES
 from savedmodel.cli import choosing, output, streaming
 from savedmodel.cli.choosing import Choice
 from savedmodel.cli.comparing import Tolerance, compare

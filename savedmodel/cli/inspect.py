@@ -6,7 +6,7 @@ from typing import Any
 import formats
 from formats.dtypes import dtype_name
 from formats.errors import printable, size_text
-from formats.index import OPAQUE_TYPES
+from formats.layout.index import OPAQUE_TYPES
 from savedmodel.cli import inspect_model
 from savedmodel.cli.choosing import Choice, DTypeOption
 from savedmodel.cli.inspect_model import MlirOption

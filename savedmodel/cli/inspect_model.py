@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from formats import storage
+from formats.discovery.locate import GRAPH_FILES
 from formats.dtypes import dtype_name
 from formats.errors import printable
-from formats.locate import GRAPH_FILES
 from savedmodel.cli.options import split_tags
 from savedmodel.cli.output import print_table
 
 if TYPE_CHECKING:
     from savedmodel import Function, Module, TensorSpec
-    from savedmodel.nest import IndexPath
+    from savedmodel.values.nest import IndexPath
 
 MlirOption = Annotated[
     bool, typer.Option("--mlir", help="Print a SavedModel's interface in the tf_saved_model dialect.")

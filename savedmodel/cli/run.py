@@ -13,7 +13,7 @@ from savedmodel.cli.choosing import Choice, DTypeOption, TruncateOption
 from savedmodel.cli.options import TagsOption, split_tags
 from savedmodel.cli.output import JsonOption, print_json
 from savedmodel.cli.streaming import open_array
-from savedmodel.service.values import to_bytes, to_text
+from savedmodel.service.inference.json_tensors import to_bytes, to_text
 
 ModelArgument = Annotated[str, typer.Argument(metavar="PATH", help="A SavedModel's directory.")]
 SignatureOption = Annotated[
@@ -37,7 +37,7 @@ def command(
 ) -> None:
     """Call one of a SavedModel's signatures. The files never change."""
     from savedmodel import load
-    from savedmodel.signatures import DEFAULT_SIGNATURE
+    from savedmodel.core.signatures import DEFAULT_SIGNATURE
 
     choice, values = Choice(dtype, truncate), _parse_inputs(inputs or [])
     with load(path, choice.dtype, choice.truncate, tags=split_tags(tags)) as model:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from formats import storage
-from formats.bundle.names import INDEX_SUFFIX
+from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.dtypes import Array, dtype_name
 from formats.errors import printable, size_text
 from formats.writing import WRITERS, choose_format, write_stream
@@ -60,7 +60,7 @@ class Destination:
 
     def write(self, entries: Sequence[Entry], arrays: Iterator[Array], metadata: dict[str, str]) -> str:
         """Returns the path that opens what was written."""
-        from formats.steps import StepDirectory
+        from formats.steps.directory import StepDirectory
 
         infos = [each.result for each in entries]
         options: dict[str, Any] = {"overwrite": self.overwrite, "max_shard_bytes": self.max_shard_bytes}

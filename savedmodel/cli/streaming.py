@@ -10,10 +10,10 @@ import numpy as np
 
 import formats
 from formats import Checkpoint, TensorInfo, storage
-from formats.bundle.names import OBJECT_GRAPH_KEY
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, nearest
-from formats.index import OPAQUE_TYPES
+from formats.layout.index import OPAQUE_TYPES
 from savedmodel.cli.choosing import Choice
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from formats import boxes
 from formats.dtypes import BY_NAME, OBJECT, Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, describe_unknown, located
+from formats.layout import boxes
 from restore.futures import Promise, Spec, TensorFuture
 from restore.pool import Task
 from restore.tensors import Columns, Tensors

@@ -16,10 +16,10 @@ from formats.dtypes import Array
 from formats.errors import ChecksumError, located
 from restore.memory import Arena
 from restore.pool import LOCK
-from savedmodel.client import wire
-from savedmodel.client.errors import ServiceError, ServiceTimeoutError, decode_error
 from savedmodel.client.threads import in_thread
-from savedmodel.client.wire import Header
+from savedmodel.protocol import wire
+from savedmodel.protocol.errors import ServiceError, ServiceTimeoutError, decode_error
+from savedmodel.protocol.wire import Header
 
 _Result = TypeVar("_Result")
 _CONNECT_SECONDS = 30

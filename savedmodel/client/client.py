@@ -14,12 +14,12 @@ from restore.tensors import Progress
 from savedmodel.client import fetching
 from savedmodel.client.attaching import Attachment, ServedTensors
 from savedmodel.client.channels import Address, Channel, Scope
-from savedmodel.client.errors import ServiceError, decode_error
 from savedmodel.client.watching import Watch
-from savedmodel.client.wire import Header
+from savedmodel.protocol.errors import ServiceError, decode_error
+from savedmodel.protocol.wire import Header
 
 if TYPE_CHECKING:
-    from savedmodel.module import Module
+    from savedmodel.core.module import Module
 
 _GRACE_SECONDS = 1.0  # lets the server's own reason for a timeout arrive first
 _LONG_POLL_SECONDS = 20.0

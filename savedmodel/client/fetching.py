@@ -10,14 +10,14 @@ import weakref
 from collections import deque
 from typing import NamedTuple
 
-from formats.boxes import Box
 from formats.dtypes import Array
+from formats.layout.boxes import Box
 from restore.errors import RestoreCancelledError, detached
 from restore.futures import Failure, Interest, Outcome, Promise, Spec
 from restore.pool import LOCK
-from savedmodel.client import wire
 from savedmodel.client.channels import Address, Channel, Scope
-from savedmodel.client.errors import decode_error
+from savedmodel.protocol import wire
+from savedmodel.protocol.errors import decode_error
 
 _BATCH_BYTES = 8 << 20
 _BATCH_TENSORS = 20_000

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Self, TypeAlias
 
 from savedmodel.client.channels import Scope
-from savedmodel.client.errors import ServiceError
 from savedmodel.client.threads import start_thread
-from savedmodel.client.wire import Header
+from savedmodel.protocol.errors import ServiceError
+from savedmodel.protocol.wire import Header
 
 Ask: TypeAlias = Callable[[Scope, Header], Header]
 

@@ -12,12 +12,12 @@ from formats.dtypes import Array
 from formats.protos.graph import encode_attr, make_node
 from formats.protos.schema import Message
 from formats.protos.tensors import encode_shape
-from savedmodel import nest
 from savedmodel.exporting.pieces import copy_of, rename_callees
 from savedmodel.graph.body import IDENTITIES, WHILES, Body, Edge, Node
 from savedmodel.graph.effects import NO_HANDLES, Analysis, Effects, Handles
 from savedmodel.graph.nodes import Nodes
 from savedmodel.graph.resources import DECLARATIONS, Resource, declared_by
+from savedmodel.values import nest
 
 # What TensorFlow has noted about handles, devices and gradients, which would now be untrue.
 _STALE_NODE_ATTRS = (

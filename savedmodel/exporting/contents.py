@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from formats import dtypes
-from formats.boxes import as_slices
-from formats.bundle.names import OBJECT_GRAPH_KEY
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import OBJECT, Array, DType
 from formats.errors import UnsupportedError
-from formats.index import TensorInfo
+from formats.layout.boxes import as_slices
+from formats.layout.index import TensorInfo
 from formats.writing import describe
 from restore.futures import Interest
 from restore.request import parse_shape_and_slice

@@ -15,16 +15,16 @@ from formats.protos.graph import encode_attr, make_node
 from formats.protos.saved_model import SavedModel
 from formats.protos.schema import Message
 from formats.protos.tensors import encode_shape
-from savedmodel import nest, structures
-from savedmodel.calling import Trace, specs_in
+from savedmodel.core.calling import Trace, specs_in
+from savedmodel.core.function import Function
+from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
 from savedmodel.exporting import pieces
-from savedmodel.function import Function
 from savedmodel.graph.nodes import Nodes, call_attrs
-from savedmodel.nest import IndexPath
-from savedmodel.specs import TensorSpec
-from savedmodel.tree import Tree
-from savedmodel.variable import Variable
+from savedmodel.values import nest, structures
+from savedmodel.values.nest import IndexPath
+from savedmodel.values.specs import TensorSpec
+from savedmodel.values.tree import Tree
 
 _RESOURCE = dtypes.BY_NAME["resource"]
 _IDENTIFIERS = {

@@ -8,10 +8,11 @@ from formats.errors import LimitError, UnsupportedError, size_text
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.saved_model import SavedModel
 from formats.protos.schema import Message
+from savedmodel.core.function import PREDICT_METHOD
+from savedmodel.core.module import Module
 from savedmodel.exporting import pieces
 from savedmodel.exporting.constants import Freezer
 from savedmodel.exporting.snapshot import Snapshot, serialize, take_snapshot
-from savedmodel.function import PREDICT_METHOD
 from savedmodel.graph.body import Body, Edge, Graph
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.nodes import Nodes
@@ -21,7 +22,6 @@ from savedmodel.loading import messages
 from savedmodel.loading.binding import bind_arrays
 from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
-from savedmodel.module import Module
 
 
 def freeze(module: Module) -> Module:

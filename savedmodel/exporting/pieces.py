@@ -10,7 +10,7 @@ from formats.protos.saved_model import TensorInfo
 from formats.protos.schema import Message
 from formats.protos.tensors import encode_shape
 from savedmodel.graph.nodes import Nodes
-from savedmodel.specs import TensorSpec
+from savedmodel.values.specs import TensorSpec
 
 DONE = "done", TensorSpec((), "bool")
 """The output of a signature that has none. A session runs only what leads to something that it fetches."""

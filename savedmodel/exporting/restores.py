@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from formats import dtypes
-from formats.bundle.names import decode_name, encode_name
+from formats.codecs.bundle.names import decode_name, encode_name
 from formats.errors import UnsupportedError
 from formats.protos.graph import decode_attr, encode_attr
 from formats.protos.schema import Message

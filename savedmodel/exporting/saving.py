@@ -4,15 +4,15 @@ import os
 from collections.abc import Mapping
 
 from formats import storage
-from formats.bundle.writer import write_files
+from formats.codecs.bundle.writer import write_files
+from formats.discovery.locate import GRAPH_FILES, VARIABLES_PREFIX
 from formats.errors import CheckpointExistsError, UnsupportedError, already_exists, located
-from formats.locate import GRAPH_FILES, VARIABLES_PREFIX
 from formats.storage import PathLike
 from formats.storage.cloud.uploads import cannot_replace
+from savedmodel.core.module import Module
 from savedmodel.exporting.contents import Contents
 from savedmodel.exporting.snapshot import Snapshot, take_snapshot
 from savedmodel.loading.messages import BINARY_GRAPH
-from savedmodel.module import Module
 
 
 def save(module: Module, path: PathLike, *, overwrite: bool = False) -> None:

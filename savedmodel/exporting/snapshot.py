@@ -8,6 +8,9 @@ from formats.errors import LimitError, size_text
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.schema import Message
 from restore import TensorFuture, VariableNotFoundError
+from savedmodel.core.module import Module, signatures_of, tree_of
+from savedmodel.core.state import take_state
+from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
 from savedmodel.exporting.declared import build_model
 from savedmodel.graph.resources import Resource
@@ -15,9 +18,6 @@ from savedmodel.graph.tables import Table
 from savedmodel.loading.messages import BINARY_GRAPH
 from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
-from savedmodel.module import Module, signatures_of, tree_of
-from savedmodel.state import take_state
-from savedmodel.variable import Variable
 
 
 class Snapshot:

@@ -8,8 +8,8 @@ from formats import dtypes
 from formats.protos.graph import AttrValue, NameAttrList, make_node
 from formats.protos.schema import Message
 from formats.protos.tensors import encode_shape
-from savedmodel import nest
-from savedmodel.specs import TensorSpec
+from savedmodel.values import nest
+from savedmodel.values.specs import TensorSpec
 
 
 class Nodes:

@@ -10,17 +10,17 @@ from formats.errors import MismatchError, TensorNotFoundError, bulleted, located
 from restore import Registry, TensorFuture, Tensors, VarHandle
 from restore.cells import Cell
 from restore.pool import LOCK
-from savedmodel.calling import Parameters, Trace
-from savedmodel.function import Definition, Function
+from savedmodel.core.calling import Parameters, Trace
+from savedmodel.core.function import Definition, Function
+from savedmodel.core.module import Members, Module
+from savedmodel.core.state import Tables
+from savedmodel.core.variable import Variable
 from savedmodel.graph.executor import Pending
 from savedmodel.graph.resources import Resource
 from savedmodel.graph.tables import Ready, RestoringTable
 from savedmodel.loading.parsed import ParsedFunction, ParsedModel, ParsedVariable
-from savedmodel.module import Members, Module
-from savedmodel.specs import TensorSpec, shape_fits
-from savedmodel.state import Tables
-from savedmodel.tree import Tree
-from savedmodel.variable import Variable
+from savedmodel.values.specs import TensorSpec, shape_fits
+from savedmodel.values.tree import Tree
 
 
 @dataclass

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from formats import storage
-from formats.bundle.names import INDEX_SUFFIX
+from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.discovery.locate import GRAPH_FILES
 from formats.errors import CheckpointNotFoundError, LimitError, StorageError, located
 from formats.limits import MAX_GRAPH_BYTES
-from formats.locate import GRAPH_FILES
 from formats.storage import Entry, PathLike
 from savedmodel.loading import messages
 

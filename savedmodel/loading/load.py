@@ -7,14 +7,15 @@ from typing import Unpack
 
 import formats
 from formats import storage
+from formats.discovery.locate import VARIABLES_PREFIX
 from formats.errors import CheckpointNotFoundError, StorageError, located
-from formats.locate import VARIABLES_PREFIX
 from formats.opening import Source
 from formats.storage import PathLike
 from restore import Registry, TensorFuture
 from restore.options import Options, RestoreOptions
 from restore.preparing import prepare_items
 from restore.request import Item
+from savedmodel.core.module import Module
 from savedmodel.errors import TagsNotFoundError
 from savedmodel.loading import files, messages
 from savedmodel.loading.binding import bind, handle_for, is_shared
@@ -22,7 +23,6 @@ from savedmodel.loading.files import Listing
 from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
 from savedmodel.loading.request import DTypes, request_items
-from savedmodel.module import Module
 
 _ATTEMPTS = 5
 

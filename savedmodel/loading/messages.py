@@ -8,6 +8,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from formats import dtypes, storage
+from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor
+from formats.discovery.locate import GRAPH_FILES
 from formats.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -15,9 +17,7 @@ from formats.errors import (
     UnsupportedError,
     size_text,
 )
-from formats.impostors import HEAD_BYTES, explain_impostor
 from formats.limits import MAX_GRAPH_BYTES
-from formats.locate import GRAPH_FILES
 from formats.protos.graph import make_node
 from formats.protos.saved_model import AssetFileDef, SavedModel
 from formats.protos.schema import POOL, Message

@@ -10,8 +10,7 @@ from typing import Any
 from formats import dtypes
 from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
 from formats.protos.schema import Message
-from savedmodel import nest, structures
-from savedmodel.calling import Parameters, Trace, keyword_parameters, specs_in
+from savedmodel.core.calling import Parameters, Trace, keyword_parameters, specs_in
 from savedmodel.graph.body import CALLS, Body, Edge, Graph, Node
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.nodes import Nodes, call_attrs
@@ -19,7 +18,8 @@ from savedmodel.graph.program import Program
 from savedmodel.graph.resources import ANONYMOUS, Resource
 from savedmodel.loading.parsed import ParsedFunction
 from savedmodel.loading.restore_graph import Restores, StoredTensor
-from savedmodel.object_graph import Kind, ObjectGraph
+from savedmodel.values import nest, structures
+from savedmodel.values.object_graph import Kind, ObjectGraph
 
 _KINDS: dict[str, Kind] = {
     "trackable_list_wrapper": "list",

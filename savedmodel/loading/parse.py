@@ -8,7 +8,7 @@ import numpy as np
 
 from formats.errors import CorruptCheckpointError, located
 from formats.protos.schema import Message
-from savedmodel.calling import Trace
+from savedmodel.core.calling import Trace
 from savedmodel.graph.body import Body, Graph, Library, Node
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.program import Program, damage_reported
@@ -19,9 +19,9 @@ from savedmodel.loading.objects import SavedObjects
 from savedmodel.loading.parsed import ParsedFunction, ParsedModel, ParsedTable, ParsedVariable
 from savedmodel.loading.restore_graph import Restores, StoredTensor, trace_restore
 from savedmodel.loading.signatures import HIDDEN_KEYS, parse_signature
-from savedmodel.nest import unique
-from savedmodel.object_graph import ObjectGraph
-from savedmodel.specs import as_partial_shape
+from savedmodel.values.nest import unique
+from savedmodel.values.object_graph import ObjectGraph
+from savedmodel.values.specs import as_partial_shape
 
 
 def parse(

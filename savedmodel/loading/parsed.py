@@ -7,14 +7,14 @@ from typing import NamedTuple
 from formats.dtypes import DType
 from formats.errors import CheckpointError
 from formats.protos.schema import Message
-from savedmodel.calling import Parameters, Trace
+from savedmodel.core.calling import Parameters, Trace
 from savedmodel.graph.body import Graph, Library
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import Resource
 from savedmodel.graph.tables import Table
 from savedmodel.loading.restore_graph import Restores, StoredTensor
-from savedmodel.object_graph import ObjectGraph
-from savedmodel.specs import PartialShape
+from savedmodel.values.object_graph import ObjectGraph
+from savedmodel.values.specs import PartialShape
 
 
 class ParsedVariable(NamedTuple):

@@ -9,7 +9,7 @@ from formats.dtypes import DType, DTypeLike, Shape
 from formats.errors import MismatchError, bulleted, nearest
 from restore.request import Item
 from savedmodel.loading.parsed import ParsedModel
-from savedmodel.specs import PartialShape
+from savedmodel.values.specs import PartialShape
 
 DTypes: TypeAlias = DTypeLike | Mapping[str, DTypeLike]
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from formats.bundle.names import decode_name
+from formats.codecs.bundle.names import decode_name
 from formats.dtypes import DType
 from formats.errors import UnsupportedError
 from savedmodel.graph.body import IDENTITIES, Body, Edge, Graph, Node
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import DECLARATIONS, Resource, declared_by
-from savedmodel.specs import PartialShape
+from savedmodel.values.specs import PartialShape
 
 
 class StoredTensor(NamedTuple):

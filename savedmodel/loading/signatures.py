@@ -9,13 +9,13 @@ from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError
 from formats.protos.schema import Message
 from formats.protos.tensors import decode_shape, decode_tensor
-from savedmodel.calling import Trace, keyword_parameters
+from savedmodel.core.calling import Trace, keyword_parameters
 from savedmodel.graph.body import PLACEHOLDERS, Body, Edge, Graph
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.program import Program
 from savedmodel.loading.parsed import ParsedFunction
-from savedmodel.nest import IndexPath
-from savedmodel.specs import SparseSpec, TensorSpec
+from savedmodel.values.nest import IndexPath
+from savedmodel.values.specs import SparseSpec, TensorSpec
 
 INIT_KEY = "__saved_model_init_op"
 HIDDEN_KEYS = frozenset({INIT_KEY, "__saved_model_train_op"})

@@ -6,7 +6,7 @@ from formats.errors import printable
 from savedmodel.ops.common import Value
 from savedmodel.ops.op import Kernel, plain, row
 from savedmodel.ops.printing import summary
-from savedmodel.specs import PartialShape, shape_fits
+from savedmodel.values.specs import PartialShape, shape_fits
 
 
 def _assert(*, summarize: int = 3) -> Kernel:

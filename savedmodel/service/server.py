@@ -11,21 +11,21 @@ import socket
 
 from aiohttp import web
 
-from savedmodel.client.errors import ServiceError
-from savedmodel.service import sockets
-from savedmodel.service.calls import Calls
-from savedmodel.service.finding import Finder
-from savedmodel.service.guard import Guard
+from savedmodel.protocol.errors import ServiceError
+from savedmodel.service.inference.calls import Calls
 from savedmodel.service.logs import log
-from savedmodel.service.manager import Manager
 from savedmodel.service.metrics import Metrics
-from savedmodel.service.polling import Poller
-from savedmodel.service.routes import Routes
-from savedmodel.service.scanning import Scanner
-from savedmodel.service.sessions import Sessions
 from savedmodel.service.settings import Settings
 from savedmodel.service.traffic import Budget
-from savedmodel.service.transfers import Uploads
+from savedmodel.service.transport import sockets
+from savedmodel.service.transport.access import Guard
+from savedmodel.service.transport.routes import Routes
+from savedmodel.service.transport.sessions import Sessions
+from savedmodel.service.transport.transfers import Uploads
+from savedmodel.service.versions.manager import Manager
+from savedmodel.service.versions.polling import Poller
+from savedmodel.service.versions.scanning import Scanner
+from savedmodel.service.versions.version_lookup import Finder
 
 _LAST_WRITES_SECONDS = 5.0
 

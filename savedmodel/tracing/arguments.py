@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from savedmodel import nest
-from savedmodel.calling import Misfit, Parameters, pair_arguments
-from savedmodel.specs import TensorSpec
+from savedmodel.core.calling import Misfit, Parameters, pair_arguments
 from savedmodel.tracing import dims
 from savedmodel.tracing.errors import refusal
 from savedmodel.tracing.operand import Operand
 from savedmodel.tracing.tensor import Tensor, as_operand, as_tensor
 from savedmodel.tracing.variables import ensure_shape, fits_dtype
+from savedmodel.values import nest
+from savedmodel.values.specs import TensorSpec
 
 
 def bind_arguments(

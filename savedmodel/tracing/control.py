@@ -9,12 +9,12 @@ from formats import dtypes
 from formats.dtypes import DTypeLike
 from formats.protos.graph import NameAttrList
 from formats.protos.tensors import encode_shape
-from savedmodel import nest
 from savedmodel.tracing import dims, graph
 from savedmodel.tracing.errors import refusal
 from savedmodel.tracing.graph import Graph, Output
 from savedmodel.tracing.operand import is_weak
 from savedmodel.tracing.tensor import BOOL, Tensor, as_tensor, output_of, promoted
+from savedmodel.values import nest
 
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Any:

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from savedmodel.specs import PartialShape
 from savedmodel.tracing.errors import refusal
+from savedmodel.values.specs import PartialShape
 
 
 class Unknown:

@@ -7,22 +7,23 @@ from typing import TYPE_CHECKING, Any
 from formats import dtypes
 from formats.protos.graph import FunctionDef, make_node
 from formats.protos.schema import Message
-from savedmodel import nest, ops
-from savedmodel.calling import Trace
+from savedmodel import ops
+from savedmodel.core.calling import Trace
 from savedmodel.exporting import pieces
 from savedmodel.graph import kernels
 from savedmodel.graph.body import SWITCHES, Edge, Node
 from savedmodel.graph.nodes import call_attrs
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import DECLARATIONS, REFERENCE_VARIABLES, Resource, declared_by
-from savedmodel.specs import TensorSpec
 from savedmodel.tracing import dims, graph
 from savedmodel.tracing.arguments import bind_arguments
 from savedmodel.tracing.errors import TracingError, refusal
 from savedmodel.tracing.tensor import Tensor, output_of
+from savedmodel.values import nest
+from savedmodel.values.specs import TensorSpec
 
 if TYPE_CHECKING:
-    from savedmodel.function import Function
+    from savedmodel.core.function import Function
 
 _OUTPUT_NAMES = {"ReadVariableOp": "value", "VarIsInitializedOp": "is_initialized"}
 _OUTPUT_NAMES |= dict.fromkeys(REFERENCE_VARIABLES, "value")  # each becomes a read

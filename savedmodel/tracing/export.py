@@ -10,18 +10,18 @@ from contextvars import ContextVar
 from typing import Any
 
 from formats import dtypes
-from savedmodel import nest
-from savedmodel.calling import Parameters
+from savedmodel.core.calling import Parameters
+from savedmodel.core.function import CallOptions, Definition, ExportedMethod, Function
+from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
-from savedmodel.function import CallOptions, Definition, ExportedMethod, Function
-from savedmodel.specs import TensorSpec
 from savedmodel.tracing import composites, dims, errors, indexing, products, reductions, shaping, ufuncs
 from savedmodel.tracing.arguments import bind_arguments
 from savedmodel.tracing.errors import TracingError, refusal
 from savedmodel.tracing.graph import Graph
 from savedmodel.tracing.tensor import Tensor, as_tensor
-from savedmodel.tree import Tree, remember_places, walk
-from savedmodel.variable import Variable
+from savedmodel.values import nest
+from savedmodel.values.specs import TensorSpec
+from savedmodel.values.tree import Tree, remember_places, walk
 
 _FAMILIES = (composites, indexing, products, reductions, shaping, ufuncs)  # each registers its handlers
 _running: ContextVar[tuple[Any, ...]] = ContextVar("savedmodel.tracing.export", default=())

@@ -11,8 +11,8 @@ from formats.dtypes import Array, StoredType
 from formats.protos.graph import FunctionDef, encode_attr, make_node
 from formats.protos.schema import Message
 from formats.protos.tensors import encode_shape
-from savedmodel.specs import PartialShape
 from savedmodel.tracing.errors import refusal, user_frame
+from savedmodel.values.specs import PartialShape
 
 RESOURCE = dtypes.BY_NAME["resource"]
 

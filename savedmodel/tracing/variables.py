@@ -9,14 +9,14 @@ from formats.errors import MismatchError
 from formats.protos.tensors import encode_shape
 from restore import VarHandle
 from restore.updates import checked_copy
-from savedmodel.specs import TensorSpec, shape_fits
 from savedmodel.tracing import dims, graph
 from savedmodel.tracing.errors import refusal
 from savedmodel.tracing.operand import is_weak
 from savedmodel.tracing.tensor import Tensor, as_operand, as_tensor, carrier, emit, output_of
+from savedmodel.values.specs import TensorSpec, shape_fits
 
 if TYPE_CHECKING:
-    from savedmodel.variable import Variable
+    from savedmodel.core.variable import Variable
 
 _UPDATES: dict[str, Any] = {"AssignAddVariableOp": np.add, "AssignSubVariableOp": np.subtract}
 

@@ -6,11 +6,11 @@ import numpy as np
 
 import formats
 from formats import dtypes
-from formats.bundle.names import piece_key
-from formats.checksums import CRC32C, mask
+from formats.codecs.bundle.names import piece_key
+from formats.codecs.bundle.sorted_table import build_table
+from formats.layout.checksums import CRC32C, mask
 from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.tensors import encode_shape
-from formats.table import build_table
 
 
 def entry(dtype, shape, **fields):

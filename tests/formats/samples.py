@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 
 import formats
-from formats import dtypes, table
-from formats.bundle import names
+from formats import dtypes
+from formats.codecs.bundle import names, sorted_table
 from formats.protos.tensors import encode_shape
 from formats.protos.v1 import SavedTensorSlices
 from formats.writing import write_stream
@@ -98,7 +98,7 @@ def write_v1(path, tensors, pieces=None):
             field = "string_val" if array.dtype == object else _V1_LISTS.get(stored.name, "int_val")
             entry = SavedTensorSlices(data={"name": name.encode(), "data": {field: part.ravel().tolist()}})
             entries.append((names.piece_key(name, extents), entry.SerializeToString()))
-    path.write_bytes(table.build_table([(b"", header.SerializeToString()), *entries]))
+    path.write_bytes(sorted_table.build_table([(b"", header.SerializeToString()), *entries]))
 
 
 TFLITE_TYPES = {

@@ -8,8 +8,8 @@ import numpy as np
 
 import formats
 from formats import storage
-from formats.bundle.writer import write_files
-from formats.steps import StepDirectory
+from formats.codecs.bundle.writer import write_files
+from formats.steps.directory import StepDirectory
 from formats.writing import describe, write_stream
 
 NAMES = ("a", "b", "c")

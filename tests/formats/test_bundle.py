@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 import formats
 import restore
-from formats import table
-from formats.bundle import entries
-from formats.bundle.names import piece_key
+from formats.codecs.bundle import entries, sorted_table
+from formats.codecs.bundle.names import piece_key
 from formats.storage import open_file
 from formats.storage.local import LOCAL_PACE, LocalFile
 from tests.arrays import assert_all_identical, assert_identical, indexes, random_array
@@ -44,7 +43,7 @@ def test_info_keeps_the_stored_type_beside_the_dtype():
 def test_an_index_of_several_blocks(read, tmp_path):
     formats.write(tmp_path / "model", written.many_blocks())
     for directory in (written.DIRECTORY / "blocks", tmp_path):
-        assert len(table.list_blocks(open_file(str(directory / "model.index")))) > 1
+        assert len(sorted_table.list_blocks(open_file(str(directory / "model.index")))) > 1
         assert_all_identical(read(directory), written.many_blocks())
 
 
@@ -193,8 +192,8 @@ def test_what_a_bundle_cannot_hold_is_refused_before_any_write(tmp_path, tensors
 def test_the_compiled_scanner_agrees_with_the_portable_one(case):
     scan_natively = pytest.importorskip("formats._native", reason="built without a compiler").scan_entries
     file = open_file(str(written.DIRECTORY / case / "model.index"))
-    for _, handle in table.list_blocks(file):
-        block, native_kinds, kinds = table.read_block(file, handle), {}, {}
+    for _, handle in sorted_table.list_blocks(file):
+        block, native_kinds, kinds = sorted_table.read_block(file, handle), {}, {}
         assert scan_natively(block, native_kinds, 1 << 30) == entries.scan_entries(block, kinds, 1 << 30)
         assert native_kinds == kinds
 

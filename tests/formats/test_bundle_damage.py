@@ -9,8 +9,7 @@ import pytest
 
 import formats
 import restore
-from formats import table
-from formats.bundle import entries
+from formats.codecs.bundle import entries, sorted_table
 from formats.storage import open_file
 from tests.arrays import assert_all_identical, assert_identical
 from tests.formats import tensorflow_files as written
@@ -128,7 +127,7 @@ def test_a_later_format_version(tmp_path):
 def test_keys_that_grow_by_sharing_are_bounded():
     block = b"\0\x7f\0" + b"k" * 127 + b"\x7f\0\0" * 100
     with pytest.raises(formats.LimitError):
-        list(table.block_entries(block, key_budget=1000))
+        list(sorted_table.block_entries(block, key_budget=1000))
 
 
 def mutate(data, chance):
@@ -176,13 +175,15 @@ def test_mutated_entries_behind_good_block_checksums_raise_only_our_errors(
         monkeypatch.setattr(entries, "scan_natively", None)
     index = shutil.copytree(written.DIRECTORY / case, tmp_path / case) / "model.index"
     file, chance = open_file(str(index)), random.Random(1)
-    pairs = list(table.block_entries(table.read_block(file, table.list_blocks(file)[0][1])))
+    pairs = list(
+        sorted_table.block_entries(sorted_table.read_block(file, sorted_table.list_blocks(file)[0][1]))
+    )
 
     def mutations():
         for _ in range(250):
             changed, row = list(pairs), chance.randrange(len(pairs))
             changed[row] = pairs[row][0], mutate(pairs[row][1], chance)
-            yield index.write_bytes(table.build_table(changed))
+            yield index.write_bytes(sorted_table.build_table(changed))
 
     assert sum(arrays is None for arrays in outcomes(index, mutations())) > 150
 
@@ -190,7 +191,7 @@ def test_mutated_entries_behind_good_block_checksums_raise_only_our_errors(
 def test_the_compiled_scanner_declines_or_agrees_on_mutated_blocks():
     scan_natively = pytest.importorskip("formats._native", reason="built without a compiler").scan_entries
     file, chance = open_file(str(written.DIRECTORY / "dtypes" / "model.index")), random.Random(2)
-    original, accepted = table.read_block(file, table.list_blocks(file)[0][1]), 0
+    original, accepted = sorted_table.read_block(file, sorted_table.list_blocks(file)[0][1]), 0
     for block in (mutate(original, chance) for _ in range(2000)):
         if scanned := scan_natively(block, {}, 1 << 30):
             assert scanned == entries.scan_entries(block, {}, 1 << 30)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import formats
 import restore
-from formats.checksums import CRC32C
+from formats.layout.checksums import CRC32C
 
 DATA = memoryview(np.random.default_rng(0).bytes(3 << 20))
 SIZES = st.integers(0, 1500) | st.integers(0, len(DATA) - 64)

@@ -12,7 +12,7 @@ import pytest
 
 import formats
 import restore
-from formats.hdf5 import reader
+from formats.codecs.hdf5 import reader
 from formats.storage import local
 from tests.formats import samples
 from tests.formats.samples import assert_same, convert, read_all
@@ -273,7 +273,7 @@ def test_no_h5py_object_outlives_the_lock(path, fault):
             os.pwrite(file.fileno(), bytes(8), chunk.byte_offset)
     code = """
         import gc, sys, h5py, formats
-        from formats.hdf5 import library
+        from formats.codecs.hdf5 import library
         from formats.storage import local
 
         def count():
@@ -341,7 +341,7 @@ def test_a_storage_fault_anywhere_is_an_error_and_leaves_nothing_behind(path, li
 def test_a_failed_write_is_an_error_and_leaves_the_old_file(path):
     formats.write(path, {"w": CUBE})
     code = """
-        import resource, sys, numpy, formats, formats.hdf5.writer
+        import resource, sys, numpy, formats, formats.codecs.hdf5.writer
         for limit in (0, 3000, 100_000, 430_000):
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, 1 << 30))
             try:

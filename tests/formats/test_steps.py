@@ -4,8 +4,9 @@ import os
 import pytest
 
 import formats
-from formats import state, storage
-from formats.steps import StepDirectory
+from formats import storage
+from formats.discovery import state_file
+from formats.steps.directory import StepDirectory
 from tests.formats.saves import stream, tensors, version_at
 
 
@@ -99,7 +100,10 @@ def test_only_listed_steps_of_the_directory_itself_are_deleted(tmp_path):
     assert [version_at(tmp_path / name) for name in spared] == [1] * len(spared)
     assert bundles(run) == ["best", "ckpt-4-copy", "ckpt-5", "ckpt-99"]
     assert (run / "ckpt-4.notes").exists()
-    assert list(state.read_state(str(run / "checkpoint")).all_model_checkpoint_paths) == [b"best", b"ckpt-5"]
+    assert list(state_file.read_state(str(run / "checkpoint")).all_model_checkpoint_paths) == [
+        b"best",
+        b"ckpt-5",
+    ]
 
 
 def test_a_journal_cannot_name_what_is_outside_or_listed(tmp_path):

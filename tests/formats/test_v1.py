@@ -3,7 +3,7 @@ import pytest
 
 import formats
 import restore
-from formats import table
+from formats.codecs.bundle import sorted_table
 from tests.formats.samples import assert_same, read_all, write_v1
 
 TABLE = np.arange(24, dtype=np.float32).reshape(6, 4)
@@ -58,8 +58,10 @@ def test_pieces_that_do_not_fit(prefix, array, rows, cause):
 def test_small_tensors_share_the_reading_of_their_block(tmp_path, monkeypatch):
     tensors = {f"t{number:04d}": np.full(100, number, np.float32) for number in range(2000)}
     write_v1(tmp_path / "m", tensors)
-    read_block, reads = table.read_block, []
-    monkeypatch.setattr(table, "read_block", lambda *args, **kw: reads.append(1) or read_block(*args, **kw))
+    read_block, reads = sorted_table.read_block, []
+    monkeypatch.setattr(
+        sorted_table, "read_block", lambda *args, **kw: reads.append(1) or read_block(*args, **kw)
+    )
     assert_same(read_all(tmp_path / "m"), tensors)
     assert 3 < len(reads) < 10
 

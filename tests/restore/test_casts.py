@@ -6,7 +6,7 @@ import pytest
 
 import restore
 from formats.dtypes import as_dtype, is_floating, is_integer
-from restore import casts
+from restore.engine import casts
 from tests.arrays import NUMERIC, bit_width, differing, random_array
 
 WITHOUT_TENSORFLOW_CASTS = {

@@ -9,7 +9,8 @@ import pytest
 import formats
 import restore
 from formats.errors import nearest
-from restore import headroom, memory
+from restore import memory
+from restore.engine import headroom
 from tests.arrays import assert_all_identical, random_array
 from tests.formats import tensorflow_files as written
 from tests.restore.conftest import ARRAYS
@@ -233,7 +234,7 @@ def test_the_nearest_name_is_found_among_very_many():
 
 
 def test_get_searches_for_no_hint(prefix, monkeypatch):
-    monkeypatch.delattr("formats.index.nearest")
+    monkeypatch.delattr("formats.layout.index.nearest")
     monkeypatch.delattr("restore.tensors.nearest")
     with formats.open(prefix) as checkpoint:
         for mapping in (checkpoint.tensors, restore.load(prefix)):

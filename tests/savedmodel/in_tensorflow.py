@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from formats.dtypes import as_tensor
-from savedmodel import nest
+from savedmodel.values import nest
 
 
 def run_session(path, calls, tags=("serve",)):

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import restore
 import restore.testing
 import savedmodel
-from savedmodel import Module, TensorSpec, Variable, nest
-from savedmodel.object_graph import escape, unescape
+from savedmodel import Module, TensorSpec, Variable
+from savedmodel.values import nest
+from savedmodel.values.object_graph import escape, unescape
 from tests.savedmodel import declared_models, graphs
 
 

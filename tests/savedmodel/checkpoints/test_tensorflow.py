@@ -5,7 +5,7 @@ import pytest
 
 import restore
 import savedmodel
-from formats.bundle.names import OBJECT_GRAPH_KEY
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from savedmodel import CheckpointManager
 from tests.savedmodel.checkpoints.models import Net, value_of
 

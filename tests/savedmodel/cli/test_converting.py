@@ -15,8 +15,9 @@ from typer.testing import CliRunner
 
 import formats
 import savedmodel
-from formats import TensorInfo, reading
+from formats import TensorInfo
 from formats.dtypes import OBJECT
+from formats.layout import reading
 from formats.writing import describe, write_stream
 from savedmodel.cli import app, streaming
 from tests import corpus

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import savedmodel
-from savedmodel import Module, TensorSpec, Variable, nest
+from savedmodel import Module, TensorSpec, Variable
+from savedmodel.values import nest
 from tests.savedmodel import in_tensorflow
 from tests.savedmodel.declared_models import EXAMPLES
 from tests.savedmodel.in_tensorflow import assert_same, run_here

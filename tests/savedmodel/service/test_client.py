@@ -20,8 +20,9 @@ import pytest
 
 import formats
 import savedmodel
-from savedmodel.client import fetching, wire
+from savedmodel.client import fetching
 from savedmodel.client.channels import Address, Channel, Scope
+from savedmodel.protocol import wire
 from tests import corpus
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, flip_bit, publish, until
 

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from formats import storage
-from savedmodel.service.models import Model
-from savedmodel.service.policy import Abandon, Candidate, Start, Version, decide
-from savedmodel.service.scanning import Found, Known, ModelScan, Scanner, poll_delay
+from savedmodel.service.versions.models import Model
+from savedmodel.service.versions.policy import Abandon, Candidate, Start, Version, decide
+from savedmodel.service.versions.scanning import Found, Known, ModelScan, Scanner, poll_delay
 
 
 def v(number, files="a"):

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import savedmodel
-from formats.checksums import CRC32C
+from formats.layout.checksums import CRC32C
 from formats.protos.example import Example
 from savedmodel import TensorSpec
-from savedmodel.service import bodies, examples, values
-from savedmodel.service.signatures import Signature
+from savedmodel.service.inference import bodies, classify, json_tensors
+from savedmodel.service.inference.signatures import Signature
 from tests import corpus
 from tests.savedmodel.service.harness import Line, publish
 
@@ -227,19 +227,21 @@ def test_examples_carry_each_kind_of_feature_and_classes_come_back():
 
     signature = Signature("s", {"inputs": TensorSpec([None], "string")}, function)
     example = {"id": 2**40, "sizes": [1, 2.5], "tags": ["a", {"b64": "AA"}], "none": []}
-    answer = examples.classify(lambda body: signature, {"context": {"on": True}, "examples": [example]})
+    answer = classify.classify(lambda body: signature, {"context": {"on": True}, "examples": [example]})
     assert answer == {"results": [[["cat", 0.25], ["dog", 0.75]]]}
     [found] = received
     assert (found["id"].int64_list.value, found["on"].int64_list.value) == ([2**40], [1])
     assert (found["sizes"].float_list.value, found["tags"].bytes_list.value) == ([1, 2.5], [b"a", b"\0"])
     for bad in (None, [[1]], [1, "a"], 2**70, {"b": 1}):
         with pytest.raises(savedmodel.InputError, match="feature 'x'"):
-            examples.classify(lambda body: signature, {"examples": [{"x": bad}]})
+            classify.classify(lambda body: signature, {"examples": [{"x": bad}]})
 
 
 @given(npst.arrays(st.sampled_from(["?", "i1", "i8", "u8", "f2", "f4", "f8"]), npst.array_shapes(min_dims=0)))
 def test_values_survive_json(array):
-    decoded = values.to_array("x", json.loads(json.dumps(values.to_json("x", array))), array.dtype)
+    decoded = json_tensors.to_array(
+        "x", json.loads(json.dumps(json_tensors.to_json("x", array))), array.dtype
+    )
     np.testing.assert_array_equal(decoded, array, strict=True)
 
 

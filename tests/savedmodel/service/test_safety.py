@@ -17,9 +17,9 @@ import typer
 
 import savedmodel
 from savedmodel.cli.options import parse_size
-from savedmodel.service import shared
-from savedmodel.service.guard import Guard, Rejection
 from savedmodel.service.settings import MAX_REQUEST_BYTES, Settings
+from savedmodel.service.transport.access import Guard, Rejection
+from savedmodel.service.versions import shared_memory
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, publish, until
 
 PREDICT = "/v1/models/line:predict"
@@ -186,7 +186,7 @@ def test_sigterm_drains(tmp_path):
 
 def test_a_system_without_memfd_gets_private_memory(monkeypatch):
     monkeypatch.delattr(os, "memfd_create")
-    region = shared.Region("m/1", 64)
+    region = shared_memory.Region("m/1", 64)
     array = region.view(0, np.dtype("f8"), (8,))
     array[:] = 1
     assert region.descriptor is None and not region.unmap()

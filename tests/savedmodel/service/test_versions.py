@@ -15,12 +15,12 @@ import formats
 import restore.testing
 import savedmodel
 from formats import storage
-from savedmodel.service import probing
-from savedmodel.service.manager import Manager
 from savedmodel.service.metrics import Metrics
-from savedmodel.service.polling import Poller
-from savedmodel.service.scanning import Scanner
 from savedmodel.service.settings import Settings
+from savedmodel.service.versions import hdf5_probe
+from savedmodel.service.versions.manager import Manager
+from savedmodel.service.versions.polling import Poller
+from savedmodel.service.versions.scanning import Scanner
 from tests import corpus
 from tests.savedmodel.service.harness import Line, Server, flip_bit, publish, until, write_version
 
@@ -186,9 +186,9 @@ def test_every_saved_model_of_the_corpus_goes_live_with_the_right_tensors(server
 
 def test_hdf5_that_takes_too_long_in_the_child_is_refused(tmp_path):
     formats.write(tmp_path / "w.h5", {"w": np.zeros(1)})
-    assert probing.may_use_hdf5(str(tmp_path))
+    assert hdf5_probe.may_use_hdf5(str(tmp_path))
     with pytest.raises(formats.CorruptCheckpointError, match="did not finish"):
-        probing.probe(str(tmp_path), least_seconds=0)
+        hdf5_probe.probe(str(tmp_path), least_seconds=0)
 
 
 def test_an_empty_or_absent_root_unloads_nothing(tmp_path):

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from savedmodel.service.yielding import RightOfWay
+from savedmodel.service.versions.load_throttle import RightOfWay
 
 
 class Background:

@@ -10,8 +10,8 @@ from hypothesis.extra import numpy as arrays
 
 import savedmodel
 from savedmodel import TensorSpec
-from savedmodel.specs import shape_fits
 from savedmodel.tracing.operand import HANDLERS
+from savedmodel.values.specs import shape_fits
 from tests.savedmodel.ops.harness import assert_same, sample, tensor
 from tests.savedmodel.tracing.expressions import (
     DTYPES,

@@ -5,8 +5,9 @@ import pytest
 
 import savedmodel
 from formats.dtypes import as_dtype
-from savedmodel import TensorSpec, Variable, nest
+from savedmodel import TensorSpec, Variable
 from savedmodel.errors import ExecutionError, InputError
+from savedmodel.values import nest
 from tests.savedmodel import declared_models
 from tests.savedmodel.ops.harness import assert_same
 from tests.savedmodel.tracing.expressions import module_of

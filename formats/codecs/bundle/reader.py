@@ -1,0 +1,193 @@
+"""Opens a bundle: reads its index, opens its shards, and checks that the two fit."""
+
+import itertools
+import math
+from contextlib import ExitStack, closing
+from typing import NoReturn
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from formats import dtypes, storage
+from formats.codecs.bundle import names, objects
+from formats.codecs.bundle.entries import EncodedKind, Entries, read_entries
+from formats.codecs.bundle.sorted_table import MAGIC, damaged
+from formats.codecs.wrong_files import explain_impostor, read_head
+from formats.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+    UnsupportedError,
+    bulleted,
+    located,
+)
+from formats.layout.checksums import unmask
+from formats.layout.index import NO_FILE, Column, Index, Kind, Piece, check_piece, make_kind
+from formats.limits import MAX_INDEX_BYTES
+from formats.protos.tensors import TensorShapeProto
+from formats.storage import File
+from formats.storage.ranges import MemoryFile
+
+_ATTEMPTS = 8
+_DECODERS = {"string": objects.decode_strings, "variant": objects.decode_variants}
+
+
+def read_index(file: File, resources: ExitStack) -> Index:
+    """Reads the index again if a save replaced it while its shards were being opened."""
+    for _ in range(_ATTEMPTS):
+        with ExitStack() as shards:
+            try:
+                with located(file.path):
+                    index = _read_once(file, shards)
+            except CheckpointError:
+                if not _was_replaced(file):
+                    raise
+            else:
+                if not _was_replaced(file):
+                    resources.enter_context(shards.pop_all())
+                    file.close()
+                    return index
+        file.close()
+        file = storage.open_file(file.path)
+        resources.callback(file.close)
+    raise StorageError("it is being overwritten faster than it can be opened.", path=file.path)
+
+
+def _was_replaced(file: File) -> bool:
+    # A bundle in a bucket is never overwritten, so that request is spared.
+    now = None if file.pace.remote else storage.stat(file.path)
+    return now is not None and now.version != file.version
+
+
+def load_entries(file: File) -> Entries:
+    data = storage.read_whole(file, MAX_INDEX_BYTES)
+    if not data.endswith(MAGIC) and (error := explain_impostor(file.path, data[:1024])):
+        raise error
+    return read_entries(MemoryFile(file, data))
+
+
+def _read_once(file: File, resources: ExitStack) -> Index:
+    prefix = file.path.removesuffix(names.INDEX_SUFFIX)
+    entries = load_entries(file)
+    table = entries.table
+    kinds = [_decode_kind(entries, number, kind) for number, kind in enumerate(entries.kinds)]
+    has_data = np.ones(len(table), bool)
+    if entries.sliced:
+        has_data[:] = [name not in entries.sliced for name in entries.names]
+    _check_rows(entries, kinds, has_data)
+    shard_ids, file_ids = np.unique(table[has_data, 1], return_inverse=True)
+    table[:, 1] = NO_FILE
+    table[has_data, 1] = file_ids
+    table[:, 4] = unmask(table[:, 4])
+    paths = [names.shard_path(prefix, shard, entries.header.num_shards) for shard in shard_ids.tolist()]
+    files = _open_shards(prefix, paths, entries, resources)
+    index = Index("bundle", prefix, entries.names, kinds, files, table)
+    return _with_irregular_tensors(index, entries)
+
+
+def _decode_kind(entries: Entries, number: int, encoded: EncodedKind) -> Kind:
+    try:
+        shape = TensorShapeProto.FromString(encoded[1])
+        if shape.unknown_rank:
+            raise damaged("its rank is unknown")
+        return make_kind(dtypes.from_number(encoded[0]), [dim.size for dim in shape.dim])
+    except DecodeError:
+        raise damaged("a shape cannot be decoded") from None
+    except CheckpointError as error:
+        error.tensor = entries.names[int(np.argmax(entries.table[:, 0] == number))]
+        raise
+
+
+def _check_rows(entries: Entries, kinds: list[Kind], has_data: dtypes.Array) -> None:
+    kind_ids, shards, offsets, sizes, _ = entries.table.T
+    is_object = np.array([kind.stored.dtype == object for kind in kinds], bool)[kind_ids]
+    nbytes = np.array([kind.nbytes for kind in kinds], np.int64)[kind_ids]
+    # Each string takes at least a byte, which bounds the array that a shape can ask for.
+    misfit = np.where(is_object, sizes < nbytes // dtypes.OBJECT.itemsize, sizes != nbytes)
+    misplaced = (shards < 0) | (shards >= entries.header.num_shards) | (offsets < 0) | (offsets + sizes < 0)
+    for row in np.flatnonzero((misfit | misplaced) & has_data)[:1]:
+        stored, shape, _ = kinds[kind_ids[row]]
+        error = damaged(
+            f"the index gives it {sizes[row]:,} bytes, which do not fit {stored.name} of shape {shape}"
+            if misfit[row]
+            else f"the index puts it at offset {offsets[row]:,} of shard {shards[row]}, "
+            f"of {entries.header.num_shards} shards"
+        )
+        error.tensor = entries.names[row]
+        raise error
+
+
+def _open_shards(prefix: str, paths: list[str], entries: Entries, resources: ExitStack) -> list[File]:
+    _, file_ids, offsets, sizes, _ = entries.table.T
+    ends = offsets + sizes
+    needed = np.zeros(len(paths) + 1, np.int64)  # the extra slot takes NO_FILE
+    np.maximum.at(needed, file_ids, ends)
+    files, problems = [], []
+
+    def open_shard(path: str) -> File | None:
+        file = storage.try_open(path)
+        return file and resources.enter_context(closing(file))
+
+    for file_id, file in enumerate(storage.overlapped(prefix, open_shard, paths)):
+        path = paths[file_id]
+        name = storage.split(path)[1]
+        if file is None:
+            problems.append(f"shard {name} is missing")
+            continue
+        files.append(file)
+        if file.size < needed[file_id]:
+            if file.size and (error := explain_impostor(path, read_head(file))):
+                raise error
+            cut = entries.names[int(np.argmax((file_ids == file_id) & (ends > file.size)))]
+            problems.append(
+                f"shard {name} is truncated: it has {file.size:,} bytes and needs {needed[file_id]:,}, "
+                f"so tensor {cut!r} is cut short"
+            )
+    if problems:
+        failure = CheckpointNotFoundError if len(files) < len(paths) else CorruptCheckpointError
+        raise failure(f"the checkpoint is incomplete. Copy it again.{bulleted(problems)}", path=prefix)
+    return files
+
+
+def _with_irregular_tensors(index: Index, entries: Entries) -> Index:
+    """Give pieces to the tensors that are not plain, and hide the entries that are pieces of others."""
+    swapped = entries.header.endianness == 1
+    is_irregular = np.array([swapped or kind.stored.dtype == object for kind in index.kinds], bool)
+    rows = np.flatnonzero(is_irregular[index.kind_ids] & (index.file_ids != NO_FILE)).tolist()
+    for row in rows:
+        stored = index.kind(row).stored
+        decoder = _DECODERS.get(stored.name, _refuse) if stored.dtype == object else None
+        index.irregular[row] = (index.pieces(row)[0]._replace(swapped=swapped, decoder=decoder),)
+    index.file_ids[rows] = NO_FILE
+    if not entries.sliced:
+        return index
+    visible = np.ones(len(index.names), bool)
+    for name in entries.sliced:
+        with located(index.path, name):
+            found = [_find_piece(index, entries, name, proto) for proto in entries.sliced[name].slices]
+        index.irregular[index.rows[name]] = tuple(piece for _, piece in found)
+        visible[[row for row, _ in found]] = False
+    new_rows: Column = np.cumsum(visible) - 1
+    irregular = {int(new_rows[row]): pieces for row, pieces in index.irregular.items() if visible[row]}
+    shown = list(itertools.compress(index.names, visible))
+    return Index("bundle", index.path, shown, index.kinds, index.files, index.table[visible], irregular)
+
+
+def _find_piece(index: Index, entries: Entries, name: str, slice_proto: object) -> tuple[int, Piece]:
+    kind = index.kind(index.rows[name])
+    extents = names.read_extents(slice_proto)
+    start, shape = names.extents_box(extents, kind.shape)
+    key = names.decode_name(names.piece_key(name, extents))
+    if key not in index.rows or key in entries.sliced:
+        raise damaged(f"the index lacks its piece at {start}")
+    row = index.rows[key]
+    if index.kind(row).stored != kind.stored or math.prod(index.kind(row).shape) != math.prod(shape):
+        raise damaged(f"its piece at {start} has another type or shape than the index says")
+    piece = index.pieces(row)[0]._replace(start=start, shape=shape)
+    check_piece(name, kind, piece)
+    return row, piece
+
+
+def _refuse(piece: Piece, verify: bool) -> NoReturn:
+    raise UnsupportedError("a resource handle cannot be read.", path=piece.file.path)

@@ -1,0 +1,37 @@
+"""The weights inside a `.keras` archive."""
+
+import tempfile
+from contextlib import ExitStack
+
+from formats.codecs import zips
+from formats.codecs.hdf5 import reader
+from formats.layout.checksums import CRC32
+from formats.layout.decoding import read_chunks
+from formats.layout.index import Index, Piece
+from formats.storage import File
+from formats.storage.local import LocalFile, storage_error
+from formats.storage.streams import Window
+
+
+def read_archive(file: File, member: zips.Member, resources: ExitStack) -> Index:
+    """The member has one checksum, which therefore guards all the tensors."""
+    weights = _unpack(file, member) if member.deflated else Window(file, member.offset, member.size)
+    resources.callback(weights.close)
+    index = reader.read_index(weights, resources, checksums=False)
+    index.format, index.algorithm, index.damage_advice = "keras", CRC32, Index.damage_advice
+    index.guards = (Piece(weights, 0, member.size, (member.size,), member.checksum),)
+    return index
+
+
+def _unpack(file: File, member: zips.Member) -> File:
+    """HDF5 is read at random, which a deflate stream cannot be."""
+    chunks = read_chunks(file, member.offset, member.length)
+    try:
+        with tempfile.NamedTemporaryFile(prefix="savedmodel-") as spill:
+            spill.writelines(zips.inflate(file, member, chunks, verify=False))
+            spill.flush()
+            unpacked = LocalFile(spill.name, keep_open=True)
+    except OSError as error:
+        raise storage_error(f"unpack it into {tempfile.gettempdir()} (TMPDIR)", file.path, error) from error
+    unpacked.path = file.path
+    return unpacked

@@ -1,0 +1,256 @@
+"""safetensors: the length of a JSON header, the header, and then the tensors' bytes without gaps."""
+
+import functools
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from formats import dtypes
+from formats.codecs.output import Output
+from formats.dtypes import Array
+from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, located, size_text
+from formats.layout.decoding import STALE_CHECKSUM_ADVICE, corrupt, decode_packed, is_unicode
+from formats.layout.index import (
+    NO_CHECKSUM,
+    NO_FILE,
+    Column,
+    Index,
+    Kind,
+    Piece,
+    TensorInfo,
+    check_count,
+    make_kind,
+)
+from formats.limits import MAX_INDEX_BYTES, MAX_TENSORS
+from formats.storage import File, read_bytes
+
+_PREFIX_BYTES = 8
+_METADATA = "__metadata__"
+_CHECKSUMS = "savedmodel.checksums"
+_CHECKSUMS_VERSION = 1
+_MOST_WRITTEN_HEADER_BYTES = 100_000_000  # the safetensors library reads no more
+_PACKED = "float4_e2m1fn"  # two values to a byte
+
+_TYPE_NAMES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_TYPES = {code: dtypes.BY_NAME[name] for code, name in _TYPE_NAMES.items()}
+_TYPES["F8_E8M0"] = dtypes.E8M0
+_WRITTEN_CODES = {stored.name: code for code, stored in _TYPES.items()}
+_TYPES["F4"] = dtypes.BY_NAME[_PACKED]
+
+# An entry as nearly every writer spells it: the name, the dtype with the shape, and the offsets.
+_COMPACT_ENTRY = re.compile(
+    r'"([^"\\\0-\x1f]*+)":\{"dtype":("\w++","shape":\[[0-9,]*+\]),'
+    r'"data_offsets":\[([0-9]{1,18}+,[0-9]{1,18}+)\]\}(?:,(?=")|\} *+\Z)'
+)
+
+
+class _Header(NamedTuple):
+    metadata: Any
+    names: list[str]
+    kinds: list[Kind]
+    kind_ids: Column
+    bounds: Column
+
+
+def read_index(file: File, resources: ExitStack) -> Index:
+    with located(file.path):
+        (metadata, names, kinds, kind_ids, bounds), data_start = _read_header(file)
+        metadata = metadata or {}
+        if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+            raise corrupt(f"its {_METADATA} is not a map of strings")
+        _check_layout(names, kinds, kind_ids, bounds, file.size - data_start)
+        checksums = _decode_checksums(metadata.pop(_CHECKSUMS, None), names)
+    starts, ends = bounds.T
+    table = np.stack([kind_ids, np.zeros_like(starts), starts + data_start, ends - starts, checksums], axis=1)
+    index = Index("safetensors", file.path, names, kinds, [file], table)
+    index.metadata, index.damage_advice = metadata, STALE_CHECKSUM_ADVICE
+    is_packed = np.array([kind.stored.name == _PACKED for kind in kinds], bool)
+    for row in np.flatnonzero(is_packed[kind_ids]).tolist():
+        _, offset, length, shape, *_ = index.pieces(row)[0]
+        decoder = functools.partial(decode_packed, _TYPES["F4"].dtype, 4)
+        index.irregular[row] = (Piece(file, offset, length, shape, decoder=decoder),)
+        index.file_ids[row] = NO_FILE
+    return index
+
+
+def _read_header(file: File) -> tuple[_Header, int]:
+    length = int.from_bytes(read_bytes(file, 0, _PREFIX_BYTES), "little")
+    if length > file.size - _PREFIX_BYTES:
+        raise corrupt(f"its header claims {length:,} bytes, but the file has only {file.size:,}")
+    if length > MAX_INDEX_BYTES:
+        raise LimitError(f"its header is {size_text(length)}; the limit is {size_text(MAX_INDEX_BYTES)}.")
+    try:
+        text = read_bytes(file, _PREFIX_BYTES, length).decode()
+        if length > MAX_TENSORS:  # parsing so many would take a minute, and many GiB
+            check_count(text.count('"data_offsets"'), file.path)
+        return _parse_compact(text) or _parse(text), _PREFIX_BYTES + length
+    except (ValueError, RecursionError) as error:
+        raise corrupt(f"its header is not valid JSON ({error})") from None
+
+
+def _parse_compact(text: str) -> _Header | None:
+    """Three times as fast as `_parse`, as it makes no containers. None for any other spelling."""
+    metadata, start = None, 1
+    if text.startswith(opening := f'{{"{_METADATA}":{{'):
+        metadata, end = json.JSONDecoder().raw_decode(text, len(opening) - 1)
+        start = end + 1
+    if text[start - 1 : start] != ("{" if metadata is None else ","):
+        return None
+    parts = _COMPACT_ENTRY.split(text[start:])
+    names, spellings = parts[1::4], parts[2::4]
+    if not names or any(parts[::4]) or _METADATA in names:
+        return None
+    first_rows: dict[str, int] = {}
+    rows = np.fromiter(map(first_rows.setdefault, spellings, itertools.count()), np.int64, len(names))
+    entries = json.loads("[" + ",".join(f'{{"dtype":{spelling}}}' for spelling in first_rows) + "]")
+    kinds = [_make_kind(names[row], entry) for row, entry in zip(first_rows.values(), entries, strict=True)]
+    bounds = np.fromstring(",".join(parts[3::4]), np.int64, sep=",").reshape(-1, 2)
+    return _Header(metadata, names, kinds, np.searchsorted(list(first_rows.values()), rows), bounds)
+
+
+def _parse(text: str) -> _Header:
+    entries = json.loads(text)
+    if not isinstance(entries, dict):
+        raise corrupt("its header is not a JSON object")
+    metadata = entries.pop(_METADATA, None)
+    numbers: dict[tuple[Any, ...], int] = {}
+    kinds: list[Kind] = []
+    kind_ids = []
+    for name, entry in entries.items():
+        if not _is_entry(entry):
+            raise corrupt("its entry lacks a valid dtype, shape or pair of data_offsets", name)
+        kind_ids.append(numbers.setdefault((entry["dtype"], *entry["shape"]), len(numbers)))
+        if len(kinds) < len(numbers):
+            kinds.append(_make_kind(name, entry))
+    bounds = np.array([entry["data_offsets"] for entry in entries.values()], np.int64).reshape(-1, 2)
+    return _Header(metadata, list(entries), kinds, np.array(kind_ids, np.int64), bounds)
+
+
+def _is_entry(entry: Any) -> bool:
+    match entry:
+        case {"dtype": str(), "shape": list(shape), "data_offsets": [start, end]}:
+            return set(map(type, (*shape, start, end))) == {int} and abs(start) + abs(end) < 1 << 63
+    return False
+
+
+def _make_kind(name: str, entry: dict[str, Any]) -> Kind:
+    if (code := entry["dtype"]) not in _TYPES:
+        raise UnsupportedError(f"its dtype {code[:40]!r} is unknown to this release.", tensor=name)
+    try:
+        return make_kind(_TYPES[code], entry["shape"])
+    except (LimitError, CorruptCheckpointError) as error:
+        error.tensor = name
+        raise
+
+
+def _check_layout(names: list[str], kinds: list[Kind], kind_ids: Column, bounds: Column, room: int) -> None:
+    sizes = [math.ceil(kind.nbytes / 2) if kind.stored.name == _PACKED else kind.nbytes for kind in kinds]
+    starts, ends = bounds.T
+    misfit = (starts < 0) | (ends < starts) | (ends - starts != np.array(sizes, np.int64)[kind_ids])
+    for row in np.flatnonzero(misfit)[:1]:
+        stored, shape, _ = kinds[kind_ids[row]]
+        raise corrupt(
+            f"its offsets {bounds[row].tolist()} do not fit {stored.name} of shape {shape}", names[row]
+        )
+    for row in np.flatnonzero(ends > room)[:1]:
+        raise corrupt(
+            f"it ends at offset {ends[row]:,} of the data, which has only {room:,} bytes", names[row]
+        )
+    order = np.flatnonzero(ends > starts)
+    order = order[np.argsort(starts[order], kind="stable")]
+    gaps = np.append(starts[order], room) - np.append(0, ends[order])
+    for position in np.flatnonzero(gaps < 0)[:1]:
+        raise corrupt(f"its bytes overlap those of {names[order[position - 1]]!r}", names[order[position]])
+    if gaps.any():
+        raise corrupt(f"{gaps.sum():,} bytes belong to no tensor, so an entry is missing or named twice")
+
+
+def _decode_checksums(text: str | None, names: list[str]) -> Column:
+    """They go by name, so those of untouched tensors outlive another tool's adding or reordering."""
+    try:
+        record = None if text is None else json.loads(text)
+        if record is None or record["version"] != _CHECKSUMS_VERSION:
+            return np.full(len(names), NO_CHECKSUM, np.int64)
+        values = np.frombuffer(bytes.fromhex(record["crc32c"]), ">u4").astype(np.int64)
+        if record["names"] == names and len(values) == len(names):
+            return values
+        by_name = dict(zip(record["names"], values.tolist(), strict=True))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise corrupt(f"its metadata entry {_CHECKSUMS!r} cannot be parsed") from None
+    return np.array([by_name.get(name, NO_CHECKSUM) for name in names], np.int64)
+
+
+def refusal(info: TensorInfo) -> str | None:
+    if info.dtype.name not in _WRITTEN_CODES:
+        return f"safetensors cannot hold {info.stored_type}"
+    if info.name == _METADATA:
+        return "safetensors reserves this name"
+    if not is_unicode(info.name):
+        return "safetensors needs names that are valid UTF-8"
+    return None
+
+
+def write_file(
+    path: str, infos: Sequence[TensorInfo], arrays: Iterable[Array], metadata: Mapping[str, str]
+) -> None:
+    bounds = _lay_out(infos)
+    header = _encode_header(infos, bounds, metadata)
+    checksums = []
+    remaining = iter(arrays)
+    with Output(path) as output:
+        output.write(header)
+        for start, _ in bounds:
+            output.seek(len(header) + start)
+            checksums.append(output.write_array(next(remaining)))
+        # Nothing that comes before the blank is a user's text.
+        blank = header.index(b'\\"crc32c\\":\\"') + len(b'\\"crc32c\\":\\"')
+        output.overwrite(blank, np.array(checksums, ">u4").tobytes().hex().encode())
+
+
+def _lay_out(infos: Sequence[TensorInfo]) -> list[tuple[int, int]]:
+    """Wide types go first. That aligns every tensor without gaps, which readers that map the file need."""
+    bounds = [(0, 0)] * len(infos)
+    end = 0
+    for row in sorted(range(len(infos)), key=lambda row: -infos[row].dtype.itemsize):
+        start, end = end, end + math.prod(infos[row].shape) * infos[row].dtype.itemsize
+        bounds[row] = start, end
+    return bounds
+
+
+def _encode_header(
+    infos: Sequence[TensorInfo], bounds: Sequence[tuple[int, int]], metadata: Mapping[str, str]
+) -> bytes:
+    """With a blank for the checksums."""
+    dumps = functools.partial(json.dumps, separators=(",", ":"))
+    names = [info.name for info in infos]
+    record = dumps({"version": _CHECKSUMS_VERSION, "crc32c": "0" * 8 * len(infos), "names": names})
+    kept = {key: value for key, value in metadata.items() if key != _CHECKSUMS}
+    header: dict[str, Any] = {_METADATA: {_CHECKSUMS: record, **kept}}
+    for info, pair in zip(infos, bounds, strict=True):
+        code = _WRITTEN_CODES[info.dtype.name]
+        header[info.name] = {"dtype": code, "shape": info.shape, "data_offsets": pair}
+    text = dumps(header).encode()
+    text += b" " * (-(_PREFIX_BYTES + len(text)) % 64)
+    if len(text) > _MOST_WRITTEN_HEADER_BYTES:
+        raise LimitError(
+            f"the header would be {size_text(len(text))}, and the safetensors library reads at most 100 MB. "
+            "Save a bundle."
+        )
+    return len(text).to_bytes(_PREFIX_BYTES, "little") + text

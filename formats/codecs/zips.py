@@ -1,0 +1,163 @@
+"""Zip archives, which `.npz` and `.keras` files are: where the members lie, and their inflated bytes."""
+
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from formats.codecs.table import KERAS_WEIGHTS
+from formats.codecs.wrong_files import PICKLE
+from formats.errors import LimitError, UnsupportedError, bulleted, located, size_text
+from formats.layout.checksums import CRC32
+from formats.layout.decoding import check_disjoint, corrupt
+from formats.layout.index import Index, Piece, check_count
+from formats.layout.reading import checksum_error
+from formats.limits import MAX_INDEX_BYTES
+from formats.storage import File
+from formats.storage.ranges import check_range
+from formats.storage.streams import Stream
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and of the extra field
+# An archive of over 65,535 members ends with this, which has their count and the size of their directory.
+_ZIP64_END = re.compile(rb"PK\x06\x06.{28}(.{16}).{8}PK\x06\x07.{16}PK\x05\x06.{18}\Z", re.DOTALL)
+_ZIP64_END_BYTES = 98
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_MOST_DEFLATE_GROWTH = 1032
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int
+    length: int  # in the archive
+    size: int  # once inflated
+    checksum: int
+    deflated: bool
+
+
+def read_index(file: File, resources: ExitStack) -> Index:
+    with located(file.path):
+        stream = Stream(file)
+        entries = _list_entries(stream)
+        if keras := _keras_weights(entries):
+            from formats.codecs.hdf5 import keras as keras_reader
+
+            return keras_reader.read_archive(file, _find_data(stream, keras), resources)
+        if not _is_npz(entries):
+            raise _explain(entries)
+        from formats.codecs import npz
+
+        stream.expect_headers([entry.header_offset for entry in entries])
+        members = [_find_data(stream, entry) for entry in entries]
+        check_disjoint((member.offset, member.length, member.name) for member in members)
+        return npz.read_archive(stream, [member for member in members if _is_array(member.name)])
+
+
+def holds_weights(file: File) -> bool:
+    entries = _list_entries(Stream(file))
+    return bool(_keras_weights(entries)) or _is_npz(entries)
+
+
+def _keras_weights(entries: list[zipfile.ZipInfo]) -> zipfile.ZipInfo | None:
+    # Someone who zips an unzipped model again often includes its directory.
+    found = [entry for entry in entries if entry.filename.rpartition("/")[2] == KERAS_WEIGHTS]
+    found = [entry for entry in found if entry.filename == KERAS_WEIGHTS] or found
+    return found[0] if len(found) == 1 else None
+
+
+def _is_array(name: str) -> bool:
+    return name.endswith(".npy") and not name.startswith("__MACOSX/")
+
+
+def _is_npz(entries: list[zipfile.ZipInfo]) -> bool:
+    return not entries or any(_is_array(entry.orig_filename) for entry in entries)
+
+
+def _explain(entries: list[zipfile.ZipInfo]) -> UnsupportedError:
+    names = [entry.filename for entry in entries]
+    if any(name.endswith((".pkl", "model.weights.npz")) for name in names):
+        return UnsupportedError(PICKLE)
+    return UnsupportedError(
+        f"it is a zip archive, but no .npz or .keras file. Unpack it. It holds:{bulleted(names, most=5)}"
+    )
+
+
+def _check_limits(stream: Stream) -> None:
+    """Before `zipfile` makes an object of each entry."""
+    length = min(stream.file.size, _ZIP64_END_BYTES)
+    if end := _ZIP64_END.match(stream.read_at(stream.file.size - length, length)):
+        count, size = struct.unpack("<2Q", end[1])
+        if count <= size <= stream.file.size:  # or else it is damaged, and `zipfile` will say so
+            check_count(count, stream.file.path)
+            if size > MAX_INDEX_BYTES:
+                raise LimitError(
+                    f"its zip directory is {size_text(size)}; the limit is {size_text(MAX_INDEX_BYTES)}.",
+                    path=stream.file.path,
+                )
+
+
+def _list_entries(stream: Stream) -> list[zipfile.ZipInfo]:
+    _check_limits(stream)
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            entries = archive.infolist()
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error) as error:
+        raise stream.fault or corrupt(f"its zip directory cannot be read ({error})") from None
+    check_count(len(entries), stream.file.path)
+    # zipfile does not count the entries, so one with a damaged length would hide those after it.
+    if any(b"PK\1\2" in entry.comment or "PK\1\2" in entry.orig_filename for entry in entries[-1:]):
+        raise corrupt("an entry of its zip directory runs into the next")
+    return entries
+
+
+def _find_data(stream: Stream, entry: zipfile.ZipInfo) -> Member:
+    name = entry.orig_filename
+    signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(
+        stream.read_at(entry.header_offset, _LOCAL_HEADER.size)
+    )
+    name_offset = entry.header_offset + _LOCAL_HEADER.size
+    expected_name = name.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
+    if signature != b"PK\3\4" or stream.read_at(name_offset, name_bytes) != expected_name:
+        raise corrupt(f"member {name!r} is not where the zip directory says")
+    if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UnsupportedError(
+            f"member {name!r} is encrypted, or compressed by another method than deflate. Zip it again."
+        )
+    offset, length = name_offset + name_bytes + extra_bytes, entry.compress_size
+    check_range(stream.file, offset, length)
+    deflated = entry.compress_type == zipfile.ZIP_DEFLATED
+    if entry.file_size > length * _MOST_DEFLATE_GROWTH if deflated else entry.file_size != length:
+        raise corrupt(f"member {name!r} declares a size of {entry.file_size:,} bytes, but stores {length:,}")
+    return Member(name, offset, length, entry.file_size, entry.CRC, deflated)
+
+
+def inflate(file: File, member: Member, chunks: Iterator[bytes], *, verify: bool) -> Iterator[bytes]:
+    """A member's bytes in bounded runs, given its stored `chunks`."""
+    size = checksum = 0
+    for data in _decompress(member, chunks) if member.deflated else chunks:
+        size += len(data)
+        if size > member.size:
+            raise corrupt(f"member {member.name!r} expands past its declared size of {member.size:,} bytes")
+        if verify:
+            checksum = CRC32.update(data, checksum)
+        yield data
+    if size < member.size:
+        raise corrupt(f"member {member.name!r} ends after {size:,} of its {member.size:,} bytes")
+    if verify and checksum != member.checksum:
+        piece = Piece(file, member.offset, member.length, (), member.checksum)
+        raise checksum_error(piece, checksum, Index.damage_advice)
+
+
+def _decompress(member: Member, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    try:
+        for chunk in chunks:
+            while not inflater.eof and (data := inflater.decompress(chunk, 512 << 10)):
+                yield data
+                chunk = inflater.unconsumed_tail
+            if inflater.eof:
+                return
+    except zlib.error as error:
+        raise corrupt(f"member {member.name!r} cannot be decompressed ({error})") from None

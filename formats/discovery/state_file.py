@@ -1,0 +1,58 @@
+"""The `checkpoint` state file, in which a training directory names its saves."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+
+from google.protobuf import text_format
+
+from formats import storage
+from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor
+from formats.errors import CorruptCheckpointError
+from formats.limits import MAX_STATE_BYTES
+from formats.protos.bundle import CheckpointState
+from formats.protos.schema import Message
+
+STATE_FILE = "checkpoint"
+STEP_NAME = re.compile(r"([^/\\\0]+?)-([0-9]{1,19})(-\?{5}-of-[0-9]{5})?")  # V1 shards add a pattern
+
+
+def read_state(path: str) -> Message:
+    data = storage.read_file(path, MAX_STATE_BYTES)
+    if error := explain_impostor(path, data[:HEAD_BYTES]):
+        raise error
+    try:
+        state = text_format.Parse(data.decode("utf-8-sig"), CheckpointState(), allow_unknown_field=True)
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        problem = f"the state file cannot be parsed as UTF-8 text ({str(error)[:200]})"
+    else:
+        if state.model_checkpoint_path and b"\0" not in state.model_checkpoint_path:
+            return state
+        problem = "the state file has no valid model_checkpoint_path"
+    raise CorruptCheckpointError(f"{problem}. Repair it, or give a checkpoint's prefix.", path=path)
+
+
+def encode_state(state: Message) -> bytes:
+    return text_format.MessageToString(state).encode()
+
+
+def places(directory: str, recorded: bytes) -> Iterator[str]:
+    """Where a recorded prefix may be now, the likeliest first.
+
+    What lies beside the state file comes before an absolute path, which goes stale when a directory is
+    moved, and leads to the wrong save when it is copied.
+    """
+    path = os.fsdecode(recorded)
+    parts = [part for part in path.replace("\\", "/").split("/") if part][-8:]
+    is_inside = storage.is_inside(path)
+    if is_inside:
+        yield storage.join(directory, path)
+    for first in range(len(parts)):
+        if ".." not in parts[first:]:
+            yield storage.join(directory, *parts[first:])
+    # A file in a bucket never leads to the local disk, nor a local file to the network.
+    if not is_inside and not storage.is_url(path) and not storage.is_url(directory):
+        yield posixpath.join(directory, path)
+    elif storage.is_url(path) and storage.is_url(directory):
+        yield path

@@ -1,0 +1,82 @@
+"""Decoders and checks that several formats' readers share."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
+
+import numpy as np
+
+from formats.dtypes import Array, DType, StoredType
+from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, size_text
+from formats.layout.index import Decoder, Piece
+from formats.storage import File, read_bytes
+
+STALE_CHECKSUM_ADVICE = (
+    "Either the file is damaged, or another tool changed the tensor and left its checksum stale. "
+    "If it was changed on purpose, read it with verify=False (--no-verify) and save it again."
+)
+_FREE_EXPANSION_BYTES = 256 << 20
+_MOST_EXPANSION = 2048  # twice what deflate can reach
+
+
+def corrupt(problem: str, tensor: str | None = None) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{problem}. The file is truncated or damaged: copy it again.", tensor=tensor
+    )
+
+
+def is_unicode(name: str) -> bool:
+    """False for a name that carries undecodable bytes, as surrogates."""
+    return name.isascii() or not any("\ud800" <= char <= "\udfff" for char in name)
+
+
+def check_expansion(nbytes: int, stored_bytes: int) -> None:
+    """For layouts that need not store every value, where a small file could ask for any allocation."""
+    if nbytes > max(_FREE_EXPANSION_BYTES, _MOST_EXPANSION * stored_bytes):
+        raise LimitError(
+            f"it declares {size_text(nbytes)} but stores {size_text(stored_bytes)}. Above "
+            f"{size_text(_FREE_EXPANSION_BYTES)}, the limit is {_MOST_EXPANSION:,} times what is stored."
+        )
+
+
+def check_disjoint(ranges: Iterable[tuple[int, int, str]]) -> None:
+    """Refuse byte ranges that overlap. Each is an offset, a length and a name."""
+    end, previous = 0, ""
+    for offset, length, name in sorted(ranges):
+        if length:
+            if offset < end:
+                raise corrupt(f"the bytes of {name!r} overlap those of {previous!r}")
+            end, previous = offset + length, name
+
+
+def foreign_type(name: str) -> StoredType:
+    """A type that can be listed but not read, so that it does not keep the rest of its file from use."""
+    return StoredType(name, 0, "", "object")
+
+
+def refusing(problem: str) -> Decoder:
+    def refuse(piece: Piece, verify: bool) -> NoReturn:
+        raise UnsupportedError(f"{problem}. Leave it out (--exclude).", path=piece.file.path)
+
+    return refuse
+
+
+def read_chunks(file: File, offset: int, length: int) -> Iterator[bytes]:
+    step = file.pace.chunk_bytes
+    for done in range(0, length, step):
+        yield read_bytes(file, offset + done, min(step, length - done))
+
+
+def unpack_bits(data: bytes, dtype: DType, bits: int) -> Array:
+    """Give each of the values that share a byte, lowest bits first, a byte of its own."""
+    packed = np.frombuffer(data, np.uint8)
+    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=1).reshape(-1).view(dtype)
+
+
+def decode_packed(dtype: DType, bits: int, piece: Piece, verify: bool) -> Iterator[Array]:
+    left = math.prod(piece.shape)
+    for chunk in read_chunks(piece.file, piece.offset, piece.length):
+        values = unpack_bits(chunk, dtype, bits)[:left]
+        left -= len(values)
+        yield values

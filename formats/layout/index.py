@@ -1,0 +1,255 @@
+"""What every format reduces to: for each tensor a type, a shape, and the byte ranges that hold it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from formats.dtypes import OBJECT, Array, DType, Shape, StoredType
+from formats.errors import (
+    CorruptCheckpointError,
+    LimitError,
+    TensorNotFoundError,
+    located,
+    nearest,
+    size_text,
+)
+from formats.layout.checksums import CRC32C, Algorithm
+from formats.limits import MAX_INDEX_BYTES, MAX_RANK, MAX_TENSORS
+from formats.storage import File
+from formats.storage.ranges import check_range
+
+Column: TypeAlias = npt.NDArray[np.int64]
+NO_CHECKSUM = -1
+NO_FILE = -1
+OPAQUE_TYPES = ("variant", "resource")
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """A real value is `(stored - zero_point) * scale`, with one pair per tensor or per index of `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    name: str
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    checksummed: bool
+    stored_type: str
+    quantization: Quantization | None = None
+
+
+Decoder: TypeAlias = Callable[["Piece", bool], Iterator[Array]]
+"""Given a piece and whether to verify it, yields all its elements as flat runs, in order.
+
+It reads through `piece.file` where it can, checks its own checksum, and raises only `CheckpointError`.
+"""
+
+
+class Piece(NamedTuple):
+    """A byte range that fills one box of a tensor."""
+
+    file: File
+    offset: int
+    length: int
+    shape: Shape
+    checksum: int | None = None
+    start: Shape | None = None  # where the box begins; None is the origin
+    swapped: bool = False  # big-endian
+    transposed: bool = False  # Fortran order
+    decoder: Decoder | None = None  # None if the bytes are the elements
+
+
+class Kind(NamedTuple):
+    """A type and a shape. Many tensors share one."""
+
+    stored: StoredType
+    shape: Shape
+    nbytes: int
+
+
+def make_kind(stored: StoredType, shape: Sequence[int]) -> Kind:
+    if len(shape) > MAX_RANK:
+        raise LimitError(f"its rank is {len(shape):,}; the limit is {MAX_RANK}.")
+    # NumPy refuses vast dimensions even beside a zero, and a cast may widen an item to 16 bytes.
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 1 << 59:
+        raise CorruptCheckpointError(f"its shape {tuple(shape)} is impossible. The file is damaged.")
+    return Kind(stored, tuple(shape), math.prod(shape) * stored.dtype.itemsize)
+
+
+def check_count(count: int, path: str) -> None:
+    if count > MAX_TENSORS:
+        raise LimitError(f"it has more than {MAX_TENSORS:,} tensors, which is the limit.", path=path)
+
+
+def check_written_index(nbytes: int) -> None:
+    """A save must not commit a file that opening would refuse."""
+    if nbytes > MAX_INDEX_BYTES:
+        raise LimitError(
+            f"its index would take {size_text(nbytes)}; the limit is {size_text(MAX_INDEX_BYTES)}. "
+            "Use shorter names, or save fewer tensors in each checkpoint."
+        )
+
+
+@dataclass(eq=False, repr=False)
+class Index:
+    """Columns with a row per tensor.
+
+    A plain tensor, which is one range of little-endian bytes in C order, is described by its row alone.
+    Any other has `NO_FILE` there, and an entry in `irregular`.
+    """
+
+    format: str
+    path: str
+    names: list[str]
+    kinds: list[Kind]
+    files: list[File]
+    table: Column  # kind, file, offset, length, checksum
+    irregular: dict[int, tuple[Piece, ...]] = field(default_factory=dict)
+    quantization: dict[int, Quantization] = field(default_factory=dict)
+    algorithm: Algorithm = CRC32C
+    guards: tuple[Piece, ...] = ()  # checksummed ranges that vouch for all the tensors at once
+    damage_advice: str = "Copy the file again, or restore another save."
+    metadata: dict[str, str] = field(default_factory=dict)  # what a conversion should carry along
+
+    def __post_init__(self) -> None:
+        check_count(len(self.names), self.path)
+        self.kind_ids, self.file_ids, self.offsets, self.lengths, self.checksums = self.table.T
+        self.rows = dict(zip(self.names, range(len(self.names)), strict=True))
+        if len(self.rows) < len(self.names):
+            twice = next(name for row, name in enumerate(self.names) if self.rows[name] != row)
+            raise CorruptCheckpointError("it is stored twice.", path=self.path, tensor=twice)
+
+    def row(self, name: str) -> int:
+        if name not in self.rows:
+            raise TensorNotFoundError(f"not found{nearest(name, self.names)}.", path=self.path, tensor=name)
+        return self.rows[name]
+
+    def kind(self, row: int) -> Kind:
+        return self.kinds[int(self.kind_ids[row])]
+
+    def pieces(self, row: int) -> tuple[Piece, ...]:
+        if row in self.irregular:
+            return self.irregular[row]
+        kind, file, offset, length, checksum = self.table[row].tolist()
+        checksum = None if checksum == NO_CHECKSUM else checksum
+        return (Piece(self.files[file], offset, length, self.kinds[kind].shape, checksum),)
+
+    def info(self, row: int) -> TensorInfo:
+        stored, shape, nbytes = self.kind(row)
+        if row in self.irregular:
+            pieces = self.irregular[row]
+            checksummed = bool(pieces) and all(piece.checksum is not None for piece in pieces)
+            nbytes = sum(piece.length for piece in pieces) if stored.dtype == OBJECT else nbytes
+        else:
+            checksummed = self.checksums.item(row) != NO_CHECKSUM
+        checksummed |= bool(self.guards)
+        return TensorInfo(
+            self.names[row], stored.dtype, shape, nbytes, checksummed, stored.name, self.quantization.get(row)
+        )
+
+
+class IndexBuilder:
+    """Makes an index one tensor at a time, and checks each against its file."""
+
+    def __init__(self, format: str, path: str) -> None:
+        self._format, self._path = format, path
+        self._names: list[str] = []
+        self._kinds: dict[tuple[str, Shape], tuple[int, Kind]] = {}
+        self._files: dict[File, int] = {}
+        self._table: list[tuple[int, int, int, int, int]] = []
+        self._irregular: dict[int, tuple[Piece, ...]] = {}
+        self._quantization: dict[int, Quantization] = {}
+
+    def add(
+        self,
+        name: str,
+        stored: StoredType,
+        shape: Shape,
+        pieces: Sequence[Piece],
+        quantization: Quantization | None = None,
+    ) -> None:
+        row = len(self._names)
+        check_count(row + 1, self._path)
+        if (stored.name, shape) not in self._kinds:
+            with located(self._path, name):
+                self._kinds[stored.name, shape] = len(self._kinds), make_kind(stored, shape)
+        kind_id, kind = self._kinds[stored.name, shape]
+        for piece in pieces:
+            check_piece(name, kind, piece)
+            self._files.setdefault(piece.file, len(self._files))
+        self._names.append(name)
+        if quantization:
+            self._quantization[row] = quantization
+        if len(pieces) == 1 and _is_plain(only := pieces[0], shape):
+            checksum = NO_CHECKSUM if only.checksum is None else only.checksum
+            self._table.append((kind_id, self._files[only.file], only.offset, only.length, checksum))
+        else:
+            self._table.append((kind_id, NO_FILE, 0, 0, NO_CHECKSUM))
+            self._irregular[row] = tuple(pieces)
+
+    def build(self) -> Index:
+        kinds = [kind for _, kind in self._kinds.values()]
+        table = np.array(self._table, np.int64).reshape(-1, 5)
+        files = list(self._files)
+        return Index(
+            self._format, self._path, self._names, kinds, files, table, self._irregular, self._quantization
+        )
+
+
+def _is_plain(piece: Piece, shape: Shape) -> bool:
+    return piece.shape == shape and not (piece.decoder or piece.swapped or piece.transposed)
+
+
+def check_piece(name: str, kind: Kind, piece: Piece) -> None:
+    """Refuse a piece that lies outside its file or its tensor, or whose size does not fit its shape."""
+    check_range(piece.file, piece.offset, piece.length, name)
+    start = piece.start or (0,) * len(kind.shape)
+    if not len(start) == len(piece.shape) == len(kind.shape) or any(
+        first < 0 or size < 0 or first + size > whole
+        for first, size, whole in zip(start, piece.shape, kind.shape, strict=True)
+    ):
+        problem = f"a piece of shape {piece.shape} at {start} lies outside its shape {kind.shape}"
+    elif piece.decoder is None and piece.length != math.prod(piece.shape) * kind.stored.dtype.itemsize:
+        problem = (
+            f"{piece.length:,} bytes are stored, which do not fit {kind.stored.name} of shape {piece.shape}"
+        )
+    elif kind.stored.dtype == OBJECT and piece.decoder is None:
+        problem = "its type cannot be stored as plain bytes"
+    else:
+        return
+    raise CorruptCheckpointError(f"{problem}. The file is damaged.", path=piece.file.path, tensor=name)
+
+
+class TensorInfos(Mapping[str, TensorInfo]):
+    """A view of an index that makes each `TensorInfo` on access."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        return self._index.info(self._index.row(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (a miss would search for a hint)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._index.rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index.names)
+
+    def __len__(self) -> int:
+        return len(self._index.names)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} tensors of {self._index.path!r}>"

@@ -1,0 +1,243 @@
+"""The one read path: plan the reads for a box of a tensor, and run each: fetch, checksum, decode, sink."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from formats.dtypes import Array, DType
+from formats.errors import CheckpointError, ChecksumError, CorruptCheckpointError, located
+from formats.layout import boxes
+from formats.layout.boxes import Box
+from formats.layout.buffers import scratch
+from formats.layout.index import NO_CHECKSUM, Column, Index, Piece
+from formats.layout.sinks import BoxPlacement, Placement, Sink
+from formats.storage.threads import map_concurrently
+
+_BYTES: DType = np.dtype(np.uint8)
+
+
+class Part(NamedTuple):
+    """A piece, and what a request takes from it."""
+
+    piece: Piece
+    in_piece: Box
+    in_result: Box
+
+
+class Read:
+    """One worker's share of a piece: runs of `count` elements, at each of `starts`."""
+
+    __slots__ = ("checksum", "count", "dtype", "index", "piece", "placement", "starts", "verify")
+
+    def __init__(
+        self,
+        index: Index,
+        piece: Piece,
+        dtype: DType,
+        placement: Placement | None,
+        starts: Sequence[int],
+        count: int,
+        verify: bool,
+    ) -> None:
+        self.index, self.piece, self.dtype, self.placement = index, piece, dtype, placement
+        self.starts, self.count, self.verify = starts, count, verify
+        self.checksum = 0  # of the bytes that it has read, if it verifies
+
+    @property
+    def nbytes(self) -> int:
+        return (
+            self.piece.length if self.piece.decoder else len(self.starts) * self.count * self.dtype.itemsize
+        )
+
+    def run(self) -> None:
+        if self.piece.decoder:
+            self._decode(self.piece.decoder(self.piece, self.verify))
+            return
+        placement = self.placement
+        for first in self.starts:
+            end = first + self.count
+            if placement and (target := placement.bytes_of(first, end)) is not None:
+                offset = self.piece.offset + first * self.dtype.itemsize
+                self._fill_bytes(target.data, offset, placement.sink.is_fresh)
+            else:
+                self._fill_sink(first, end)
+
+    def _fetch(self, memory: memoryview, offset: int) -> None:
+        self.piece.file.read_into(memory, offset)
+        if self.verify:
+            self.checksum = self.index.algorithm.update(memory, self.checksum)
+
+    def _fill_bytes(self, target: memoryview, offset: int, is_fresh: bool) -> None:
+        """The OS is quickest at filling pages that it has just cleared. Our own copy suits any others."""
+        file, copy = self.piece.file, self.index.algorithm.copy_and_update
+        if is_fresh or copy is None or file.pace.remote:
+            self._fetch(target, offset)
+            return
+        for done in range(0, len(target), file.pace.chunk_bytes):
+            part = target[done : done + file.pace.chunk_bytes]
+            chunk = scratch(len(part)).data
+            file.read_into(chunk, offset + done)
+            self.checksum = copy(part, chunk, self.checksum)
+
+    def _fill_sink(self, start: int, end: int) -> None:
+        piece, itemsize = self.piece, self.dtype.itemsize
+        step = max(1, piece.file.pace.chunk_bytes // itemsize)
+        for first in range(start, end, step):
+            chunk = scratch(min(step, end - first) * itemsize)
+            self._fetch(chunk.data, piece.offset + first * itemsize)
+            if not self.placement:
+                continue
+            if piece.swapped:
+                # The two halves of a complex number are swapped separately.
+                chunk.view(f"u{itemsize // 2 if self.dtype.kind == 'c' else itemsize}").byteswap(inplace=True)
+            self.placement.put(chunk.view(self.dtype), first)
+
+    def _decode(self, runs: Iterator[Array]) -> None:
+        position = 0
+        for values in runs:
+            if self.placement:
+                self.placement.put(values, position)
+            position += len(values)
+        if position != self.count:
+            raise CorruptCheckpointError(
+                f"{position:,} values are stored for shape {self.piece.shape}. The file is damaged.",
+                path=self.piece.file.path,
+            )
+
+
+def find_parts(index: Index, row: int, box: Box) -> list[Part]:
+    """The pieces that a box meets. Call it before allocating: it proves that the file fills the box."""
+    pieces, shape = index.pieces(row), boxes.box_shape(box)
+    if 0 in shape:
+        # Nothing is wanted, but an empty tensor still has a checksum.
+        return [Part(piece, box, box) for piece in pieces if 0 in piece.shape]
+    shares = ((piece, boxes.meet(box, boxes.box_at(piece.start, piece.shape))) for piece in pieces)
+    parts = [Part(piece, *share) for piece, share in shares if share]
+    covered = sum(math.prod(boxes.box_shape(part.in_result)) for part in parts)
+    if covered < math.prod(shape):
+        problem = f"its stored pieces hold only {covered:,} of the {math.prod(shape):,} values asked for"
+    elif len(parts) > 1 and not boxes.tiles((part.in_result for part in parts), shape):
+        problem = "its stored pieces overlap"
+    else:
+        return parts
+    raise CorruptCheckpointError(
+        f"{problem}. It was saved wrongly.", path=index.path, tensor=index.names[row]
+    )
+
+
+def plan(
+    index: Index, row: int, parts: Sequence[Part], sink: Sink, *, verify: bool, split_bytes: int | None = None
+) -> list[Read]:
+    """Reads that may run in any order, on any threads. After them all, call `check_reads`."""
+    dtype = index.kind(row).stored.dtype
+    reads = []
+    for piece, in_piece, in_result in parts:
+        placement = BoxPlacement(sink, piece, in_piece, in_result) if sink.out.size else None
+        reads += plan_piece(index, piece, dtype, placement, verify=verify, split_bytes=split_bytes)
+    return reads
+
+
+def plan_plain(index: Index, row: int, sink: Sink, *, verify: bool, split_bytes: int) -> list[Read]:
+    """`plan` for all of a plain tensor, which needs no geometry. The sink is not `positional`."""
+    [piece], dtype = index.pieces(row), index.kind(row).stored.dtype
+    return plan_piece(index, piece, dtype, Placement(sink), verify=verify, split_bytes=split_bytes)
+
+
+def plan_guards(index: Index, split_bytes: int | None = None) -> list[Read]:
+    """Reads that check the ranges which vouch for all the tensors."""
+    guards = (guard._replace(shape=(guard.length,)) for guard in index.guards)
+    return [
+        read
+        for guard in guards
+        for read in plan_piece(index, guard, _BYTES, None, verify=True, split_bytes=split_bytes)
+    ]
+
+
+def plan_piece(
+    index: Index,
+    piece: Piece,
+    dtype: DType,
+    placement: Placement | None,
+    *,
+    verify: bool,
+    split_bytes: int | None = None,
+) -> list[Read]:
+    """Without a placement, the reads only check the piece."""
+    total = math.prod(piece.shape)
+    if piece.decoder:
+        return [Read(index, piece, dtype, placement, (0,), total, verify)]
+    verify = verify and piece.checksum is not None
+    starts: Sequence[int] = (0,)
+    count = total
+    if placement and not verify:
+        starts, count = placement.runs(piece.file.pace.gap_bytes // dtype.itemsize)
+    share = max(1, (split_bytes or piece.file.pace.split_bytes) // dtype.itemsize)
+    if count > share:
+        return [
+            Read(index, piece, dtype, placement, (start + done,), min(share, count - done), verify)
+            for start in starts
+            for done in range(0, count, share)
+        ]
+    together = share // max(1, count)
+    return [
+        Read(index, piece, dtype, placement, starts[first : first + together], count, verify)
+        for first in range(0, len(starts), together)
+    ]
+
+
+def check_reads(reads: Sequence[Read]) -> None:
+    """Join the checksums of finished reads, given in planned order, and compare each piece's."""
+    checksum = done = 0
+    for read in reads:
+        if read.verify and not read.piece.decoder:
+            algorithm = read.index.algorithm
+            checksum = algorithm.combine(checksum, read.checksum, read.nbytes) if done else read.checksum
+            done += read.nbytes
+            if done == read.piece.length:
+                if checksum != read.piece.checksum:
+                    raise checksum_error(read.piece, checksum, read.index.damage_advice)
+                done = 0
+
+
+def run_reads(reads: Sequence[Read]) -> None:
+    is_remote = bool(reads) and reads[0].piece.file.pace.remote
+    map_concurrently(Read.run, reads, 16 if is_remote else 1)
+    check_reads(reads)
+
+
+def checksum_error(piece: Piece, found: int, advice: str) -> ChecksumError:
+    return ChecksumError(
+        f"checksum mismatch in the {piece.length:,} bytes at offset {piece.offset:,} "
+        f"(stored {piece.checksum:08x}, computed {found:08x}). {advice}",
+        path=piece.file.path,
+    )
+
+
+def read_neighbours(index: Index, rows: Column, buffer: Array, *, verify: bool) -> dict[int, CheckpointError]:
+    """Fill `buffer` with one read that spans plain tensors, in file order. Returns errors by position."""
+    _, files, offsets, lengths, checksums = index.table[rows].T
+    file, memory = index.files[files[0]], buffer.data
+    starts, ends = (offsets - offsets[0]).tolist(), (offsets - offsets[0] + lengths).tolist()
+    errors: dict[int, CheckpointError] = {}
+    try:
+        file.read_into(memory, offsets.item(0))
+    except CheckpointError:
+        if file.pace.remote:  # it has been retried already
+            raise
+        # One bad sector must not fail the tensors beside it.
+        for position, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            try:
+                with located(file.path, index.names[rows[position]]):
+                    file.read_into(memory[start:end], offsets.item(position))
+            except CheckpointError as error:
+                errors[position] = error
+    if verify and checksums.max() != NO_CHECKSUM:
+        update = index.algorithm.update
+        found = [update(memory[start:end], 0) for start, end in zip(starts, ends, strict=True)]
+        for position in np.flatnonzero((checksums != found) & (checksums != NO_CHECKSUM)).tolist():
+            mismatch = checksum_error(index.pieces(rows[position])[0], found[position], index.damage_advice)
+            mismatch.tensor = index.names[rows[position]]
+            errors.setdefault(position, mismatch)
+    return errors

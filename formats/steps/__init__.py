@@ -1,0 +1,1 @@
+"""A directory of numbered saves: their order, their journal and their retention."""

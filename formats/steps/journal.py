@@ -1,0 +1,71 @@
+"""Lets a save in a directory of steps clear what a dead writer left.
+
+Before a save writes or deletes a bundle, it notes the name here. So the next save can tell such a leftover
+from a bundle that someone else put there, which it never touches.
+"""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Callable, Container, Sequence
+
+from formats import storage
+from formats.codecs.bundle import writer
+from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.discovery.state_file import STATE_FILE, STEP_NAME
+from formats.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError
+from formats.limits import MAX_STATE_BYTES
+
+_NAME = ".checkpoint.journal"
+_VERSION = 1
+
+
+class Journal:
+    """`listed` gives the prefixes that the state file lists now. Change it only under that file's lock."""
+
+    def __init__(self, directory: str, listed: Callable[[], Container[str]]) -> None:
+        self._directory, self._listed = directory, listed
+        self._path = storage.join(directory, _NAME)
+
+    def read(self) -> list[str]:
+        try:
+            journal = json.loads(storage.read_file(self._path, MAX_STATE_BYTES))
+            if journal["version"] != _VERSION:
+                raise UnsupportedError("a later release wrote this. Save with that.", path=self._path)
+            if not journal["is_first"] and storage.stat(storage.join(self._directory, STATE_FILE)) is None:
+                return []  # the state file is lost, and with it which of these were committed
+            return [name for name in journal["names"] if STEP_NAME.fullmatch(name)]
+        except (CheckpointNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+            return []  # which at worst leaves files behind
+
+    def write(self, names: Sequence[str], *, is_first: bool) -> None:
+        journal = {"version": _VERSION, "names": names, "is_first": is_first}
+        with storage.stage(self._path) as stage:
+            storage.commit_bytes(stage, _NAME, json.dumps(journal).encode())
+
+    def clear_up(self, names: Sequence[str], *, were_staged: bool = True) -> list[str]:
+        """Delete those of these bundles that are not listed. Returns those to try again later."""
+        listed = self._listed() if names else ()
+        stuck = []
+        for name in dict.fromkeys(names):
+            prefix = storage.join(self._directory, name)
+            try:
+                # Taking a destination's stage clears what was left in it.
+                with storage.stage(prefix) if were_staged else contextlib.nullcontext():
+                    if prefix in listed:
+                        writer.delete_stray_shards(prefix)
+                    else:
+                        _delete_bundle(prefix)
+            except CheckpointError as error:
+                warnings.warn(f"an old step could not be removed: {error}", RuntimeWarning, stacklevel=1)
+                stuck.append(name)
+        if not stuck:
+            storage.delete(self._path)
+        return stuck
+
+
+def _delete_bundle(prefix: str) -> None:
+    if storage.stat(prefix + INDEX_SUFFIX):
+        storage.delete(prefix + ".meta")  # the graph that a TF1 Saver puts with each step
+        storage.delete(prefix + INDEX_SUFFIX)
+    writer.delete_shards(prefix)

@@ -1,0 +1,1 @@
+"""Modules, variables and functions, whether they were declared in Python or loaded from a file."""

@@ -1,0 +1,296 @@
+"""An exported function or a signature, whether it was traced from Python or loaded from a file."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from formats.dtypes import Array
+from formats.errors import CheckpointError, UnsupportedError
+from formats.protos.schema import Message
+from restore.errors import reraisable
+from restore.futures import Interest, suspend
+from savedmodel.core.calling import Parameters, Trace, choose_trace, pack_results
+from savedmodel.core.state import Access, Tables, pending_in
+from savedmodel.core.variable import Variable
+from savedmodel.errors import DeclarationError, UnsupportedOpError
+from savedmodel.graph.executor import Frame, Plan
+from savedmodel.graph.program import Program
+from savedmodel.graph.resources import Resource
+from savedmodel.tracing.graph import is_tracing
+from savedmodel.values import nest
+from savedmodel.values.nest import IndexPath
+from savedmodel.values.object_graph import ObjectGraph
+from savedmodel.values.specs import TensorSpec
+from savedmodel.values.tree import Owner
+
+PREDICT_METHOD = "tensorflow/serving/predict"
+METHODS_ATTRIBUTE = "_exported_methods"
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A function's traces, with the variables, tables and assets that their handles and paths stand for."""
+
+    traces: tuple[Trace, ...]
+    parameters: Parameters
+    variables: Mapping[Resource, Variable]
+    tables: Tables | None = None
+    assets: Mapping[bytes, bytes] = field(default_factory=dict)
+    problem: CheckpointError | None = None
+
+    @classmethod
+    def of_function_def(
+        cls,
+        functions: Iterable[Message],
+        name: str,
+        args: Sequence[Any],
+        results: Any,
+        captures: Mapping[Variable, str],
+        parameters: Parameters,
+    ) -> Self:
+        """For a tracer. `functions` holds the FunctionDef called `name`, and all those that it calls.
+
+        That one takes the leaves of `args`, then a resource for each named capture, and gives the leaves of
+        `results`. Both are nested TensorSpecs, with leaves in the order of `nest.flatten`.
+        """
+        resources = {
+            each.cell: Resource("anonymous", str(at), captures[each]) for at, each in enumerate(captures)
+        }
+        program = Program.of_function(functions, name, [resources[each.cell] for each in captures])
+        args, results = nest.map_with_paths(lambda _, spec: spec, (tuple(args), results))
+        variables = {resources[each.cell]: each for each in captures}
+        return cls((Trace(program, tuple(args), results=results),), parameters, variables)
+
+    @cached_property
+    def access(self) -> Mapping[Trace, Access]:
+        return {trace: Access(trace.program.effects, self.variables, self.tables) for trace in self.traces}
+
+
+class CallOptions(NamedTuple):
+    deadline: float | None = None
+    discard_writes: bool = False
+    check_shapes: bool = True
+
+
+class Function:
+    """Call it with arrays, nested as `inputs` says. Any number of threads may call at once.
+
+    A call reads one snapshot of its variables, and publishes all its writes in one step, or none.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        definition: Definition | Callable[[], Definition],
+        *,
+        python_function: Callable[..., Any] | None = None,
+        method_name: str = "",
+    ) -> None:
+        """A `definition` that is a function is called on first use."""
+        self.name = name
+        self.python_function = python_function
+        self.method_name = method_name
+        """A signature's, such as `tensorflow/serving/classify`."""
+        self._define = definition
+        self._place: tuple[ObjectGraph, int] | None = None
+        self._options = CallOptions()
+
+    @cached_property
+    def definition(self) -> Definition:
+        return self._define if isinstance(self._define, Definition) else self._define()
+
+    @property
+    def traces(self) -> tuple[Trace, ...]:
+        """Each has its own `inputs` and `outputs`. A call's arguments choose among them."""
+        return self.definition.traces
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.definition.parameters
+
+    @property
+    def inputs(self) -> Mapping[IndexPath, TensorSpec]:
+        """Of the first trace. A path starts with its argument's position, or with its keyword."""
+        return self.traces[0].inputs if self.traces else {}
+
+    @property
+    def outputs(self) -> Mapping[IndexPath, TensorSpec]:
+        return self.traces[0].outputs if self.traces else {}
+
+    @property
+    def reads(self) -> KeysView[Variable]:
+        """The set of variables that a call may read, in order of use."""
+        return dict.fromkeys(
+            v for each in self.definition.access.values() for v in each.reads.values()
+        ).keys()
+
+    @property
+    def writes(self) -> KeysView[Variable]:
+        return dict.fromkeys(
+            v for each in self.definition.access.values() for v in each.writes.values()
+        ).keys()
+
+    @property
+    def exported_names(self) -> tuple[str, ...]:
+        return (self.name,) if self._place is None else self._place[0].exported_names(self._place[1])
+
+    @property
+    def missing_ops(self) -> tuple[str, ...]:
+        """What this release would need in order to run it. Asking compiles it."""
+        if self.definition.problem:
+            return (self.definition.problem.message.rstrip("."),)
+        return tuple(sorted({op for trace in self.traces for op in trace.missing_ops}))
+
+    def with_options(
+        self,
+        *,
+        deadline: float | None = None,
+        discard_writes: bool | None = None,
+        check_shapes: bool | None = None,
+    ) -> Self:
+        """The same function, with options for its calls. One that is left out stays as it is.
+
+        Past `deadline`, a `time.monotonic()` value, a call stops before its next op, changes nothing and
+        raises TimeoutError. With `discard_writes`, as for a warm-up, a call publishes nothing.
+        Without `check_shapes`, only the ops can refuse a shape, as in TensorFlow Serving.
+        """
+        _ = self.definition  # so that the copy does not trace again
+        given = {"deadline": deadline, "discard_writes": discard_writes, "check_shapes": check_shapes}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        return self._having(self._options._replace(**changes))
+
+    def _having(self, options: CallOptions) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _options=options)
+        return other
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return self._call_in_trace(args, kwargs)
+        trace, inputs = self._choose(args, kwargs)
+        return self._run(trace, inputs, Frame(self.definition.assets, self._options.deadline))
+
+    def _call_in_trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        from savedmodel.tracing import embedding
+
+        return embedding.call(self, args, kwargs)
+
+    async def call_async(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Await the variables, then run on a thread. Cancelling stops the call before its next op."""
+        import asyncio
+
+        if "definition" not in vars(self):
+            await asyncio.to_thread(getattr, self, "definition")
+        chosen = await self._await_variables(args, kwargs)
+        frame = Frame(self.definition.assets, self._options.deadline)
+        try:
+            return await asyncio.to_thread(lambda: self._run(*(chosen or self._choose(args, kwargs)), frame))
+        finally:
+            frame.stop()
+
+    async def _await_variables(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Trace, list[Array]] | None:
+        """So that a waiting call holds no thread. Returns the chosen trace, if it had to choose."""
+        import asyncio
+
+        access = self.definition.access
+        if all(each.is_ready() for each in access.values()):
+            return None
+        trace, inputs = await asyncio.to_thread(self._choose, args, kwargs)
+        promises = dict.fromkeys(future.promise for future in pending_in(access[trace].snapshot()))
+        async with asyncio.timeout(Frame({}, self._options.deadline).time_left()):
+            await suspend(list(promises), Interest.FIRST)
+        return trace, inputs
+
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Trace, list[Array]]:
+        definition = self.definition
+        if definition.problem:
+            raise reraisable(definition.problem)
+        if len(definition.traces) == 1 and definition.traces[0].missing_ops:  # whatever the arguments are
+            raise self._unsupported(self.missing_ops)
+        trace, inputs = choose_trace(
+            self.name,
+            definition.traces,
+            definition.parameters,
+            args,
+            kwargs,
+            check_shapes=self._options.check_shapes,
+        )
+        if trace.missing_ops:
+            raise self._unsupported(trace.missing_ops)
+        return trace, inputs
+
+    def _unsupported(self, ops: Sequence[str]) -> UnsupportedOpError:
+        problem = f"function {self.name!r} needs ops that this release does not run: {', '.join(ops)}."
+        return UnsupportedOpError(problem, ops=ops)
+
+    def _run(self, trace: Trace, inputs: Sequence[Array], frame: Frame) -> Any:
+        plan, access = trace.program.compiled, self.definition.access[trace]
+        assert isinstance(plan, Plan)
+        with np.errstate(all="ignore"):
+            if access.changes_state and not self._options.discard_writes:
+                with access.transaction(frame):
+                    outputs = plan.run(frame, inputs)
+            else:
+                frame.snapshot = access.snapshot()
+                outputs = plan.run(frame, inputs)
+        return pack_results(trace.results, iter(outputs))
+
+    def _reshaped(
+        self, name: str, reshape: Callable[[Trace, Parameters], tuple[Trace, Parameters]]
+    ) -> "Function":
+        """A function that runs the first trace's program under another calling convention."""
+
+        def define() -> Definition:
+            if self.definition.problem:
+                return self.definition
+            trace, parameters = reshape(self.traces[0], self.parameters)
+            return dataclasses.replace(self.definition, traces=(trace,), parameters=parameters)
+
+        return Function(name, define, method_name=PREDICT_METHOD)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise UnsupportedError(
+            f"function {self.name!r} cannot be copied or pickled. Take it from its module where it is needed."
+        )
+
+    def __repr__(self) -> str:
+        return f"<Function {self.name!r}>"
+
+
+class ExportedMethod:
+    """A class attribute that gives each instance a `Function` of its own. `export` makes these.
+
+    `names` are its exported names in its module. By default there is one, the attribute's.
+    """
+
+    def __init__(self, make: Callable[[Any], Function], names: Sequence[str] = ()) -> None:
+        self._make = make
+        self.names = tuple(names)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._home = owner, name
+        self.names = self.names or (name,)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        if not isinstance(instance, Owner):
+            raise DeclarationError(
+                f"{type(instance).__name__} has an exported method, so it must derive from savedmodel.Module."
+            )
+        # By method and not by name, so that an override and the method that it calls stay apart.
+        made = vars(instance).setdefault(METHODS_ATTRIBUTE, {})
+        return made.get(self) or made.setdefault(self, self._make(instance))
+
+    def __call__(self, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For `Base.method(self, ...)`."""
+        return self.__get__(instance)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, self._home

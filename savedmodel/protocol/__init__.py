@@ -1,0 +1,1 @@
+"""What the service and its clients say to each other. There is no I/O here."""

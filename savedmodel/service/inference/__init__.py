@@ -1,0 +1,1 @@
+"""Turns a request into a call of a signature, and its results into an answer."""

@@ -1,0 +1,1 @@
+"""The listeners: HTTP and the Unix socket."""

@@ -1,0 +1,69 @@
+"""Who may be answered over HTTP."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Mapping
+
+from savedmodel.protocol.errors import ServiceError
+from savedmodel.service.settings import Settings
+
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:/@\[\]\s]+?)\.?)(?::[0-9]*)?")
+
+
+class Rejection(Exception):
+    """An HTTP answer other than 200."""
+
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, dict(headers or {})
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone: where another name leads is up to whoever controls its DNS."""
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _host_of(authority: str) -> str:
+    """Without its port, brackets or last dot. "" if it is malformed."""
+    match = _AUTHORITY.fullmatch(authority.lower())
+    return (match[1] or match[2]) if match else ""
+
+
+def _allowed_host(name: str) -> str:
+    if host := _host_of(name) or _host_of(f"[{name}]"):
+        return host
+    raise ServiceError(f"--allow-host takes a name such as models.example, not {name!r}.")
+
+
+class Guard:
+    def __init__(self, settings: Settings) -> None:
+        self._is_local = is_loopback(settings.host)
+        self._token = settings.token
+        self._allowed = set(map(_allowed_host, settings.allowed_hosts))
+        if not self._is_local and not self._token:
+            raise ServiceError(
+                f"--host {settings.host!r} is not a loopback address, so it needs a bearer token. "
+                "Give one with --token-file."
+            )
+
+    def check(self, headers: Mapping[str, str], *, is_probe: bool = False) -> None:
+        """A probe tells nothing but whether the server is up, and needs no token."""
+        if self._is_local:
+            # A web page can reach loopback through a name of its own, or post to it from its own origin.
+            if not self._is_allowed(headers.get("Host", "localhost")):
+                raise Rejection(403, "the Host header is not a local name. See --allow-host.")
+            if "Origin" in headers and not self._is_allowed(headers["Origin"].partition("://")[2]):
+                raise Rejection(403, "the Origin header is not a local name. See --allow-host.")
+        if self._token and not is_probe:
+            scheme, _, given = headers.get("Authorization", "").partition(" ")
+            matches = hmac.compare_digest(given.strip().encode(errors="replace"), self._token.encode())
+            if scheme.lower() != "bearer" or not matches:
+                raise Rejection(401, "the bearer token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
+
+    def _is_allowed(self, authority: str) -> bool:
+        host = _host_of(authority)
+        return is_loopback(host) or host in self._allowed

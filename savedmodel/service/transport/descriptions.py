@@ -1,0 +1,69 @@
+"""The JSON that describes a model: TensorFlow Serving's status and metadata, and our list of tensors."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from google.protobuf import json_format
+
+from formats import errors
+from formats.dtypes import OBJECT, dtype_name
+from savedmodel.errors import ExecutionError
+from savedmodel.service.versions.models import Load, Status
+
+_ERROR_CODES = (
+    (errors.CheckpointNotFoundError | errors.TensorNotFoundError, "NOT_FOUND"),
+    (errors.CorruptCheckpointError, "DATA_LOSS"),
+    (errors.LimitError, "RESOURCE_EXHAUSTED"),
+    (errors.UnsupportedError, "UNIMPLEMENTED"),
+    (errors.StorageError, "UNAVAILABLE"),
+    (errors.MismatchError, "INVALID_ARGUMENT"),
+    (ExecutionError, "FAILED_PRECONDITION"),
+    (errors.CheckpointError, "UNKNOWN"),
+)
+
+
+def status(statuses: Iterable[Status]) -> dict[str, Any]:
+    return {
+        "model_version_status": [
+            {
+                "version": str(version),
+                "state": state,
+                "status": {
+                    "error_code": next(
+                        (code for kind, code in _ERROR_CODES if isinstance(error, kind)), "OK"
+                    ),
+                    "error_message": str(error or ""),
+                },
+            }
+            for version, state, _, error in statuses
+        ]
+    }
+
+
+def _model_spec(load: Load) -> dict[str, str]:
+    return {"name": load.model, "signature_name": "", "version": str(load.version.number)}
+
+
+def metadata(load: Load) -> dict[str, Any]:
+    parsed = load.servable.parsed
+    signatures = {
+        key: json_format.MessageToDict(
+            signature, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+        for key, signature in sorted(parsed.meta_graph.signature_def.items() if parsed else ())
+    }
+    return {"model_spec": _model_spec(load), "metadata": {"signature_def": {"signature_def": signatures}}}
+
+
+def tensors(load: Load) -> dict[str, Any]:
+    request = load.servable.parsed.request if load.servable.parsed else {}
+    # A part of a partitioned variable has no key of its own.
+    keys = {name: None if row.shape_and_slice else row.key for name, row in request.items()}
+    rows = []
+    for name, future in load.servable.tensors.items():
+        dtype, shape, stored_bytes = future.spec
+        nbytes = stored_bytes if dtype == OBJECT else math.prod(shape) * dtype.itemsize
+        row = {"name": name, "dtype": dtype_name(dtype), "shape": shape, "nbytes": nbytes}
+        rows.append(row | {"checkpoint_key": keys.get(name, name)})
+    return {"model_spec": _model_spec(load), "tensors": rows}

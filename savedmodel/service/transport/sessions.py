@@ -1,0 +1,257 @@
+"""Answers the requests of `savedmodel.connect`, on either transport. `client.wire` describes them."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from types import NoneType
+from typing import Any, Protocol
+
+from formats.dtypes import OBJECT, Array
+from formats.errors import CheckpointError, printable
+from formats.layout import boxes
+from restore.futures import Failure, Interest, Promise, TensorFuture
+from savedmodel.protocol import wire
+from savedmodel.protocol.errors import ServiceError, encode_error
+from savedmodel.protocol.wire import Header, Payload
+from savedmodel.service.inference import bodies
+from savedmodel.service.metrics import Metrics
+from savedmodel.service.settings import MAX_REQUEST_BYTES
+from savedmodel.service.traffic import Budget
+from savedmodel.service.versions.manager import Manager
+from savedmodel.service.versions.models import Load
+from savedmodel.service.versions.polling import Poller
+from savedmodel.service.versions.version_lookup import Finder
+
+INLINE_BYTES = 256 << 10  # less than this is quicker to handle on the loop than to hand to a thread
+_FRAMES_PER_TURN = 64
+
+
+class Peer(Protocol):
+    async def write(self, data: bytes | memoryview) -> None:
+        """Raises `ConnectionError` if the peer is gone, or has stopped reading."""
+
+    def share(self, descriptor: int, data: bytes) -> bytes:
+        """Send a descriptor with the start of `data`, if this transport can. Returns what is not yet sent."""
+
+
+def request_size(prefix: bytes) -> int:
+    """How many bytes follow a request's prefix."""
+    decoded = wire.decode_prefix(prefix)
+    if decoded is None or decoded.payload_bytes:
+        raise ServiceError("the request is damaged.")
+    if decoded.header_bytes > MAX_REQUEST_BYTES:
+        raise bodies.TooLargeError
+    return decoded.header_bytes
+
+
+async def payload_of(array: Array, index: Any) -> Payload:
+    if index is not None:
+        array = array[boxes.as_slices(boxes.select(array.shape, index)[0])]
+    if array.dtype != OBJECT and array.nbytes < INLINE_BYTES:
+        return Payload(array)
+    return await asyncio.to_thread(Payload, array)
+
+
+async def write_payload(write: Callable[[memoryview], Awaitable[None]], payload: Payload) -> None:
+    for position, chunk in enumerate(payload.chunks()):
+        if position:
+            await asyncio.sleep(0)  # a write to a quick reader does not yield by itself
+        await write(chunk)
+
+
+class Sessions:
+    def __init__(
+        self, manager: Manager, poller: Poller, finder: Finder, metrics: Metrics, active: Budget
+    ) -> None:
+        self._manager, self._poller, self._finder = manager, poller, finder
+        self._metrics, self._active = metrics, active
+        self.ended = asyncio.Event()
+        """Set it to drop the clients' leases."""
+
+    async def answer(self, frame: bytes, peer: Peer) -> None:
+        """The transport cancels this when the peer goes away."""
+        ops = {
+            "hello": self._hello,
+            "status": self._status,
+            "next": self._next,
+            "attach": self._attach,
+            "fetch": self._fetch,
+        }
+        with contextlib.suppress(ConnectionError):
+            try:
+                request = await _decode(frame)
+                if (op := _field(request, "op", str)) not in ops:
+                    raise ServiceError(f"the server does not know the request {op[:50]!r}.")
+                await ops[op](request, peer)
+            except CheckpointError as error:
+                await send_error(peer, error)
+
+    async def _hello(self, request: Header, peer: Peer) -> None:
+        await _send(peer, {})
+
+    async def _status(self, request: Header, peer: Peer) -> None:
+        name = _field(request, "model", str)
+        if name not in self._manager.models:
+            await self._poller.look()
+        versions = [
+            (version, state, progress, error and encode_error(error))
+            for version, state, progress, error in self._manager.statuses(self._finder.model(name))
+        ]
+        await _send(peer, {"versions": versions})
+
+    async def _next(self, request: Header, peer: Peer) -> None:
+        name, after = _field(request, "model", str), _field(request, "after", str, NoneType)
+        found: Header = {}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_timeout(request)):
+                while (
+                    not (found := self._successor(name, after, now=bool(request.get("now"))))
+                    and "after" in request
+                ):
+                    if self._manager.is_closed:
+                        raise ServiceError("the server is shutting down.")
+                    await self._manager.changed()
+        await _send(peer, found)
+
+    def _successor(self, name: str, after: str | None, *, now: bool) -> Header:
+        """A watcher whose last load is forgotten, as after a restart, goes on from the live one."""
+        history = list(self._manager.models[name].history) if name in self._manager.models else []
+        names = [load for load, _ in history]
+        position = 0 if after is None and not now else names.index(after) + 1 if after in names else -1
+        return next(({"load": load, "version": number} for load, number in history[position:]), {})
+
+    async def _attach(self, request: Header, peer: Peer) -> None:
+        name, number = _field(request, "model", str), _field(request, "version", int, NoneType)
+        load = await self._finder.wait(name, number, _timeout(request))
+        with self._manager.holding(load), self._metrics.clients.track_inprogress():
+            await self._describe(load, peer, with_graph=bool(request.get("graph")))
+            await self.ended.wait()
+
+    async def _describe(self, load: Load, peer: Peer, *, with_graph: bool) -> None:
+        servable = load.servable
+        files = servable.parsed.files if with_graph and servable.parsed else {}
+        outcomes = () if servable.is_complete else (servable.tensors[name].peek() for name in servable.names)
+        unready = [slot for slot, each in enumerate(outcomes) if each is None or isinstance(each, Failure)]
+        manifest = servable.manifest
+        head = wire.encode_head(
+            {"unready": unready, "files": list(files)}, manifest.nbytes, manifest.checksum
+        )
+        await peer.write(head if servable.descriptor is None else peer.share(servable.descriptor, head))
+        await write_payload(peer.write, manifest)
+        for content in files.values():
+            is_small = len(content) < INLINE_BYTES
+            payload = (
+                Payload.of_bytes(content) if is_small else await asyncio.to_thread(Payload.of_bytes, content)
+            )
+            await _send(peer, {}, payload)
+
+    async def _fetch(self, request: Header, peer: Peer) -> None:
+        load = self._finder.named(_field(request, "load", str))
+        with self._manager.holding(load) as servable, self._active.taken():
+            try:
+                indices = {
+                    slot: tuple(slice(*axis) for axis in box or ()) or None for slot, box in request["sent"]
+                }
+                futures = {
+                    slot: servable.tensors[servable.names[slot]] for slot in [*request["mapped"], *indices]
+                }
+            except (LookupError, TypeError, ValueError):
+                raise ServiceError("the request is malformed: it lists no valid tensors.") from None
+            is_awaited = request.get("urgent") and not all(each.done() for each in futures.values())
+            started = time.monotonic()
+            async with contextlib.aclosing(
+                _arrivals(futures, urgent=bool(request.get("urgent")))
+            ) as arrivals:
+                async for slots in arrivals:
+                    await self._settle(load, peer, {slot: futures[slot] for slot in slots}, indices)
+            if is_awaited:
+                self._metrics.reader_waits.observe(time.monotonic() - started)
+
+    async def _settle(
+        self, load: Load, peer: Peer, futures: Mapping[int, TensorFuture], indices: Mapping[int, Any]
+    ) -> None:
+        mapped, frames = [], bytearray()  # small frames go out together
+        sent_bytes = self._metrics.sent_bytes.labels(printable(load.model))
+        for position, (slot, future) in enumerate(futures.items(), 1):
+            if error := future.exception():
+                if self._manager.is_closed:
+                    raise ServiceError("the server shut down before it had loaded this version.")
+                frames += wire.encode_head({"slots": [slot], "failure": encode_error(error)})
+            elif slot in indices:
+                payload = await payload_of(future.result(), indices[slot])
+                frames += wire.encode_head({"slots": [slot]}, payload.nbytes, payload.checksum)
+                if payload.nbytes < INLINE_BYTES:
+                    frames += b"".join(payload.chunks())
+                else:
+                    await _flush(peer, frames)
+                    await write_payload(peer.write, payload)
+                sent_bytes.inc(payload.nbytes)
+            else:
+                mapped.append(slot)
+            if len(frames) >= INLINE_BYTES or not position % _FRAMES_PER_TURN:
+                await _flush(peer, frames)
+                await asyncio.sleep(0)
+        if mapped:
+            frames += wire.encode_head({"slots": mapped})
+        await _flush(peer, frames)
+
+
+async def _flush(peer: Peer, frames: bytearray) -> None:
+    if frames:
+        await peer.write(bytes(frames))
+        frames.clear()
+
+
+async def _arrivals(futures: Mapping[int, TensorFuture], *, urgent: bool) -> AsyncGenerator[list[int], None]:
+    """The keys of the futures, in groups as they settle."""
+    loop, arrived = asyncio.get_running_loop(), asyncio.Queue[list[int]]()
+    groups: dict[Promise, list[int]] = {}
+    for slot, future in futures.items():
+        groups.setdefault(future.promise, []).append(slot)
+
+    def deliver(slots: list[int]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(arrived.put_nowait, slots)
+
+    with contextlib.ExitStack() as hooks:
+        for promise, slots in groups.items():
+            hook = functools.partial(deliver, slots)
+            promise.add_hook(hook)
+            hooks.callback(promise.remove_hook, hook)
+            promise.want(Interest.FIRST if urgent else Interest.START)
+        for _ in groups:
+            yield await arrived.get()
+
+
+async def _decode(frame: bytes) -> Header:
+    prefix, text = wire.decode_prefix(frame[: wire.PREFIX_BYTES]), frame[wire.PREFIX_BYTES :]
+    if prefix is None or wire.checksum(text) != prefix.header_checksum:
+        raise ServiceError("the request is damaged.")
+    return bodies.parse(text) if len(text) < INLINE_BYTES else await asyncio.to_thread(bodies.parse, text)
+
+
+def _field(request: Header, name: str, *kinds: type) -> Any:
+    if type(request.get(name)) not in kinds:
+        raise ServiceError(f"the request is malformed: {name!r} must be of type {kinds[0].__name__}.")
+    return request.get(name)
+
+
+def _timeout(request: Header) -> float | None:
+    seconds: float | None = _field(request, "timeout", float, int, NoneType)
+    if seconds is not None and not 0 <= seconds < 1e9:
+        raise ServiceError("the request is malformed: 'timeout' must be a number of seconds.")
+    return seconds
+
+
+async def _send(peer: Peer, header: Header, payload: Payload | None = None) -> None:
+    if payload is None:
+        await peer.write(wire.encode_head(header))
+    else:
+        await peer.write(wire.encode_head(header, payload.nbytes, payload.checksum))
+        await write_payload(peer.write, payload)
+
+
+async def send_error(peer: Peer, error: CheckpointError) -> None:
+    await _send(peer, {"error": encode_error(error)})

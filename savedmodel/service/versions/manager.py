@@ -1,0 +1,265 @@
+"""Owns every version: loads what the policy asks for, makes it live, and frees what nobody holds."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Coroutine, Iterator
+from typing import Any
+
+from formats.errors import CheckpointError, LimitError, MismatchError, StorageError, printable, size_text
+from restore.engine import headroom
+from restore.engine.job import Job
+from restore.errors import detached
+from savedmodel.client.threads import in_thread, start_thread
+from savedmodel.service.logs import log
+from savedmodel.service.metrics import Metrics
+from savedmodel.service.settings import Settings
+from savedmodel.service.versions import policy
+from savedmodel.service.versions.models import Load, Model, Refusal, Status
+from savedmodel.service.versions.scanning import Found, Scanner
+from savedmodel.service.versions.servable import Servable
+
+_RETRY_SECONDS = 30.0
+_MOST_REASON_CHARACTERS = 4000
+
+
+class NoRoomError(LimitError):
+    """A version does not fit now. It may, once another has been freed."""
+
+
+class Manager:
+    def __init__(self, settings: Settings, metrics: Metrics, scanner: Scanner) -> None:
+        self._settings, self._metrics, self._scanner = settings, metrics, scanner
+        self.models: dict[str, Model] = {}
+        self.loads: dict[str, Load] = {}
+        """By name, all that are in memory."""
+        self.is_closed = False
+        self._has_been_ready = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+        metrics.memory.set_function(lambda: sum(load.reserved for load in self.loads.values()))
+        metrics.memory_limit.set(settings.memory_limit or 0)
+
+    @property
+    def is_ready(self) -> bool:
+        """From when all that was found at the start has been tried, for as long as a model is live."""
+        return self._has_been_ready and not self.is_closed and any(each.live for each in self.models.values())
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+    def _announce(self) -> None:
+        models = self.models.values()
+        if any(each.live for each in models) and all(each.live or each.is_settled for each in models):
+            self._has_been_ready = True
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def statuses(self, model: Model) -> list[Status]:
+        return model.statuses([load for load in self.loads.values() if load.model == model.name])
+
+    def reconsider(self) -> None:
+        """Do what the policy asks for, after anything that it looks at has changed."""
+        for model in self.models.values():
+            while not self.is_closed and (action := self._decide(model)) is not None:
+                if isinstance(action, policy.Start):
+                    self._start(model, model.sightings[action.version.number].found)
+                else:
+                    self._abandon(model)
+        self._announce()
+
+    def _decide(self, model: Model) -> policy.Start | policy.Abandon | None:
+        live, loading = (load.version if load else None for load in (model.live, model.loading))
+        return policy.decide(model.candidates(time.monotonic()), live, loading, model.pin)
+
+    def retry(self, kind: type[CheckpointError] = CheckpointError) -> None:
+        """Give the versions that failed in this way another chance."""
+        for model in self.models.values():
+            for number, refusal in model.refusals.items():
+                if isinstance(refusal.error, kind):
+                    model.refusals[number] = refusal._replace(retry_at=0)
+
+    def remove(self, model: Model) -> None:
+        self._abandon(model)
+        del self.models[model.name]
+        if model.live:
+            log.info(
+                "%s is gone from the root, and is unloaded", model.name, extra=_about(model.live, "removed")
+            )
+            self._metrics.live_version.remove(printable(model.name))
+            self.release(model.live)
+
+    def close(self) -> None:
+        """Start nothing more, and stop what is loading. What is live goes on serving."""
+        self.is_closed = True
+        for model in self.models.values():
+            self._abandon(model)
+        for load in self.loads.values():
+            if load.is_abandoned:
+                start_thread(load.servable.cancel)
+        self._announce()
+
+    def hold(self, load: Load) -> None:
+        load.holders += 1
+
+    def release(self, load: Load) -> None:
+        load.holders -= 1
+        if not load.holders:
+            self._spawn(self._free(load))
+        else:
+            self._cancel_if_unwanted(load)
+
+    @contextlib.contextmanager
+    def holding(self, load: Load) -> Iterator[Servable]:
+        self.hold(load)
+        try:
+            yield load.servable
+        finally:
+            self.release(load)
+
+    def background_jobs(self) -> list[Job]:
+        servables = [model.loading.servable for model in self.models.values() if model.loading]
+        return [each.job for each in servables if each.job and each.is_capped]
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _start(self, model: Model, found: Found) -> None:
+        model.loading = load = Load(model.name, found.version, Servable(found.path, self._settings))
+        self.loads[load.name] = load
+        self._spawn(self._load(model, load, found))
+
+    def _abandon(self, model: Model) -> None:
+        if load := model.loading:
+            model.loading, load.is_abandoned = None, True
+            log.info("%s is no longer wanted as it was", _title(load), extra=_about(load, "abandoned"))
+            self._cancel_if_unwanted(load)
+
+    def _cancel_if_unwanted(self, load: Load) -> None:
+        """An abandoned load reads on for as long as a client holds it."""
+        if load.is_abandoned and load.has_started and load.holders == 1 and not load.servable.tensors.done():
+            start_thread(load.servable.cancel)
+
+    async def _load(self, model: Model, load: Load, found: Found) -> None:
+        """Threads cannot be stopped, so this is never cancelled: it looks at `is_abandoned` between steps."""
+        log.info("loading %s", _title(load), extra=_about(load, "loading"))
+        started = time.monotonic()
+        try:
+            await self._restore(model, load, found)
+            if not load.is_abandoned:
+                await self._check(model, load, found)
+        except Exception as error:
+            if not isinstance(error, CheckpointError):
+                log.exception("loading %s met an unexpected error", _title(load))
+            if not load.is_abandoned:
+                self._refuse(model, load, detached(error, found.path))
+        if model.loading is load:
+            self._go_live(model, load, time.monotonic() - started)
+        else:
+            self.release(load)
+        self.reconsider()
+
+    async def _restore(self, model: Model, load: Load, found: Found) -> None:
+        if found.problem:
+            raise detached(found.problem)
+        servable = load.servable
+        needed, free = await in_thread(lambda: (servable.open(), headroom.available_bytes()))
+        if load.is_abandoned:
+            return
+        self._reserve(load, needed, free)
+        in_background = model.live is not None or self._has_been_ready
+        number = load.version.number
+        await in_thread(
+            functools.partial(servable.start, load.name, model.name, number, in_background=in_background)
+        )
+        load.has_started = True
+        self._cancel_if_unwanted(load)
+        self._announce()
+        await in_thread(servable.tensors.exception)
+        self._metrics.restored_bytes.labels(printable(model.name)).inc(servable.tensors.progress.bytes_done)
+
+    async def _check(self, model: Model, load: Load, found: Found) -> None:
+        live = model.live
+        must_run = live.servable.runnable if live else set()
+        await in_thread(functools.partial(load.servable.finish, must_run))
+        is_rollback = live is not None and load.version.number < live.version.number
+        if must_run and not load.servable.runnable and not is_rollback:
+            raise MismatchError(
+                "it has no signature that runs, so every call that the live version answers would fail. "
+                "Publish a SavedModel with signatures, or serve this under another model's name."
+            )
+        # Where there are no checksums, only this shows that what was read is what held still.
+        now = await self._scanner.version(found.version.number, found.path)
+        if now and now.problem:
+            raise now.problem
+        if now != found and not load.is_abandoned:
+            if sighting := model.sightings.get(found.version.number):
+                sighting.is_still, sighting.since = False, time.monotonic()
+            self._abandon(model)
+
+    def _reserve(self, load: Load, needed: int, free: int) -> None:
+        others = [each for each in self.loads.values() if each.reserved]
+        used, limit = sum(each.reserved for each in others), self._settings.memory_limit
+        # What other loads have yet to fill still looks free to the system.
+        free -= int(sum(each.reserved * _unread_fraction(each) for each in others))
+        if limit is not None and used + needed > limit:
+            held = ", ".join(f"{_title(each)} has {size_text(each.reserved)}" for each in others)
+            room = (
+                f"--memory-limit is {_bytes(limit)}, of which {_bytes(used)} are in use{held and f': {held}'}"
+            )
+        elif needed > free:
+            room = f"only {_bytes(max(0, free))} of memory are free"
+        else:
+            load.reserved = needed
+            return
+        raise NoRoomError(f"it needs {_bytes(needed)}, but {room}.")
+
+    def _refuse(self, model: Model, load: Load, error: CheckpointError) -> None:
+        if len(error.message) > _MOST_REASON_CHARACTERS:
+            error.message = error.message[:_MOST_REASON_CHARACTERS] + " ..."
+        may_pass = isinstance(error, StorageError | NoRoomError)
+        retry_at = time.monotonic() + _RETRY_SECONDS if may_pass else math.inf
+        model.loading, model.refusals[load.version.number] = None, Refusal(load.version, error, retry_at)
+        self._metrics.load_failures.labels(printable(model.name)).inc()
+        log.error("%s failed: %s", _title(load), str(error), extra=_about(load, "failed"))
+
+    def _go_live(self, model: Model, load: Load, seconds: float) -> None:
+        old, model.live, model.loading = model.live, load, None
+        model.refusals.pop(load.version.number, None)
+        model.history.append((load.name, load.version.number))
+        self._metrics.live_version.labels(printable(model.name)).set(load.version.number)
+        self._metrics.time_to_ready.labels(printable(model.name)).observe(seconds)
+        log.info("%s is live, after %.2f s", _title(load), seconds, extra=_about(load, "live"))
+        if old:
+            self.release(old)
+
+    async def _free(self, load: Load) -> None:
+        await in_thread(load.servable.close)
+        del self.loads[load.name]
+        if load.reserved:
+            log.info("%s is freed", _title(load), extra=_about(load, "freed"))
+            self.retry(NoRoomError)
+        self.reconsider()
+
+
+def _unread_fraction(load: Load) -> float:
+    if load.servable.is_complete:
+        return 0
+    done, total, _, _ = load.servable.tensors.progress
+    return 1 - done / total if total else 1
+
+
+def _bytes(count: int) -> str:
+    return f"{count:,} bytes ({size_text(count)})"
+
+
+def _title(load: Load) -> str:
+    return f"{load.model} version {load.version.number}"
+
+
+def _about(load: Load, event: str) -> dict[str, object]:
+    return {"event": event, "model": load.model, "version": load.version.number}

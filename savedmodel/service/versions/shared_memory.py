@@ -1,0 +1,76 @@
+"""The memory that holds one version's tensors, which clients can map and cannot change."""
+
+import contextlib
+import fcntl
+import itertools
+import mmap
+import os
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+
+from formats.dtypes import Array, DType, Shape
+from formats.errors import LimitError
+from formats.layout.buffers import ALIGNMENT
+
+_F_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1
+
+
+def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
+    """An aligned offset for each size, and the total."""
+    *offsets, total = itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+    return offsets, total
+
+
+class Region:
+    """A sealed memfd, which only this process's own mapping can fill. Without seals, private memory."""
+
+    def __init__(self, label: str, nbytes: int) -> None:
+        nbytes = max(1, nbytes)
+        self.descriptor: int | None
+        try:
+            self.descriptor, mapping = _sealed(label, nbytes) or (None, _private(nbytes))
+        except OSError as error:
+            raise LimitError(
+                f"cannot allocate {nbytes:,} bytes of shared memory: {error.strerror}."
+            ) from None
+        with contextlib.suppress(AttributeError, OSError):  # no huge pages here
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._mapping: mmap.mmap | None = mapping
+        self._alive = weakref.ref(mapping)
+
+    def view(self, offset: int, dtype: DType, shape: Shape) -> Array:
+        return np.ndarray(shape, dtype, self._mapping, offset)
+
+    def unmap(self) -> bool:
+        """Let go of this process's mapping. False if an array still keeps it."""
+        self._mapping = None
+        return self._alive() is None
+
+    def close(self) -> None:
+        """The last close frees the pages, which takes a while."""
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _private(nbytes: int) -> mmap.mmap:
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def _sealed(label: str, nbytes: int) -> tuple[int, mmap.mmap] | None:
+    if not hasattr(os, "memfd_create"):
+        return None
+    descriptor = os.memfd_create(ascii(label)[1:-1][:200], os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(os.close, descriptor)
+        os.ftruncate(descriptor, nbytes)
+        mapping = mmap.mmap(descriptor, nbytes)
+        seals = _F_SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        except OSError:  # an older kernel
+            return None
+        on_failure.pop_all()
+    return descriptor, mapping

@@ -1,0 +1,1 @@
+"""Specs, nested structures and the object graph: plain descriptions that run nothing."""

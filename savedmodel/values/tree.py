@@ -1,0 +1,186 @@
+"""Finds the variables and functions in Python objects, and the graph of attributes that leads to them."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from savedmodel.errors import DeclarationError
+from savedmodel.values.object_graph import Kind, ObjectGraph
+
+
+class Tree(NamedTuple):
+    graph: ObjectGraph
+    leaves: dict[int, Any]
+    """By node, in breadth-first order."""
+
+
+class Owner:
+    """The base of `Module`: an object whose attributes are walked."""
+
+    _loaded_tree: Tree | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        owner = super().__new__(cls)
+        _living[id(owner)] = owner
+        return owner
+
+    def _owned(self) -> Iterable[tuple[str, Any]]:
+        return vars(self).items()
+
+
+_living: "weakref.WeakValueDictionary[int, Owner]" = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class _Grafted:
+    """An inner node of a loaded module that is itself part of something larger."""
+
+    module: int
+    node: int
+    tree: Tree = field(compare=False)
+
+
+def walk_declared(leaf_type: type) -> Iterator[Tree]:
+    """Every declared module there is. It is slow, and for a leaf that no module has yet been asked about."""
+    for reference in _living.valuerefs():
+        if (owner := reference()) is not None and owner._loaded_tree is None:
+            with contextlib.suppress(DeclarationError):  # that is for its own users to hear of
+                yield walk(owner, leaf_type)
+
+
+def walk(
+    root: Any, leaf_types: type | tuple[type, ...], identity: Callable[[Any], Any] = lambda leaf: leaf
+) -> Tree:
+    """Find the leaves under a module or a container, through attributes, lists, tuples and dicts.
+
+    An object that is met twice is one node, as are leaves of one `identity`. Whatever leads to no leaf
+    is left out.
+    """
+    if isinstance(root, Owner) and root._loaded_tree is not None:
+        graph, loaded = root._loaded_tree
+        return Tree(graph, {node: leaf for node, leaf in loaded.items() if isinstance(leaf, leaf_types)})
+    walked = leaf_types, _CONTAINERS
+    objects, numbers = [root], {id(root): 0}
+    grafts: dict[_Grafted, _Grafted] = {}
+    edges: list[dict[Any, int]] = []
+    leaves: dict[int, Any] = {}
+    for number, parent in enumerate(objects):
+        edges.append(labelled := {})
+        if isinstance(parent, leaf_types):
+            leaves[number] = parent
+            continue
+        for label, child in _children(parent, walked):
+            if isinstance(child, leaf_types):
+                key = id(identity(child))
+            else:
+                child = grafts.setdefault(child, child) if isinstance(child, _Grafted) else child
+                key = id(child)
+            found = labelled[label] = numbers.setdefault(key, len(objects))
+            if found == len(objects):
+                objects.append(child)
+    return _pruned(objects, edges, leaves)
+
+
+def remember_places(root: Any, graph: ObjectGraph) -> Callable[[], None]:
+    """A function that puts each of the objects in `root`'s graph back where it is now."""
+    objects = {0: root}
+    places: list[tuple[Any, Any, Any]] = []
+    for node, edges in enumerate(graph.children):
+        holder: Any = objects.get(node)
+        if isinstance(holder, Owner) and holder._loaded_tree is not None:
+            continue
+        holder = vars(holder) if isinstance(holder, Owner) else holder
+        for label, child in edges.items() if node in objects else ():
+            objects[child] = holder[label]
+            places.append((holder, label, objects[child]))
+
+    def put_back() -> None:
+        for holder, label, held in places:
+            if isinstance(holder, list):
+                holder[label : label + 1] = [held]
+            elif isinstance(holder, MutableMapping):
+                holder[label] = held
+
+    return put_back
+
+
+_CONTAINERS = (Owner, Mapping, list, tuple, set, frozenset)
+
+
+def _children(parent: Any, walked: Any) -> Iterator[tuple[Any, Any]]:
+    """The labels and items that are of the types in `walked`, or are grafted."""
+    if isinstance(parent, Owner) and parent._loaded_tree is not None:
+        parent = _Grafted(id(parent), 0, parent._loaded_tree)
+    if isinstance(parent, _Grafted):
+        graph, leaves = parent.tree
+        for label, node in graph.children[parent.node].items():
+            if node not in leaves:
+                yield label, _Grafted(parent.module, node, parent.tree)
+            elif isinstance(leaves[node], walked) and not callable(
+                leaves[node]
+            ):  # its functions stay its own
+                yield label, leaves[node]
+    elif isinstance(parent, Owner):
+        yield from (item for item in parent._owned() if isinstance(item[1], walked))
+    elif isinstance(parent, Mapping):
+        if _holds_any(parent.values(), walked):
+            items = (item for item in parent.items() if isinstance(item[1], walked))
+            yield from sorted(items, key=lambda item: str(item[0]))
+    elif _holds_any(parent, walked):
+        yield from (item for item in enumerate(parent) if isinstance(item[1], walked))
+
+
+def _holds_any(items: Iterable[Any], walked: Any) -> bool:
+    """Quick, since a module may keep a vocabulary of a million words beside its variables."""
+    return any(issubclass(kind, walked) for kind in set(map(type, items)))
+
+
+def _pruned(objects: list[Any], edges: list[dict[Any, int]], leaves: dict[int, Any]) -> Tree:
+    if useless := _useless(edges, leaves):
+        kept = [number for number in range(len(objects)) if number not in useless]
+        new = {old: number for number, old in enumerate(kept)}
+        objects, leaves = [objects[old] for old in kept], {new[old]: each for old, each in leaves.items()}
+        for old in kept:
+            if edges[old]:
+                edges[old] = {label: new[child] for label, child in edges[old].items() if child in new}
+        edges = [edges[old] for old in kept]
+    kinds: list[Kind] = [
+        "leaf" if node in leaves else _container_kind(each, edges[node]) for node, each in enumerate(objects)
+    ]
+    return Tree(ObjectGraph(kinds, edges), leaves)
+
+
+def _useless(edges: list[dict[Any, int]], leaves: Mapping[int, Any]) -> set[int]:
+    """The containers that lead to no leaf. Most hold one themselves, and need no search."""
+    inner = (node for node in range(1, len(edges)) if node not in leaves)
+    useless = {node for node in inner if leaves.keys().isdisjoint(edges[node].values())}
+    parents, pending = defaultdict(list), []
+    for node in useless:
+        for child in edges[node].values():
+            if child in useless:
+                parents[child].append(node)
+            else:
+                pending.append(node)
+    for node in pending:
+        if node in useless:
+            useless.remove(node)
+            pending += parents[node]
+    return useless
+
+
+def _container_kind(container: Any, labels: Iterable[Any]) -> Kind:
+    if isinstance(container, _Grafted):
+        return container.tree.graph.kinds[container.node]
+    if isinstance(container, set | frozenset):
+        raise DeclarationError(
+            "a set has no order, so what it holds has no index path. Use a list or a dict."
+        )
+    if not isinstance(container, Mapping):
+        return "object" if isinstance(container, Owner) else "list"
+    for label in labels:
+        if not isinstance(label, str):
+            raise DeclarationError(f"a dict that holds variables needs string keys, but one is {label!r}.")
+    return "dict"
