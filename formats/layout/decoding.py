@@ -8,6 +8,7 @@ import numpy as np
 
 from formats.dtypes import Array, DType, StoredType
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, size_text
+from formats.layout import boxes
 from formats.layout.index import Decoder, Piece
 from formats.storage import File, read_bytes
 
@@ -15,6 +16,7 @@ STALE_CHECKSUM_ADVICE = (
     "Either the file is damaged, or another tool changed the tensor and left its checksum stale. "
     "If it was changed on purpose, read it with verify=False (--no-verify) and save it again."
 )
+_BAND_ELEMENTS = 1 << 19
 _FREE_EXPANSION_BYTES = 256 << 20
 _MOST_EXPANSION = 2048  # twice what deflate can reach
 
@@ -61,10 +63,41 @@ def refusing(problem: str) -> Decoder:
     return refuse
 
 
-def read_chunks(file: File, offset: int, length: int) -> Iterator[bytes]:
-    step = file.pace.chunk_bytes
+def read_chunks(file: File, offset: int, length: int, multiple: int = 1) -> Iterator[bytes]:
+    step = max(1, file.pace.chunk_bytes // multiple) * multiple
     for done in range(0, length, step):
         yield read_bytes(file, offset + done, min(step, length - done))
+
+
+def stored_runs(piece: Piece, dtype: DType, verify: bool) -> Iterator[Array]:
+    """The elements of a piece that has no checksum, as flat runs."""
+    if piece.decoder:
+        return piece.decoder(piece, verify)
+    chunks = read_chunks(piece.file, piece.offset, piece.length, dtype.itemsize)
+    return (np.frombuffer(chunk, dtype) for chunk in chunks)
+
+
+def cut_into_bands(piece: Piece, block_size: int = 1) -> Iterator[tuple[int, Piece]]:
+    """Cut a whole tensor into pieces, so that workers share its decoding and a slice decodes little.
+
+    Every `block_size` elements along the last axis take equal bytes, and stay together. Each band comes
+    with the position of its first element.
+    """
+    total, first = math.prod(piece.shape), 0
+    if total <= _BAND_ELEMENTS:
+        yield 0, piece
+        return
+    step = next(
+        stride for stride in (*boxes.strides(piece.shape)[:-1], block_size) if stride <= _BAND_ELEMENTS
+    )
+    step *= _BAND_ELEMENTS // step
+    while first < total:
+        box = next(boxes.flat_blocks(first, min(first + step, total), piece.shape))
+        shape, start = boxes.box_shape(box), tuple(axis.start for axis in box)
+        count = math.prod(shape)
+        offset, length = piece.offset + piece.length * first // total, piece.length * count // total
+        yield first, piece._replace(offset=offset, length=length, shape=shape, start=start)
+        first += count
 
 
 def unpack_bits(data: bytes, dtype: DType, bits: int) -> Array:

@@ -1,14 +1,15 @@
 """What every format reduces to: for each tensor a type, a shape, and the byte ranges that hold it."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from formats.dtypes import OBJECT, Array, DType, Shape, StoredType
+from formats.dtypes import OBJECT, Array, DType, Shape, StoredType, stored_type_of
 from formats.errors import (
     CorruptCheckpointError,
     LimitError,
@@ -26,6 +27,7 @@ Column: TypeAlias = npt.NDArray[np.int64]
 NO_CHECKSUM = -1
 NO_FILE = -1
 OPAQUE_TYPES = ("variant", "resource")
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,15 @@ class Quantization:
 
 
 @dataclass(frozen=True, slots=True)
+class BlockQuantization:
+    """Each run of `block_size` real values along the last axis has its own scales, which are in the file."""
+
+    scheme: str
+    block_size: int
+    shape: Shape  # of the real values
+
+
+@dataclass(frozen=True, slots=True)
 class TensorInfo:
     name: str
     dtype: DType
@@ -45,7 +56,7 @@ class TensorInfo:
     nbytes: int
     checksummed: bool
     stored_type: str
-    quantization: Quantization | None = None
+    quantization: Quantization | BlockQuantization | None = None
 
 
 Decoder: TypeAlias = Callable[["Piece", bool], Iterator[Array]]
@@ -67,6 +78,14 @@ class Piece(NamedTuple):
     swapped: bool = False  # big-endian
     transposed: bool = False  # Fortran order
     decoder: Decoder | None = None  # None if the bytes are the elements
+
+
+class Dequantizer(NamedTuple):
+    """How to read the real values of a quantized tensor."""
+
+    shape: Shape
+    pieces: Callable[[DType], Sequence[Piece]]  # given float32 or float64
+    blocks: BlockQuantization | None = None
 
 
 class Kind(NamedTuple):
@@ -120,6 +139,7 @@ class Index:
     guards: tuple[Piece, ...] = ()  # checksummed ranges that vouch for all the tensors at once
     damage_advice: str = "Copy the file again, or restore another save."
     metadata: dict[str, str] = field(default_factory=dict)  # what a conversion should carry along
+    dequantizers: dict[int, Dequantizer] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_count(len(self.names), self.path)
@@ -153,9 +173,70 @@ class Index:
         else:
             checksummed = self.checksums.item(row) != NO_CHECKSUM
         checksummed |= bool(self.guards)
+        blocks = self.dequantizers[row].blocks if row in self.dequantizers else None
+        quantization = self.quantization.get(row) or blocks
         return TensorInfo(
-            self.names[row], stored.dtype, shape, nbytes, checksummed, stored.name, self.quantization.get(row)
+            self.names[row], stored.dtype, shape, nbytes, checksummed, stored.name, quantization
         )
+
+    @property
+    def quantized_rows(self) -> Collection[int]:
+        return self.dequantizers.keys()
+
+    def is_quantized(self, row: int) -> bool:
+        return row in self.dequantizers
+
+    def dequantized(self, row: int, dtype: DType) -> "Index":
+        """A one-row index of a quantized tensor's real values, as float32 or float64. It reads nothing."""
+        name, (shape, real_pieces, _) = self.names[row], self.dequantizers[row]
+        builder = IndexBuilder(self.format, self.path)
+        with located(self.path, name):
+            builder.add(name, stored_type_of(dtype), shape, real_pieces(dtype))
+        index = builder.build()
+        index.algorithm, index.guards, index.damage_advice = self.algorithm, self.guards, self.damage_advice
+        return index
+
+    def take(self, rows: Sequence[int], names: Sequence[str] | None = None) -> "Index":
+        """An index of these rows, under new `names` if they are given."""
+
+        def moved(by_row: dict[int, _Value]) -> dict[int, _Value]:
+            return {new: by_row[row] for new, row in enumerate(rows) if row in by_row} if by_row else {}
+
+        return dataclasses.replace(
+            self,
+            names=[self.names[row] for row in rows] if names is None else list(names),
+            table=self.table[np.asarray(rows, np.int64)],
+            irregular=moved(self.irregular),
+            quantization=moved(self.quantization),
+            dequantizers=moved(self.dequantizers),
+        )
+
+
+def concatenate(path: str, shards: Sequence[Index]) -> Index:
+    """One index of all the rows of several, which have one format. Earlier shards' metadata wins."""
+    names: list[str] = []
+    kinds: list[Kind] = []
+    files: list[File] = []
+    tables = []
+    first_rows = []
+    for shard in shards:
+        table = shard.table.copy()
+        table[:, 0] += len(kinds)
+        table[table[:, 1] != NO_FILE, 1] += len(files)
+        tables.append(table)
+        first_rows.append(len(names))
+        names += shard.names
+        kinds += shard.kinds
+        files += shard.files
+    index = Index(shards[0].format, path, names, kinds, files, np.concatenate(tables))
+    index.algorithm, index.damage_advice = shards[0].algorithm, shards[0].damage_advice
+    for first, shard in zip(first_rows, shards, strict=True):
+        index.irregular |= {first + row: each for row, each in shard.irregular.items()}
+        index.quantization |= {first + row: each for row, each in shard.quantization.items()}
+        index.dequantizers |= {first + row: each for row, each in shard.dequantizers.items()}
+        index.guards += shard.guards
+        index.metadata = shard.metadata | index.metadata
+    return index
 
 
 class IndexBuilder:
@@ -169,6 +250,7 @@ class IndexBuilder:
         self._table: list[tuple[int, int, int, int, int]] = []
         self._irregular: dict[int, tuple[Piece, ...]] = {}
         self._quantization: dict[int, Quantization] = {}
+        self._dequantizers: dict[int, Dequantizer] = {}
 
     def add(
         self,
@@ -177,6 +259,7 @@ class IndexBuilder:
         shape: Shape,
         pieces: Sequence[Piece],
         quantization: Quantization | None = None,
+        dequantizer: Dequantizer | None = None,
     ) -> None:
         row = len(self._names)
         check_count(row + 1, self._path)
@@ -190,6 +273,8 @@ class IndexBuilder:
         self._names.append(name)
         if quantization:
             self._quantization[row] = quantization
+        if dequantizer:
+            self._dequantizers[row] = dequantizer
         if len(pieces) == 1 and _is_plain(only := pieces[0], shape):
             checksum = NO_CHECKSUM if only.checksum is None else only.checksum
             self._table.append((kind_id, self._files[only.file], only.offset, only.length, checksum))
@@ -201,9 +286,9 @@ class IndexBuilder:
         kinds = [kind for _, kind in self._kinds.values()]
         table = np.array(self._table, np.int64).reshape(-1, 5)
         files = list(self._files)
-        return Index(
-            self._format, self._path, self._names, kinds, files, table, self._irregular, self._quantization
-        )
+        index = Index(self._format, self._path, self._names, kinds, files, table, self._irregular)
+        index.quantization, index.dequantizers = self._quantization, self._dequantizers
+        return index
 
 
 def _is_plain(piece: Piece, shape: Shape) -> bool:

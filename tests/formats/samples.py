@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from contextlib import ExitStack
 
 import flatbuffers
 import h5py
@@ -10,6 +11,7 @@ import numpy as np
 
 import formats
 from formats import dtypes
+from formats.checkpoint import Checkpoint
 from formats.codecs.bundle import names, sorted_table
 from formats.protos.tensors import encode_shape
 from formats.protos.v1 import SavedTensorSlices
@@ -19,6 +21,12 @@ from formats.writing import write_stream
 def read_all(path, **options):
     with formats.open(path) as checkpoint:
         return {name: checkpoint.read(name, **options) for name in checkpoint.tensors}
+
+
+def read_real(checkpoint, name, dtype=np.float32, index=None):
+    """A quantized tensor's real values."""
+    real = checkpoint.index.dequantized(checkpoint.index.row(name), np.dtype(dtype))
+    return Checkpoint(real, ExitStack()).read(name, index)
 
 
 def exact(array):

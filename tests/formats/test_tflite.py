@@ -6,7 +6,15 @@ import pytest
 
 import formats
 import restore
-from tests.formats.samples import DEQUANTIZE, TFLiteModel, assert_same, convert, flatbuffer, read_all
+from tests.formats.samples import (
+    DEQUANTIZE,
+    TFLiteModel,
+    assert_same,
+    convert,
+    flatbuffer,
+    read_all,
+    read_real,
+)
 
 INTEGERS = np.array([[1, 2, 3], [4, 5, 6]], np.int8)
 
@@ -51,9 +59,44 @@ def test_a_floating_dtype_dequantizes(scales, zero_points, axis, expected, model
     with formats.open(model.save(path)) as checkpoint:
         assert checkpoint.tensors["w"].quantization.scales == tuple(scales)
         assert checkpoint.read("w").tolist() == INTEGERS.tolist()
+        assert read_real(checkpoint, "w").tolist() == expected
     assert restore.load(path, dtype="float32")["w"].result().tolist() == expected
     part = restore.load(path, dtype="float32", slices={"w": np.s_[1:, 1:]})["w"].result()
     assert part.tolist() == [expected[1][1:]]
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_large_tensor_dequantizes_in_bands(axis, model, path):
+    random = np.random.default_rng(0)
+    stored = random.integers(-128, 128, (3, 700, 801), np.int8)
+    scales, zeros = random.random(stored.shape[axis], np.float32), random.integers(-9, 9, stored.shape[axis])
+    model.variable("w", model.constant(stored, scales, zeros, axis))
+    along = (-1, *[1] * (2 - axis))
+    expected = (stored - zeros.reshape(along)) * scales.reshape(along).astype(np.float64)
+    with formats.open(model.save(path)) as checkpoint:
+        assert np.array_equal(read_real(checkpoint, "w", np.float64), expected)
+        assert np.array_equal(read_real(checkpoint, "w", index=(2, ..., 5)), expected[2, :, 5].astype("f4"))
+
+
+def blockwise(model, scales, zero_points=-1):
+    details = {0: np.int32(model.constant(np.array(scales, np.float16))), 1: np.int32(zero_points)}
+    fields = {4: {4: np.uint8(2), 5: details | {2: np.int32(2)}}}
+    model.variable("w", model.tensor("int4", (2, 4), bytes([0x21, 0x43, 0xEF, 0x87]), fields))
+
+
+def test_blockwise_scales_dequantize(model, path):
+    blockwise(model, [[1, 0.5], [2, 4]])
+    with formats.open(model.save(path)) as checkpoint:
+        assert checkpoint.tensors["w"].quantization.block_size == 2
+        assert read_real(checkpoint, "w").tolist() == [[1, 2, 1.5, 2], [-2, -4, 28, -32]]
+
+
+def test_blocks_along_another_axis_never_pass_for_real_values(model, path):
+    blockwise(model, [[1, 0.5, 2, 4]])
+    with formats.open(model.save(path)) as checkpoint:
+        assert checkpoint.read("w").astype(int).tolist() == [[1, 2, 3, 4], [-1, -2, 7, -8]]
+        with pytest.raises(formats.errors.UnsupportedError, match="blockwise quantization"):
+            read_real(checkpoint, "w")
 
 
 def test_a_conversion_keeps_the_integers(model, path, tmp_path):

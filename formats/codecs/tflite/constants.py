@@ -3,14 +3,15 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from formats import dtypes
+from formats.codecs.tflite import quantization
 from formats.codecs.tflite.flatbuffer import Table
-from formats.dtypes import Array, DType, Shape, StoredType
+from formats.dtypes import Array, Shape, StoredType
 from formats.errors import located
 from formats.layout.decoding import (
     check_expansion,
@@ -18,15 +19,18 @@ from formats.layout.decoding import (
     decode_packed,
     foreign_type,
     refusing,
+    stored_runs,
     unpack_bits,
 )
-from formats.layout.index import Decoder, Piece, Quantization, make_kind
+from formats.layout.index import BlockQuantization, Decoder, Dequantizer, Piece, Quantization, make_kind
 from formats.storage import File, read_bytes
 
 _MODEL_BUFFERS = 4
 _BUFFER_DATA, _BUFFER_OFFSET, _BUFFER_SIZE = 0, 1, 2
 _SHAPE, _TYPE, _BUFFER, _QUANTIZATION, _SPARSITY, _EXTERNAL_BUFFER = 0, 1, 2, 4, 6, 10
-_SCALES, _ZERO_POINTS, _DETAILS_TYPE, _AXIS = 2, 3, 4, 6
+_SCALES, _ZERO_POINTS, _DETAILS_TYPE, _DETAILS, _AXIS = 2, 3, 4, 5, 6
+_BLOCK_SCALES, _BLOCK_ZERO_POINTS, _BLOCK_SIZE = 0, 1, 2
+_BLOCKWISE = 2  # among the types of details
 _TRAVERSAL_ORDER, _BLOCK_MAP, _LEVELS = 0, 1, 2
 _LEVEL_IS_SPARSE, _LEVEL_SIZE, _LEVEL_SEGMENTS, _LEVEL_INDICES = 0, 1, 2, 4
 
@@ -62,7 +66,8 @@ _INDEX_DTYPES = {1: "<i4", 2: "<u2", 3: "u1"}
 class Constant(NamedTuple):
     stored: StoredType
     piece: Piece
-    quantization: Quantization | None
+    quantization: Quantization | None = None
+    dequantizer: Dequantizer | None = None
 
 
 class _Level(NamedTuple):
@@ -74,8 +79,53 @@ class _Level(NamedTuple):
     indices: Array | None = None
 
 
-def read_constant(file: File, model: Table, tensor: Table) -> Constant | None:
-    """None for a tensor that holds no data."""
+def read_constant(
+    file: File, model: Table, tensor: Table, sibling: Callable[[int], Table]
+) -> Constant | None:
+    """None for a tensor that holds no data. `sibling` gives another tensor of its subgraph, by position."""
+    constant, table = _read_values(file, model, tensor), tensor.table(_QUANTIZATION)
+    if constant is None or table is None or not dtypes.is_integer(constant.stored.dtype):
+        return constant
+    stored, piece, *_ = constant
+    if not (details_type := table.number(_DETAILS_TYPE, "B")):
+        scales = _read_quantization(table, piece.shape)
+        return Constant(
+            stored, piece, scales, scales and quantization.by_channel(piece, stored.dtype, scales)
+        )
+    if details_type != _BLOCKWISE or not (details := table.table(_DETAILS)):
+        return constant._replace(dequantizer=_unknown_scheme(piece, "custom"))
+    positions = (details.number(slot, "i") for slot in (_BLOCK_SCALES, _BLOCK_ZERO_POINTS))
+    siblings = (None if each < 0 else _read_values(file, model, sibling(each)) for each in positions)
+    return constant._replace(dequantizer=_blockwise(constant, details.number(_BLOCK_SIZE, "i"), *siblings))
+
+
+def _blockwise(constant: Constant, size: int, scales: Constant | None, zeros: Constant | None) -> Dequantizer:
+    """The scales and zero points are tensors themselves, with a value for each block."""
+    stored, piece, *_ = constant
+    if not scales or not piece.shape or size < 1 or piece.shape[-1] % size:
+        return _unknown_scheme(piece, "blockwise")
+    per_block = (*piece.shape[:-1], piece.shape[-1] // size)
+    if {scales.piece.shape, (zeros or scales).piece.shape} - {per_block, (math.prod(per_block),)}:
+        return _unknown_scheme(piece, "blockwise")
+
+    def read(numbers: Constant) -> Array:
+        runs = stored_runs(numbers.piece, numbers.stored.dtype, False)
+        return np.concatenate([values.astype(np.float64) for values in runs])
+
+    def read_groups() -> quantization.Groups:
+        values = read(scales)
+        return quantization.Groups(size, values, read(zeros) if zeros else np.zeros_like(values))
+
+    blocks = BlockQuantization("blockwise", size, piece.shape)
+    return quantization.by_group(piece, stored.dtype, read_groups)._replace(blocks=blocks)
+
+
+def _unknown_scheme(piece: Piece, scheme: str) -> Dequantizer:
+    refusal = piece._replace(decoder=refusing(f"its {scheme} quantization is unknown to this release"))
+    return Dequantizer(piece.shape, lambda real: [refusal], BlockQuantization(scheme, 0, piece.shape))
+
+
+def _read_values(file: File, model: Table, tensor: Table) -> Constant | None:
     offset, length = _find_data(model, tensor)
     is_external = tensor.number(_EXTERNAL_BUFFER, "I")
     if not length and not is_external:
@@ -101,8 +151,7 @@ def read_constant(file: File, model: Table, tensor: Table) -> Constant | None:
         if length != (count * bits + 7) // 8:
             raise corrupt(f"{length:,} bytes do not fit {stored.name} of shape {shape}")
         decoder = functools.partial(decode_packed, stored.dtype, bits)
-    piece = Piece(file, offset, length, shape, decoder=decoder)
-    return Constant(stored, piece, _read_quantization(tensor.table(_QUANTIZATION), stored.dtype, shape))
+    return Constant(stored, Piece(file, offset, length, shape, decoder=decoder))
 
 
 def _find_data(model: Table, tensor: Table) -> tuple[int, int]:
@@ -115,9 +164,7 @@ def _find_data(model: Table, tensor: Table) -> tuple[int, int]:
     return buffer.vector(_BUFFER_DATA)
 
 
-def _read_quantization(table: Table | None, dtype: DType, shape: Shape) -> Quantization | None:
-    if table is None or not dtypes.is_integer(dtype) or table.number(_DETAILS_TYPE, "B"):
-        return None
+def _read_quantization(table: Table, shape: Shape) -> Quantization | None:
     scales, zero_points = table.array(_SCALES, "<f4").tolist(), table.array(_ZERO_POINTS, "<i8").tolist()
     if not scales:
         return None

@@ -1,5 +1,6 @@
 """Finds a model's constants, and the resource variables that are initialized from them."""
 
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -35,17 +36,18 @@ def read_index(file: File, resources: ExitStack) -> Index:
         )
         constants: dict[str, Constant] = {}
         for number, subgraph in enumerate(model.items(_MODEL_SUBGRAPHS)):
+            sibling = functools.partial(subgraph.item, _SUBGRAPH_TENSORS)
             for position, tensor in enumerate(subgraph.items(_SUBGRAPH_TENSORS)):
                 with located(file.path, key := f"{number}:{position}"):
-                    if constant := read_constant(file, model, tensor):
+                    if constant := read_constant(file, model, tensor, sibling):
                         constants[key] = constant
         if not model.vector(_MODEL_SUBGRAPHS)[1]:
             raise corrupt("the model has no subgraph")
         initial = {
             handle: constants[key] for handle, key in _initial_values(model).items() if key in constants
         }
-    for name, constant in (_by_name(initial) | constants).items():
-        builder.add(name, constant.stored, constant.piece.shape, [constant.piece], constant.quantization)
+    for name, (stored, piece, quantization, dequantizer) in (_by_name(initial) | constants).items():
+        builder.add(name, stored, piece.shape, [piece], quantization, dequantizer)
     return builder.build()
 
 
