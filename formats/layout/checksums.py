@@ -1,33 +1,42 @@
 """The two checksums that files use. Both release the GIL, and both can be joined from parts."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
-from awscrt import checksums
 
-try:
-    from formats import _crc32c
-except ImportError:
-    _crc32c = None  # type: ignore[assignment]
+from formats.native import native
 
 
 class Algorithm(NamedTuple):
     name: str
+    number: int  # its CHECKSUM_ constant in kernels.h
     update: Callable[[bytes | memoryview, int], int]
-    combine: Callable[[int, int, int], int]  # of two parts' checksums and the second's length
-    # Fills its first argument from the second, in the same pass.
+    combine: Callable[[int, int, int], int]  # takes two parts' checksums and the second's length
+    # `update` that also copies its second argument into its first, in the same pass.
     copy_and_update: Callable[[memoryview, memoryview, int], int] | None = None
 
 
-CRC32C = Algorithm(
-    "CRC-32C",
-    getattr(_crc32c, "crc32c", checksums.crc32c),
-    checksums.combine_crc32c,
-    getattr(_crc32c, "copy_with_crc32c", None),
-)
-CRC32 = Algorithm("CRC-32", checksums.crc32, checksums.combine_crc32)
+def _algorithm(name: str, number: int, awscrt_name: str) -> Algorithm:
+    if native is None:
+        from awscrt import checksums
+
+        return Algorithm(
+            name, number, getattr(checksums, awscrt_name), getattr(checksums, f"combine_{awscrt_name}")
+        )
+    return Algorithm(
+        name,
+        number,
+        partial(native.checksum_update, number),
+        partial(native.checksum_combine, number),
+        partial(native.checksum_copy, number),
+    )
+
+
+CRC32C = _algorithm("CRC-32C", 1, "crc32c")
+CRC32 = _algorithm("CRC-32", 2, "crc32")
 
 _MASK_DELTA = 0xA282EAD8
 _WORD = 0xFFFFFFFF

@@ -8,12 +8,8 @@ import numpy as np
 
 from formats import dtypes
 from formats.dtypes import Array, DType, DTypeLike, as_dtype, dtype_name, is_floating, is_integer
+from formats.native import native
 from restore.errors import CastError
-
-try:
-    from restore import _native
-except ImportError:
-    _native = None  # type: ignore[assignment]
 
 Converter: TypeAlias = Callable[[Array, Array], int]
 """Fills a flat, contiguous array from another. Returns how many finite values overflowed."""
@@ -33,6 +29,13 @@ _TRUNCATING = {
     "float16": _FLOAT8,
     "float8_e4m3fn": ("float8_e5m2",),
 }
+# The CAST_ constants in kernels.h: (rounding, truncating).
+_NATIVE_CASTS = {
+    ("float32", "bfloat16"): (1, 2),
+    ("float32", "float16"): (3, 4),
+    ("bfloat16", "float32"): (5, 5),
+    ("float16", "float32"): (6, 6),
+}
 
 
 def cast(array: Any, dtype: DTypeLike, truncate: bool = False) -> Array:
@@ -50,9 +53,16 @@ def converter(source: DType, target: DType, truncate: bool) -> Converter:
     if dtypes.OBJECT in (source, target) or not all(map(dtypes.find_stored_type, (source, target))):
         raise CastError(f"there is no cast from {dtype_name(source)} to {dtype_name(target)}.")
     truncate = truncate and target.name in _TRUNCATING.get(source.name, ())
-    if source == _F32 and (kernel := getattr(_native, f"to_{target.name}", None)):
-        return lambda values, out: int(kernel(values, out.view(np.uint16), truncate))
+    if native is not None and (number := native_cast(source.name, target.name, truncate)):
+        kernel = native.cast_elements
+        return lambda values, out: kernel(number, out.view(np.uint8).data, values.view(np.uint8).data)
     return portable_converter(source, target, truncate)
+
+
+def native_cast(source_name: str, target_name: str, truncate: bool) -> int | None:
+    """The CAST_ constant in kernels.h for these dtype names, or None if only NumPy casts them."""
+    rounding, truncating = _NATIVE_CASTS.get((source_name, target_name), (None, None))
+    return truncating if truncate else rounding
 
 
 def portable_converter(source: DType, target: DType, truncate: bool) -> Converter:

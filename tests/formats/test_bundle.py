@@ -190,7 +190,7 @@ def test_what_a_bundle_cannot_hold_is_refused_before_any_write(tmp_path, tensors
 
 @pytest.mark.parametrize("case", ["dtypes", "blocks", "partitioned", "no-grid"])
 def test_the_compiled_scanner_agrees_with_the_portable_one(case):
-    scan_natively = pytest.importorskip("formats._native", reason="built without a compiler").scan_entries
+    scan_natively = entries.scan_natively or pytest.skip("built without a compiler")
     file = open_file(str(written.DIRECTORY / case / "model.index"))
     for _, handle in sorted_table.list_blocks(file):
         block, native_kinds, kinds = sorted_table.read_block(file, handle), {}, {}

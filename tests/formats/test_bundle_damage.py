@@ -189,7 +189,7 @@ def test_mutated_entries_behind_good_block_checksums_raise_only_our_errors(
 
 
 def test_the_compiled_scanner_declines_or_agrees_on_mutated_blocks():
-    scan_natively = pytest.importorskip("formats._native", reason="built without a compiler").scan_entries
+    scan_natively = entries.scan_natively or pytest.skip("built without a compiler")
     file, chance = open_file(str(written.DIRECTORY / "dtypes" / "model.index")), random.Random(2)
     original, accepted = sorted_table.read_block(file, sorted_table.list_blocks(file)[0][1]), 0
     for block in (mutate(original, chance) for _ in range(2000)):

@@ -11,14 +11,12 @@ from formats.codecs.bundle.names import decode_name
 from formats.errors import UnsupportedError
 from formats.layout.index import Column, check_count
 from formats.limits import MAX_INDEX_BYTES
+from formats.native import native
 from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.schema import Message
 from formats.storage import File
 
-try:
-    from formats._native import scan_entries as scan_natively
-except ImportError:
-    scan_natively = None  # type: ignore[assignment]
+scan_natively = None if native is None else native.scan_entries
 
 FORMAT_VERSION = 1
 EncodedKind = tuple[int, bytes]  # a type's number and an encoded shape

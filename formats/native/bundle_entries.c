@@ -2,8 +2,8 @@
  *
  * It handles only entries as writers really encode them, and returns None for a block with anything else.
  */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "module.h"
+
 #include <stdint.h>
 #include <string.h>
 
@@ -124,7 +124,7 @@ static int scan(Span block, char *key, Py_ssize_t key_budget, PyObject *kinds, P
     return DONE;
 }
 
-static PyObject *scan_entries(PyObject *module, PyObject *args) {
+PyObject *scan_entries(PyObject *module, PyObject *args) {
     const uint8_t *data;
     Py_ssize_t size, key_budget;
     PyObject *kinds, *result = NULL;
@@ -143,8 +143,3 @@ static PyObject *scan_entries(PyObject *module, PyObject *args) {
     Py_XDECREF(unusual);
     return result;
 }
-
-static PyMethodDef methods[] = {{"scan_entries", scan_entries, METH_VARARGS, NULL}, {NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "formats._native", NULL, -1, methods};
-
-PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }

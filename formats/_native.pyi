@@ -1,3 +1,0 @@
-def scan_entries(
-    block: bytes, kinds: dict[tuple[int, bytes], int], key_budget: int, /
-) -> tuple[list[str], bytes, dict[str, bytes]] | None: ...

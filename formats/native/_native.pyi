@@ -1,0 +1,20 @@
+from typing_extensions import Buffer
+
+# kernels.h numbers the algorithms, casts and float types. Calls on large buffers release the GIL.
+def checksum_update(algorithm: int, data: Buffer, previous: int = 0, /) -> int: ...
+def checksum_combine(algorithm: int, first: int, second: int, second_size: int, /) -> int: ...
+def checksum_copy(algorithm: int, out: Buffer, data: Buffer, previous: int, /) -> int: ...
+def cast_elements(cast: int, out: Buffer, values: Buffer, /) -> int:
+    """Returns how many finite values overflowed."""
+
+def count_non_finite(float_type: int, values: Buffer, /) -> tuple[int, int]:
+    """How many NaNs, and how many infinities."""
+
+def kernels_in_use() -> str: ...
+def use_kernels(name: str, /) -> bool:
+    """Switch the whole process to these kernels. False if the CPU lacks them or they fail their check."""
+
+def scan_entries(
+    block: bytes, kinds: dict[tuple[int, bytes], int], key_budget: int, /
+) -> tuple[list[str], bytes, dict[str, bytes]] | None:
+    """`formats.codecs.bundle.entries.scan_entries`, or None for a block with anything unusual in it."""

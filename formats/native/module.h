@@ -1,0 +1,7 @@
+/* The parts of the extension that live outside module.c. */
+#pragma once
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+PyObject *scan_entries(PyObject *module, PyObject *args); /* bundle_entries.c */
+int add_workers(PyObject *module);                        /* restore/engine/workers.c */
