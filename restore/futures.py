@@ -191,6 +191,9 @@ class TensorFuture:
         outcomes = self.promise.outcomes
         return None if outcomes is None else outcomes[self.position]
 
+    def has_result(self) -> bool:
+        return self.done() and not isinstance(self.peek(), Failure)
+
     def prioritize(self) -> None:
         """Move its reads ahead of all that nobody waits for, without waiting."""
         if self.promise.outcomes is None:

@@ -55,6 +55,14 @@ class Recipe(NamedTuple):
     dequantize: bool
     result_bytes: int
 
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
 
 @dataclass
 class Request:

@@ -108,7 +108,7 @@ def _differing_kinds(a: TensorInfo, b: TensorInfo | None) -> Iterator[Difference
 def _differing_values(
     pairs: Sequence[tuple[Entry, Entry]], choice: Choice, tolerance: Tolerance, verify: bool
 ) -> Iterator[Difference]:
-    from restore.options import Options
+    from restore.interface import Options
 
     options, done = Options(verify=verify), 0
     with (

@@ -17,7 +17,7 @@ from savedmodel.cli.options import OverwriteOption
 from savedmodel.cli.streaming import Entry, Input
 
 if TYPE_CHECKING:
-    from restore.options import Options
+    from restore.interface import Options
 
 _MOST_ROWS = 20
 
@@ -42,8 +42,7 @@ def command(
     as_json: output.JsonOption = False,
 ) -> None:
     """Restore a checkpoint into memory, and report how it went."""
-    from restore.options import Options
-    from restore.trace import Trace
+    from restore.interface import Options, Trace
 
     if sample == (path is not None):
         raise typer.BadParameter("give either PATH or --sample.")
@@ -85,13 +84,12 @@ def _make_sample(cleanup: contextlib.ExitStack) -> str:
 
 
 def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options") -> list[Entry]:
-    from restore.preparing import prepare
-    from restore.selection import Selection
+    from restore.interface import Restore, Selection
 
     infos = choosing.without_opaque(checkpoint.tensors[name] for name in choice.select(checkpoint.tensors))
     names = [info.name for info in infos]
     selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, rename=choice.rename)
-    tensors = prepare(checkpoint, selection.request, options).start()
+    tensors = Restore(checkpoint, selection, options).start()
     output.wait_with_progress(tensors, "restoring")
     tensors.result()
     return [Entry(checkpoint, info, choice.result_info(info, info.name)) for info in infos]

@@ -19,7 +19,7 @@ from savedmodel.cli.options import OverwriteOption, parse_size
 from savedmodel.cli.streaming import Entry, Input
 
 if TYPE_CHECKING:
-    from restore.options import Options
+    from restore.interface import Options
 
 
 def _check_format(name: str | None) -> str | None:
@@ -96,7 +96,7 @@ def command(
     as_json: output.JsonOption = False,
 ) -> None:
     """Write a checkpoint from others: convert, merge, filter, rename or cast. It is whole or absent."""
-    from restore.options import Options
+    from restore.interface import Options
 
     choice = Choice(dtype, truncate, only, exclude, rename)
     destination = Destination(path, format, overwrite, max_shard_bytes, step, keep)

@@ -18,7 +18,7 @@ from savedmodel.cli.choosing import Choice
 
 if TYPE_CHECKING:
     from restore import Tensors
-    from restore.options import Options
+    from restore.interface import Options
 
 BATCH_BYTES = 16 << 20  # small tensors are restored together, so that they share reads
 AHEAD_BYTES = 48 << 20  # what may be in memory besides the largest tensor
@@ -147,8 +147,7 @@ def stream(entries: Sequence[Entry], choice: Choice, options: "Options") -> Gene
 def _start(
     entries: Sequence[Entry], choice: Choice, options: "Options", sources: dict[Checkpoint, Checkpoint]
 ) -> "Tensors":
-    from restore.preparing import prepare
-    from restore.selection import Selection
+    from restore.interface import Restore, Selection
 
     checkpoint = entries[0].checkpoint
     source = sources.get(checkpoint, checkpoint)
@@ -157,7 +156,7 @@ def _start(
         sources[checkpoint] = Checkpoint(unguarded, contextlib.ExitStack())
     names = [each.stored.name for each in entries if each.stored.stored_type not in OPAQUE_TYPES]
     selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate)
-    return prepare(source, selection.request, options).start()
+    return Restore(source, selection, options).start()
 
 
 def _arrays(entries: Sequence[Entry], tensors: "Tensors", options: "Options") -> Iterator[Array]:

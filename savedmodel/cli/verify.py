@@ -26,8 +26,7 @@ def command(
 
 
 def _verify(path: str, finite: bool) -> dict[str, Any]:
-    from restore.errors import mixed_saves_hint
-    from restore.verifying import verify
+    from restore.interface import mixed_saves_hint, verify
 
     with formats.open(path) as checkpoint:
         checks = verify(checkpoint, finite=finite)

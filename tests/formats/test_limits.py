@@ -77,7 +77,13 @@ def test_too_many_tensors(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["m", "m.npz", "m.h5"])
 def test_no_save_commits_an_index_that_is_too_large_to_open(tmp_path, monkeypatch, name):
-    for module in ("index", "zips", "bundle.entries", "bundle.reader", "hdf5.walk"):
+    for module in (
+        "layout.index",
+        "codecs.zips",
+        "codecs.bundle.entries",
+        "codecs.bundle.reader",
+        "codecs.hdf5.walk",
+    ):
         monkeypatch.setattr(f"formats.{module}.MAX_INDEX_BYTES", 4000)
     saved = {}
     with pytest.raises(formats.LimitError, match="its index would take") as refusal:

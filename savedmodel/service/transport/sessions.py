@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-import functools
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from types import NoneType
 from typing import Any, Protocol
 
 from formats.dtypes import OBJECT, Array
 from formats.errors import CheckpointError, printable
 from formats.layout import boxes
-from restore.futures import Failure, Interest, Promise, TensorFuture
+from restore import TensorFuture
+from restore.interface import Interest, as_completed
 from savedmodel.protocol import wire
 from savedmodel.protocol.errors import ServiceError, encode_error
 from savedmodel.protocol.wire import Header, Payload
@@ -132,8 +132,8 @@ class Sessions:
     async def _describe(self, load: Load, peer: Peer, *, with_graph: bool) -> None:
         servable = load.servable
         files = servable.parsed.files if with_graph and servable.parsed else {}
-        outcomes = () if servable.is_complete else (servable.tensors[name].peek() for name in servable.names)
-        unready = [slot for slot, each in enumerate(outcomes) if each is None or isinstance(each, Failure)]
+        names = () if servable.is_complete else servable.names
+        unready = [slot for slot, name in enumerate(names) if not servable.tensors[name].has_result()]
         manifest = servable.manifest
         head = wire.encode_head(
             {"unready": unready, "files": list(files)}, manifest.nbytes, manifest.checksum
@@ -161,11 +161,9 @@ class Sessions:
                 raise ServiceError("the request is malformed: it lists no valid tensors.") from None
             is_awaited = request.get("urgent") and not all(each.done() for each in futures.values())
             started = time.monotonic()
-            async with contextlib.aclosing(
-                _arrivals(futures, urgent=bool(request.get("urgent")))
-            ) as arrivals:
-                async for slots in arrivals:
-                    await self._settle(load, peer, {slot: futures[slot] for slot in slots}, indices)
+            slots, interest = list(futures), Interest.FIRST if request.get("urgent") else Interest.START
+            async for arrived in as_completed(list(futures.values()), interest):
+                await self._settle(load, peer, {slots[at]: futures[slots[at]] for at in arrived}, indices)
             if is_awaited:
                 self._metrics.reader_waits.observe(time.monotonic() - started)
 
@@ -202,27 +200,6 @@ async def _flush(peer: Peer, frames: bytearray) -> None:
     if frames:
         await peer.write(bytes(frames))
         frames.clear()
-
-
-async def _arrivals(futures: Mapping[int, TensorFuture], *, urgent: bool) -> AsyncGenerator[list[int], None]:
-    """The keys of the futures, in groups as they settle."""
-    loop, arrived = asyncio.get_running_loop(), asyncio.Queue[list[int]]()
-    groups: dict[Promise, list[int]] = {}
-    for slot, future in futures.items():
-        groups.setdefault(future.promise, []).append(slot)
-
-    def deliver(slots: list[int]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(arrived.put_nowait, slots)
-
-    with contextlib.ExitStack() as hooks:
-        for promise, slots in groups.items():
-            hook = functools.partial(deliver, slots)
-            promise.add_hook(hook)
-            hooks.callback(promise.remove_hook, hook)
-            promise.want(Interest.FIRST if urgent else Interest.START)
-        for _ in groups:
-            yield await arrived.get()
 
 
 async def _decode(frame: bytes) -> Header:

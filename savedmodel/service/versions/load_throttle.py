@@ -4,8 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from restore.engine.job import Job
-from restore.pool import LOCAL_POOL, LOCK, REMOTE_POOL
+from restore.interface import Restore
 
 _LONGEST_PAUSE_SECONDS = 0.04
 _PAUSED_SHARE = 0.75
@@ -16,13 +15,13 @@ class RightOfWay:
     """Pauses are paid for with credit, which builds up a little slower than time passes."""
 
     def __init__(
-        self, jobs: Callable[[], Iterable[Job]], clock: Callable[[], float] = time.monotonic
+        self, jobs: Callable[[], Iterable[Restore]], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._jobs, self._clock = jobs, clock
         self._calls = 0
         self._credit, self._credited_at = _LONGEST_PAUSE_SECONDS, clock()
         self._paused_until = 0.0
-        self._paused: dict[Job, float] = {}  # each with the time that its rate cap had set
+        self._paused: list[Restore] = []
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
@@ -44,20 +43,16 @@ class RightOfWay:
         if self._credit < _LONGEST_PAUSE_SECONDS / 2 or not (jobs := list(self._jobs())):
             return
         self._paused_until, self._credit = now + self._credit, 0.0
-        with LOCK:
-            self._paused = {job: job.not_before for job in jobs}
-            for job in jobs:
-                job.not_before = max(job.not_before, self._paused_until)
+        self._paused = jobs
+        for job in jobs:
+            job.pause(self._paused_until)
 
     def _resume(self) -> None:
-        paused, self._paused = self._paused, {}
+        paused, self._paused = self._paused, []
         resume_at = self._clock() + _ANSWER_SECONDS
         unused = self._paused_until - resume_at
         self._paused_until = 0.0
         if unused > 0:
             self._credit += unused
-            with LOCK:
-                for job, not_before in paused.items():
-                    job.not_before = max(not_before, resume_at)  # and no burst to catch up
-                for pool in (LOCAL_POOL, REMOTE_POOL):
-                    pool.wake()
+            for job in paused:
+                job.pause(resume_at)

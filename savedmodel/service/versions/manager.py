@@ -9,10 +9,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from formats.errors import CheckpointError, LimitError, MismatchError, StorageError, printable, size_text
-from restore.engine import headroom
-from restore.engine.job import Job
-from restore.errors import detached
-from savedmodel.client.threads import in_thread, start_thread
+from restore.interface import Restore, available_bytes, detached, in_background, off_loop
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
@@ -98,7 +95,7 @@ class Manager:
             self._abandon(model)
         for load in self.loads.values():
             if load.is_abandoned:
-                start_thread(load.servable.cancel)
+                in_background(load.servable.cancel)
         self._announce()
 
     def hold(self, load: Load) -> None:
@@ -119,9 +116,9 @@ class Manager:
         finally:
             self.release(load)
 
-    def background_jobs(self) -> list[Job]:
+    def background_jobs(self) -> list[Restore]:
         servables = [model.loading.servable for model in self.models.values() if model.loading]
-        return [each.job for each in servables if each.job and each.is_capped]
+        return [each.restore for each in servables if each.restore and each.is_capped]
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -142,7 +139,7 @@ class Manager:
     def _cancel_if_unwanted(self, load: Load) -> None:
         """An abandoned load reads on for as long as a client holds it."""
         if load.is_abandoned and load.has_started and load.holders == 1 and not load.servable.tensors.done():
-            start_thread(load.servable.cancel)
+            in_background(load.servable.cancel)
 
     async def _load(self, model: Model, load: Load, found: Found) -> None:
         """Threads cannot be stopped, so this is never cancelled: it looks at `is_abandoned` between steps."""
@@ -167,25 +164,26 @@ class Manager:
         if found.problem:
             raise detached(found.problem)
         servable = load.servable
-        needed, free = await in_thread(lambda: (servable.open(), headroom.available_bytes()))
+        needed, free = await off_loop(lambda: (servable.open(), available_bytes()), may_block=True)
         if load.is_abandoned:
             return
         self._reserve(load, needed, free)
-        in_background = model.live is not None or self._has_been_ready
+        is_background = model.live is not None or self._has_been_ready
         number = load.version.number
-        await in_thread(
-            functools.partial(servable.start, load.name, model.name, number, in_background=in_background)
+        await off_loop(
+            functools.partial(servable.start, load.name, model.name, number, in_background=is_background),
+            may_block=True,
         )
         load.has_started = True
         self._cancel_if_unwanted(load)
         self._announce()
-        await in_thread(servable.tensors.exception)
+        await off_loop(servable.tensors.exception, may_block=True)
         self._metrics.restored_bytes.labels(printable(model.name)).inc(servable.tensors.progress.bytes_done)
 
     async def _check(self, model: Model, load: Load, found: Found) -> None:
         live = model.live
         must_run = live.servable.runnable if live else set()
-        await in_thread(functools.partial(load.servable.finish, must_run))
+        await off_loop(functools.partial(load.servable.finish, must_run), may_block=True)
         is_rollback = live is not None and load.version.number < live.version.number
         if must_run and not load.servable.runnable and not is_rollback:
             raise MismatchError(
@@ -238,7 +236,7 @@ class Manager:
             self.release(old)
 
     async def _free(self, load: Load) -> None:
-        await in_thread(load.servable.close)
+        await off_loop(load.servable.close, may_block=True)
         del self.loads[load.name]
         if load.reserved:
             log.info("%s is freed", _title(load), extra=_about(load, "freed"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from formats.errors import CheckpointError
-from restore.tensors import Progress
+from restore.interface import Progress
 from savedmodel.protocol.errors import ModelNotFoundError
 from savedmodel.service.versions.policy import Candidate, Version
 from savedmodel.service.versions.scanning import Found, Known, ModelScan

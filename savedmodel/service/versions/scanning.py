@@ -11,7 +11,7 @@ import aiofiles.os
 from formats import storage
 from formats.errors import CheckpointError, LimitError
 from formats.storage import Entry
-from restore.errors import detached
+from restore.interface import detached
 from savedmodel.service.versions.policy import Version
 
 LAYOUT = "MODEL/VERSION/, where VERSION is an integer"

@@ -12,12 +12,8 @@ from formats.checkpoint import Checkpoint
 from formats.discovery.locate import GRAPH_FILES
 from formats.dtypes import OBJECT, dtype_name
 from formats.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, located
-from restore.engine.job import Job
-from restore.options import Options
-from restore.preparing import prepare
-from restore.request import Request, from_items
-from restore.selection import Selection
-from restore.tensors import Tensors
+from restore import Tensors
+from restore.interface import Options, Request, Restore, Selection, Targets, from_items
 from savedmodel.errors import ExecutionError
 from savedmodel.loading import files
 from savedmodel.loading.binding import bind
@@ -33,7 +29,6 @@ from savedmodel.service.versions import hdf5_probe
 from savedmodel.service.versions.shared_memory import Region, lay_out
 
 WARMUP_FILE = "assets.extra/warmup.json"
-_BACKGROUND_READ_BYTES = 256 << 10  # a request may have to wait for the core that one read has
 _FOREIGN_WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
 
@@ -49,7 +44,7 @@ class Servable:
         self.aliases: dict[str, str] = {}
         self.manifest = Payload.of_bytes(b"")
         self.is_complete = self.is_capped = False
-        self.job: Job | None = None
+        self.restore: Restore | None = None
         self._region: Region | None = None
         self._opened: tuple[Checkpoint, Request] | None = None
 
@@ -98,13 +93,13 @@ class Servable:
         assert self._opened
         checkpoint, request = self._opened
         recipes = request.recipes
-        offsets, total = lay_out(0 if each.spec.dtype == OBJECT else each.result_bytes for each in recipes)
+        offsets, total = lay_out(0 if each.dtype == OBJECT else each.result_bytes for each in recipes)
         self._region = Region(f"savedmodel:{model}/{version}", total)
-        rows = []
-        for slot, (recipe, offset) in enumerate(zip(recipes, offsets, strict=True)):
-            dtype, shape, _ = recipe.spec
+        rows, targets = [], {}
+        for name, recipe, offset in zip(request.names, recipes, offsets, strict=True):
+            dtype, shape = recipe.dtype, recipe.shape
             if dtype != OBJECT:
-                request.targets[slot] = self._region.view(offset, dtype, shape)
+                targets[name] = self._region.view(offset, dtype, shape)
             rows.append((dtype_name(dtype), shape, recipe.result_bytes, offset))
         self.names = request.names
         manifest = {"load": load, "version": version, "path": self.path, "aliases": self.aliases}
@@ -113,15 +108,11 @@ class Servable:
         )
         rate = self._settings.load_rate if in_background else None
         self.is_capped = rate is not None
-        workers = None
-        # A bucket needs its many workers and long reads to hide latency, and they spend their time waiting.
-        if rate and not storage.is_url(self.path):
-            workers = 1
-            for file in checkpoint.index.files:
-                file.pace = file.pace._replace(split_bytes=_BACKGROUND_READ_BYTES)
+        # A bucket needs its many workers to hide latency, and they spend their time waiting.
+        workers = 1 if rate and not storage.is_url(self.path) else None
         options = Options(workers=workers, max_bytes_per_second=rate, overflow="error")
-        prepared = prepare(checkpoint, lambda _: request, options)
-        self.job, self.tensors = prepared.job, prepared.start()
+        self.restore = Restore(checkpoint, request, options, Targets(targets))
+        self.tensors = self.restore.start()
 
     def finish(self, must_run: Collection[str]) -> None:
         """Raises unless it is fit to go live. `must_run` are the signatures that callers rely on."""
@@ -156,14 +147,14 @@ class Servable:
         self._opened = None
 
     def cancel(self) -> None:
-        if job := self.job:
-            job.cancel()
+        if restore := self.restore:
+            restore.cancel()
 
     def close(self) -> None:
         self.cancel()
         self._close_files()
         self.tensors.exception()  # so that no failure is logged a second time
-        self.parsed = self.signatures = self.job = None
+        self.parsed = self.signatures = self.restore = None
         self.tensors, self.names, self.aliases = Tensors({}), [], {}
         self.manifest = Payload.of_bytes(b"")
         if self._region:

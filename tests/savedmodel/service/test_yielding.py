@@ -13,6 +13,9 @@ class Background:
     def __init__(self):
         self.right_of_way = RightOfWay(lambda: [self], lambda: self.now)
 
+    def pause(self, until):
+        self.not_before = until
+
     @property
     def is_paused(self):
         return self.not_before > self.now
