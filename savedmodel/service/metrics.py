@@ -1,4 +1,4 @@
-"""What `/metrics` reports. Labels come from the root's own names, never from a request."""
+"""What `/metrics` reports. Labels come from the names of what is served, never from a request."""
 
 from collections.abc import Iterator
 
@@ -7,27 +7,14 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from formats import storage
+from formats.errors import printable
+from savedmodel.protocol.status import code_of
 
-_SECONDS = (
-    0.0005,
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    30,
-    100,
-    300,
-    1000,
-)
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 100, 300, 1e3)
+_MICROSECONDS = [10 * 1.8**power for power in range(33)]  # TensorFlow Serving's buckets
+_ROWS = [2**power for power in range(11)]
+_VERSION_LABELS = ("model", "version", "route", "entrypoint", "status")
+_TENSORFLOW = ":tensorflow:serving:"
 
 
 class _BucketRequests(Collector):
@@ -59,7 +46,8 @@ class Metrics:
         self.sent_bytes = counter("sent_bytes", "Bytes of tensors sent, and not shared.", "model")
         self.load_failures = counter("load_failures", "Loads that failed or were refused.", "model")
         self.scan_failures = counter("scan_failures", "Scans of the root or of a model that failed.")
-        self.live_version = gauge("live_version", "The version that is live.", "model")
+        self.worker_restarts = counter("worker_restarts", "Call workers that were replaced.", "reason")
+        self.live_version = gauge("live_version", "The version that answers by default.", "model")
         self.memory = gauge("memory_reserved_bytes", "Memory of versions that are loading, live or in use.")
         self.memory_limit = gauge("memory_limit_bytes", "The value of --memory-limit, or 0.")
         self.clients = gauge("attached_clients", "Attachments that keep a version in memory.")
@@ -68,7 +56,58 @@ class Metrics:
         )
         self.reader_waits = histogram("reader_wait_seconds", "Waits for a version or for its tensors.")
         self.requests = histogram("request_seconds", "HTTP requests.", "model", "route", "code")
+        self.batch_rows = prometheus.Histogram(
+            "savedmodel_batch_rows", "Rows in a batch.", ["model"], registry=registry, buckets=_ROWS
+        )
+        self._version_requests = histogram("version_request_seconds", "Calls, by version.", *_VERSION_LABELS)
+        self._version_series: dict[tuple[str, int], set[tuple[object, ...]]] = {}
+
+        def in_microseconds(name: str, text: str, last_label: str) -> prometheus.Histogram:
+            labels = ["model_name", "API", last_label]
+            return prometheus.Histogram(
+                _TENSORFLOW + name, text, labels, registry=registry, buckets=_MICROSECONDS
+            )
+
+        self._call_latency = in_microseconds("request_latency", "Calls, in microseconds.", "entrypoint")
+        self._runtime_latency = in_microseconds("runtime_latency", "Runs, in microseconds.", "runtime")
+        # The library would add `_total` to a Counter's name, so this is a Gauge that `render` retypes.
+        self._calls = prometheus.Gauge(
+            f"{_TENSORFLOW}request_count", "Calls.", ["model_name", "status"], registry=registry
+        )
+
+    def observe_call(
+        self,
+        model: str,
+        version: int | None,
+        method: str,
+        entrypoint: str,
+        error: BaseException | None,
+        seconds: float,
+        run_seconds: float | None,
+    ) -> None:
+        """A request to run a model. `model` is "" unless it is served; `entrypoint` is REST or GRPC."""
+        name, status = printable(model), code_of(error)
+        api = method.title().replace("_", "")
+        self._calls.labels(name, status).inc()
+        if error is None:
+            self._call_latency.labels(name, api, entrypoint).observe(seconds * 1e6)
+        if run_seconds:
+            self._runtime_latency.labels(name, api, "TF1").observe(run_seconds * 1e6)
+        if version is not None and (series := self._version_series.get((model, version))) is not None:
+            series.add(labels := (name, version, method, entrypoint, status))
+            self._version_requests.labels(*labels).observe(seconds)
+
+    def add_version(self, model: str, version: int) -> None:
+        self._version_series.setdefault((model, version), set())
+
+    def remove_version(self, model: str, version: int) -> None:
+        """Drop its series, or the page would grow with every version."""
+        for labels in self._version_series.pop((model, version), ()):
+            self._version_requests.remove(*labels)
 
     def render(self) -> tuple[bytes, str]:
         """The page, and its content type."""
-        return prometheus.generate_latest(self._registry), "text/plain; version=0.0.4; charset=utf-8"
+        declaration = f"# TYPE {_TENSORFLOW}request_count ".encode()
+        page = prometheus.generate_latest(self._registry)
+        page = page.replace(declaration + b"gauge", declaration + b"counter", 1)
+        return page, "text/plain; version=0.0.4; charset=utf-8"

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from formats import storage
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
@@ -17,7 +18,7 @@ _LOOKS_PER_POLL = 20
 class Poller:
     def __init__(self, settings: Settings, metrics: Metrics, scanner: Scanner, manager: Manager) -> None:
         self._settings, self._metrics, self._scanner, self._manager = settings, metrics, scanner, manager
-        self._poll = settings.poll_seconds
+        self._poll = settings.poll or (30.0 if storage.is_url(settings.root or "") else 1.0)
         self._turn = asyncio.Lock()
         self._last_started = -float("inf")
         self._problems: set[str] = set()
