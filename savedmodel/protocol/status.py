@@ -1,7 +1,7 @@
 """gRPC's status codes, which TensorFlow Serving also uses in statuses and metrics, for our errors."""
 
 from formats import errors
-from savedmodel.errors import ExecutionError, FunctionNotFoundError
+from savedmodel.errors import ExecutionError, InputError
 from savedmodel.protocol.errors import ServiceError
 
 CODES = (
@@ -25,9 +25,18 @@ CODES = (
 )
 """In the order of their numbers."""
 
+
+class UnknownSignatureError(InputError):
+    """A call names a signature that the model does not have."""
+
+
+class PreconditionError(errors.CheckpointError):
+    """A change of config is well formed, but does not suit what is being served now."""
+
+
 _CODES_OF_ERRORS = (
     (TimeoutError, "DEADLINE_EXCEEDED"),
-    (FunctionNotFoundError, "FAILED_PRECONDITION"),
+    (UnknownSignatureError | PreconditionError, "FAILED_PRECONDITION"),
     (errors.CheckpointNotFoundError | errors.TensorNotFoundError, "NOT_FOUND"),
     (errors.CorruptCheckpointError, "DATA_LOSS"),
     (errors.LimitError, "RESOURCE_EXHAUSTED"),
