@@ -1,4 +1,4 @@
-"""Saves beside SaveV2 and safetensors, with equal syncing, and the pause of a background save."""
+"""Saves beside SaveV2 and safetensors, with equal syncing, and what a background save costs."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from typing import Any
 import formats
 import savedmodel
 from benchmarks import workloads
-from benchmarks.harness import Process, Row, race, ratios
+from benchmarks.harness import Process, Row, Timings, race, ratios
 
 
 def run(directory: Path, repeats: int) -> list[Row]:
@@ -43,8 +43,15 @@ def run(directory: Path, repeats: int) -> list[Row]:
     ]
     with Process() as process:
         pauses = process(_pauses, directory / "steps", repeats)
+        idle, busy = process(_background_saves, directory / "background", repeats)
     return [
         *rows,
+        Row(
+            "a background save of large while the caller runs Python, over an idle one",
+            ratios(busy.seconds, idle.seconds),
+            at_most=1.6,
+            note=f"{busy.note}, {idle.note}",
+        ),
         Row("`CheckpointManager.save` of large: its pause in the write's time", pauses, "%", at_most=1),
     ]
 
@@ -89,10 +96,29 @@ def _safetensors(directory: Path) -> Any:
     return run
 
 
-def _pauses(directory: Path, repeats: int) -> list[float]:
+def _large_module() -> savedmodel.Module:
     module = savedmodel.Module()
     module.weights = {name: savedmodel.Variable(array) for name, array in workloads.large().items()}
-    shares = []
+    return module
+
+
+def _background_saves(directory: Path, repeats: int) -> tuple[Timings, Timings]:
+    """With a caller that waits, and with one that runs Python without pause."""
+    module, idle, busy = _large_module(), Timings(), Timings()
+    with savedmodel.CheckpointManager(directory, keep=1) as manager:
+        manager.save(module, step=0).result()
+        for step, timings in enumerate([idle, busy] * repeats, start=1):
+            started = time.perf_counter()
+            saving = manager.save(module, step=step)
+            while timings is busy and not saving.done():
+                pass
+            saving.result()
+            timings.seconds.append(time.perf_counter() - started)
+    return idle, busy
+
+
+def _pauses(directory: Path, repeats: int) -> list[float]:
+    module, shares = _large_module(), []
     with savedmodel.CheckpointManager(directory, keep=1) as manager:
         for step in range(repeats + 1):
             started = time.perf_counter()

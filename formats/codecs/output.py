@@ -1,61 +1,88 @@
-"""Writes a staged file, checksumming arrays while they are in cache."""
+"""Writes a staged file, checksumming arrays while they are in cache.
+
+Writes are queued and go out in batches. Beside a thread that runs Python, every call that releases the GIL
+waits milliseconds to get it back, so the C extension writes a whole batch in one call.
+"""
 
 import contextlib
 import os
+from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import BinaryIO, Self, TypeAlias
 
 import numpy as np
 
 from formats.dtypes import Array, byte_view
 from formats.layout.checksums import CRC32C
+from formats.native import native
 
+_Piece: TypeAlias = tuple[int, bytes | memoryview]  # an offset in the file, and what goes there
+_OnWritten: TypeAlias = Callable[[int], object]  # takes the piece's CRC-32C
+
+_LARGEST_COPY = 256 << 10
+_MOST_COPIED_BYTES = 4 << 20
+_MOST_PIECES = 4096
 _CHUNK_BYTES = 1 << 20
 _WRITEBACK_BYTES = 16 << 20
 
 
 class Output:
-    def __init__(self, path: str) -> None:
-        self._file = open(path, "wb", buffering=256 << 10)  # noqa: SIM115
+    """With `keep_arrays`, the caller promises that its arrays stay in memory, unchanged, until the file is
+    closed, and so they can wait in the queue. Otherwise nothing refers to an array once a call has returned.
+    """
+
+    def __init__(self, path: str, *, keep_arrays: bool = False) -> None:
+        self._file = open(path, "wb", buffering=_LARGEST_COPY)  # noqa: SIM115
+        self._keep_arrays = keep_arrays
+        self._queue: list[tuple[_Piece, _OnWritten | None]] = []
+        self._copied_bytes = 0
         self.position = 0
-        self._handed_to_disk = 0
 
     def write(self, data: bytes | memoryview) -> None:
-        self.position += self._file.write(data)
-        if self.position - self._handed_to_disk >= _WRITEBACK_BYTES:
-            self._start_writeback()
+        if view := memoryview(data):
+            self._enqueue(view, None, is_kept=False)
 
     def write_array(self, array: Array) -> int:
         """Append a numeric array in C order, and return the CRC-32C of its bytes."""
+        checksums: list[int] = []
+        self.queue_array(array, checksums.append)
+        self.flush()
+        return checksums[0]
+
+    def queue_array(self, array: Array, on_written: _OnWritten) -> None:
+        """`write_array` in a batch. The checksums are handed over in order, at the latest by `flush`."""
         data = byte_view(np.ascontiguousarray(array)).data
-        checksum = 0
-        for start in range(0, len(data), _CHUNK_BYTES):
-            chunk = data[start : start + _CHUNK_BYTES]
-            checksum = CRC32C.update(chunk, checksum)
-            self.write(chunk)
-        return checksum
+        self._enqueue(data, on_written, is_kept=self._keep_arrays and array.flags.c_contiguous)
 
     def align(self, multiple: int) -> None:
         self.write(bytes(-self.position % multiple))
 
     def seek(self, offset: int) -> None:
         """Go on writing somewhere else."""
-        if offset != self.position:
-            self.position = self._handed_to_disk = self._file.seek(offset)
+        self.position = offset
 
     def overwrite(self, offset: int, data: bytes) -> None:
         """Fill in a header whose contents are known only at the end."""
-        self._file.seek(offset)
-        self._file.write(data)
-        self._file.seek(self.position)
+        self._queue.append(((offset, data), None))
 
-    def _start_writeback(self) -> None:
-        # On Linux this advice sends dirty pages to the disk, which leaves the final fsync little to do.
-        if hasattr(os, "posix_fadvise"):
-            length = self.position - self._handed_to_disk
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), self._handed_to_disk, length, os.POSIX_FADV_DONTNEED)
-        self._handed_to_disk = self.position
+    def flush(self) -> None:
+        if not self._queue:
+            return
+        queue, self._queue, self._copied_bytes = self._queue, [], 0
+        write = _write_pieces if native is None else native.write_pieces
+        checksums = write(self._file, tuple(piece for piece, _ in queue))
+        for (_, on_written), checksum in zip(queue, checksums, strict=True):
+            if on_written:
+                on_written(checksum)
+
+    def _enqueue(self, data: memoryview, on_written: _OnWritten | None, *, is_kept: bool) -> None:
+        is_copied = not is_kept and data.nbytes <= _LARGEST_COPY
+        self._queue.append(((self.position, bytes(data) if is_copied else data.cast("B")), on_written))
+        self.position += data.nbytes
+        self._copied_bytes += data.nbytes if is_copied else 0
+        is_full = len(self._queue) >= _MOST_PIECES or self._copied_bytes >= _MOST_COPIED_BYTES
+        if is_full or not (is_kept or is_copied):
+            self.flush()
 
     def __enter__(self) -> Self:
         return self
@@ -63,4 +90,31 @@ class Output:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._file.close()
+        with self._file:
+            if error is None:
+                self.flush()
+            self._queue.clear()
+
+
+def _write_pieces(file: BinaryIO, pieces: tuple[_Piece, ...], /) -> list[int]:
+    """Write each piece at its offset, and return each one's CRC-32C."""
+    checksums, position = [], None
+    for offset, data in pieces:
+        if offset != position:
+            position = file.seek(offset)
+        checksum = 0
+        for start in range(0, len(data), _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            checksum = CRC32C.update(chunk, checksum)
+            position += file.write(chunk)
+            _start_writeback(file, position - len(chunk), position)
+        checksums.append(checksum)
+    return checksums
+
+
+def _start_writeback(file: BinaryIO, start: int, end: int) -> None:
+    # On Linux this advice sends dirty pages to the disk, which leaves the final fsync little to do.
+    start, end = start - start % _WRITEBACK_BYTES, end - end % _WRITEBACK_BYTES
+    if start < end and hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)

@@ -1,3 +1,5 @@
+from typing import BinaryIO
+
 from typing_extensions import Buffer
 
 # kernels.h numbers the algorithms, casts and float types. Calls on large buffers release the GIL.
@@ -18,3 +20,6 @@ def scan_entries(
     block: bytes, kinds: dict[tuple[int, bytes], int], key_budget: int, /
 ) -> tuple[list[str], bytes, dict[str, bytes]] | None:
     """`formats.codecs.bundle.entries.scan_entries`, or None for a block with anything unusual in it."""
+
+def write_pieces(file: BinaryIO, pieces: tuple[tuple[int, bytes | memoryview], ...], /) -> list[int]:
+    """Write each piece at its offset, past the file's own buffer, and return each one's CRC-32C."""

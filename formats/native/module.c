@@ -111,6 +111,7 @@ static PyMethodDef methods[] = {
     {"kernels_in_use", py_kernels_in_use, METH_NOARGS, NULL},
     {"use_kernels", py_use_kernels, METH_VARARGS, NULL},
     {"scan_entries", scan_entries, METH_VARARGS, NULL},
+    {"write_pieces", write_pieces, METH_VARARGS, NULL},
     {NULL},
 };
 

@@ -4,4 +4,5 @@
 #include <Python.h>
 
 PyObject *scan_entries(PyObject *module, PyObject *args); /* bundle_entries.c */
+PyObject *write_pieces(PyObject *module, PyObject *args); /* output.c */
 int add_workers(PyObject *module);                        /* restore/engine/workers.c */

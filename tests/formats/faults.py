@@ -11,7 +11,10 @@ import traceback
 import warnings
 from pathlib import Path
 
+from formats.native import native
+
 _CHANGES = {os.mkdir, os.replace, os.rename, os.unlink, os.rmdir, os.fsync, os.chmod, os.open, io.open}
+_CHANGES |= {native.write_pieces} if native else set()
 _FILE_CHANGES = {"write", "flush", "truncate", "close"}
 
 

@@ -1,0 +1,129 @@
+/* The fast path for formats/codecs/output.py: checksums and writes a batch of pieces without the GIL. */
+#include "module.h"
+
+#include <fcntl.h>
+#include <stdbool.h>
+#include <sys/uio.h>
+#include <time.h>
+
+#include "kernels.h"
+
+enum {
+    CHUNK_BYTES = 1 << 20, /* what one system call writes: little enough to be in cache after its checksum */
+    CHUNK_PARTS = 512,
+    WRITEBACK_BYTES = 16 << 20,
+};
+#define SECONDS_BETWEEN_SIGNAL_CHECKS 0.25
+
+typedef struct {
+    long long offset;
+    Py_buffer data;
+    size_t summed;
+    uint32_t checksum;
+} Piece;
+
+/* Adjacent parts of pieces, summed and not yet written. */
+typedef struct {
+    off_t offset;
+    struct iovec parts[CHUNK_PARTS];
+    int first, end;
+} Chunk;
+
+/* Fills an empty chunk from the pieces, and returns the first piece that has more to give. */
+static Piece *gather(Chunk *chunk, Piece *piece, const Piece *end) {
+    size_t size = 0;
+    chunk->offset = piece->offset + (off_t)piece->summed;
+    chunk->first = chunk->end = 0;
+    while (piece < end && size < CHUNK_BYTES && chunk->end < CHUNK_PARTS &&
+           piece->offset + (off_t)piece->summed == chunk->offset + (off_t)size) {
+        struct iovec part = {(char *)piece->data.buf + piece->summed,
+                             Py_MIN((size_t)piece->data.len - piece->summed, CHUNK_BYTES - size)};
+        piece->checksum = checksum_update(CHECKSUM_CRC32C, piece->checksum, part.iov_base, part.iov_len);
+        if (part.iov_len) chunk->parts[chunk->end++] = part;
+        size += part.iov_len;
+        piece->summed += part.iov_len;
+        if (piece->summed == (size_t)piece->data.len) piece++;
+    }
+    return piece;
+}
+
+/* On Linux this advice sends dirty pages to the disk, which leaves the final fsync little to do. */
+static void start_writeback(int descriptor, off_t start, off_t end) {
+#ifdef POSIX_FADV_DONTNEED
+    start -= start % WRITEBACK_BYTES;
+    end -= end % WRITEBACK_BYTES;
+    if (start < end) posix_fadvise(descriptor, start, end - start, POSIX_FADV_DONTNEED);
+#endif
+}
+
+/* One system call, which may leave some of the chunk for the next. Returns 0 or an `errno`. */
+static int write_some(int descriptor, Chunk *chunk) {
+    ssize_t written = pwritev(descriptor, chunk->parts + chunk->first, chunk->end - chunk->first, chunk->offset);
+    if (written < 0) return errno;
+    start_writeback(descriptor, chunk->offset, chunk->offset + written);
+    chunk->offset += written;
+    while (written) {
+        struct iovec *part = &chunk->parts[chunk->first];
+        size_t taken = Py_MIN((size_t)written, part->iov_len);
+        *part = (struct iovec){(char *)part->iov_base + taken, part->iov_len - taken};
+        written -= (ssize_t)taken;
+        if (!part->iov_len) chunk->first++;
+    }
+    return 0;
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+/* Takes the GIL back only now and then, so that Ctrl-C can stop a long save. False with an exception set. */
+static bool write_all(int descriptor, Piece *piece, const Piece *end) {
+    Chunk chunk = {0};
+    while (piece < end || chunk.first < chunk.end) {
+        int error = 0;
+        PyThreadState *state = PyEval_SaveThread();
+        double pause_at = now() + SECONDS_BETWEEN_SIGNAL_CHECKS;
+        while (!error && now() < pause_at) {
+            if (chunk.first < chunk.end) error = write_some(descriptor, &chunk);
+            else if (piece < end) piece = gather(&chunk, piece, end);
+            else break;
+        }
+        PyEval_RestoreThread(state);
+        if (error && error != EINTR) {
+            errno = error;
+            PyErr_SetFromErrno(PyExc_OSError);
+            return false;
+        }
+        if (PyErr_CheckSignals() < 0) return false;
+    }
+    return true;
+}
+
+static PyObject *list_checksums(const Piece *pieces, Py_ssize_t count) {
+    PyObject *checksums = PyList_New(count);
+    for (Py_ssize_t i = 0; checksums && i < count; i++) {
+        PyObject *checksum = PyLong_FromUnsignedLong(pieces[i].checksum);
+        if (checksum) PyList_SET_ITEM(checksums, i, checksum);
+        else Py_CLEAR(checksums);
+    }
+    return checksums;
+}
+
+PyObject *write_pieces(PyObject *module, PyObject *args) {
+    PyObject *file, *pairs;
+    if (!PyArg_ParseTuple(args, "OO!", &file, &PyTuple_Type, &pairs)) return NULL;
+    int descriptor = PyObject_AsFileDescriptor(file);
+    if (descriptor < 0) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(pairs), held = 0;
+    Piece *pieces = PyMem_Calloc((size_t)count, sizeof *pieces);
+    if (!pieces) return PyErr_NoMemory();
+    while (held < count && PyArg_Parse(PyTuple_GET_ITEM(pairs, held), "(Ly*)", &pieces[held].offset, &pieces[held].data))
+        held++;
+    bool is_written = held == count && write_all(descriptor, pieces, pieces + count);
+    PyObject *checksums = is_written ? list_checksums(pieces, count) : NULL;
+    while (held--) PyBuffer_Release(&pieces[held].data);
+    PyMem_Free(pieces);
+    return checksums;
+}
