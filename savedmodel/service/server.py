@@ -24,7 +24,6 @@ from savedmodel.service.transport.sessions import Sessions
 from savedmodel.service.transport.transfers import Uploads
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.polling import Poller
-from savedmodel.service.versions.scanning import Scanner
 from savedmodel.service.versions.version_lookup import Finder
 
 _LAST_WRITES_SECONDS = 5.0
@@ -51,9 +50,8 @@ class _Service:
     def __init__(self, settings: Settings, guard: Guard) -> None:
         self._settings = settings
         metrics = Metrics()
-        scanner = Scanner(settings.root)
-        self._manager = manager = Manager(settings, metrics, scanner)
-        self._poller = poller = Poller(settings, metrics, scanner, manager)
+        self._manager = manager = Manager(settings, metrics)
+        self._poller = poller = Poller(settings, metrics, manager)
         self._active = active = Budget(math.inf, "")
         finder = Finder(manager, poller, metrics)
         self._sessions = sessions = Sessions(manager, poller, finder, metrics, active)

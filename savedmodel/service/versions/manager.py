@@ -8,17 +8,16 @@ import time
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
-from formats.errors import CheckpointError, LimitError, MismatchError, StorageError, printable, size_text
+from formats.errors import CheckpointError, LimitError, StorageError, printable, size_text
 from restore.interface import Restore, available_bytes, detached, in_background, off_loop
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
-from savedmodel.service.versions import policy
+from savedmodel.service.versions import checks, policy
 from savedmodel.service.versions.models import Load, Model, Refusal, Status
-from savedmodel.service.versions.scanning import Found, Scanner
+from savedmodel.service.versions.scanning import Found, scan_version
 from savedmodel.service.versions.servable import Servable
 
-_RETRY_SECONDS = 30.0
 _MOST_REASON_CHARACTERS = 4000
 
 
@@ -27,8 +26,8 @@ class NoRoomError(LimitError):
 
 
 class Manager:
-    def __init__(self, settings: Settings, metrics: Metrics, scanner: Scanner) -> None:
-        self._settings, self._metrics, self._scanner = settings, metrics, scanner
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._settings, self._metrics = settings, metrics
         self.models: dict[str, Model] = {}
         self.loads: dict[str, Load] = {}
         """By name, all that are in memory."""
@@ -49,7 +48,7 @@ class Manager:
 
     def _announce(self) -> None:
         models = self.models.values()
-        if any(each.live for each in models) and all(each.live or each.is_settled for each in models):
+        if any(each.live for each in models) and all(each.is_full or each.is_settled for each in models):
             self._has_been_ready = True
         self._changed.set()
         self._changed = asyncio.Event()
@@ -60,16 +59,17 @@ class Manager:
     def reconsider(self) -> None:
         """Do what the policy asks for, after anything that it looks at has changed."""
         for model in self.models.values():
-            while not self.is_closed and (action := self._decide(model)) is not None:
+            while not self.is_closed and (action := model.next_action(time.monotonic())) is not None:
                 if isinstance(action, policy.Start):
                     self._start(model, model.sightings[action.version.number].found)
+                elif isinstance(action, policy.Unload):
+                    self._unload(model, action.number)
                 else:
                     self._abandon(model)
+            model.choose_default()
+            if model.default:
+                self._metrics.live_version.labels(printable(model.name)).set(model.default.version.number)
         self._announce()
-
-    def _decide(self, model: Model) -> policy.Start | policy.Abandon | None:
-        live, loading = (load.version if load else None for load in (model.live, model.loading))
-        return policy.decide(model.candidates(time.monotonic()), live, loading, model.pin)
 
     def retry(self, kind: type[CheckpointError] = CheckpointError) -> None:
         """Give the versions that failed in this way another chance."""
@@ -81,12 +81,11 @@ class Manager:
     def remove(self, model: Model) -> None:
         self._abandon(model)
         del self.models[model.name]
-        if model.live:
-            log.info(
-                "%s is gone from the root, and is unloaded", model.name, extra=_about(model.live, "removed")
-            )
+        if load := model.default:
+            log.info("%s is gone, and is unloaded", model.name, extra=_about(load, "removed"))
             self._metrics.live_version.remove(printable(model.name))
-            self.release(model.live)
+        for number in list(model.live):
+            self._unload(model, number)
 
     def close(self) -> None:
         """Start nothing more, and stop what is loading. What is live goes on serving."""
@@ -130,6 +129,11 @@ class Manager:
         self.loads[load.name] = load
         self._spawn(self._load(model, load, found))
 
+    def _unload(self, model: Model, number: int) -> None:
+        model.unloaded.append(number)
+        self._metrics.remove_version(model.name, number)
+        self.release(model.live.pop(number))
+
     def _abandon(self, model: Model) -> None:
         if load := model.loading:
             model.loading, load.is_abandoned = None, True
@@ -168,7 +172,7 @@ class Manager:
         if load.is_abandoned:
             return
         self._reserve(load, needed, free)
-        is_background = model.live is not None or self._has_been_ready
+        is_background = model.is_full or self._has_been_ready
         number = load.version.number
         await off_loop(
             functools.partial(servable.start, load.name, model.name, number, in_background=is_background),
@@ -181,22 +185,18 @@ class Manager:
         self._metrics.restored_bytes.labels(printable(model.name)).inc(servable.tensors.progress.bytes_done)
 
     async def _check(self, model: Model, load: Load, found: Found) -> None:
-        live = model.live
-        must_run = live.servable.runnable if live else set()
-        await off_loop(functools.partial(load.servable.finish, must_run), may_block=True)
+        live = model.live.get(load.version.number, model.default)
+        reference = live and live.servable.contents
         is_rollback = live is not None and load.version.number < live.version.number
-        if must_run and not load.servable.runnable and not is_rollback:
-            raise MismatchError(
-                "it has no signature that runs, so every call that the live version answers would fail. "
-                "Publish a SavedModel with signatures, or serve this under another model's name."
-            )
-        # Where there are no checksums, only this shows that what was read is what held still.
-        now = await self._scanner.version(found.version.number, found.path)
+        await off_loop(load.servable.finish, may_block=True)
+        checks.check(load.servable.contents, reference, self._settings, is_rollback=is_rollback)
+        # Where there are no checksums, only this shows that what was read is what the scans saw.
+        now = await scan_version(found.version.number, found.path)
         if now and now.problem:
             raise now.problem
         if now != found and not load.is_abandoned:
             if sighting := model.sightings.get(found.version.number):
-                sighting.is_still, sighting.since = False, time.monotonic()
+                sighting.is_unchanged, sighting.since = False, time.monotonic()
             self._abandon(model)
 
     def _reserve(self, load: Load, needed: int, free: int) -> None:
@@ -219,17 +219,28 @@ class Manager:
     def _refuse(self, model: Model, load: Load, error: CheckpointError) -> None:
         if len(error.message) > _MOST_REASON_CHARACTERS:
             error.message = error.message[:_MOST_REASON_CHARACTERS] + " ..."
-        may_pass = isinstance(error, StorageError | NoRoomError)
-        retry_at = time.monotonic() + _RETRY_SECONDS if may_pass else math.inf
-        model.loading, model.refusals[load.version.number] = None, Refusal(load.version, error, retry_at)
+        retries, earlier = self._settings.retries, model.refusals.get(load.version.number)
+        attempts, retry_at = earlier.attempts + 1 if earlier else 1, math.inf
+        if attempts <= retries.count and (
+            retries.any_failure or isinstance(error, StorageError | NoRoomError)
+        ):
+            retry_at = time.monotonic() + retries.seconds
+            self._spawn(self._reconsider_at(retry_at))
+        model.loading = None
+        model.refusals[load.version.number] = Refusal(load.version, error, retry_at, attempts)
         self._metrics.load_failures.labels(printable(model.name)).inc()
         log.error("%s failed: %s", _title(load), str(error), extra=_about(load, "failed"))
 
+    async def _reconsider_at(self, moment: float) -> None:
+        while (left := moment - time.monotonic()) > 0:  # a timer may fire a little early
+            await asyncio.sleep(left)
+        self.reconsider()
+
     def _go_live(self, model: Model, load: Load, seconds: float) -> None:
-        old, model.live, model.loading = model.live, load, None
-        model.refusals.pop(load.version.number, None)
-        model.history.append((load.name, load.version.number))
-        self._metrics.live_version.labels(printable(model.name)).set(load.version.number)
+        number = load.version.number
+        old, model.live[number], model.loading = model.live.get(number), load, None
+        model.refusals.pop(number, None)
+        self._metrics.add_version(model.name, number)
         self._metrics.time_to_ready.labels(printable(model.name)).observe(seconds)
         log.info("%s is live, after %.2f s", _title(load), seconds, extra=_about(load, "live"))
         if old:

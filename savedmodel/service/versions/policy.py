@@ -1,7 +1,9 @@
-"""Which version of a model to load next. It is a pure function of what the last scan saw."""
+"""Which version of a model to load or unload next. It is a pure function of what the last scan saw."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
+
+from savedmodel.service.settings import VersionPolicy
 
 
 class Version(NamedTuple):
@@ -11,7 +13,7 @@ class Version(NamedTuple):
 
 class Candidate(NamedTuple):
     version: Version
-    is_still: bool  # its files have not changed for a poll
+    is_unchanged: bool  # its files have stayed the same for a poll
     has_failed: bool  # with these very files
 
 
@@ -23,20 +25,41 @@ class Abandon(NamedTuple):
     """Give up the load that is running."""
 
 
+class Unload(NamedTuple):
+    number: int
+
+
+Action = Start | Abandon | Unload
+
+
+def chosen(policy: VersionPolicy, stored: Collection[int], live: Iterable[int]) -> list[int]:
+    """The live versions that the policy wants, highest first. `stored` are those whose directory exists."""
+    numbers = sorted((each for each in live if each in stored and policy.allows(each)), reverse=True)
+    return numbers[: int(min(policy.count, len(numbers)))]
+
+
+def is_wanted(policy: VersionPolicy, number: int, kept: list[int]) -> bool:
+    """Whether a version would have a place beside, or instead of, the `kept` ones that `chosen` gave."""
+    return policy.allows(number) and (len(kept) < policy.count or number >= kept[-1])
+
+
 def decide(
-    candidates: Iterable[Candidate], live: Version | None, loading: Version | None, pin: int | None
-) -> Start | Abandon | None:
-    """Nothing here unloads: the live version leaves only when another is ready to take its place."""
-    allowed = sorted((each for each in candidates if pin in (None, each.version.number)), reverse=True)
-    # While the live version's directory is there, whatever state it is in, no lower one is wanted.
-    if live and any(each.version.number == live.number for each in allowed):
-        allowed = [each for each in allowed if each.version.number >= live.number]
-    if loading:
-        # A higher version does not interrupt it, or a quick publisher could keep every one from finishing.
-        return None if any(each.version == loading for each in allowed) else Abandon()
-    for version, is_still, has_failed in allowed:
-        if version == live:
-            return None
-        if is_still and not has_failed:
-            return Start(version)
-    return None
+    policy: VersionPolicy,
+    candidates: Collection[Candidate],
+    live: Collection[Version],
+    loading: Version | None,
+    labelled: Collection[int] = (),
+) -> Action | None:
+    """No action makes a request fail: a version leaves only once another answers, and no label names it."""
+    kept = chosen(policy, {each.version.number for each in candidates}, (each.number for each in live))
+    wanted = [each for each in candidates if is_wanted(policy, each.version.number, kept)]
+    if loading and all(each.version != loading for each in wanted):
+        return Abandon()
+    # A higher version does not interrupt a load, or a quick publisher could keep every one from finishing.
+    ready = (each.version for each in wanted if each.is_unchanged and not each.has_failed)
+    upcoming = loading or max((each for each in ready if each not in live), default=None)
+    # While a successor is on its way, unloading would send the default's requests to an older version.
+    if kept and (len(kept) == policy.count or upcoming is None):
+        for number in sorted({each.number for each in live}.difference(kept, labelled)):
+            return Unload(number)
+    return Start(upcoming) if upcoming and not loading else None

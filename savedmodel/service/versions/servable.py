@@ -4,14 +4,13 @@ import contextlib
 import gc
 import json
 import time
-from collections.abc import Collection
 
 import formats
 from formats import storage
 from formats.checkpoint import Checkpoint
 from formats.discovery.locate import GRAPH_FILES
 from formats.dtypes import OBJECT, dtype_name
-from formats.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, located
+from formats.errors import CheckpointError, CheckpointNotFoundError, located
 from restore import Tensors
 from restore.interface import Options, Request, Restore, Selection, Targets, from_items
 from savedmodel.errors import ExecutionError
@@ -25,7 +24,7 @@ from savedmodel.service.inference import bodies, predict
 from savedmodel.service.inference.signatures import Signatures
 from savedmodel.service.logs import log
 from savedmodel.service.settings import Settings
-from savedmodel.service.versions import hdf5_probe
+from savedmodel.service.versions import checks, hdf5_probe
 from savedmodel.service.versions.shared_memory import Region, lay_out
 
 WARMUP_FILE = "assets.extra/warmup.json"
@@ -40,6 +39,7 @@ class Servable:
         self.parsed: ParsedModel | None = None
         self.signatures: Signatures | None = None
         self.tensors = Tensors({})
+        self.contents = checks.Contents()
         self.names: list[str] = []
         self.aliases: dict[str, str] = {}
         self.manifest = Payload.of_bytes(b"")
@@ -52,17 +52,16 @@ class Servable:
     def descriptor(self) -> int | None:
         return self._region.descriptor if self._region else None
 
-    @property
-    def runnable(self) -> set[str]:
-        """The signatures that can be called, once it has finished."""
-        return self.signatures.runnable if self.signatures else set()
-
     def open(self) -> int:
         """Read the graph and the index. Returns the bytes of memory that the version will take."""
         with located(self.path), contextlib.ExitStack() as on_failure:
             present = {entry.name for entry in storage.list_directory(self.path)}
             if not present.isdisjoint(GRAPH_FILES):
-                self.parsed = parse(files.read_files(files.list_model(self.path)), path=self.path)
+                self.parsed = parse(
+                    files.read_files(files.list_model(self.path)), path=self.path, tags=self._settings.tags
+                )
+            elif self._settings.like_tensorflow_serving:
+                raise CheckpointNotFoundError("it is not a SavedModel: saved_model.pb is missing.")
             elif {"variables", "fingerprint.pb", "keras_metadata.pb"} & present:
                 raise CheckpointNotFoundError("the SavedModel is incomplete: saved_model.pb is missing.")
             elif hdf5_probe.may_use_hdf5(self.path):
@@ -114,20 +113,22 @@ class Servable:
         self.restore = Restore(checkpoint, request, options, Targets(targets))
         self.tensors = self.restore.start()
 
-    def finish(self, must_run: Collection[str]) -> None:
-        """Raises unless it is fit to go live. `must_run` are the signatures that callers rely on."""
+    def finish(self) -> None:
+        """Raises unless every tensor has arrived. Then it has its `contents`."""
         self._close_files()
         if error := self.tensors.exception():
             raise error
         self.is_complete = True
+        self.contents = checks.Contents(checks.describe_tensors(self.tensors))
         if self.parsed is None:
             return
         self.signatures = Signatures(bind(self.parsed, self.tensors).signatures)
+        missing_ops = {name: self.signatures.unrunnable.get(name, ()) for name in self.parsed.signatures}
+        self.contents = self.contents._replace(
+            signatures=checks.describe_signatures(self.parsed), missing_ops=missing_ops
+        )
         for name, lacks in self.signatures.unrunnable.items():
-            problem = f"signature {name!r} cannot run, for lack of: {', '.join(lacks)}"
-            if name in must_run:
-                raise UnsupportedError(f"{problem}. It runs in the live version.", path=self.path)
-            log.warning("%s: %s", self.path, problem)
+            log.warning("%s: signature %r cannot run, for lack of: %s", self.path, name, ", ".join(lacks))
         if _FOREIGN_WARMUP_FILE in self.parsed.files:
             notice = "%s: %s is not used. To warm up, put a :predict body in %s."
             log.warning(notice, self.path, _FOREIGN_WARMUP_FILE, WARMUP_FILE)

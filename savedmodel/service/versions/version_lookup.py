@@ -3,12 +3,12 @@
 import asyncio
 import time
 
-from formats.errors import nearest
+from formats.errors import MismatchError, nearest
 from restore.interface import reraisable
 from savedmodel.protocol.errors import ModelNotFoundError, ServiceError, ServiceTimeoutError
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.versions.manager import Manager
-from savedmodel.service.versions.models import Load, Model
+from savedmodel.service.versions.models import Load, Model, State, Status
 from savedmodel.service.versions.polling import Poller
 from savedmodel.service.versions.scanning import LAYOUT
 
@@ -23,24 +23,30 @@ class Finder:
             raise ModelNotFoundError(self._why_not(name, None))
         return models[name]
 
-    def live(self, name: str, number: int | None) -> Load:
+    def live(self, name: str, number: int | None, label: str | None = None) -> Load:
+        """The version with that number or label, or else the model's default."""
         model = self.model(name)
-        if model.live and number in (None, model.live.version.number):
-            return model.live
+        number = _resolve(model, number, label)
+        if load := model.default if number is None else model.live.get(number):
+            return load
         raise ModelNotFoundError(self._why_not(name, number))
 
-    def readable(self, name: str, number: int | None) -> Load:
+    def readable(self, name: str, number: int | None, label: str | None = None) -> Load:
         """Like `live`, but a number may also name a version that is loading."""
         model = self.model(name)
-        loading, live = model.loading, model.live
-        if (
-            loading
-            and loading.has_started
-            and loading.version.number == number
-            and not (live and live.version.number == number)
-        ):
+        loading = model.loading
+        if loading and loading.has_started and loading.version.number == number and number not in model.live:
             return loading
-        return self.live(name, number)
+        return self.live(name, number, label)
+
+    def statuses(self, name: str, number: int | None = None, label: str | None = None) -> list[Status]:
+        """Of the version with that number or label, or else of all."""
+        model = self.model(name)
+        number = _resolve(model, number, label)
+        if found := [each for each in self._manager.statuses(model) if number in (None, each.version)]:
+            return found
+        what = "versions" if number is None else f"version {number}"
+        raise ModelNotFoundError(f"model {name!r} has no {what}.")
 
     def named(self, load: str) -> Load:
         found = self._manager.loads.get(load)
@@ -72,7 +78,7 @@ class Finder:
         model = self._manager.models.get(name)
         if model is None or number is None:
             return model is not None
-        return model.is_waiting(number) or (
+        return number in model.waiting or (
             model.loading is not None and model.loading.version.number == number
         )
 
@@ -97,13 +103,29 @@ class Finder:
             return f"there is no model {name[:200]!r}{nearest(name, self._manager.models)}."
         statuses = self._manager.statuses(self._manager.models[name])
         if not statuses:
-            return f"model {name!r} has no versions. The root's layout is {LAYOUT}."
+            return f"model {name!r} has no versions. The layout is {LAYOUT}."
         states = [
             f" Version {each.version} failed: {each.error}"
-            if each.error
+            if each.error and each.state == State.END
             else f" Version {each.version} is {each.state}."
             for each in statuses
-            if each.version == number or each.error or each.state != "END"
+            if each.version == number or each.error or each.state != State.END
         ]
         what = "no live version" if number is None else f"no live version {number}"
         return f"model {name!r} has {what}.{''.join(states[:5])}"
+
+
+def _resolve(model: Model, number: int | None, label: str | None) -> int | None:
+    """The number of the version that a request names, if it names one."""
+    labels = model.config.labels
+    if label is None:
+        return number
+    if label in labels:
+        return labels[label]
+    if not labels:
+        raise MismatchError(
+            f"version labels are not supported for model {model.name!r}, which has none. "
+            "Give it version_labels in a model config."
+        )
+    known = ", ".join(map(repr, sorted(labels)))
+    raise MismatchError(f"model {model.name!r} has no version label {label[:200]!r}. It has: {known}.")

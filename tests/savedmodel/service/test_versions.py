@@ -20,7 +20,6 @@ from savedmodel.service.settings import Settings
 from savedmodel.service.versions import hdf5_probe
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.polling import Poller
-from savedmodel.service.versions.scanning import Scanner
 from tests import corpus
 from tests.savedmodel.service.harness import Line, Server, flip_bit, publish, until, write_version
 
@@ -229,9 +228,8 @@ def test_pins_casts_and_rescans_with_a_long_poll(tmp_path):
 async def in_process(root):
     """The service once it is ready, without its servers. It scans only when it is told to."""
     settings, metrics = Settings(root=str(root), poll=0.001), Metrics()
-    scanner = Scanner(settings.root)
-    manager = Manager(settings, metrics, scanner)
-    poller = Poller(settings, metrics, scanner, manager)
+    manager = Manager(settings, metrics)
+    poller = Poller(settings, metrics, manager)
     await poller.rescan()
     while not manager.is_ready:
         await manager.changed()
@@ -253,12 +251,12 @@ async def test_what_cannot_be_listed_stays_as_it_is(tmp_path, monkeypatch):
         return list_directory(path)
 
     async with in_process(tmp_path) as (manager, poller, metrics):
-        live = {name: model.live for name, model in manager.models.items()}
+        live = {name: model.default for name, model in manager.models.items()}
         monkeypatch.setattr(storage, "list_directory", list_unless_denied)
         for path in (tmp_path, tmp_path / "a"):
             denied.append(str(path))
             await poller.rescan()
-            assert {name: model.live for name, model in manager.models.items()} == live
+            assert {name: model.default for name, model in manager.models.items()} == live
         assert b"savedmodel_scan_failures_total 4.0" in metrics.render()[0]
 
 
