@@ -26,7 +26,7 @@ def clone(tmp_path):
     clone = tmp_path / "clone"
     for package in ("formats", "restore", "savedmodel"):
         shutil.copytree(ROOT / package, clone / package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, clone)
     return clone
 
@@ -58,5 +58,5 @@ def test_from_a_git_url(clone, tmp_path):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for arguments in (("init",), ("add", "."), (*identity, "commit", "--message", "test")):
         run("git", *arguments, cwd=clone)
-    kernels = list(install_and_restore(f"git+{clone.as_uri()}", tmp_path).rglob("*.so"))
-    assert len(kernels) == (3 if shutil.which("cc") else 0)
+    extensions = list(install_and_restore(f"git+{clone.as_uri()}", tmp_path).rglob("*.so"))
+    assert len(extensions) == (1 if shutil.which("cc") else 0)

@@ -14,7 +14,7 @@ from restore.errors import CastError
 Converter: TypeAlias = Callable[[Array, Array], int]
 """Fills a flat, contiguous array from another. Returns how many finite values overflowed."""
 
-_F64, _F32 = as_dtype("float64"), as_dtype("float32")
+_F64, _F32, _F16 = as_dtype("float64"), as_dtype("float32"), as_dtype("float16")
 _CHUNK_ELEMENTS = 1 << 17
 _LEAST_NORMAL_F32 = 2.0**-126
 
@@ -113,7 +113,17 @@ def _convert(values: Array, out: Array, *, dropped_bits: int) -> int:
         out[...] = (_flush_subnormals(values) if values.dtype in (_F32, _F64) else values) != 0
         return 0
     out[...] = _round_float(_clear_low_bits(values, dropped_bits) if dropped_bits else values, out.dtype)
+    if {values.dtype, out.dtype} == {_F32, _F16}:
+        _quiet_nans(values, out)
     return _count_overflows(values, out)
+
+
+def _quiet_nans(values: Array, out: Array) -> None:
+    """NumPy leaves a signalling NaN signalling. TensorFlow and the kernels set its quiet bit."""
+    floats = values if values.dtype == _F32 else out
+    if np.isnan(floats.max()):
+        is_nan = np.isnan(floats)
+        out[is_nan] = (floats[is_nan].view(np.uint32) | 0x400000).view(_F32)
 
 
 def _dropped_bits(source: DType, target: DType) -> int:

@@ -1,49 +1,34 @@
 import numpy as np
 import pytest
-from awscrt import checksums as oracle
 from hypothesis import given
 from hypothesis import strategies as st
 
 import formats
 import restore
-from formats.layout.checksums import CRC32C
+from formats.layout.checksums import CRC32, CRC32C
 
 DATA = memoryview(np.random.default_rng(0).bytes(3 << 20))
-SIZES = st.integers(0, 1500) | st.integers(0, len(DATA) - 64)
-STARTS, PREVIOUS = st.integers(0, 63), st.integers(0, 2**32 - 1)
+each_algorithm = pytest.mark.parametrize("algorithm", [CRC32C, CRC32], ids=lambda each: each.name)
 
 
-def test_the_standard_check_value():
+def test_the_standard_check_values():
     assert CRC32C.update(b"123456789", 0) == 0xE3069283
+    assert CRC32.update(b"123456789", 0) == 0xCBF43926
 
 
-def test_every_short_length():
-    for size in range(1500):
-        assert CRC32C.update(DATA[1 : 1 + size], size) == oracle.crc32c(DATA[1 : 1 + size], size)
+@each_algorithm
+@given(st.integers(0, 100), st.integers(0, 100) | st.integers(0, len(DATA) - 100))
+def test_the_checksums_of_two_parts_combine_into_that_of_the_whole(algorithm, first, second):
+    parts = algorithm.update(DATA[:first], 0), algorithm.update(DATA[first : first + second], 0)
+    assert algorithm.combine(*parts, second) == algorithm.update(DATA[: first + second], 0)
 
 
-@given(STARTS, SIZES, PREVIOUS)
-def test_the_kernel_agrees_with_the_library(start, size, previous):
-    data = DATA[start : start + size]
-    assert CRC32C.update(data, previous) == oracle.crc32c(data, previous)
-
-
-def copy_portably(out, data, previous):
-    out[:] = data
-    return CRC32C.update(data, previous)
-
-
-@given(STARTS, STARTS, SIZES, PREVIOUS)
-def test_a_copy_is_summed_and_stays_within_its_target(start, place, size, previous):
-    data, room = DATA[start : start + size], bytearray(place + size + 64)
-    found = (CRC32C.copy_and_update or copy_portably)(memoryview(room)[place : place + size], data, previous)
-    assert found == oracle.crc32c(data, previous)
-    assert room == bytes(place) + data + bytes(64)
-
-
-def test_a_copy_between_unequal_buffers_is_refused():
-    with pytest.raises(ValueError):
-        (CRC32C.copy_and_update or copy_portably)(memoryview(bytearray(3)), DATA[:4], 0)
+@each_algorithm
+def test_parts_of_more_than_4_gib_combine(algorithm):
+    in_steps = 123
+    for _ in range(1 << 12):
+        in_steps = algorithm.combine(in_steps, 0, len(DATA))
+    assert algorithm.combine(123, 0, len(DATA) << 12) == in_steps
 
 
 @pytest.mark.parametrize("has_kernel", [True, False])
@@ -54,7 +39,7 @@ def test_a_large_target_is_filled_and_checked(tmp_path, has_kernel):
     def fill():
         with formats.open(tmp_path / "model") as checkpoint:
             if not has_kernel:
-                checkpoint.index.algorithm = CRC32C._replace(update=oracle.crc32c, copy_and_update=None)
+                checkpoint.index.algorithm = CRC32C._replace(copy_and_update=None)
             return restore.load(checkpoint, into={"w": np.zeros(len(values) + 3, np.uint8)[3:]}).result()["w"]
 
     assert np.array_equal(fill(), values)

@@ -8,6 +8,7 @@ import restore
 from formats.dtypes import as_dtype, is_floating, is_integer
 from restore.engine import casts
 from tests.arrays import NUMERIC, bit_width, differing, random_array
+from tests.formats.native import references
 
 WITHOUT_TENSORFLOW_CASTS = {
     "float8_e4m3fnuz",
@@ -132,22 +133,23 @@ def test_float_to_integer_saturates(target):
     assert result.tolist() == [0, limits.max, limits.min, limits.max, limits.min, 2, 0]
 
 
-@pytest.mark.parametrize(("target", "truncate"), [*itertools.product(["bfloat16", "float16"], [False, True])])
-def test_the_compiled_and_portable_paths_agree_and_keep_nan(target, truncate):
-    values, target = np.append(probes("float32"), np.uint32([0x7F800001]).view("f4")), as_dtype(target)
-    for part in (
-        values,
-        values[-1:],
-        values[-11:],
-        np.frombuffer(b"\0" + values[-99:].tobytes(), "f4", offset=1),
-    ):
-        chosen, portable = np.empty(len(part), target), np.empty(len(part), target)
-        overflows = casts.converter(part.dtype, target, truncate)(part, chosen)
-        assert overflows == casts.portable_converter(part.dtype, target, truncate)(part, portable)
-        assert not differing(chosen, portable).any()
-        with np.errstate(all="ignore"):
-            assert (np.isnan(chosen) == np.isnan(part)).all()
-            assert overflows == (np.isfinite(part) & np.isinf(chosen)).sum()
+@pytest.mark.parametrize("choose", [casts.converter, casts.portable_converter])
+@pytest.mark.parametrize("half", ["bfloat16", "float16"])
+class TestThe16BitFloatsAgainstTheirDefinition:
+    @pytest.mark.parametrize("truncate", [False, True])
+    def test_narrowing(self, choose, half, truncate):
+        values = np.append(probes("float32"), np.uint32([0x7F800001]).view("f4"))
+        unaligned = np.frombuffer(b"\0" + values[-99:].tobytes(), "f4", offset=1)
+        for part in (values, values[-1:], values[-11:], unaligned):
+            expected, overflows = references.narrow(part.view("u4"), half, truncate)
+            out = np.empty(len(part), as_dtype(half))
+            assert choose(part.dtype, out.dtype, truncate)(part, out) == overflows
+            np.testing.assert_array_equal(out.view("u2"), expected)
+
+    def test_widening(self, choose, half):
+        values, out = probes(half), np.empty(1 << 16, "f4")
+        assert choose(values.dtype, out.dtype, False)(values, out) == 0
+        np.testing.assert_array_equal(out.view("u4"), references.widen(values.view("u2"), half))
 
 
 @pytest.mark.parametrize("source", NUMERIC)
