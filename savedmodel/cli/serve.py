@@ -2,7 +2,6 @@
 
 import math
 import re
-import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,8 @@ from formats import storage
 from formats.dtypes import as_dtype, is_floating
 from formats.errors import CheckpointNotFoundError
 from savedmodel.cli import choosing
-from savedmodel.cli.options import parse_size
+from savedmodel.cli import service_options as shared
+from savedmodel.cli.options import TagsOption, split_tags
 from savedmodel.service import settings
 
 
@@ -22,22 +22,18 @@ def _check_seconds(seconds: float | None) -> float | None:
     return seconds
 
 
+def _check_seconds_or_zero(seconds: float | None) -> float | None:
+    return seconds and _check_seconds(seconds)
+
+
 def _parse_pins(rules: list[str]) -> dict[str, int]:
     pins: dict[str, int] = {}
     for rule in rules:
-        if not (match := re.fullmatch(r"(.+)=([0-9]{1,18})", rule)):
+        if not (match := re.fullmatch(r"(.+)=([0-9]{1,19})", rule)):
             raise typer.BadParameter(f"{rule!r} is not of the form MODEL=N.", param_hint="--pin")
         if pins.setdefault(match[1], int(match[2])) != int(match[2]):
             raise typer.BadParameter(f"{match[1]!r} is pinned to two versions.", param_hint="--pin")
     return pins
-
-
-def _read_token(file: Path) -> str:
-    token = file.expanduser().read_text("utf-8-sig", "replace").strip()
-    if not re.fullmatch(r"[!-~]+", token):
-        problem = "it must hold a token: one word of ASCII text, saved as UTF-8."
-        raise typer.BadParameter(problem, param_hint="--token-file")
-    return token
 
 
 def _check_root(root: str) -> str:
@@ -49,84 +45,150 @@ def _check_root(root: str) -> str:
     return root
 
 
+def _read_tls(key: Path | None, certificate: Path | None, authority: Path | None) -> settings.Tls | None:
+    if key is None or certificate is None:
+        return None
+    return settings.Tls(
+        key=key.read_bytes(),
+        certificate=certificate.read_bytes(),
+        client_authority=authority.read_bytes() if authority else None,
+    )
+
+
 def command(
     root: Annotated[
-        str,
+        str | None,
         typer.Argument(metavar="ROOT", help="A directory or bucket that holds MODEL/VERSION/ directories."),
-    ],
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="TensorFlow Serving's model config, in place of ROOT.")
+    ] = None,
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="The HTTP port; 0 takes a free one.")
     ] = settings.DEFAULT_PORT,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Any but a loopback address needs --token-file.")
-    ] = settings.DEFAULT_HOST,
-    token_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Require the bearer token in this file.")
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="N", help="Answer gRPC here; 0 takes a free port.")
     ] = None,
-    allow_host: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="On loopback, answer this Host name too. Repeatable."),
+    grpc_socket: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Answer gRPC on this Unix socket.")
     ] = None,
-    socket: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Share the weights over this Unix socket.")
+    grpc_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Use TLS for gRPC, with this PEM certificate.")
     ] = None,
+    grpc_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's key.")] = None,
+    grpc_client_ca: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Require a client certificate that this CA signed.")
+    ] = None,
+    host: shared.HostOption = settings.DEFAULT_HOST,
+    token_file: shared.TokenFileOption = None,
+    allow_anonymous: shared.AllowAnonymousOption = False,
+    allow_host: shared.AllowHostOption = None,
+    cors: Annotated[bool, typer.Option("--cors", help="Let web pages of any origin call.")] = False,
+    socket: shared.SocketOption = None,
     socket_group: Annotated[
         str | None, typer.Option(metavar="GROUP", help="Let this group use the socket too.")
     ] = None,
     poll: Annotated[
         float | None,
         typer.Option(
-            metavar="SECONDS", callback=_check_seconds, help="Between scans: 1, or 30 for a bucket."
+            metavar="SECONDS",
+            callback=_check_seconds_or_zero,
+            help="Between scans: 1, or 30 for a bucket. With 0, only a reload scans.",
         ),
     ] = None,
     pin: Annotated[
         list[str] | None, typer.Option(metavar="MODEL=N", help="Serve only this version. Repeatable.")
     ] = None,
+    allow_unavailable_labels: Annotated[
+        bool,
+        typer.Option("--allow-unavailable-labels", help="A new label may name a version before it is live."),
+    ] = False,
+    allow_nan: shared.AllowNanOption = False,
+    require: shared.RequireOption = None,
+    tags: TagsOption = None,
     dtype: choosing.DTypeOption = None,
     truncate: choosing.TruncateOption = False,
-    memory_limit: Annotated[
-        int | None,
-        typer.Option(metavar="SIZE", parser=parse_size, help="For all versions together, as in 8GiB."),
-    ] = None,
-    load_rate: Annotated[
-        int,
-        typer.Option(
-            metavar="SIZE", parser=parse_size, help="Bytes a second for a background load; 0 is no cap."
-        ),
-    ] = settings.DEFAULT_LOAD_RATE,
+    memory_limit: shared.MemoryLimitOption = None,
+    load_rate: shared.LoadRateOption = settings.DEFAULT_LOAD_RATE,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", callback=_check_seconds, help="The deadline of a call.")
     ] = settings.DEFAULT_TIMEOUT,
-    max_requests: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Calls that may run or wait; any more get 503.")
-    ] = settings.DEFAULT_MAX_REQUESTS,
-    as_json: Annotated[bool, typer.Option("--json", "--log-json", help="Log JSON lines.")] = False,
+    max_requests: shared.MaxRequestsOption = settings.DEFAULT_MAX_REQUESTS,
+    call_workers: shared.CallWorkersOption = None,
+    call_memory: shared.CallMemoryOption = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, metavar="ROWS", help="Join calls into batches of up to this size.")
+    ] = None,
+    batch_wait: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            callback=_check_seconds_or_zero,
+            help=f"How long a call may wait for its batch to fill: {settings.DEFAULT_BATCH_WAIT}.",
+        ),
+    ] = None,
+    access_log: shared.AccessLogOption = False,
+    as_json: shared.JsonOption = False,
 ) -> None:
-    """Serve the newest good version of each model, over HTTP and as shared memory."""
+    """Serve the newest good version of each model, over HTTP and gRPC and as shared memory."""
     choosing.Choice(dtype, truncate)
     if dtype and not is_floating(as_dtype(dtype)):
         raise typer.BadParameter("it must be a floating type.", param_hint="--dtype")
-    if socket_group and not socket:
-        raise typer.BadParameter("--socket-group needs --socket.")
+    if (root is None) == (config is None):
+        raise typer.BadParameter("give either ROOT or --config.")
+    has_grpc = grpc_port is not None or grpc_socket is not None
+    for is_given, is_met, problem in (
+        (socket_group, socket, "--socket-group needs --socket."),
+        (pin, root, "--pin needs ROOT. In a config, use a 'specific' policy."),
+        (batch_wait is not None, batch_size, "--batch-wait needs --batch-size."),
+        (grpc_key or grpc_client_ca, grpc_cert, "--grpc-key and --grpc-client-ca need --grpc-cert."),
+        (grpc_cert, grpc_key, "--grpc-cert needs --grpc-key."),
+        (grpc_cert, has_grpc, "--grpc-cert needs --grpc-port or --grpc-socket."),
+    ):
+        if is_given and not is_met:
+            raise typer.BadParameter(problem)
+    shared.prepare_process(as_json=as_json)
+    from savedmodel.service import server
+    from savedmodel.service.config.models import read_models
+
+    config = config and storage.normalize(config)
+    poll = math.inf if poll == 0 else poll
+    grpc = settings.Grpc(
+        port=grpc_port,
+        socket=grpc_socket and storage.normalize(grpc_socket),
+        tls=_read_tls(grpc_key, grpc_cert, grpc_client_ca),
+        timeout=timeout,
+    )
+    wait = settings.DEFAULT_BATCH_WAIT if batch_wait is None else batch_wait
     chosen = settings.Settings(
         host=host,
         port=port,
-        token=_read_token(token_file) if token_file else None,
+        grpc=grpc if has_grpc else None,
+        token=shared.read_token(token_file),
+        allow_anonymous=allow_anonymous,
         allowed_hosts=allow_host or (),
+        cors=cors,
         socket=socket and storage.normalize(socket),
         socket_group=socket_group,
         poll=poll,
         pins=_parse_pins(pin or []),
+        allow_unavailable_labels=allow_unavailable_labels,
+        allow_nan=allow_nan,
+        required=shared.parse_requirements(require),
+        tags=split_tags(tags),
         dtype=dtype,
         truncate=truncate,
         memory_limit=memory_limit,
         load_rate=load_rate or None,
         timeout=timeout,
         max_requests=max_requests,
-        root=_check_root(root),
+        call_workers=call_workers,
+        call_memory=call_memory,
+        batching=settings.Batching(size=batch_size, wait=wait) if batch_size else None,
+        access_log=access_log,
+        root=None if root is None else _check_root(root),
+        models={} if config is None else read_models(config),
+        config_file=config,
+        config_poll=poll,
     )
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the server takes it, which begins with a scan anyway
-    from savedmodel.service import logs, server
-
-    logs.configure(as_json=as_json)
     server.run(chosen)

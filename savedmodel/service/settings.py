@@ -76,6 +76,7 @@ class Grpc:
     port: int | None = None
     socket: str | None = None
     tls: Tls | None = None
+    timeout: float = DEFAULT_TIMEOUT  # of a call, unless its client's deadline is sooner
     channel_arguments: Mapping[str, int | str] = field(default_factory=dict)
     health_service: bool = True
     tensor_content: bool = False  # outputs are packed bytes, and not lists such as `float_val`
@@ -93,7 +94,7 @@ class Settings:
     allow_unavailable_labels: bool = False
 
     # How a version is loaded.
-    tags: tuple[str, ...] | None = None
+    tags: Collection[str] | None = None
     dtype: str | None = None
     truncate: bool = False
     memory_limit: int | None = None
