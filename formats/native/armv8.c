@@ -1,12 +1,14 @@
 /* The kernels for 64-bit ARM: NEON, with the CRC and PMULL instructions. */
 #ifdef __AARCH64EL__
-#include <arm_acle.h>
 #include <arm_neon.h>
 
 #define KERNEL(name) armv8_##name
 #ifdef __clang__
 #define TARGET __attribute__((target("crc,aes")))
+#define __crc32cd __builtin_arm_crc32cd /* Before version 16, its header hides these from a target attribute. */
+#define __crc32d __builtin_arm_crc32d
 #else
+#include <arm_acle.h>
 #define TARGET __attribute__((target("+crc+crypto")))
 #endif
 #define VECTOR_BYTES 16
