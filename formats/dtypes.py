@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeAlias, cast
@@ -10,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from formats.errors import UnsupportedError
+from formats.limits import MAX_RANK
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -26,11 +29,40 @@ class StoredType:
     enum_name: str
     dtype_name: str
 
-    @functools.cached_property
+    @property
     def dtype(self) -> DType:
-        if self.dtype_name not in np.sctypeDict:
-            register_extra_dtypes()
-        return np.dtype(self.dtype_name)
+        """This may import ml_dtypes, which the other properties never do."""
+        return _dtype_named(self.dtype_name)
+
+    @property
+    def itemsize(self) -> int:
+        return _itemsize_of(self.dtype_name)
+
+    @property
+    def is_floating(self) -> bool:
+        return "float" in self.dtype_name
+
+    @property
+    def is_object(self) -> bool:
+        return self.dtype_name == "object"
+
+
+@functools.cache
+def _dtype_named(name: str) -> DType:
+    if name not in np.sctypeDict:
+        register_extra_dtypes()
+    return np.dtype(name)
+
+
+@functools.cache
+def _itemsize_of(name: str) -> int:
+    if name in np.sctypeDict:
+        return np.dtype(name).itemsize
+    return 2 if name == "bfloat16" else 1  # the other types that NumPy lacks have 8 bits or fewer
+
+
+class _RaggedError(UnsupportedError, ValueError):
+    """A `ValueError`, like NumPy's for ragged lists of numbers."""
 
 
 def register_extra_dtypes() -> None:
@@ -77,14 +109,19 @@ STORED_TYPES = (
     _row("uint2", 32),
     _row("float4_e2m1fn", 33),
 )
-BY_NAME = {row.name: row for row in STORED_TYPES}
-BY_NUMBER = {row.number: row for row in STORED_TYPES}
 E8M0 = StoredType("float8_e8m0fnu", 0, "", "float8_e8m0fnu")  # block scales, which TensorFlow lacks
+BY_NAME = {row.name: row for row in (*STORED_TYPES, E8M0)}
+BY_NUMBER = {row.number: row for row in STORED_TYPES}
 REFERENCE_OFFSET = 100  # TF1 graphs add this to a type's number for a reference to it
 
 
-def as_dtype(value: DTypeLike) -> DType:
-    """The native-order dtype for anything that `numpy.dtype` takes, or for a stored type's name."""
+def as_dtype(value: Any) -> DType:
+    """The native-order dtype for a stored type's name, a framework's dtype, or what `numpy.dtype` takes."""
+    match type(value).__module__.partition(".")[0], type(value).__name__:
+        case "torch", "dtype":
+            value = str(value).removeprefix("torch.")
+        case "tensorflow", "DType":
+            value = value.base_dtype.name
     if isinstance(value, str) and value in BY_NAME:
         return BY_NAME[value].dtype
     try:
@@ -106,8 +143,24 @@ def find_stored_type(dtype: DType) -> StoredType | None:
     return row if row and row.dtype == dtype else None
 
 
-def stored_type_of(dtype: DType) -> StoredType:
+def tensor_type_of(dtype: DType) -> StoredType:
+    """The stored type of an array that is to be saved."""
     if row := find_stored_type(dtype):
+        return row
+    raise UnsupportedError(f"dtype {dtype} is no tensor type. Convert the array first.")
+
+
+def as_stored_type(value: Any) -> StoredType:
+    """The stored type for anything that `as_dtype` takes. A type's name imports nothing."""
+    if isinstance(value, StoredType):
+        return value
+    row = BY_NAME.get(value) if isinstance(value, str) else None
+    return row if row and row.name == row.dtype_name else tensor_type_of(as_dtype(value))
+
+
+def stored_type_of(dtype: DType) -> StoredType:
+    """Like `tensor_type_of`, for graphs and bundles, which hold only TensorFlow's types."""
+    if (row := find_stored_type(dtype)) and row.number:
         return row
     raise UnsupportedError(f"dtype {dtype} has no TensorFlow type. Convert the array first.")
 
@@ -123,7 +176,7 @@ def from_number(number: int) -> StoredType:
 def is_floating(dtype: DType) -> bool:
     """Unlike `dtype.kind`, this knows bfloat16, float8 and float4."""
     row = find_stored_type(dtype)
-    return row is not None and "float" in row.name
+    return row is not None and row.is_floating
 
 
 def is_integer(dtype: DType) -> bool:
@@ -147,15 +200,32 @@ def _library_of(dtype: DType) -> ModuleType:
 
 def as_tensor(value: object) -> Array:
     """`value` as an array in native byte order, with text as an object array of `bytes`. May not copy."""
-    # NumPy's own string dtypes would drop trailing NULs.
-    array = np.asarray(value, dtype=object if isinstance(value, bytes | str) else None)
+    # NumPy's own string dtypes would drop trailing NULs, and pad every string to the longest.
+    array = np.asarray(value, dtype=object if _holds_text(value) else None)
     if array.dtype.kind not in "SUTO":
         return array if array.dtype.isnative else array.astype(as_dtype(array.dtype))
-    if isinstance(value, list | tuple):
-        array = np.asarray(value, dtype=object)
     strings = np.empty(array.size, OBJECT)
     strings[:] = [_as_bytes(item) for item in array.ravel().tolist()]
     return strings.reshape(array.shape)
+
+
+def _holds_text(value: object) -> bool:
+    if not isinstance(value, list | tuple):
+        return isinstance(value, bytes | str)
+    level: Sequence[Any] = value
+    for _ in range(MAX_RANK):
+        kinds = set(map(type, level))
+        if any(issubclass(kind, bytes | str) for kind in kinds):
+            return True
+        if np.ndarray in kinds and any(
+            type(each) is np.ndarray and each.dtype.kind in "SUT" for each in level
+        ):
+            return True
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        rows = {id(each): each for each in level if isinstance(each, list | tuple)}
+        level = list(itertools.chain.from_iterable(rows.values()))
+    return False
 
 
 def _as_bytes(item: object) -> bytes:
@@ -163,6 +233,8 @@ def _as_bytes(item: object) -> bytes:
         return item.encode("utf-8", "surrogateescape")
     if isinstance(item, bytes | bytearray):
         return bytes(item)
+    if isinstance(item, list | tuple):
+        raise _RaggedError("the lists of strings have unequal lengths.")
     raise UnsupportedError(f"an object array must hold bytes or str, but has a {type(item).__name__}.")
 
 

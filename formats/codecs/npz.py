@@ -4,6 +4,7 @@ import functools
 import io
 import math
 import re
+import struct
 import tokenize
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,10 @@ _SUFFIX = ".npy"
 _LONGEST_PREFIX_BYTES = 12  # magic, version, length of the header
 _MOST_HEADER_BYTES = 10_000  # NumPy's own limit
 _WRITE_BYTES = 1 << 20
+_ALIGNMENT = 64  # NumPy pads its headers to a multiple of this too
+_LOCAL_HEADER_BYTES = 30 + 20  # with zip64's sizes, and without the name
+_PADDING = struct.Struct("<HH")  # the id and the length of an extra field
+_PADDING_ID = 0xD935
 _MOST_ENTRY_BYTES = 46 + 28  # in the zip directory, with zip64's sizes and without the name
 
 
@@ -46,10 +51,11 @@ def read_index(file: File, resources: ExitStack) -> Index:
     return builder.build()
 
 
-def read_archive(stream: Stream, members: Sequence[Member]) -> Index:
-    builder = IndexBuilder("npz", stream.file.path)
-    for member in members:
-        _add(builder, stream, member, checksummed=True)
+def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
+    builder = IndexBuilder("npz", archive.file.path)
+    for member in archive.members(lambda name: True):  # all of them, as a damaged name may hide an array
+        if zips.is_npy(member.name):
+            _add(builder, archive.stream, member, checksummed=True)
     index = builder.build()
     index.algorithm = CRC32
     return index
@@ -179,8 +185,14 @@ def _append(archive: zipfile.ZipFile, name: str, array: Array) -> None:
     descr = array.dtype.str if is_numpys else array.dtype.name
     entry = zipfile.ZipInfo(name + _SUFFIX)
     entry.external_attr = 0o644 << 16
+    # Padding in the member's own header aligns the values, so that a reader can map them.
+    padding = (
+        -(archive.start_dir + _LOCAL_HEADER_BYTES + len(entry.filename.encode()) + _PADDING.size) % _ALIGNMENT
+    )
+    entry.extra = _PADDING.pack(_PADDING_ID, padding) + bytes(padding)
     data = dtypes.byte_view(np.ascontiguousarray(array)).data
     with archive.open(entry, "w", force_zip64=True) as member:
         npy.write_array_header_1_0(member, {"descr": descr, "fortran_order": False, "shape": array.shape})
         for start in range(0, len(data), _WRITE_BYTES):
             member.write(data[start : start + _WRITE_BYTES])
+    entry.extra = b""  # the directory needs none

@@ -1,95 +1,256 @@
-"""Tells a file's format from its content. A format is one module and one row of `READERS`."""
+"""The table of formats. A format is one module and one row, and a file's content tells which it has."""
 
+import contextlib
 import importlib
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from formats.codecs import zips
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.bundle.sorted_table import MAGIC
+from formats.codecs.hdf5 import conventions
 from formats.codecs.wrong_files import explain_impostor, read_head
-from formats.errors import CheckpointError, UnsupportedError
+from formats.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    LimitError,
+    UnsupportedError,
+    bulleted,
+    located,
+)
 from formats.layout.index import Index
 from formats.storage import File, read_bytes
 
-KERAS_WEIGHTS = "model.weights.h5"
+KERAS_WEIGHTS = conventions.KERAS_WEIGHTS
 SHARD_INDEX_SUFFIXES = (".index.json", ".weights.json")
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _MOST_REMOTE_USER_BLOCK_BYTES = 4096
 
 
-class Reader(NamedTuple):
-    matches: Callable[[File, bytes], object]  # given the file and its first bytes
-    module: str  # imported on first use; its `read_index(file, resources)` returns an `Index`
+class Candidate:
+    """A file whose format is to be found, with the parts of it that the tests look at."""
+
+    def __init__(self, file: File) -> None:
+        self.file, self.head = file, read_head(file)
+        self.is_zip = self.head.startswith(zips.SIGNATURES)
+        self.archive: zips.Archive | None = None
+        if self.is_zip:
+            with contextlib.suppress(CorruptCheckpointError, LimitError):  # reading it will tell of that
+                self.archive = zips.Archive(file)
+        self.members = self.archive.names if self.archive else []
+
+    def starts(self, pattern: bytes) -> bool:
+        return re.match(pattern, self.head, re.DOTALL) is not None
+
+    def is_named(self, *suffixes: str) -> bool:
+        return self.file.path.endswith(suffixes)
 
 
-def _starts(pattern: bytes) -> Callable[[File, bytes], object]:
-    return lambda file, head: re.match(pattern, head, re.DOTALL)
+Test = Callable[[Candidate], bool]
 
 
-def _is_table(file: File) -> bool:
+def _never(candidate: Candidate) -> bool:
+    return False
+
+
+class Format(NamedTuple):
+    """One row. Its modules are imported on first use.
+
+    A reader has `read_index(file, resources)`, or for a zip `read_archive(archive, resources)`. Either
+    returns an `Index`, and puts whatever else it opens into `resources`. `formats.writing` calls the writer.
+    """
+
+    name: str
+    matches: Test = _never
+    reader: str = ""
+    suffixes: tuple[str, ...] = ()  # choose the format of a file that is to be written
+    writer: str = ""
+    instead: str = ""  # what to save, if there is no writer
+    nearly: Test = _never  # a file that no row matches gets its diagnosis from this reader
+
+    @property
+    def module(self) -> str:
+        return self.reader
+
+
+def _starts(pattern: bytes) -> Test:
+    return lambda candidate: candidate.starts(pattern)
+
+
+def _is_sorted_table(candidate: Candidate) -> bool:
+    file = candidate.file
+    if candidate.head.startswith(_HDF5_MAGIC):  # which saves a bucket a request
+        return False
     return file.size >= len(MAGIC) and read_bytes(file, file.size - len(MAGIC), len(MAGIC)) == MAGIC
 
 
-def _is_shard_index(file: File, head: bytes) -> bool:
+def _is_shard_index(candidate: Candidate) -> bool:
     # Long metadata may come before the map, and then the name must tell.
-    is_object = re.match(rb"(\xef\xbb\xbf)?\s*\{", head) is not None
-    return is_object and (b'"weight_map"' in head or file.path.endswith(SHARD_INDEX_SUFFIXES))
+    is_object = candidate.starts(rb"(\xef\xbb\xbf)?\s*\{")
+    return is_object and (b'"weight_map"' in candidate.head or candidate.is_named(*SHARD_INDEX_SUFFIXES))
 
 
-def _has_user_block(file: File, head: bytes) -> bool:
-    """HDF5 may begin at any power of two from 512 on, after bytes that are not its own."""
+def _is_hdf5(candidate: Candidate) -> bool:
+    """HDF5 may also begin at any power of two from 512 on, after bytes that are not its own."""
+    file = candidate.file
     end = file.size - len(_HDF5_MAGIC)
     end = min(end, _MOST_REMOTE_USER_BLOCK_BYTES) if file.pace.remote else end
     offsets = (1 << power for power in range(9, max(0, end).bit_length()))
-    return any(read_bytes(file, offset, len(_HDF5_MAGIC)) == _HDF5_MAGIC for offset in offsets)
+    return candidate.head.startswith(_HDF5_MAGIC) or (
+        not candidate.is_zip
+        and any(read_bytes(file, offset, len(_HDF5_MAGIC)) == _HDF5_MAGIC for offset in offsets)
+    )
 
 
-_BUNDLE = Reader(
-    lambda file, head: file.path.endswith(INDEX_SUFFIX) and _is_table(file), "formats.codecs.bundle.reader"
+def _is_keras(candidate: Candidate) -> bool:
+    return zips.find_member(candidate.members, KERAS_WEIGHTS) is not None
+
+
+def _is_npz(candidate: Candidate) -> bool:
+    """An empty archive counts, and so does a damaged one, for which any zip's reader has the same error."""
+    return candidate.is_zip and (not candidate.members or any(map(zips.is_npy, candidate.members)))
+
+
+def _is_pytorch(candidate: Candidate) -> bool:
+    if candidate.is_named(".distcp"):  # many saves end to end, which only their .metadata explains
+        return False
+    is_legacy = candidate.starts(rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19")
+    return is_legacy or zips.find_member(candidate.members, "data.pkl") is not None
+
+
+def _is_onnx(candidate: Candidate) -> bool:
+    """A protocol buffer has no magic. A model starts with its small `ir_version`, and then a known field."""
+    return candidate.starts(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
+
+
+NPY = Format(
+    "npy",
+    _starts(rb"\x93NUMPY"),
+    "formats.codecs.npz",
+    (".npy",),
+    instead="A .npy file has no names and no checksum: save a .npz.",
 )
-ZIP = Reader(_starts(rb"PK(\x03\x04|\x05\x06)"), "formats.codecs.zips")
-NPY = Reader(_starts(rb"\x93NUMPY"), "formats.codecs.npz")
-SHARD_INDEX = Reader(_is_shard_index, "formats.codecs.shards")
-READERS = (
-    Reader(_starts(re.escape(_HDF5_MAGIC)), "formats.codecs.hdf5.reader"),
-    Reader(_starts(rb".{4}TFL3"), "formats.codecs.tflite.reader"),
-    Reader(_starts(rb".{4}\0{4}\s*\{"), "formats.codecs.safetensors"),
-    ZIP,
+SHARD_INDEX = Format(
+    "shards",
+    _is_shard_index,
+    "formats.codecs.shards",
+    SHARD_INDEX_SUFFIXES,
+    instead="An index is not written alone: save one .safetensors or .weights.h5, or the format huggingface.",
+    nearly=lambda candidate: candidate.is_named(*SHARD_INDEX_SUFFIXES),
+)
+# The first row that matches wins, so weak tests and those that read more of the file come last.
+FORMATS = (
+    Format(
+        "tflite",
+        _starts(rb".{4}TFL3"),
+        "formats.codecs.tflite.reader",
+        (".tflite",),
+        instead="A TFLite file needs a graph: save the tensors in another format.",
+    ),
+    Format(
+        "safetensors",
+        _starts(rb".{4}\0{4}\s*\{"),
+        "formats.codecs.safetensors",
+        (".safetensors",),
+        "formats.codecs.safetensors",
+        nearly=_starts(rb'.{5,7}[\0\xff].{0,2}(?<=^.{8})\{"'),
+    ),
+    Format(
+        "keras",
+        _is_keras,
+        "formats.codecs.hdf5.keras",
+        (".keras",),
+        instead="A .keras file needs the model's code: save a .weights.h5, which Keras's load_weights takes.",
+    ),
+    Format(
+        "pytorch",
+        _is_pytorch,
+        "formats.codecs.pytorch.reader",
+        (".pt", ".pth", ".bin"),
+        instead="PyTorch reads safetensors: save a .safetensors file.",
+    ),
+    Format(
+        "pytorch-dcp",
+        _starts(rb"\x80.{1,16}torch\.distributed\.(_shard\.)?checkpoint\.metadata"),
+        "formats.codecs.pytorch.distributed",
+        (".distcp",),
+        instead="PyTorch reads safetensors: save a .safetensors file.",
+    ),
+    Format(
+        "gguf",
+        _starts(rb"GGUF"),
+        "formats.codecs.gguf",
+        (".gguf",),
+        instead="A GGUF file needs a model's settings: save the format huggingface, and convert that.",
+    ),
+    Format("npz", _is_npz, "formats.codecs.npz", (".npz",), "formats.codecs.npz"),
     NPY,
     SHARD_INDEX,
-    _BUNDLE,
-    Reader(lambda file, head: _is_table(file), "formats.codecs.bundle.v1"),
-    Reader(_has_user_block, "formats.codecs.hdf5.reader"),
+    Format(
+        "bundle",
+        lambda candidate: candidate.is_named(INDEX_SUFFIX) and _is_sorted_table(candidate),
+        "formats.codecs.bundle.reader",
+        writer="formats.codecs.bundle.writer",
+        nearly=lambda candidate: candidate.is_named(INDEX_SUFFIX),
+    ),
+    Format(
+        "bundle-v1",
+        _is_sorted_table,
+        "formats.codecs.bundle.v1",
+        nearly=_starts(rb"\0\0[\x80-\xff]{0,4}[\x01-\x7f]\n"),
+    ),
+    Format("hdf5", _is_hdf5, "formats.codecs.hdf5.reader", (".h5", ".hdf5"), "formats.codecs.hdf5.writer"),
+    Format(
+        "onnx",
+        _is_onnx,
+        "formats.codecs.onnx.reader",
+        (".onnx",),
+        instead="An ONNX file needs a graph: save the tensors in another format.",
+    ),
+    Format("huggingface", writer="formats.codecs.huggingface"),
 )
-# A file that is none of those, but nearly, gets its diagnosis from that format's reader.
-_NEAR_MISSES = (
-    Reader(lambda file, head: file.path.endswith(INDEX_SUFFIX), _BUNDLE.module),
-    Reader(lambda file, head: file.path.endswith(SHARD_INDEX_SUFFIXES), SHARD_INDEX.module),
-    Reader(_starts(rb'.{5,7}[\0\xff].{0,2}(?<=^.{8})\{"'), "formats.codecs.safetensors"),
-    Reader(_starts(rb"\0\0[\x80-\xff]{0,4}[\x01-\x7f]\n"), "formats.codecs.bundle.v1"),
-)
+WRITERS = {row.name: row for row in FORMATS if row.writer}
 
 
-def reader_for(file: File, readers: tuple[Reader, ...] = READERS) -> Reader | None:
-    head = read_head(file)
-    return next((reader for reader in readers if reader.matches(file, head)), None)
+def format_of(file: File) -> Format | None:
+    return _match(Candidate(file))
+
+
+reader_for, ZIP = format_of, WRITERS["npz"]
+
+
+def _match(candidate: Candidate) -> Format | None:
+    return next((row for row in FORMATS if row.matches(candidate)), None)
 
 
 def explain_unknown(file: File) -> CheckpointError:
-    head = read_head(file)
-    return explain_impostor(file.path, head) or UnsupportedError(
-        f"it starts with {head[:12]!r}, and is no TensorFlow checkpoint and no HDF5, Keras, safetensors, "
-        "NumPy or TFLite file. If it should be one, it is truncated or damaged.",
+    candidate = Candidate(file)
+    if error := explain_impostor(file.path, candidate.head):
+        return error
+    if candidate.members:
+        problem = "it is a zip archive, but no .npz, .keras or PyTorch file. Unpack it. It holds:"
+        return UnsupportedError(problem + bulleted(candidate.members, most=5), path=file.path)
+    return UnsupportedError(
+        f"it starts with {candidate.head[:12]!r}, and is no TensorFlow checkpoint and no HDF5, Keras, "
+        "safetensors, NumPy, TFLite, PyTorch, GGUF or ONNX file. If it should be one, it is truncated or "
+        "damaged.",
         path=file.path,
     )
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
     """Whatever else the reader opens goes into `resources`, which closes with the checkpoint."""
-    reader = reader_for(file, READERS + _NEAR_MISSES)
-    if reader is None:
+    candidate = Candidate(file)
+    row = _match(candidate) or next((row for row in FORMATS if row.nearly(candidate)), None)
+    if row is None:
         raise explain_unknown(file)
-    index: Index = importlib.import_module(reader.module).read_index(file, resources)
+    reader = importlib.import_module(row.reader)
+    index: Index
+    if hasattr(reader, "read_archive") and candidate.is_zip:
+        with located(file.path):
+            index = reader.read_archive(candidate.archive or zips.Archive(file), resources)
+    else:
+        index = reader.read_index(file, resources)
     return index

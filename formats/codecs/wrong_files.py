@@ -7,7 +7,7 @@ from formats.storage import File, read_bytes
 
 HEAD_BYTES = 1024
 PICKLE = (
-    "it is a PyTorch or other pickle file, and loading one would run its code. "
+    "it is a pickle that torch.save did not write, and loading it would run its code. "
     "Convert it to safetensors with the tool that wrote it."
 )
 
@@ -24,9 +24,7 @@ _IMPOSTORS: list[tuple[bytes, type[CheckpointError], str]] = [
         "it is an HTML or XML page, probably an error from a download. Check the address and your access.",
     ),
     (rb"\x80[\x02-\x05][\x8a\x95c}\](]", UnsupportedError, PICKLE),
-    (rb"(?s)PK\x03\x04.{26,300}data\.pkl", UnsupportedError, PICKLE),
     (rb"\x1f\x8b\x08", UnsupportedError, "it is a gzip archive. Unpack it first."),
-    (rb"GGUF", UnsupportedError, "it is a GGUF file, which is not supported. Use the model's safetensors."),
 ]
 
 

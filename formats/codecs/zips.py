@@ -1,16 +1,13 @@
-"""Zip archives, which `.npz` and `.keras` files are: where the members lie, and their inflated bytes."""
+"""Zip archives, as `.npz`, `.keras` and PyTorch files are: where the members lie, and their bytes."""
 
 import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from formats.codecs.table import KERAS_WEIGHTS
-from formats.codecs.wrong_files import PICKLE
-from formats.errors import LimitError, UnsupportedError, bulleted, located, size_text
+from formats.errors import LimitError, UnsupportedError, located, size_text
 from formats.layout.checksums import CRC32
 from formats.layout.decoding import check_disjoint, corrupt
 from formats.layout.index import Index, Piece, check_count
@@ -20,6 +17,7 @@ from formats.storage import File
 from formats.storage.ranges import check_range
 from formats.storage.streams import Stream
 
+SIGNATURES = (b"PK\3\4", b"PK\5\6")  # of a member, and of the end of an empty archive
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and of the extra field
 # An archive of over 65,535 members ends with this, which has their count and the size of their directory.
 _ZIP64_END = re.compile(rb"PK\x06\x06.{28}(.{16}).{8}PK\x06\x07.{16}PK\x05\x06.{18}\Z", re.DOTALL)
@@ -35,53 +33,35 @@ class Member(NamedTuple):
     size: int  # once inflated
     checksum: int
     deflated: bool
+    problem: str = ""  # why it cannot be read, if it is intact but unsupported
 
 
-def read_index(file: File, resources: ExitStack) -> Index:
-    with located(file.path):
-        stream = Stream(file)
-        entries = _list_entries(stream)
-        if keras := _keras_weights(entries):
-            from formats.codecs.hdf5 import keras as keras_reader
+class Archive:
+    """An open zip, and its directory."""
 
-            return keras_reader.read_archive(file, _find_data(stream, keras), resources)
-        if not _is_npz(entries):
-            raise _explain(entries)
-        from formats.codecs import npz
+    def __init__(self, file: File) -> None:
+        self.file, self.stream = file, Stream(file)
+        with located(file.path):
+            self._entries = _list_entries(self.stream)
+        self.names = [entry.orig_filename for entry in self._entries]
 
-        stream.expect_headers([entry.header_offset for entry in entries])
-        members = [_find_data(stream, entry) for entry in entries]
+    def members(self, wanted: Callable[[str], bool]) -> list[Member]:
+        """Find where the data of these members lies, which takes a read for each."""
+        entries = [entry for entry in self._entries if wanted(entry.orig_filename)]
+        self.stream.expect_headers([entry.header_offset for entry in entries])
+        members = [_find_data(self.stream, entry) for entry in entries]
         check_disjoint((member.offset, member.length, member.name) for member in members)
-        return npz.read_archive(stream, [member for member in members if _is_array(member.name)])
+        return members
 
 
-def holds_weights(file: File) -> bool:
-    entries = _list_entries(Stream(file))
-    return bool(_keras_weights(entries)) or _is_npz(entries)
+def find_member(names: Sequence[str], name: str) -> str | None:
+    """`name` at the top of an archive, or else in the one directory that has it."""
+    found = [each for each in names if each.rpartition("/")[2] == name]
+    return name if name in found else found[0] if len(found) == 1 else None
 
 
-def _keras_weights(entries: list[zipfile.ZipInfo]) -> zipfile.ZipInfo | None:
-    # Someone who zips an unzipped model again often includes its directory.
-    found = [entry for entry in entries if entry.filename.rpartition("/")[2] == KERAS_WEIGHTS]
-    found = [entry for entry in found if entry.filename == KERAS_WEIGHTS] or found
-    return found[0] if len(found) == 1 else None
-
-
-def _is_array(name: str) -> bool:
+def is_npy(name: str) -> bool:
     return name.endswith(".npy") and not name.startswith("__MACOSX/")
-
-
-def _is_npz(entries: list[zipfile.ZipInfo]) -> bool:
-    return not entries or any(_is_array(entry.orig_filename) for entry in entries)
-
-
-def _explain(entries: list[zipfile.ZipInfo]) -> UnsupportedError:
-    names = [entry.filename for entry in entries]
-    if any(name.endswith((".pkl", "model.weights.npz")) for name in names):
-        return UnsupportedError(PICKLE)
-    return UnsupportedError(
-        f"it is a zip archive, but no .npz or .keras file. Unpack it. It holds:{bulleted(names, most=5)}"
-    )
 
 
 def _check_limits(stream: Stream) -> None:
@@ -121,12 +101,11 @@ def _find_data(stream: Stream, entry: zipfile.ZipInfo) -> Member:
     expected_name = name.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
     if signature != b"PK\3\4" or stream.read_at(name_offset, name_bytes) != expected_name:
         raise corrupt(f"member {name!r} is not where the zip directory says")
-    if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise UnsupportedError(
-            f"member {name!r} is encrypted, or compressed by another method than deflate. Zip it again."
-        )
     offset, length = name_offset + name_bytes + extra_bytes, entry.compress_size
     check_range(stream.file, offset, length)
+    if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        problem = f"member {name!r} is encrypted, or compressed by another method than deflate"
+        return Member(name, offset, length, entry.file_size, entry.CRC, True, problem)
     deflated = entry.compress_type == zipfile.ZIP_DEFLATED
     if entry.file_size > length * _MOST_DEFLATE_GROWTH if deflated else entry.file_size != length:
         raise corrupt(f"member {name!r} declares a size of {entry.file_size:,} bytes, but stores {length:,}")
@@ -135,6 +114,8 @@ def _find_data(stream: Stream, entry: zipfile.ZipInfo) -> Member:
 
 def inflate(file: File, member: Member, chunks: Iterator[bytes], *, verify: bool) -> Iterator[bytes]:
     """A member's bytes in bounded runs, given its stored `chunks`."""
+    if member.problem:
+        raise UnsupportedError(f"{member.problem}. Zip it again.")
     size = checksum = 0
     for data in _decompress(member, chunks) if member.deflated else chunks:
         size += len(data)

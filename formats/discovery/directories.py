@@ -68,13 +68,9 @@ def list_checkpoints(directory: str, entries: Sequence[Entry]) -> list[str]:
     return [name for name in found.values() if name not in shards] or arrays
 
 
-def _members(file: File, reader: table.Reader) -> list[str] | None:
+def _members(file: File, reader: table.Format) -> list[str] | None:
     """The other files that belong to this one. None if it turns out to hold something else than weights."""
     with contextlib.suppress(CorruptCheckpointError):  # opening it will tell of the damage
-        if reader is table.ZIP:
-            from formats.codecs import zips
-
-            return [] if zips.holds_weights(file) else None
         if reader is table.SHARD_INDEX:
             from formats.codecs import shards
 

@@ -1,21 +1,24 @@
 """Decoders and checks that several formats' readers share."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
 from typing import NoReturn
 
 import numpy as np
 
-from formats.dtypes import Array, DType, StoredType
+from formats.dtypes import BY_NAME, OBJECT, Array, DType, Shape, StoredType
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, size_text
 from formats.layout import boxes
-from formats.layout.index import Decoder, Piece
+from formats.layout.index import Decoder, IndexBuilder, Piece
+from formats.limits import MAX_RANK
 from formats.storage import File, read_bytes
 
 STALE_CHECKSUM_ADVICE = (
     "Either the file is damaged, or another tool changed the tensor and left its checksum stale. "
     "If it was changed on purpose, read it with verify=False (--no-verify) and save it again."
 )
+PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 _BAND_ELEMENTS = 1 << 19
 _FREE_EXPANSION_BYTES = 256 << 20
 _MOST_EXPANSION = 2048  # twice what deflate can reach
@@ -30,6 +33,15 @@ def corrupt(problem: str, tensor: str | None = None) -> CorruptCheckpointError:
 def is_unicode(name: str) -> bool:
     """False for a name that carries undecodable bytes, as surrogates."""
     return name.isascii() or not any("\ud800" <= char <= "\udfff" for char in name)
+
+
+def unique_name(name: str, taken: Container[str], clashes: Counter[str]) -> str:
+    """`name`, or if that is taken the next of `name#2`, `name#3` and so on. `clashes` keeps the count."""
+    unique = name
+    while unique in taken:
+        clashes[name] += 1
+        unique = f"{name}#{clashes[name] + 1}"
+    return unique
 
 
 def check_expansion(nbytes: int, stored_bytes: int) -> None:
@@ -61,6 +73,16 @@ def refusing(problem: str) -> Decoder:
         raise UnsupportedError(f"{problem}. Leave it out (--exclude).", path=piece.file.path)
 
     return refuse
+
+
+def add_unreadable(
+    builder: IndexBuilder, file: File, name: str, type_name: str, shape: Shape, problem: str
+) -> None:
+    """List a tensor whose reads fail with `problem`. A vast one loses its shape: reads allocate first."""
+    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) * OBJECT.itemsize > _FREE_EXPANSION_BYTES:
+        shape = ()
+    stored = foreign_type(f"unreadable {type_name}" if type_name in BY_NAME else type_name)
+    builder.add(name, stored, shape, [Piece(file, 0, 0, shape, decoder=refusing(problem))])
 
 
 def read_chunks(file: File, offset: int, length: int, multiple: int = 1) -> Iterator[bytes]:

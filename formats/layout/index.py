@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from formats.dtypes import OBJECT, Array, DType, Shape, StoredType, stored_type_of
+from formats.dtypes import Array, DType, Shape, StoredType, stored_type_of
 from formats.errors import (
     CorruptCheckpointError,
     LimitError,
@@ -102,7 +102,7 @@ def make_kind(stored: StoredType, shape: Sequence[int]) -> Kind:
     # NumPy refuses vast dimensions even beside a zero, and a cast may widen an item to 16 bytes.
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 1 << 59:
         raise CorruptCheckpointError(f"its shape {tuple(shape)} is impossible. The file is damaged.")
-    return Kind(stored, tuple(shape), math.prod(shape) * stored.dtype.itemsize)
+    return Kind(stored, tuple(shape), math.prod(shape) * stored.itemsize)
 
 
 def check_count(count: int, path: str) -> None:
@@ -169,7 +169,7 @@ class Index:
         if row in self.irregular:
             pieces = self.irregular[row]
             checksummed = bool(pieces) and all(piece.checksum is not None for piece in pieces)
-            nbytes = sum(piece.length for piece in pieces) if stored.dtype == OBJECT else nbytes
+            nbytes = sum(piece.length for piece in pieces) if stored.is_object else nbytes
         else:
             checksummed = self.checksums.item(row) != NO_CHECKSUM
         checksummed |= bool(self.guards)
@@ -304,11 +304,11 @@ def check_piece(name: str, kind: Kind, piece: Piece) -> None:
         for first, size, whole in zip(start, piece.shape, kind.shape, strict=True)
     ):
         problem = f"a piece of shape {piece.shape} at {start} lies outside its shape {kind.shape}"
-    elif piece.decoder is None and piece.length != math.prod(piece.shape) * kind.stored.dtype.itemsize:
+    elif piece.decoder is None and piece.length != math.prod(piece.shape) * kind.stored.itemsize:
         problem = (
             f"{piece.length:,} bytes are stored, which do not fit {kind.stored.name} of shape {piece.shape}"
         )
-    elif kind.stored.dtype == OBJECT and piece.decoder is None:
+    elif kind.stored.is_object and piece.decoder is None:
         problem = "its type cannot be stored as plain bytes"
     else:
         return

@@ -111,7 +111,7 @@ def test_a_model_cache_with_its_symlinks(tmp_path):
 
 
 def test_other_files_in_a_directory_are_ignored(tmp_path):
-    samples.write_zip(tmp_path / "pytorch_model.bin", {"archive/data.pkl": b"\x80\2"})
+    (tmp_path / "pytorch_model.bin").write_bytes(b"\x80\2}.")
     (tmp_path / "pytorch_model.bin.index.json").write_text('{"weight_map": {"a": "pytorch_model.bin"}}')
     (tmp_path / "tokenizer.json").write_text('{"model": {}}')
     with pytest.raises(formats.UnsupportedError, match="pickle"):

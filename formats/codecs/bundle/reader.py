@@ -101,7 +101,7 @@ def _decode_kind(entries: Entries, number: int, encoded: EncodedKind) -> Kind:
 
 def _check_rows(entries: Entries, kinds: list[Kind], has_data: dtypes.Array) -> None:
     kind_ids, shards, offsets, sizes, _ = entries.table.T
-    is_object = np.array([kind.stored.dtype == object for kind in kinds], bool)[kind_ids]
+    is_object = np.array([kind.stored.is_object for kind in kinds], bool)[kind_ids]
     nbytes = np.array([kind.nbytes for kind in kinds], np.int64)[kind_ids]
     # Each string takes at least a byte, which bounds the array that a shape can ask for.
     misfit = np.where(is_object, sizes < nbytes // dtypes.OBJECT.itemsize, sizes != nbytes)
@@ -153,11 +153,11 @@ def _open_shards(prefix: str, paths: list[str], entries: Entries, resources: Exi
 def _with_irregular_tensors(index: Index, entries: Entries) -> Index:
     """Give pieces to the tensors that are not plain, and hide the entries that are pieces of others."""
     swapped = entries.header.endianness == 1
-    is_irregular = np.array([swapped or kind.stored.dtype == object for kind in index.kinds], bool)
+    is_irregular = np.array([swapped or kind.stored.is_object for kind in index.kinds], bool)
     rows = np.flatnonzero(is_irregular[index.kind_ids] & (index.file_ids != NO_FILE)).tolist()
     for row in rows:
         stored = index.kind(row).stored
-        decoder = _DECODERS.get(stored.name, _refuse) if stored.dtype == object else None
+        decoder = _DECODERS.get(stored.name, _refuse) if stored.is_object else None
         index.irregular[row] = (index.pieces(row)[0]._replace(swapped=swapped, decoder=decoder),)
     index.file_ids[rows] = NO_FILE
     if not entries.sliced:

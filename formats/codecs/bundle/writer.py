@@ -1,6 +1,7 @@
 """Writes a bundle. The index is renamed into place last, and so commits the save."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -26,7 +27,7 @@ def refusal(info: TensorInfo) -> str | None:
         return "a bundle reserves the empty name, and names that start with NUL"
     if info.stored_type == "resource":
         return "a bundle cannot hold a resource handle"
-    if info.stored_type not in dtypes.BY_NAME:
+    if info.stored_type not in dtypes.BY_NAME or not dtypes.BY_NAME[info.stored_type].number:
         return f"a bundle cannot hold {info.stored_type}"
     return None
 
@@ -48,11 +49,9 @@ def write_files(
     paths = [names.shard_path(prefix, shard_id, len(shards)) for shard_id in range(len(shards))]
     remaining = iter(arrays)
     for shard_id, shard in enumerate(shards):
-        with Output(paths[shard_id]) as output:
+        with Output(paths[shard_id], keep_arrays=isinstance(arrays, Sequence)) as output:
             for info in shard:
-                entries.append(
-                    (names.encode_name(info.name), _append(output, shard_id, info, next(remaining)))
-                )
+                _append(output, entries, shard_id, info, next(remaining))
     table = build_table(entries)
     # Keys share prefixes in the table, so a reader counts them again in full.
     check_written_index(len(table) + sum(len(key) for key, _ in entries))
@@ -75,19 +74,29 @@ def _divide(infos: Sequence[TensorInfo], max_shard_bytes: int | None) -> Iterato
     yield shard
 
 
-def _append(output: Output, shard_id: int, info: TensorInfo, array: Array) -> bytes:
+def _append(
+    output: Output, entries: list[tuple[bytes, bytes]], shard_id: int, info: TensorInfo, array: Array
+) -> None:
+    """Write a tensor, and add its entry to `entries` once its checksum is known."""
+
+    def add_entry(size: int, checksum: int) -> None:
+        entry = BundleEntryProto(
+            dtype=dtypes.BY_NAME[info.stored_type].number,
+            shape=encode_shape(info.shape).SerializeToString(),
+            shard_id=shard_id,
+            offset=offset,
+            size=size,
+            crc32c=mask(checksum),
+        )
+        entries.append((names.encode_name(info.name), entry.SerializeToString()))
+
     output.align(_ALIGNMENT)
     offset = output.position
-    checksum = _OBJECT_WRITERS.get(info.stored_type, Output.write_array)(output, array)
-    entry = BundleEntryProto(
-        dtype=dtypes.BY_NAME[info.stored_type].number,
-        shape=encode_shape(info.shape).SerializeToString(),
-        shard_id=shard_id,
-        offset=offset,
-        size=output.position - offset,
-        crc32c=mask(checksum),
-    )
-    return bytes(entry.SerializeToString())
+    if write_objects := _OBJECT_WRITERS.get(info.stored_type):
+        checksum = write_objects(output, array)
+        add_entry(output.position - offset, checksum)
+    else:
+        output.queue_array(array, functools.partial(add_entry, array.nbytes))
 
 
 def committed_shard_count(prefix: str) -> int | None:

@@ -13,6 +13,7 @@ NAME = b"savedmodel.v1.name"  # percent-encoded, on a dataset that could not tak
 DTYPE = b"savedmodel.v1.dtype"  # on opaque data, and on strings that are kept as lists of bytes
 METADATA = b"savedmodel.v1.metadata"  # JSON, on the root
 KERAS_DTYPE = b"dtype"
+KERAS_WEIGHTS = "model.weights.h5"  # in a `.keras` archive
 
 _MARK = "%"
 

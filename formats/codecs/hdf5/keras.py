@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from formats.codecs import zips
 from formats.codecs.hdf5 import reader
+from formats.codecs.hdf5.conventions import KERAS_WEIGHTS
 from formats.layout.checksums import CRC32
 from formats.layout.decoding import read_chunks
 from formats.layout.index import Index, Piece
@@ -13,8 +14,10 @@ from formats.storage.local import LocalFile, storage_error
 from formats.storage.streams import Window
 
 
-def read_archive(file: File, member: zips.Member, resources: ExitStack) -> Index:
-    """The member has one checksum, which therefore guards all the tensors."""
+def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
+    """The weights are one member with one checksum, which therefore guards all the tensors."""
+    file, name = archive.file, zips.find_member(archive.names, KERAS_WEIGHTS)
+    member = archive.members(lambda each: each == name)[-1]
     weights = _unpack(file, member) if member.deflated else Window(file, member.offset, member.size)
     resources.callback(weights.close)
     index = reader.read_index(weights, resources, checksums=False)

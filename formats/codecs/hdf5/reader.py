@@ -138,7 +138,7 @@ def _pieces(
             "Copy the data into the file."
         )
     length = dataset.get_storage_size()
-    if found.dtype is None or not stored.number:
+    if found.dtype is None or stored.name not in dtypes.BY_NAME:
         check_expansion(nbytes, min(length, file.size))
         return [Piece(file, 0, 0, shape, decoder=refusing(f"its type ({stored.name}) is no tensor type"))]
     if stored.dtype != object:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from formats import dtypes
-from formats.codecs.tflite import quantization
 from formats.codecs.tflite.flatbuffer import Table
 from formats.dtypes import Array, Shape, StoredType
 from formats.errors import located
+from formats.layout import dequantizing
 from formats.layout.decoding import (
+    PACKED_BITS,
     check_expansion,
     corrupt,
     decode_packed,
@@ -59,7 +60,6 @@ _TYPES = {
     21: "float8_e4m3fn",
     22: "float8_e5m2",
 }
-_PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _INDEX_DTYPES = {1: "<i4", 2: "<u2", 3: "u1"}
 
 
@@ -90,7 +90,7 @@ def read_constant(
     if not (details_type := table.number(_DETAILS_TYPE, "B")):
         scales = _read_quantization(table, piece.shape)
         return Constant(
-            stored, piece, scales, scales and quantization.by_channel(piece, stored.dtype, scales)
+            stored, piece, scales, scales and dequantizing.by_channel(piece, stored.dtype, scales)
         )
     if details_type != _BLOCKWISE or not (details := table.table(_DETAILS)):
         return constant._replace(dequantizer=_unknown_scheme(piece, "custom"))
@@ -112,12 +112,12 @@ def _blockwise(constant: Constant, size: int, scales: Constant | None, zeros: Co
         runs = stored_runs(numbers.piece, numbers.stored.dtype, False)
         return np.concatenate([values.astype(np.float64) for values in runs])
 
-    def read_groups() -> quantization.Groups:
+    def read_groups() -> dequantizing.Groups:
         values = read(scales)
-        return quantization.Groups(size, values, read(zeros) if zeros else np.zeros_like(values))
+        return dequantizing.Groups(size, values, read(zeros) if zeros else np.zeros_like(values))
 
     blocks = BlockQuantization("blockwise", size, piece.shape)
-    return quantization.by_group(piece, stored.dtype, read_groups)._replace(blocks=blocks)
+    return dequantizing.by_group(piece, stored.dtype, read_groups)._replace(blocks=blocks)
 
 
 def _unknown_scheme(piece: Piece, scheme: str) -> Dequantizer:
@@ -147,7 +147,7 @@ def _read_values(file: File, model: Table, tensor: Table) -> Constant | None:
     elif sparsity := tensor.table(_SPARSITY):
         check_expansion(nbytes, min(length, file.size))
         decoder = functools.partial(_decode_sparse, stored, _read_levels(sparsity, shape))
-    elif bits := _PACKED_BITS.get(stored.name):
+    elif bits := PACKED_BITS.get(stored.name):
         if length != (count * bits + 7) // 8:
             raise corrupt(f"{length:,} bytes do not fit {stored.name} of shape {shape}")
         decoder = functools.partial(decode_packed, stored.dtype, bits)
@@ -223,7 +223,7 @@ def _indices(level: Table, slot: int) -> Array:
 
 def _decode_sparse(stored: StoredType, levels: list[_Level], piece: Piece, verify: bool) -> Iterator[Array]:
     with located(piece.file.path):
-        bits = _PACKED_BITS.get(stored.name, 8 * stored.dtype.itemsize)
+        bits = PACKED_BITS.get(stored.name, 8 * stored.dtype.itemsize)
         positions = _sparse_positions(levels, math.prod(piece.shape))
         if piece.length != (len(positions) * bits + 7) // 8:
             raise corrupt(f"{piece.length:,} bytes do not fit its {len(positions):,} sparse values")

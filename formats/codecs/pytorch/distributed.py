@@ -1,0 +1,139 @@
+"""`torch.distributed.checkpoint`: a pickled `.metadata`, and files with a `torch.save` for each chunk."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from formats import dtypes, storage
+from formats.codecs import zips
+from formats.codecs.pytorch import containers, pickles, tensors
+from formats.codecs.pytorch.pickles import Global, Object
+from formats.codecs.pytorch.storages import view_pieces
+from formats.codecs.pytorch.tensors import View, as_shape
+from formats.codecs.siblings import open_siblings
+from formats.dtypes import Shape
+from formats.errors import located
+from formats.layout.checksums import CRC32
+from formats.layout.decoding import add_unreadable, corrupt
+from formats.layout.index import Index, IndexBuilder, Piece, make_kind
+from formats.storage import File
+from formats.storage.streams import Window
+
+
+class _Place(NamedTuple):
+    file_name: str
+    offset: int
+    length: int
+    is_transformed: bool  # by an extension of the writer, such as compression
+
+
+class _Chunk(NamedTuple):
+    start: Shape
+    shape: Shape
+    place: _Place
+
+
+class _Tensor(NamedTuple):
+    name: str
+    type_name: str
+    shape: Shape
+    chunks: list[_Chunk]
+
+    @property
+    def problem(self) -> str | None:
+        if not tensors.stored_type(self.type_name) or self.type_name == tensors.PACKED_FLOAT4:
+            return f"its dtype ({self.type_name}) cannot be read from a distributed checkpoint"
+        if any(chunk.place.is_transformed for chunk in self.chunks):
+            return "it was saved through an extension, such as ZStandard, which is not supported"
+        return None
+
+
+def read_index(file: File, resources: ExitStack) -> Index:
+    builder = IndexBuilder("pytorch-dcp", file.path)
+    with located(file.path):
+        metadata = _fields(pickles.load_at(file, 0).value)
+        places = dict(_read_places(metadata.get("storage_data")))
+        found = list(_read_tensors(metadata.get("state_dict_metadata"), places))
+        files = open_siblings(file, {place.file_name for place in places.values()}, resources)
+    work = [(tensor, chunk) for tensor in found if not tensor.problem for chunk in tensor.chunks]
+    pieces = iter(storage.overlapped(file.path, lambda each: _read_chunk(files, *each), work))
+    for tensor in found:
+        if problem := tensor.problem:
+            add_unreadable(builder, file, tensor.name, tensor.type_name, tensor.shape, problem)
+        else:
+            all_pieces = [piece for _ in tensor.chunks for piece in next(pieces)]
+            builder.add(tensor.name, dtypes.BY_NAME[tensor.type_name], tensor.shape, all_pieces)
+    index = builder.build()
+    index.algorithm = CRC32
+    return index
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return value.fields() if isinstance(value, Object) else {}
+
+
+def _entries(value: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(value, Object):
+        raise corrupt("it lacks its list of tensors, or of where they are stored")
+    return value.entries
+
+
+def _read_places(storage_data: Any) -> Iterator[tuple[tuple[str, Shape | None], _Place]]:
+    """Where each chunk is, by its tensor's name and its start."""
+    for key, value in _entries(storage_data):
+        match _fields(key), _fields(value):
+            case {"fqn": str(name), **chunk}, {"relative_path": str(file_name), **place}:
+                start = None if chunk.get("offset") is None else as_shape(chunk["offset"])
+                offset, length = as_shape((place.get("offset"), place.get("length")))
+                yield (
+                    (name, start),
+                    _Place(file_name, offset, length, bool(place.get("transform_descriptors"))),
+                )
+            case _:
+                raise corrupt("an entry of its storage_data has no name or no file")
+
+
+def _read_tensors(described: Any, places: dict[tuple[str, Shape | None], _Place]) -> Iterator[_Tensor]:
+    for name, entry in _entries(described):
+        match name, entry, _fields(entry):
+            case str(), Object(maker=Global(_, "BytesStorageMetadata")), _:
+                continue  # a pickled value that is no tensor
+            case str(), _, {"properties": Object() as properties, "size": size, "chunks": list(chunks)}:
+                boxes = {
+                    as_shape(each.get("offsets")): as_shape(each.get("sizes"))
+                    for each in map(_fields, chunks)
+                }
+                if any(0 not in shape and (name, start) not in places for start, shape in boxes.items()):
+                    raise corrupt("one of its chunks is stored nowhere", name)
+                held = [
+                    _Chunk(start, shape, places[name, start])
+                    for start, shape in boxes.items()
+                    if 0 not in shape
+                ]
+                yield _Tensor(name, _type_name(properties), as_shape(size), held)
+            case _:
+                raise corrupt("an entry of its state_dict_metadata describes no tensor")
+
+
+def _type_name(properties: Object) -> str:
+    state = properties.state
+    dtype = state[0] if isinstance(state, tuple) and state else properties.fields().get("dtype")
+    return dtype.name[:100] if isinstance(dtype, Global) else "unknown"
+
+
+def _read_chunk(files: dict[str, File], tensor: _Tensor, chunk: _Chunk) -> list[Piece]:
+    file_name, offset, length, _ = chunk.place
+    file, stored = files[file_name], dtypes.BY_NAME[tensor.type_name]
+    with located(file.path, tensor.name):
+        saved = containers.read_zip(zips.Archive(Window(file, offset, length)), file, offset)
+        view = tensors.describe(saved.value) if tensors.is_tensor(saved.value) else None
+        expected = (tensor.type_name, make_kind(stored, chunk.shape).shape, len(chunk.start))
+        if not isinstance(view, View) or (view.type_name, view.shape, len(view.shape)) != expected:
+            raise corrupt(f"its chunk at {chunk.start} is not the one that .metadata describes")
+        pieces = view_pieces(saved.storage_of(view), view, stored)
+    return [piece._replace(start=_moved(piece.start, chunk.start)) for piece in pieces]
+
+
+def _moved(start: Shape | None, by: Shape) -> Shape:
+    return tuple(map(operator.add, start, by)) if start else by

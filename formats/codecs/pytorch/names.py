@@ -1,0 +1,134 @@
+"""Finds the tensors in an unpickled object, and names each by the keys and positions that lead to it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from formats.codecs.pytorch.pickles import Global, Object
+from formats.codecs.pytorch.tensors import is_tensor
+from formats.errors import LimitError
+from formats.layout.decoding import unique_name
+from formats.limits import MAX_INDEX_BYTES, MAX_NESTING
+
+_BARE_TENSOR = "tensor"
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_ORDERED_DICT = Global("collections", "OrderedDict")
+_MOST_ALIASES = 16  # for each link, on average; containers that share containers multiply their names
+_FREE_ALIASES = 100_000
+
+_Link = tuple[str | None, Any]  # a key and a child; with no key, the child's members count as its parent's
+
+
+def find_tensors(root: Any) -> dict[str, Object]:
+    if is_tensor(root):
+        return {_BARE_TENSOR: root}
+    links = _links_toward_tensors(root)
+    found: dict[str, Object] = {}
+    clashes: Counter[str] = Counter()
+    for name, tensor in _walk(root, links):
+        if found.setdefault(name, tensor) is not tensor:  # as under the keys 1 and "1"
+            found[unique_name(name, found, clashes)] = tensor
+    return found
+
+
+def _links_toward_tensors(root: Any) -> dict[int, list[_Link]]:
+    """By each container's id, its children that are tensors or lead to one."""
+    links: dict[int, list[_Link]] = {}
+    parents: dict[int, list[int]] = defaultdict(list)
+    level, leading = [root], []
+    for _ in range(MAX_NESTING + 1):
+        below = []
+        for node in level:
+            if is_tensor(node):
+                leading.append(id(node))
+            elif id(node) not in links:
+                links[id(node)] = children = list(_children(node))
+                for _, child in children:
+                    parents[id(child)].append(id(node))
+                    below.append(child)
+        if not (level := below):
+            break
+    else:
+        raise _too_deep()
+    useful = set()
+    while leading:
+        if (each := leading.pop()) not in useful:
+            useful.add(each)
+            leading += parents[each]
+    return {node: [link for link in children if id(link[1]) in useful] for node, children in links.items()}
+
+
+def _children(node: Any) -> Iterator[_Link]:
+    """Only containers, as no other value can hold a tensor."""
+    if not isinstance(node, Object):
+        items = enumerate(node) if isinstance(node, list | tuple) else ()
+        yield from ((str(position), item) for position, item in items if _is_container(item))
+        return
+    is_module = any(isinstance(key, str) and key == "_modules" for key, _ in node.entries)
+    for position, (key, value) in enumerate(node.entries):
+        if _is_container(value):
+            text = _key_text(key, position)
+            yield None if is_module and text in _MODULE_PARTS else text, value
+    match node:
+        case Object(arguments=(list() as pairs,)) if node.maker == _ORDERED_DICT:  # as Python 2 wrote it
+            for position, pair in enumerate(pairs):
+                if isinstance(pair, list | tuple) and len(pair) == 2 and _is_container(pair[1]):
+                    yield _key_text(pair[0], position), pair[1]
+        case _ if _is_container(node.arguments):
+            yield None, node.arguments
+    match node.state:
+        case (None | Object(), Object(maker=None)):  # an instance's dict, and its slots
+            yield from ((None, part) for part in node.state if part)
+        case _ if _is_container(node.state):
+            yield None, node.state
+    yield from _children(node.elements)
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, Object) or (isinstance(value, list | tuple) and len(value) > 0)
+
+
+def _key_text(key: Any, position: int) -> str:
+    """A key that is no plain value, such as a tensor, goes by its position."""
+    if isinstance(key, bytes):
+        return key.decode("utf-8", "surrogateescape")
+    is_plain = isinstance(key, str | float | None) or (isinstance(key, int) and key.bit_length() <= 128)
+    return str(key if is_plain else position)
+
+
+def _walk(root: Any, links: dict[int, list[_Link]]) -> Iterator[tuple[str, Object]]:
+    """Depth first. A container is listed under each of its names, but never inside itself."""
+    steps_left = _FREE_ALIASES + _MOST_ALIASES * sum(map(len, links.values()))
+    bytes_left = MAX_INDEX_BYTES
+    entered = {id(root)}
+    path = [("", root, iter(links[id(root)]))]
+    while path:
+        prefix, node, children = path[-1]
+        key, child = next(children, (None, None))
+        if child is None:
+            path.pop()
+            if not _is_helper(node, links):
+                entered.remove(id(node))
+            continue
+        name = prefix if key is None else f"{prefix}{key}."
+        steps_left, bytes_left = steps_left - 1, bytes_left - len(name)
+        if steps_left < 0 or bytes_left < 0:
+            raise LimitError("its containers share one another so much that the tensors have too many names.")
+        if is_tensor(child):
+            yield name[:-1] if name else _BARE_TENSOR, child
+        elif id(child) not in entered:
+            if len(path) > MAX_NESTING:
+                raise _too_deep()
+            entered.add(id(child))
+            path.append((name, child, iter(links[id(child)])))
+
+
+def _is_helper(node: Any, links: dict[int, list[_Link]]) -> bool:
+    """An instance that is no mapping or module. These often refer to each other, so each counts once."""
+    if not isinstance(node, Object) or node.entries or not isinstance(node.state, Object):
+        return False
+    return all(key is not None for key, _ in links.get(id(node.state), ()))
+
+
+def _too_deep() -> LimitError:
+    return LimitError(f"its pickle nests more than {MAX_NESTING} deep, which is the limit.")

@@ -1,0 +1,29 @@
+"""Opens the other files that a checkpoint's first file names."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from formats import storage
+from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, bulleted
+from formats.storage import File
+
+
+def open_siblings(file: File, names: Iterable[str], resources: ExitStack) -> dict[str, File]:
+    """All of them, by name. They must lie in the directory of `file`, or below it."""
+    directory, names = storage.split(file.path)[0], sorted(names)
+    for name in names:
+        if not name.isprintable() or not storage.is_inside(name):
+            problem = f"it names {name[:500]!r}, which is no file inside its directory."
+            raise CorruptCheckpointError(problem, path=file.path)
+
+    def open_one(name: str) -> File | None:
+        if sibling := storage.try_open(storage.join(directory, name)):
+            resources.callback(sibling.close)
+        return sibling
+
+    opened = zip(names, storage.overlapped(directory, open_one, names), strict=True)
+    files = {name: sibling for name, sibling in opened if sibling}
+    if missing := [f"{name} is missing" for name in names if name not in files]:
+        problem = f"the checkpoint is incomplete. Copy it again.{bulleted(missing)}"
+        raise CheckpointNotFoundError(problem, path=file.path)
+    return files

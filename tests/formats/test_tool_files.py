@@ -1,0 +1,78 @@
+"""Files of PyTorch and `onnx`, against what those tools read from them."""
+
+import subprocess
+import sys
+
+import pytest
+
+import formats
+import restore
+from formats.errors import UnsupportedError
+from tests.formats import tool_files
+from tests.formats.samples import read_all, read_real
+from tests.formats.tool_files import DIRECTORY, expected, record
+
+WHOLE = [
+    *["zip.pt", "protocol4.pt", "legacy.pt", "no-crc.pt", "bare.pt", "module.pt", "script.pt"],
+    *["training.ckpt", "distributed/.metadata", "inline.onnx", "external.onnx", "lists.onnx"],
+]
+UNREADABLE = {
+    "odd.pt": {
+        "sparse": "sparse tensor",
+        "compressed": "sparse tensor",
+        "meta": "meta device",
+        "complex32": "complex32",
+        "nested": "nested",
+    },
+    "odd.onnx": {"sparse": "sparse", "unknown": "ONNX type 99"},
+}
+
+
+def records(tensors):
+    return {name: record(array) for name, array in tensors.items()}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_gives_the_tools_own_bits(name):
+    assert records(read_all(DIRECTORY / name)) == expected(name)
+    assert records(restore.load(DIRECTORY / name).result()) == expected(name)
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_what_cannot_be_read_fails_alone(name):
+    tensors = restore.load(DIRECTORY / name)
+    assert {key: record(tensors[key].result()) for key in expected(name)} == expected(name)
+    for key, cause in UNREADABLE[name].items():
+        with pytest.raises(UnsupportedError, match=cause):
+            tensors[key].result()
+
+
+def test_quantized_and_packed_pytorch_tensors():
+    real = expected("odd.pt dequantized")
+    with formats.open(DIRECTORY / "odd.pt") as checkpoint:
+        assert {name: record(read_real(checkpoint, name)) for name in real} == real
+        assert checkpoint.read("float4").astype(float).tolist() == [[0.5, 1, 6, -6]]
+        assert checkpoint.tensors["sparse"].shape == checkpoint.tensors["compressed"].shape == (4, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "checksummed"), [("zip.pt", True), ("no-crc.pt", False), ("legacy.pt", False)]
+)
+def test_checksums_count_where_the_writer_made_them(name, checksummed):
+    with formats.open(DIRECTORY / name) as checkpoint:
+        assert {checkpoint.tensors[key].checksummed for key in ("whole", "row", "column")} == {checksummed}
+
+
+def test_no_tool_is_imported():
+    code = (
+        "import sys, restore\n"
+        "for path in sys.argv[1:]: restore.load(path).result()\n"
+        "assert not {'torch', 'onnx', 'gguf'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, *(DIRECTORY / name for name in WHOLE)], check=True)
+
+
+def test_files_of_the_installed_tools(oracle, tmp_path):
+    oracle(tool_files.write_all, tmp_path)
+    for name in WHOLE:
+        assert records(read_all(tmp_path / name)) == expected(name, tmp_path), name
