@@ -25,13 +25,21 @@ TARGET INLINE Block multiply_block(Block block, Block factors) {
     return (Block)vmull_p64(block[0], factors[0]) ^ (Block)vmull_high_p64((poly64x2_t)block, (poly64x2_t)factors);
 }
 
-TARGET INLINE Vector multiply_blocks(Vector blocks, Block factors) { return (Vector)multiply_block((Block)blocks, factors); }
+TARGET INLINE Vector multiply_blocks(Vector blocks, Block factors) {
+    return (Vector)multiply_block((Block)blocks, factors);
+}
 
 /* ARM cores notice runs of whole-line stores, and stream them unasked. */
 TARGET INLINE void stream(char *out, Vector vector) { memcpy(out, &vector, sizeof vector); }
 TARGET INLINE void finish_streaming(void) {}
 
-TARGET INLINE Halves top_halves(Vector first, Vector second) { return (Halves)vuzp2q_u16((uint16x8_t)first, (uint16x8_t)second); }
+TARGET INLINE Halves top_halves(Vector first, Vector second) {
+    return (Halves)vuzp2q_u16((uint16x8_t)first, (uint16x8_t)second);
+}
+
+TARGET INLINE Vector load_halves(const char *at) {
+    return (Vector)vmovl_u16((uint16x4_t)vld1_u8((const uint8_t *)at));
+}
 
 TARGET INLINE bool has_any_top_bit(Halves halves) { return vmaxvq_u16((uint16x8_t)halves) >= 0x8000; }
 
@@ -39,7 +47,9 @@ TARGET INLINE Halves round_to_float16(Vector first, Vector second) {
     return (Halves)vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)first), (float32x4_t)second);
 }
 
-TARGET INLINE Vector load_float16(const char *at) { return (Vector)vcvt_f32_f16((float16x4_t)vld1_u8((const uint8_t *)at)); }
+TARGET INLINE Vector load_float16(const char *at) {
+    return (Vector)vcvt_f32_f16((float16x4_t)vld1_u8((const uint8_t *)at));
+}
 
 #include "vector_checksums.h"
 #include "vector_floats.h"

@@ -20,6 +20,10 @@ TARGET INLINE Halves top_halves(Vector first, Vector second) {
     return (Halves)_mm256_permute4x64_epi64(packed, 0xD8);
 }
 
+TARGET INLINE Vector load_halves(const char *at) {
+    return (Vector)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)at));
+}
+
 TARGET INLINE bool has_any_top_bit(Halves halves) { return _mm256_movemask_epi8((__m256i)halves) & 0xAAAAAAAA; }
 
 TARGET INLINE Halves round_to_float16(Vector first, Vector second) {

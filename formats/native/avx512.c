@@ -20,6 +20,10 @@ TARGET INLINE Halves top_halves(Vector first, Vector second) {
     return (Halves)_mm512_permutex2var_epi16((__m512i)first, (__m512i)odd, (__m512i)second);
 }
 
+TARGET INLINE Vector load_halves(const char *at) {
+    return (Vector)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)at));
+}
+
 TARGET INLINE bool has_any_top_bit(Halves halves) { return _mm512_movepi16_mask((__m512i)halves); }
 
 TARGET INLINE Halves round_to_float16(Vector first, Vector second) {
@@ -28,7 +32,9 @@ TARGET INLINE Halves round_to_float16(Vector first, Vector second) {
     return (Halves)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 
-TARGET INLINE Vector load_float16(const char *at) { return (Vector)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)at)); }
+TARGET INLINE Vector load_float16(const char *at) {
+    return (Vector)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)at));
+}
 
 #include "vector_checksums.h"
 #include "vector_floats.h"

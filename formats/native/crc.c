@@ -29,9 +29,11 @@ void fill_crc_tables(void) {
         for (uint32_t byte = 0; byte < 256; byte++) tables->byte_remainders[0][byte] = times_x_to(algorithm, byte, 8);
         for (int n = 1; n < 8; n++)
             for (int byte = 0; byte < 256; byte++)
-                tables->byte_remainders[n][byte] = add_byte_by_table(algorithm, tables->byte_remainders[n - 1][byte], 0);
+                tables->byte_remainders[n][byte] =
+                    add_byte_by_table(algorithm, tables->byte_remainders[n - 1][byte], 0);
         tables->shifts[0] = times_x_to(algorithm, X_TO_THE_0, 8);
-        for (int n = 1; n < 64; n++) tables->shifts[n] = multiply(algorithm, tables->shifts[n - 1], tables->shifts[n - 1]);
+        for (int n = 1; n < 64; n++)
+            tables->shifts[n] = multiply(algorithm, tables->shifts[n - 1], tables->shifts[n - 1]);
         /* A carry-less product lands 33 bits further on than its factors, so the factor is x^(8 * distance - 33).
          * The low half starts 8 bytes before the high half, and has that much further to go. */
         for (int n = 4; n <= 8; n++) {

@@ -16,9 +16,18 @@ uint32_t checksum_combine(int algorithm, uint32_t first, uint32_t second, uint64
 /* `checksum_update` and a copy that bypasses the cache, in one pass. CHECKSUM_NONE only copies. */
 uint32_t checksum_copy(int algorithm, uint32_t sum, void *out, const void *data, size_t size);
 
-enum { CAST_NONE, CAST_F32_BF16, CAST_F32_BF16_TRUNCATE, CAST_F32_F16, CAST_F32_F16_TRUNCATE, CAST_BF16_F32, CAST_F16_F32 };
+enum {
+    CAST_NONE,
+    CAST_F32_BF16,
+    CAST_F32_BF16_TRUNCATE,
+    CAST_F32_F16,
+    CAST_F32_F16_TRUNCATE,
+    CAST_BF16_F32,
+    CAST_F16_F32
+};
 
-/* TensorFlow's `Cast`, bit for bit. Returns how many finite values overflowed. CAST_NONE does nothing. */
+/* TensorFlow's `Cast`, bit for bit. Returns how many finite values overflowed. CAST_NONE does nothing.
+ * A long output bypasses the cache. */
 size_t cast_elements(int cast, void *out, const void *values, size_t count);
 
 enum { FLOAT_NONE, FLOAT_F16, FLOAT_BF16, FLOAT_F32, FLOAT_F64 };

@@ -6,7 +6,9 @@
 /* Getting the GIL back can cost more than a short call does. */
 #define LEAST_BYTES_WITHOUT_GIL (64 << 10)
 
-static PyThreadState *release_gil_for(Py_ssize_t size) { return size >= LEAST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL; }
+static PyThreadState *release_gil_for(Py_ssize_t size) {
+    return size >= LEAST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+}
 
 static void take_gil_back(PyThreadState *state) {
     if (state) PyEval_RestoreThread(state);
@@ -40,7 +42,8 @@ static PyObject *py_checksum_combine(PyObject *module, PyObject *args) {
     int algorithm;
     unsigned int first, second;
     unsigned long long second_size;
-    if (!PyArg_ParseTuple(args, "iIIK", &algorithm, &first, &second, &second_size) || !is_algorithm(algorithm)) return NULL;
+    if (!PyArg_ParseTuple(args, "iIIK", &algorithm, &first, &second, &second_size) || !is_algorithm(algorithm))
+        return NULL;
     return PyLong_FromUnsignedLong(checksum_combine(algorithm, first, second, second_size));
 }
 
@@ -95,7 +98,9 @@ static PyObject *py_count_non_finite(PyObject *module, PyObject *args) {
     return is_valid ? Py_BuildValue("KK", (unsigned long long)nans, (unsigned long long)infinities) : NULL;
 }
 
-static PyObject *py_kernels_in_use(PyObject *module, PyObject *unused) { return PyUnicode_FromString(kernels_in_use()); }
+static PyObject *py_kernels_in_use(PyObject *module, PyObject *unused) {
+    return PyUnicode_FromString(kernels_in_use());
+}
 
 static PyObject *py_use_kernels(PyObject *module, PyObject *args) {
     const char *name;
@@ -125,6 +130,7 @@ static PyModuleDef_Slot slots[] = {
     {0, NULL},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "formats.native._native", .m_methods = methods, .m_slots = slots};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "formats.native._native", .m_methods = methods,
+                                 .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

@@ -119,7 +119,8 @@ PyObject *write_pieces(PyObject *module, PyObject *args) {
     Py_ssize_t count = PyTuple_GET_SIZE(pairs), held = 0;
     Piece *pieces = PyMem_Calloc((size_t)count, sizeof *pieces);
     if (!pieces) return PyErr_NoMemory();
-    while (held < count && PyArg_Parse(PyTuple_GET_ITEM(pairs, held), "(Ly*)", &pieces[held].offset, &pieces[held].data))
+    while (held < count &&
+           PyArg_Parse(PyTuple_GET_ITEM(pairs, held), "(Ly*)", &pieces[held].offset, &pieces[held].data))
         held++;
     bool is_written = held == count && write_all(descriptor, pieces, pieces + count);
     PyObject *checksums = is_written ? list_checksums(pieces, count) : NULL;

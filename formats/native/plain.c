@@ -3,7 +3,8 @@
 #include "scalar_floats.h"
 
 uint32_t plain_update(int algorithm, uint32_t remainder, const char *data, size_t size) {
-    for (; size >= 8; data += 8, size -= 8) remainder = add_word_by_table(algorithm, remainder, load_little_endian(data));
+    for (; size >= 8; data += 8, size -= 8)
+        remainder = add_word_by_table(algorithm, remainder, load_little_endian(data));
     while (size--) remainder = add_byte_by_table(algorithm, remainder, (uint8_t)*data++);
     return remainder;
 }
@@ -13,7 +14,7 @@ uint32_t plain_copy(int algorithm, uint32_t remainder, char *out, const char *da
     return algorithm == CHECKSUM_NONE ? remainder : plain_update(algorithm, remainder, out, size);
 }
 
-DEFINE_CAST_KERNEL(plain_cast, narrow_scalars, widen_scalars)
+DEFINE_CAST_KERNEL(plain_cast, cast_scalars)
 
 void plain_count(int type, const char *values, size_t count, uint64_t *nans, uint64_t *infinities) {
     count_scalars(type, values, count, nans, infinities);

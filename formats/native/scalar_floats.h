@@ -74,27 +74,32 @@ INLINE size_t narrow_scalars(int cast, char *restrict out, const char *restrict 
     return overflows;
 }
 
-INLINE size_t widen_scalars(int cast, char *restrict out, const char *restrict values, size_t count) {
+INLINE void widen_scalars(int cast, char *restrict out, const char *restrict values, size_t count) {
     for (size_t i = 0; i < count; i++) {
         uint16_t half;
         memcpy(&half, values + 2 * i, 2);
         uint32_t bits = cast == CAST_F16_F32 ? from_float16(half) : (uint32_t)half << 16;
         memcpy(out + 4 * i, &bits, 4);
     }
+}
+
+INLINE size_t cast_scalars(int cast, char *out, const char *values, size_t count) {
+    if (cast_target_size(cast) == 2) return narrow_scalars(cast, out, values, count);
+    widen_scalars(cast, out, values, count);
     return 0;
 }
 
 /* Defines a `CastKernel` in which each cast is a constant, and so gets a loop of its own. */
-#define DEFINE_CAST_KERNEL(name, narrow, widen)                                                 \
-    size_t name(int cast, char *out, const char *values, size_t count) {                        \
-        switch (cast) {                                                                         \
-        case CAST_F32_BF16: return narrow(CAST_F32_BF16, out, values, count);                   \
-        case CAST_F32_BF16_TRUNCATE: return narrow(CAST_F32_BF16_TRUNCATE, out, values, count); \
-        case CAST_F32_F16: return narrow(CAST_F32_F16, out, values, count);                     \
-        case CAST_F32_F16_TRUNCATE: return narrow(CAST_F32_F16_TRUNCATE, out, values, count);   \
-        case CAST_BF16_F32: return widen(CAST_BF16_F32, out, values, count);                    \
-        default: return widen(CAST_F16_F32, out, values, count);                                \
-        }                                                                                       \
+#define DEFINE_CAST_KERNEL(name, loop)                                                        \
+    size_t name(int cast, char *out, const char *values, size_t count) {                      \
+        switch (cast) {                                                                       \
+        case CAST_F32_BF16: return loop(CAST_F32_BF16, out, values, count);                   \
+        case CAST_F32_BF16_TRUNCATE: return loop(CAST_F32_BF16_TRUNCATE, out, values, count); \
+        case CAST_F32_F16: return loop(CAST_F32_F16, out, values, count);                     \
+        case CAST_F32_F16_TRUNCATE: return loop(CAST_F32_F16_TRUNCATE, out, values, count);   \
+        case CAST_BF16_F32: return loop(CAST_BF16_F32, out, values, count);                   \
+        default: return loop(CAST_F16_F32, out, values, count);                               \
+        }                                                                                     \
     }
 
 /* `Bits` is the signed integer of the float's size, and `greatest` is its maximum: all bits but the sign. */

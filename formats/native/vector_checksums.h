@@ -6,7 +6,7 @@
 #pragma once
 #include "vectors.h"
 
-enum { VECTORS = 4, FOLDED_BYTES = VECTORS * VECTOR_BYTES, CRC_LANES = 3, CACHE_LINE = 64 };
+enum { VECTORS = 4, FOLDED_BYTES = VECTORS * VECTOR_BYTES, CRC_LANES = 3 };
 
 TARGET INLINE Block load_block(const void *at) {
     Block block;

@@ -13,6 +13,8 @@
 #pragma once
 #include "crc.h"
 
+enum { CACHE_LINE = 64 };
+
 typedef uint32_t Vector __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t Block __attribute__((vector_size(16))); /* the unit of carry-less multiplication */
@@ -29,6 +31,8 @@ TARGET INLINE void finish_streaming(void);
 /* The high 16 bits of each element, in order. */
 TARGET INLINE Halves top_halves(Vector first, Vector second);
 TARGET INLINE bool has_any_top_bit(Halves halves);
+/* Reads half a vector of 16-bit elements, and extends each with zeros. */
+TARGET INLINE Vector load_halves(const char *at);
 #if HAS_FLOAT16
 /* Rounds to nearest even. */
 TARGET INLINE Halves round_to_float16(Vector first, Vector second);

@@ -6,7 +6,8 @@
 #include "vectors.h"
 
 TARGET INLINE uint32_t add_word(int algorithm, uint32_t remainder, uint64_t word) {
-    return HAS_CRC(algorithm) ? (uint32_t)_mm_crc32_u64(remainder, word) : add_word_by_table(algorithm, remainder, word);
+    return HAS_CRC(algorithm) ? (uint32_t)_mm_crc32_u64(remainder, word)
+                              : add_word_by_table(algorithm, remainder, word);
 }
 
 TARGET INLINE Block multiply_block(Block block, Block factors) {

@@ -17,7 +17,8 @@ int main(void) {
     size_t in_skew, in_size, out_skew, out_size;
     while (scanf("%31s %d %u %zu %zu %zu %zu", function, &kind, &sum, &in_skew, &in_size, &out_skew, &out_size) == 7) {
         void *in_room, *out_room;
-        if (posix_memalign(&in_room, 64, in_skew + in_size) || posix_memalign(&out_room, 64, out_skew + out_size)) return 1;
+        if (posix_memalign(&in_room, 64, in_skew + in_size) || posix_memalign(&out_room, 64, out_skew + out_size))
+            return 1;
         char *in = (char *)in_room + in_skew, *out = (char *)out_room + out_skew;
         if (getchar() != '\n' || fread(in, 1, in_size, stdin) != in_size) return 1;
         uint64_t first = 0, second = 0;

@@ -75,11 +75,12 @@ def _copy(kernels, algorithm, data, previous, out):
     return kernels.checksum_copy(algorithm, out, data, previous)
 
 
-def check_cast(kernels, number, values, expected, overflows, skew):
-    data = skewed(values, skew)
-    found, counted = filled(expected.nbytes, skew, lambda out: kernels.cast_elements(number, out, data))
-    np.testing.assert_array_equal(np.frombuffer(found, expected.dtype), expected)
-    assert counted == overflows
+def check_cast(kernels, number, values, expected, overflows):
+    data = skewed(values, len(values) % 7)
+    for skew in (0, 1, 4):  # only an output of aligned elements is streamed
+        found, counted = filled(expected.nbytes, skew, lambda out: kernels.cast_elements(number, out, data))
+        assert np.array_equal(np.frombuffer(found, expected.dtype), expected), (len(values), skew)
+        assert counted == overflows
 
 
 @functools.cache
@@ -101,16 +102,16 @@ def narrowing_cases(half, truncate):
 @each_half
 @each_rounding
 def test_narrowing(kernels, half, truncate):
-    for skew, case in enumerate(narrowing_cases(half, truncate)):
-        check_cast(kernels, native_cast("float32", half, truncate), *case, skew)
+    for case in narrowing_cases(half, truncate):
+        check_cast(kernels, native_cast("float32", half, truncate), *case)
 
 
 @each_half
 def test_widening(kernels, half):
     every = np.arange(1 << 16, dtype=np.uint16)
     expected = references.widen(every, half)
-    for skew, part in enumerate([slice(None), *(slice(0x7BF0, 0x7BF0 + count) for count in range(70))]):
-        check_cast(kernels, native_cast(half, "float32", False), every[part], expected[part], 0, skew)
+    for part in (slice(None), *(slice(0x7BF0, 0x7BF0 + count) for count in (*range(35), 127, 129, 300))):
+        check_cast(kernels, native_cast(half, "float32", False), every[part], expected[part], 0)
 
 
 @pytest.mark.parametrize(("number", "name"), [*enumerate(["float16", "bfloat16", "float32", "float64"], 1)])

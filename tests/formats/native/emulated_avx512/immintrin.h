@@ -11,6 +11,7 @@
 
 /* What SIMDe 0.7 lacks. The conversions use the CPU's F16C, which differs only in width. */
 #undef _mm512_stream_si512
+#undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtph_ps
 #ifndef _MM_FROUND_TO_NEAREST_INT
@@ -20,6 +21,12 @@
 static inline void _mm512_stream_si512(__m512i *out, __m512i vector) {
     if ((uintptr_t)out % 64) abort();
     *out = vector;
+}
+
+static inline __m512i _mm512_cvtepu16_epi32(__m256i vector) {
+    typedef uint16_t Narrow __attribute__((vector_size(32)));
+    typedef uint32_t Wide __attribute__((vector_size(64)));
+    return (__m512i)__builtin_convertvector((Narrow)vector, Wide);
 }
 
 typedef float EightFloats __attribute__((vector_size(32)));
@@ -39,5 +46,7 @@ typedef union {
 
 static inline __m512 _mm512_cvtph_ps(__m256i vector) {
     Float16s halves = {vector};
-    return (Floats){.parts = {__builtin_ia32_vcvtph2ps256(halves.parts[0]), __builtin_ia32_vcvtph2ps256(halves.parts[1])}}.whole;
+    return (Floats){
+        .parts = {__builtin_ia32_vcvtph2ps256(halves.parts[0]), __builtin_ia32_vcvtph2ps256(halves.parts[1])}}
+        .whole;
 }
