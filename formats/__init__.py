@@ -12,11 +12,12 @@ from formats.errors import (
     TensorNotFoundError,
     UnsupportedError,
 )
-from formats.layout.index import Quantization, TensorInfo
+from formats.layout.index import BlockQuantization, Quantization, TensorInfo
 from formats.opening import open
 from formats.writing import write
 
 __all__ = [
+    "BlockQuantization",
     "Checkpoint",
     "CheckpointError",
     "CheckpointExistsError",

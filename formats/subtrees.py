@@ -1,6 +1,5 @@
 """A view of the tensors below one dotted path of a checkpoint, named by the rest of their path."""
 
-import dataclasses
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -43,17 +42,8 @@ def select_subtree(checkpoint: Checkpoint, subtree: str, *, verify: bool = True)
         if subtree and not members:
             raise _unknown_subtree(tree, subtree.rstrip("./"))
         _check_distinct(members)
-    index = checkpoint.index
-    rows = [index.rows[each.key] for each in members]
-    view = dataclasses.replace(
-        index,
-        names=[each.name for each in members],
-        table=index.table[rows],
-        irregular={new: index.irregular[old] for new, old in enumerate(rows) if old in index.irregular},
-        quantization={
-            new: index.quantization[old] for new, old in enumerate(rows) if old in index.quantization
-        },
-    )
+    rows = [checkpoint.index.rows[each.key] for each in members]
+    view = checkpoint.index.take(rows, [each.name for each in members])
     return Checkpoint(view, ExitStack())
 
 
@@ -83,7 +73,8 @@ class _ObjectTree:
 
     def below(self, path: str) -> list[_Member]:
         """A variable gets a name from each object that holds it, so tied weights keep all their names."""
-        members, listed = [], []
+        members: list[_Member] = []
+        listed: list[_Member] = []
         for name, node in self._walk(*self._follow(path)):
             (listed if _KERAS_LIST_ITEM.fullmatch(name) else members).extend(self._members(name, node))
         named = {each.key for each in members}

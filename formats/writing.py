@@ -2,10 +2,13 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 from formats import dtypes, storage
+from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, encode_name
 from formats.dtypes import Array, DType
 from formats.errors import (
@@ -21,31 +24,13 @@ from formats.layout.index import TensorInfo, check_count, make_kind
 from formats.storage import PathLike
 from formats.storage.cloud.uploads import cannot_replace
 
-
-class Writer(NamedTuple):
-    suffixes: tuple[str, ...]
-    module: str
-    """Imported on first use. Its `refusal(info)` says why it cannot hold a tensor, or is None.
-
-    Its `write_file(local_path, infos, arrays, metadata)` pulls the arrays in order. A bundle, which has
-    several files, has `write_files` instead.
-    """
-
-
-WRITERS = {
-    "bundle": Writer((), "formats.codecs.bundle.writer"),
-    "safetensors": Writer((".safetensors",), "formats.codecs.safetensors"),
-    "hdf5": Writer((".h5", ".hdf5"), "formats.codecs.hdf5.writer"),
-    "npz": Writer((".npz",), "formats.codecs.npz"),
-}
-# A bundle under one of these names would be taken for what it is not.
-_READ_ONLY_SUFFIXES = {
-    ".keras": "A .keras file needs the model's code: save a .weights.h5, which Keras's load_weights takes.",
-    ".tflite": "A TFLite file needs a graph: save the tensors in another format.",
-    ".npy": "A .npy file has no names and no checksum: save a .npz.",
-    ".weights.json": "Keras shards cannot be written: save one .weights.h5.",
-    ".index.json": "Shard indexes cannot be written: save one .safetensors file.",
-}
+SHARDED_FORMATS = ("bundle", "huggingface")
+# Programs may rely on a bundle under these formats' suffixes, so they get a warning and no error.
+_TOLERATED_AS_PREFIX = ("pytorch", "pytorch-dcp", "gguf", "onnx")
+_OTHER_TOOLS_SUFFIXES = (
+    *(".pb", ".pkl", ".pickle", ".joblib", ".msgpack", ".json"),
+    *(".zip", ".tar", ".gz", ".tgz", ".hdf", ".safetensor"),
+)
 
 
 def write(
@@ -59,7 +44,8 @@ def write(
 ) -> None:
     """Save arrays, all or nothing. The suffix chooses the format; any other name is a bundle's prefix.
 
-    `max_shard_bytes` spreads a bundle over several data files, and keeps each tensor whole.
+    `format="huggingface"` writes a directory for `from_pretrained`.
+    `max_shard_bytes` spreads that, or a bundle, over several files, and keeps each tensor whole.
     `metadata` is text that safetensors and HDF5 files keep; the other formats have no place for it.
     """
     arrays, infos = [], []
@@ -96,27 +82,31 @@ def as_saved(value: Any) -> Array:
 
 
 def describe(name: str, array: Array, dtype: DType | None = None) -> TensorInfo:
-    """With `dtype`, as it will be once it is cast to that."""
-    dtype = array.dtype if dtype is None else dtype
-    is_e8m0 = dtype.type.__name__ == dtypes.E8M0.name
-    stored, shape, nbytes = make_kind(dtypes.E8M0 if is_e8m0 else dtypes.stored_type_of(dtype), array.shape)
+    """What a writer must know of an array beforehand. With `dtype`, as it will be after a cast to that."""
+    stored, shape, nbytes = make_kind(
+        dtypes.tensor_type_of(array.dtype if dtype is None else dtype), array.shape
+    )
     if array.dtype == object:
         nbytes = sum(map(len, array.flat)) + array.size + 4
     return TensorInfo(name, stored.dtype, shape, nbytes, True, stored.name)
 
 
+def format_by_suffix(path: str) -> table.Format | None:
+    return next((row for row in table.FORMATS if path.lower().endswith(row.suffixes)), None)
+
+
 def choose_format(path: str, format: str | None) -> str:
-    if format is None:
-        for suffix, advice in _READ_ONLY_SUFFIXES.items():
-            if path.lower().endswith(suffix):
-                raise UnsupportedError(f"this format is read, but not written. {advice}", path=path)
-        matches = (name for name, writer in WRITERS.items() if path.lower().endswith(writer.suffixes))
-        return next(matches, "bundle")
-    if format not in WRITERS:
-        raise UnsupportedError(
-            f"cannot write the format {format!r}. Use one of: {', '.join(WRITERS)}.", path=path
-        )
-    return format
+    if format is not None:
+        if format not in table.WRITERS:
+            choices = ", ".join(table.WRITERS)
+            raise UnsupportedError(f"cannot write the format {format!r}. Use one of: {choices}.", path=path)
+        return format
+    row = format_by_suffix(path)
+    if row is None or row.name in _TOLERATED_AS_PREFIX:
+        return "bundle"
+    if not row.writer:
+        raise UnsupportedError(f"this format is read, but not written. {row.instead}", path=path)
+    return row.name
 
 
 def write_stream(
@@ -128,38 +118,97 @@ def write_stream(
     overwrite: bool = False,
     max_shard_bytes: int | None = None,
     metadata: Mapping[str, str] | None = None,
+    companions: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Like `write`, but pulls the arrays one at a time, in the order of `infos`."""
-    destination = storage.normalize(path)
-    format = choose_format(destination, format)
-    if max_shard_bytes is not None and (format != "bundle" or max_shard_bytes < 1):
-        raise UnsupportedError("max_shard_bytes must be positive, and is for bundles only.", path=destination)
-    if not all(
-        isinstance(text, str) and is_unicode(text) for pair in (metadata or {}).items() for text in pair
-    ):
-        raise UnsupportedError("metadata must map text to text.", path=destination)
-    writer = importlib.import_module(WRITERS[format].module)
-    _check_tensors(destination, format, infos, writer)
-    if format == "bundle":
+    """Like `write`, but pulls the arrays one at a time, in the order of `infos`.
+
+    `companions` are further files for a Hugging Face directory, by name.
+    """
+    destination, metadata = storage.normalize(path), metadata or {}
+    chosen = choose_format(destination, format)
+    # Every writer has `refusal(info)`, which says why it cannot hold a tensor, or is None.
+    writer = importlib.import_module(table.WRITERS[chosen].writer)
+    if chosen == "bundle":
         destination = destination.removesuffix(INDEX_SUFFIX)
-    checked = _checked(destination, infos, arrays)
-    with located(destination), storage.stage(destination) as stage:
-        _check_destination(destination, format, overwrite, os.fsdecode(path).endswith("/"))
-        name = storage.split(destination)[1]
-        staged = os.path.join(stage.directory, name)
-        if format == "bundle":
-            old_count = writer.committed_shard_count(destination)
-            files = writer.write_files(
-                staged, infos, checked, max_shard_bytes=max_shard_bytes, avoid_shard_count=old_count
+    checked: Iterable[Array] = _checked(destination, infos, arrays)
+    if isinstance(arrays, Sequence):  # they are all in memory, so a writer may batch them
+        checked = list(checked)
+    with located(destination):
+        _check_options(chosen, max_shard_bytes, metadata)
+        _check_tensors(destination, chosen, infos, writer)
+        if chosen != "huggingface":
+            _check_not_directory(destination, os.fsdecode(path).endswith("/"))
+        if format is None and chosen == "bundle":
+            _check_prefix(destination)
+        if chosen == "bundle":
+            _write_bundle(writer, destination, infos, checked, overwrite, max_shard_bytes)
+        elif chosen == "huggingface":
+            _check_not_hidden(destination)
+            writer.write_directory(
+                destination,
+                infos,
+                checked,
+                overwrite=overwrite,
+                max_shard_bytes=max_shard_bytes,
+                metadata=metadata,
+                companions=companions or {},
             )
-            stage.commit_files(files, overwrite=overwrite)
-            writer.delete_shards(destination, keep=files)
         else:
-            writer.write_file(staged, infos, checked, metadata or {})
-            stage.commit_files([name], overwrite=overwrite)
+            _write_file(writer, destination, infos, checked, overwrite, metadata)
 
 
-def _check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], writer: Any) -> None:
+def _write_file(
+    writer: ModuleType,
+    destination: str,
+    infos: Sequence[TensorInfo],
+    arrays: Iterable[Array],
+    overwrite: bool,
+    metadata: Mapping[str, str],
+) -> None:
+    name = storage.split(destination)[1]
+    with storage.stage(destination) as stage:
+        _check_not_hidden(destination)
+        if not overwrite and storage.stat(destination):
+            raise already_exists(destination)
+        writer.write_file(os.path.join(stage.directory, name), infos, arrays, metadata)
+        stage.commit_files([name], overwrite=overwrite)
+
+
+def _write_bundle(
+    writer: ModuleType,
+    prefix: str,
+    infos: Sequence[TensorInfo],
+    arrays: Iterable[Array],
+    overwrite: bool,
+    max_shard_bytes: int | None,
+) -> None:
+    with storage.stage(prefix) as stage:
+        has_index = storage.stat(prefix + INDEX_SUFFIX) is not None
+        if has_index and storage.is_url(prefix):
+            raise cannot_replace(prefix)
+        if not overwrite and (has_index or storage.stat(prefix)):
+            raise already_exists(prefix)
+        files = writer.write_files(
+            os.path.join(stage.directory, storage.split(prefix)[1]),
+            infos,
+            arrays,
+            max_shard_bytes=max_shard_bytes,
+            avoid_shard_count=writer.committed_shard_count(prefix),
+        )
+        stage.commit_files(files, overwrite=overwrite)
+        writer.delete_shards(prefix, keep=files)
+
+
+def _check_options(format: str, max_shard_bytes: int | None, metadata: Mapping[str, str]) -> None:
+    if max_shard_bytes is not None and (format not in SHARDED_FORMATS or max_shard_bytes < 1):
+        raise UnsupportedError(
+            "max_shard_bytes must be positive, and is for bundles and the format 'huggingface' only."
+        )
+    if not all(isinstance(text, str) and is_unicode(text) for pair in metadata.items() for text in pair):
+        raise UnsupportedError("metadata must map text to text.")
+
+
+def _check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], writer: ModuleType) -> None:
     check_count(len(infos), destination)
     problems, seen = [], set()
     for info in infos:
@@ -189,17 +238,33 @@ def _as_glob(name: str) -> str:
     return shlex.quote(glob.escape(name))
 
 
-def _check_destination(destination: str, format: str, overwrite: bool, names_directory: bool) -> None:
-    found, index = storage.stat(destination), storage.stat(destination + INDEX_SUFFIX)
-    if names_directory or (found and found.is_directory):
-        example = storage.join(destination, "model")
-        raise CheckpointExistsError(f"it is a directory. Give a name inside it, such as {example!r}.")
-    if index and format != "bundle":
+def _check_not_directory(destination: str, has_trailing_slash: bool) -> None:
+    if has_trailing_slash or ((found := storage.stat(destination)) and found.is_directory):
+        raise CheckpointExistsError(
+            f"it is a directory. Give a name inside it, such as {storage.join(destination, 'model')!r}, "
+            "or the format 'huggingface'."
+        )
+
+
+def _check_not_hidden(destination: str) -> None:
+    if storage.stat(destination + INDEX_SUFFIX):
         raise CheckpointExistsError("a bundle has this prefix, and would hide the file. Choose another name.")
-    if index and storage.is_url(destination):
-        raise cannot_replace(destination)
-    if (found or index) and not overwrite:
-        raise already_exists(destination)
+
+
+def _check_prefix(prefix: str) -> None:
+    """Someone who names a bundle `out.pt` most likely expects a PyTorch file."""
+    row = format_by_suffix(prefix)
+    if row is None and not prefix.lower().endswith(_OTHER_TOOLS_SUFFIXES):
+        return
+    problem = f"{os.path.splitext(prefix)[1]} files are not written"
+    advice = (row and row.instead) or "Save a .safetensors, .h5 or .npz file."
+    if storage.stat(prefix):
+        raise UnsupportedError(f"{problem}, so this one cannot be replaced. {advice}")
+    warnings.warn(
+        f"{prefix}: {problem}, so this is the prefix of a TensorFlow bundle. {advice} "
+        "If you want the bundle, pass format='bundle' (--format bundle).",
+        stacklevel=4,
+    )
 
 
 def _checked(destination: str, infos: Sequence[TensorInfo], arrays: Iterable[Array]) -> Iterator[Array]:

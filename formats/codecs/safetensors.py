@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -14,8 +14,17 @@ import numpy as np
 from formats import dtypes
 from formats.codecs.output import Output
 from formats.dtypes import Array
-from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, located, size_text
-from formats.layout.decoding import STALE_CHECKSUM_ADVICE, corrupt, decode_packed, is_unicode
+from formats.errors import CorruptCheckpointError, LimitError, located, size_text
+from formats.layout.checksums import CRC32C
+from formats.layout.decoding import (
+    STALE_CHECKSUM_ADVICE,
+    corrupt,
+    foreign_type,
+    is_unicode,
+    read_chunks,
+    refusing,
+    unpack_bits,
+)
 from formats.layout.index import (
     NO_CHECKSUM,
     NO_FILE,
@@ -27,32 +36,35 @@ from formats.layout.index import (
     check_count,
     make_kind,
 )
+from formats.layout.reading import checksum_error
 from formats.limits import MAX_INDEX_BYTES, MAX_TENSORS
 from formats.storage import File, read_bytes
 
 _PREFIX_BYTES = 8
 _METADATA = "__metadata__"
-_CHECKSUMS = "savedmodel.checksums"
+CHECKSUMS_KEY = "savedmodel.checksums"
 _CHECKSUMS_VERSION = 1
 _MOST_WRITTEN_HEADER_BYTES = 100_000_000  # the safetensors library reads no more
-_PACKED = "float4_e2m1fn"  # two values to a byte
+_MOST_UNKNOWN_BYTES = 256 << 20
+_PACKED = "float4_e2m1fn"  # two values to a byte, the first in its low bits
+_DEFAULT_METADATA = {"format": "pt"}  # accelerate refuses a file that has metadata and no format
 
 _TYPE_NAMES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
+    "F4": _PACKED,
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _TYPES = {code: dtypes.BY_NAME[name] for code, name in _TYPE_NAMES.items()}
-_TYPES["F8_E8M0"] = dtypes.E8M0
 _WRITTEN_CODES = {stored.name: code for code, stored in _TYPES.items()}
-_TYPES["F4"] = dtypes.BY_NAME[_PACKED]
 
 # An entry as nearly every writer spells it: the name, the dtype with the shape, and the offsets.
 _COMPACT_ENTRY = re.compile(
@@ -76,18 +88,33 @@ def read_index(file: File, resources: ExitStack) -> Index:
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
             raise corrupt(f"its {_METADATA} is not a map of strings")
         _check_layout(names, kinds, kind_ids, bounds, file.size - data_start)
-        checksums = _decode_checksums(metadata.pop(_CHECKSUMS, None), names)
+        checksums = _decode_checksums(metadata.pop(CHECKSUMS_KEY, None), names)
     starts, ends = bounds.T
     table = np.stack([kind_ids, np.zeros_like(starts), starts + data_start, ends - starts, checksums], axis=1)
     index = Index("safetensors", file.path, names, kinds, [file], table)
     index.metadata, index.damage_advice = metadata, STALE_CHECKSUM_ADVICE
-    is_packed = np.array([kind.stored.name == _PACKED for kind in kinds], bool)
-    for row in np.flatnonzero(is_packed[kind_ids]).tolist():
-        _, offset, length, shape, *_ = index.pieces(row)[0]
-        decoder = functools.partial(decode_packed, _TYPES["F4"].dtype, 4)
-        index.irregular[row] = (Piece(file, offset, length, shape, decoder=decoder),)
+    needs_decoder = np.array([kind.stored.name == _PACKED or _is_unknown(kind) for kind in kinds], bool)
+    for row in np.flatnonzero(needs_decoder[kind_ids]).tolist():
+        problem = f"its dtype {index.kind(row).stored.name!r} is unknown to this release"
+        decoder = refusing(problem) if _is_unknown(index.kind(row)) else _decode_packed
+        index.irregular[row] = (index.pieces(row)[0]._replace(decoder=decoder),)
         index.file_ids[row] = NO_FILE
     return index
+
+
+def _is_unknown(kind: Kind) -> bool:
+    return kind.stored.is_object
+
+
+def _decode_packed(piece: Piece, verify: bool) -> Iterator[Array]:
+    left, checksum = math.prod(piece.shape), 0
+    for chunk in read_chunks(piece.file, piece.offset, piece.length):
+        checksum = CRC32C.update(chunk, checksum)
+        values = unpack_bits(chunk, dtypes.BY_NAME[_PACKED].dtype, 4)[:left]
+        left -= len(values)
+        yield values
+    if verify and piece.checksum not in (None, checksum):
+        raise checksum_error(piece, checksum, STALE_CHECKSUM_ADVICE)
 
 
 def _read_header(file: File) -> tuple[_Header, int]:
@@ -151,19 +178,23 @@ def _is_entry(entry: Any) -> bool:
 
 
 def _make_kind(name: str, entry: dict[str, Any]) -> Kind:
-    if (code := entry["dtype"]) not in _TYPES:
-        raise UnsupportedError(f"its dtype {code[:40]!r} is unknown to this release.", tensor=name)
+    stored = _TYPES.get(entry["dtype"]) or foreign_type(entry["dtype"][:40].upper())
     try:
-        return make_kind(_TYPES[code], entry["shape"])
+        kind = make_kind(stored, entry["shape"])
     except (LimitError, CorruptCheckpointError) as error:
         error.tensor = name
         raise
+    # A read allocates before it is refused, so a vast tensor of an unknown type is listed without its shape.
+    return make_kind(stored, ()) if _is_unknown(kind) and kind.nbytes > _MOST_UNKNOWN_BYTES else kind
 
 
 def _check_layout(names: list[str], kinds: list[Kind], kind_ids: Column, bounds: Column, room: int) -> None:
     sizes = [math.ceil(kind.nbytes / 2) if kind.stored.name == _PACKED else kind.nbytes for kind in kinds]
     starts, ends = bounds.T
-    misfit = (starts < 0) | (ends < starts) | (ends - starts != np.array(sizes, np.int64)[kind_ids])
+    is_sized = np.array([not _is_unknown(kind) for kind in kinds], bool)[kind_ids]
+    misfit = (
+        (starts < 0) | (ends < starts) | is_sized & (ends - starts != np.array(sizes, np.int64)[kind_ids])
+    )
     for row in np.flatnonzero(misfit)[:1]:
         stored, shape, _ = kinds[kind_ids[row]]
         raise corrupt(
@@ -183,7 +214,7 @@ def _check_layout(names: list[str], kinds: list[Kind], kind_ids: Column, bounds:
 
 
 def _decode_checksums(text: str | None, names: list[str]) -> Column:
-    """They go by name, so those of untouched tensors outlive another tool's adding or reordering."""
+    """A checksum for each row. They are stored by name, so another tool may add or reorder tensors."""
     try:
         record = None if text is None else json.loads(text)
         if record is None or record["version"] != _CHECKSUMS_VERSION:
@@ -193,13 +224,15 @@ def _decode_checksums(text: str | None, names: list[str]) -> Column:
             return values
         by_name = dict(zip(record["names"], values.tolist(), strict=True))
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise corrupt(f"its metadata entry {_CHECKSUMS!r} cannot be parsed") from None
+        raise corrupt(f"its metadata entry {CHECKSUMS_KEY!r} cannot be parsed") from None
     return np.array([by_name.get(name, NO_CHECKSUM) for name in names], np.int64)
 
 
 def refusal(info: TensorInfo) -> str | None:
     if info.dtype.name not in _WRITTEN_CODES:
         return f"safetensors cannot hold {info.stored_type}"
+    if info.dtype.name == _PACKED and math.prod(info.shape) % 2:
+        return f"safetensors cannot hold an odd number of {_PACKED} values"
     if info.name == _METADATA:
         return "safetensors reserves this name"
     if not is_unicode(info.name):
@@ -207,21 +240,34 @@ def refusal(info: TensorInfo) -> str | None:
     return None
 
 
+def stored_bytes(info: TensorInfo) -> int:
+    count = math.prod(info.shape)
+    return count // 2 if info.stored_type == _PACKED else count * info.dtype.itemsize
+
+
 def write_file(
     path: str, infos: Sequence[TensorInfo], arrays: Iterable[Array], metadata: Mapping[str, str]
 ) -> None:
     bounds = _lay_out(infos)
     header = _encode_header(infos, bounds, metadata)
-    checksums = []
+    checksums: list[int] = []
     remaining = iter(arrays)
-    with Output(path) as output:
+    with Output(path, keep_arrays=isinstance(arrays, Sequence)) as output:
         output.write(header)
         for start, _ in bounds:
             output.seek(len(header) + start)
-            checksums.append(output.write_array(next(remaining)))
-        # Nothing that comes before the blank is a user's text.
+            output.queue_array(_packed(next(remaining)), checksums.append)
+        output.flush()
+        # The checksums come first in the header, so no user's text can match before them.
         blank = header.index(b'\\"crc32c\\":\\"') + len(b'\\"crc32c\\":\\"')
         output.overwrite(blank, np.array(checksums, ">u4").tobytes().hex().encode())
+
+
+def _packed(array: Array) -> Array:
+    if array.dtype.type.__name__ != _PACKED:
+        return array
+    halves = array.ravel().view(np.uint8)
+    return halves[::2] & 0xF | halves[1::2] << 4
 
 
 def _lay_out(infos: Sequence[TensorInfo]) -> list[tuple[int, int]]:
@@ -229,7 +275,7 @@ def _lay_out(infos: Sequence[TensorInfo]) -> list[tuple[int, int]]:
     bounds = [(0, 0)] * len(infos)
     end = 0
     for row in sorted(range(len(infos)), key=lambda row: -infos[row].dtype.itemsize):
-        start, end = end, end + math.prod(infos[row].shape) * infos[row].dtype.itemsize
+        start, end = end, end + stored_bytes(infos[row])
         bounds[row] = start, end
     return bounds
 
@@ -237,12 +283,12 @@ def _lay_out(infos: Sequence[TensorInfo]) -> list[tuple[int, int]]:
 def _encode_header(
     infos: Sequence[TensorInfo], bounds: Sequence[tuple[int, int]], metadata: Mapping[str, str]
 ) -> bytes:
-    """With a blank for the checksums."""
+    """The header and its length, with zeros where the checksums will go."""
     dumps = functools.partial(json.dumps, separators=(",", ":"))
     names = [info.name for info in infos]
     record = dumps({"version": _CHECKSUMS_VERSION, "crc32c": "0" * 8 * len(infos), "names": names})
-    kept = {key: value for key, value in metadata.items() if key != _CHECKSUMS}
-    header: dict[str, Any] = {_METADATA: {_CHECKSUMS: record, **kept}}
+    kept = {key: value for key, value in metadata.items() if key != CHECKSUMS_KEY}
+    header: dict[str, Any] = {_METADATA: {CHECKSUMS_KEY: record, **_DEFAULT_METADATA, **kept}}
     for info, pair in zip(infos, bounds, strict=True):
         code = _WRITTEN_CODES[info.dtype.name]
         header[info.name] = {"dtype": code, "shape": info.shape, "data_offsets": pair}

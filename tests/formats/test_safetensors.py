@@ -77,6 +77,36 @@ def test_microscaling_types(tmp_path):
         convert(path, tmp_path / "bundle")
 
 
+def test_four_bit_floats_are_written_back_packed_and_checksummed(tmp_path):
+    path = write_raw(tmp_path / "m", {"values": entry(0, 2, "F4", [2, 2])}, bytes([0x21, 0xF7]))
+    convert(path, copy := tmp_path / "copy.safetensors")
+    [(name, found)] = safetensors.deserialize(copy.read_bytes())
+    assert (name, found["dtype"], found["shape"], found["data"]) == ("values", "F4", [2, 2], b"\x21\xf7")
+    assert_same(read_all(copy), read_all(path))
+    copy.write_bytes(copy.read_bytes()[:-1] + b"\xf6")
+    with pytest.raises(formats.CorruptCheckpointError, match="'values'.*checksum mismatch"):
+        restore.load(copy).result()
+    with pytest.raises(formats.UnsupportedError, match="odd number of float4"):
+        formats.write(tmp_path / "odd.safetensors", {"values": np.ones(3, ml_dtypes.float4_e2m1fn)})
+
+
+@pytest.mark.parametrize(("code", "count"), [("F6_E2M3", 4), ("F6_E3M2", 4), ("Q4", 1 << 40), ("string", 1)])
+def test_an_unknown_dtype_fails_alone(code, count, tmp_path):
+    path = write_raw(tmp_path / "m", {"odd": entry(0, 3, code, [count]), "fine": entry(3, 4)}, b"abc\7")
+    with restore.load(path) as tensors:
+        assert tensors["fine"].result().tolist() == [7]
+        with pytest.raises(formats.UnsupportedError, match=f"'odd'.*'{code.upper()}' is unknown"):
+            tensors["odd"].result()
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"), [(None, "pt"), ({"a": "b"}, "pt"), ({"format": "tf"}, "tf")]
+)
+def test_a_file_always_has_a_format(metadata, expected, tmp_path):
+    formats.write(tmp_path / "m.safetensors", TENSORS, metadata=metadata)
+    assert stock_metadata(tmp_path / "m.safetensors")["format"] == expected
+
+
 ONE = '{"dtype":"U8","shape":[2],"data_offsets":[%d,%d]}'
 
 
@@ -96,7 +126,7 @@ ONE = '{"dtype":"U8","shape":[2],"data_offsets":[%d,%d]}'
         ({"a": entry(0, 4, shape=[1] * 40 + [4])}, "rank is 41"),
         ({"a": entry(0, 4, shape=[4.0])}, "lacks a valid"),
         ({"a": entry(0, 1 << 70)}, "lacks a valid"),
-        ({"a": entry(0, 4, "Q4")}, "'Q4' is unknown"),
+        ({"a": entry(0, 5, "Q4")}, "'a'.*has only 4 bytes"),
         ({"a": []}, "lacks a valid"),
         ({"__metadata__": {"step": 1}, "a": entry(0, 4)}, "map of strings"),
         ({"__metadata__": {"savedmodel.checksums": "["}, "a": entry(0, 4)}, "cannot be parsed"),

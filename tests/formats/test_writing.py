@@ -39,6 +39,20 @@ def test_no_bundle_is_written_under_another_formats_name(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("name", ["m.pt", "m.PTH", "m.bin", "m.gguf", "m.onnx", "m.pb", "m.safetensor"])
+def test_a_bundle_under_another_tools_suffix_is_warned_of_and_hides_no_file(name, tmp_path):
+    with pytest.warns(
+        UserWarning, match="not written, so this is the prefix of a TensorFlow bundle"
+    ) as caught:
+        formats.write(tmp_path / name, {"w": np.ones(2)})
+    assert caught[0].filename == __file__
+    with formats.open(tmp_path / name) as checkpoint:
+        assert checkpoint.format == "bundle"
+    (tmp_path / f"real-{name}").touch()
+    with pytest.raises(formats.UnsupportedError, match="cannot be replaced"):
+        formats.write(tmp_path / f"real-{name}", {"w": np.ones(2)}, overwrite=True)
+
+
 @pytest.mark.parametrize(
     ("name", "array"),
     [
