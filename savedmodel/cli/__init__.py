@@ -1,14 +1,15 @@
 """The command line. A command's module imports its heavy parts only when it runs, so start-up is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from formats.errors import CheckpointError, printable
-from savedmodel.cli import diff, freeze, inspect, restore, run, save, serve, verify
+from savedmodel.cli import diff, freeze, inspect, model_server, restore, run, save, serve, verify
 
 app = typer.Typer(
-    help="Save, restore and serve model weights without TensorFlow.",
+    help="Save, restore and serve model weights, with no framework needed.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -21,6 +22,29 @@ app.command("diff")(diff.command)
 app.command("run")(run.command)
 app.command("freeze")(freeze.command)
 app.command("serve")(serve.command)
+app.command("model-server", context_settings=model_server.CONTEXT_SETTINGS)(model_server.command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        from formats.native import describe
+
+        print(f"savedmodel {version('savedmodel')} ({describe()})")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and the engine."
+        ),
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
 
 
 def main() -> None:

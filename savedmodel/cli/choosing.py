@@ -3,35 +3,34 @@
 import fnmatch
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
 
-from formats import TensorInfo
-from formats.dtypes import OBJECT, as_dtype, is_floating, stored_type_of
+from formats import BlockQuantization, Checkpoint, TensorInfo
+from formats.dtypes import OBJECT, Shape, as_dtype, is_floating, tensor_type_of
 from formats.errors import CheckpointError, TensorNotFoundError, bulleted, nearest
-from formats.layout.index import OPAQUE_TYPES
-from savedmodel.cli.output import notice
+from formats.subtrees import select_subtree
+from savedmodel.cli import renaming
 
 
 def _check_dtype(name: str | None) -> str | None:
     try:
-        if name is not None and stored_type_of(as_dtype(name)).dtype == OBJECT:
+        if name is not None and tensor_type_of(as_dtype(name)).dtype == OBJECT:
             raise typer.BadParameter("numbers cannot be cast to it.")
     except CheckpointError as error:
         raise typer.BadParameter(str(error)) from None
     return name
 
 
-def _check_renames(rules: list[str] | None) -> list[str] | None:
-    for rule in rules or ():
-        if not rule.partition("=")[0] or "=" not in rule:
-            raise typer.BadParameter(f"{rule!r} is not of the form OLD=NEW.")
-    return rules
-
-
+SubtreeOption = Annotated[
+    str | None,
+    typer.Option(
+        "--subtree", metavar="PATH", help="Take the tensors below this dotted path, named from there."
+    ),
+]
 DTypeOption = Annotated[
     str | None,
     typer.Option(
@@ -48,12 +47,6 @@ ExcludeOption = Annotated[
     list[str] | None,
     typer.Option("--exclude", metavar="GLOB", help="Leave these stored names out. Repeatable."),
 ]
-RenameOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--rename", metavar="OLD=NEW", callback=_check_renames, help="Replace a substring of names."
-    ),
-]
 NoVerifyOption = Annotated[bool, typer.Option("--no-verify", help="Do not check checksums.")]
 
 
@@ -63,49 +56,54 @@ class Choice:
     truncate: bool = False
     only: Sequence[str] | None = None
     exclude: Sequence[str] | None = None
-    renames: Sequence[str] | None = None
+    rules: Sequence[renaming.Rule] = ()
+    subtree: str | None = None
 
     def __post_init__(self) -> None:
         if self.truncate and self.dtype is None:
             raise typer.BadParameter("--truncate needs --dtype.")
 
-    def select(self, names: Iterable[str]) -> list[str]:
+    def view(self, checkpoint: Checkpoint, *, verify: bool = True) -> Checkpoint:
+        """The part of a checkpoint to which the other options apply."""
+        return checkpoint if self.subtree is None else select_subtree(checkpoint, self.subtree, verify=verify)
+
+    def select(self, names: Collection[str]) -> list[str]:
         """An `--only` that matches nothing is an error, since it is most likely a typo."""
-        known = list(names)
-        matches = {pattern: _matching(pattern, known) for pattern in self.only or ()}
-        if unmatched := [f"{each!r}{nearest(each, known)}" for each, found in matches.items() if not found]:
+        matches = {pattern: matching(pattern, names) for pattern in self.only or ()}
+        if unmatched := [f"{each!r}{nearest(each, names)}" for each, found in matches.items() if not found]:
             raise TensorNotFoundError(f"no tensor matches --only:{bulleted(unmatched)}")
-        wanted = set().union(*matches.values()) if matches else set(known)
-        wanted.difference_update(*(_matching(pattern, known) for pattern in self.exclude or ()))
-        return [name for name in known if name in wanted]
+        wanted = set().union(*matches.values()) if matches else set(names)
+        wanted.difference_update(*(matching(pattern, names) for pattern in self.exclude or ()))
+        return [name for name in names if name in wanted]
 
     def rename(self, name: str) -> str:
-        for rule in self.renames or ():
-            old, _, new = rule.partition("=")
-            name = name.replace(old, new)
-        return name
+        return renaming.rename(self.rules, name)
 
     def result_info(self, info: TensorInfo, name: str) -> TensorInfo:
-        """What a stored tensor becomes, which goes by `name` before it is renamed."""
-        is_real = is_floating(info.dtype) or info.quantization is not None
-        name, dtype = self.rename(name), as_dtype(self.dtype) if self.dtype and is_real else info.dtype
-        if dtype == info.dtype:
+        """What a stored tensor becomes. `name` is its name before renaming."""
+        name, dtype = (
+            self.rename(name),
+            as_dtype(self.dtype) if self.dtype and is_castable(info) else info.dtype,
+        )
+        dequantizes = bool(self.dtype and info.quantization and is_floating(dtype))
+        if dtype == info.dtype and not dequantizes:
             return info if name == info.name else replace(info, name=name)
-        nbytes = math.prod(info.shape) * dtype.itemsize
-        return TensorInfo(name, dtype, info.shape, nbytes, info.checksummed, stored_type_of(dtype).name)
+        shape, quantization = (real_shape(info), None) if dequantizes else (info.shape, info.quantization)
+        nbytes = math.prod(shape) * dtype.itemsize
+        return TensorInfo(name, dtype, shape, nbytes, info.checksummed, dtype.name, quantization)
 
 
-def _matching(pattern: str, names: Sequence[str]) -> set[str]:
-    """A name matches itself too, though it may hold brackets."""
+def is_castable(info: TensorInfo) -> bool:
+    """Whether `--dtype` applies to it."""
+    return is_floating(info.dtype) or info.quantization is not None
+
+
+def real_shape(info: TensorInfo) -> Shape:
+    """Its shape once it is dequantized."""
+    return info.quantization.shape if isinstance(info.quantization, BlockQuantization) else info.shape
+
+
+def matching(pattern: str, names: Collection[str]) -> set[str]:
+    """The names that a glob matches. A name matches itself too, even if it holds brackets."""
     glob = re.compile(fnmatch.translate(pattern))
     return {name for name in names if name == pattern or glob.match(name)}
-
-
-def without_opaque(infos: Iterable[TensorInfo]) -> list[TensorInfo]:
-    kept = []
-    for info in infos:
-        if info.stored_type in OPAQUE_TYPES:
-            notice(f"note: skipping {info.name!r}, a {info.stored_type} that only TensorFlow can decode.")
-        else:
-            kept.append(info)
-    return kept

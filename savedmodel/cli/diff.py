@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Annotated, Any
 
 import typer
@@ -10,14 +10,13 @@ import typer
 import formats
 from formats import Checkpoint, TensorInfo
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
-from formats.dtypes import dtype_name
-from formats.layout.index import OPAQUE_TYPES
-from savedmodel.cli import choosing, output, streaming
+from formats.dtypes import OBJECT, dtype_name
+from formats.errors import TensorNotFoundError
+from savedmodel.cli import cautions, choosing, diff_text, output, renaming, streaming
 from savedmodel.cli.choosing import Choice
 from savedmodel.cli.comparing import Tolerance, compare
-from savedmodel.cli.streaming import Entry, Input
-
-Difference = dict[str, Any]
+from savedmodel.cli.diff_text import Difference
+from savedmodel.cli.streaming import Entry, Input, Plan
 
 
 def _check_tolerance(value: float) -> float:
@@ -35,31 +34,42 @@ def command(
     rtol: Annotated[
         float, typer.Option(metavar="X", callback=_check_tolerance, help="And by X times B's value.")
     ] = 0.0,
-    dtype: choosing.DTypeOption = None,
-    truncate: choosing.TruncateOption = False,
+    subtree: choosing.SubtreeOption = None,
     only: choosing.OnlyOption = None,
     exclude: choosing.ExcludeOption = None,
-    rename: choosing.RenameOption = None,
+    strip_prefix: renaming.StripPrefixOption = None,
+    rename: renaming.RenameOption = None,
+    rename_regex: renaming.RenameRegexOption = None,
+    prefix: renaming.PrefixOption = None,
+    dtype: choosing.DTypeOption = None,
+    truncate: choosing.TruncateOption = False,
     no_verify: choosing.NoVerifyOption = False,
+    show_all: output.AllOption = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Compare names, dtypes, shapes and values. The exit status is 1 if anything differs."""
-    choice = Choice(dtype, truncate, only, exclude, rename)
+    rules = renaming.make_rules(strip_prefix, rename, rename_regex, prefix)
+    choice = Choice(dtype, truncate, only, exclude, rules, subtree)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(output.warnings_as_notices())
-        left, right = streaming.open_input(a, cleanup), cleanup.enter_context(formats.open(b))
+        left, right = (
+            streaming.open_input(a, choice, not no_verify, cleanup),
+            cleanup.enter_context(formats.open(b)),
+        )
         report = _diff(left, right, choice, Tolerance(atol, rtol), not no_verify)
     if as_json:
         output.print_json(report)
     else:
-        _print_report(report)
+        diff_text.print_report(report, show_all)
     if not report["equal"]:
         raise typer.Exit(1)
 
 
 def _diff(a: Input, b: Checkpoint, choice: Choice, tolerance: Tolerance, verify: bool) -> dict[str, Any]:
     plan = streaming.make_plan([a], choice, to_bundle=OBJECT_GRAPH_KEY in b.tensors)
+    cautions.warn_of_idle_options(choice, plan.offered, plan.entries)
     entries = {each.result.name: each for each in plan.entries}
+    b = _counterpart(b, choice, entries.keys(), verify)
     ignored = plan.left_out | {OBJECT_GRAPH_KEY}
     extra = [name for name in b.tensors if name not in entries and name not in ignored]
     differences = [_difference(name, "only_in_b", None, _summary(b.tensors[name])) for name in extra]
@@ -69,7 +79,7 @@ def _diff(a: Input, b: Checkpoint, choice: Choice, tolerance: Tolerance, verify:
         if found := list(_differing_kinds(entry.result, other)):
             differences += found
         elif other and other.stored_type != "resource":  # a handle has no value to compare
-            pairs.append((entry, Entry(b, other, other)))
+            pairs.append((entry, Entry(b, name, other, other)))
     differences += _differing_values(pairs, choice, tolerance, verify)
     return {
         "a": a.checkpoint.path,
@@ -77,7 +87,40 @@ def _diff(a: Input, b: Checkpoint, choice: Choice, tolerance: Tolerance, verify:
         "equal": not differences,
         "tensors": len(entries) + len(extra),
         "differences": sorted(differences, key=lambda each: each["name"]),
+        "hints": [*_name_hints(plan, b), *_dtype_hints(differences)],
     }
+
+
+def _counterpart(b: Checkpoint, choice: Choice, names: Set[str], verify: bool) -> Checkpoint:
+    """B may be what `save --subtree` made of A, or a checkpoint like A. The better match of names tells."""
+    if choice.subtree is None:
+        return b
+    try:
+        view = choice.view(b, verify=verify)
+    except TensorNotFoundError:
+        return b
+    return max(b, view, key=lambda each: len(names & each.tensors.keys()))
+
+
+def _name_hints(plan: Plan, b: Checkpoint) -> Iterator[str]:
+    wanted = set(b.tensors)
+    matched = len(wanted.intersection(each.result.name for each in plan.entries))
+    unmatched = min(len(plan.entries), len(wanted)) - matched
+    if unmatched and plan.drops_object_graph:
+        yield "A is object-based. For plain dotted names, pass --subtree with a path, or --subtree ''"
+    if unmatched:
+        names = [each.name for each in plan.entries]
+        rules = renaming.find_rules(names, wanted)
+        count = len(wanted.intersection(renaming.rename(rules, name) for name in names))
+        if 2 * (count - matched) >= unmatched:
+            options = " ".join(rule.option for rule in rules) or "no renaming"
+            yield f"The names differ by a prefix, a separator or a suffix. {count:,} match with {options}"
+
+
+def _dtype_hints(differences: Sequence[Difference]) -> Iterator[str]:
+    targets = {each["b"] for each in differences if each["kind"] == "dtype" and "float" in each["a"]}
+    if len(targets) == 1 and "float" in (target := targets.pop()):
+        yield f"To compare values across precisions, pass --dtype {target}"
 
 
 def _difference(name: str, kind: str, a: Any, b: Any) -> Difference:
@@ -85,8 +128,8 @@ def _difference(name: str, kind: str, a: Any, b: Any) -> Difference:
 
 
 def _type_name(info: TensorInfo) -> str:
-    # A quantized type is its integer, since only a bundle can tell them apart.
-    return info.stored_type if info.stored_type in OPAQUE_TYPES else dtype_name(info.dtype)
+    # qint8 and its kin count as their integers, since only a bundle can tell them apart.
+    return info.stored_type if info.dtype == OBJECT or info.quantization else dtype_name(info.dtype)
 
 
 def _summary(info: TensorInfo) -> str:
@@ -116,7 +159,7 @@ def _differing_values(
         contextlib.closing(streaming.stream([b for _, b in pairs], Choice(), options)) as right,
         output.progress_bar("comparing", sum(b.stored.nbytes for _, b in pairs)) as show,
     ):
-        for _, (_, info, _) in pairs:
+        for info in (b.stored for _, b in pairs):
             if unequal := compare(next(left), next(right), tolerance):
                 yield {
                     "name": info.name,
@@ -128,22 +171,3 @@ def _differing_values(
                 }
             done += info.nbytes
             show(done)
-
-
-def _detail(difference: Difference) -> str:
-    if difference["kind"] != "values":
-        return " vs ".join(str(difference[side]) for side in "ab" if difference[side] is not None)
-    largest = difference["max_difference"]
-    amount = "" if largest is None else f", by up to {largest:{'.6g' if isinstance(largest, float) else ','}}"
-    return f"{difference['count']:,} of {difference['size']:,}{amount}, first at {difference['first_index']}"
-
-
-def _print_report(report: dict[str, Any]) -> None:
-    differences, total = report["differences"], output.counted(report["tensors"], "tensor")
-    if not differences:
-        print(f"No differences in {total}.")
-        return
-    labels = {"only_in_a": "only in A", "only_in_b": "only in B"}
-    rows = [(each["name"], labels.get(each["kind"], each["kind"]), _detail(each)) for each in differences]
-    output.print_table(("tensor", "difference", "detail"), rows)
-    print(f"\nDIFFERENT: {len({each['name'] for each in differences}):,} of {total}.")

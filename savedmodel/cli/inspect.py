@@ -1,87 +1,177 @@
 """`savedmodel inspect`."""
 
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
 
 import formats
-from formats.dtypes import dtype_name
+from formats import Checkpoint, TensorInfo
+from formats.dtypes import OBJECT, dtype_name
 from formats.errors import printable, size_text
 from formats.layout.index import OPAQUE_TYPES
-from savedmodel.cli import inspect_model
-from savedmodel.cli.choosing import Choice, DTypeOption
-from savedmodel.cli.inspect_model import MlirOption
+from savedmodel.cli import choosing, inspect_model, output
+from savedmodel.cli.choosing import Choice
+from savedmodel.cli.folding import folded_name, grouped, without_numbers
 from savedmodel.cli.options import PathArgument, TagsOption
-from savedmodel.cli.output import JsonOption, counted, print_json, print_table
+from savedmodel.cli.output import counted
+
+Tensor = dict[str, Any]
+
+_MOST_UNFOLDED = 20
+_MOST_ROWS = 40
+_WIDEST_METADATA = 200
 
 
 def command(
     path: PathArgument,
-    dtype: DTypeOption = None,
-    mlir: MlirOption = False,
+    subtree: choosing.SubtreeOption = None,
+    only: choosing.OnlyOption = None,
+    exclude: choosing.ExcludeOption = None,
+    dtype: choosing.DTypeOption = None,
+    show_all: output.AllOption = False,
+    mlir: Annotated[
+        bool, typer.Option("--mlir", help="Print a SavedModel's interface in the tf_saved_model dialect.")
+    ] = False,
     tags: TagsOption = None,
-    as_json: JsonOption = False,
+    as_json: output.JsonOption = False,
 ) -> None:
-    """List the tensors, their sizes and the memory that they need, and a SavedModel's interface.
+    """Show the format, the parameters and their sizes, a SavedModel's signatures, and the tensors.
 
     No tensor is read.
     """
+    choice = Choice(dtype, only=only, exclude=exclude, subtree=subtree)
     if mlir:
+        if choice != Choice():
+            output.warn(
+                "--mlir prints the whole interface: --subtree, --only, --exclude and --dtype are ignored."
+            )
         with inspect_model.open_model(path, tags) as model:
             text = model.to_mlir()
-        return print_json({"mlir": text}) if as_json else print(text, end="")
+        return output.print_json({"mlir": text}) if as_json else print(text, end="")
     has_graph = tags is not None or inspect_model.is_saved_model(path)
     interface = inspect_model.describe_model(path, tags) if has_graph else {}
-    report = _describe_checkpoint(path, Choice(dtype)) | interface
-    if as_json:
-        return print_json(report)
-    _print_checkpoint(report, dtype)
-    if interface:
-        inspect_model.print_model(interface)
-
-
-def _describe_checkpoint(path: str, choice: Choice) -> dict[str, Any]:
     with formats.open(path) as checkpoint:
-        infos = list(checkpoint.tensors.values())
+        report = _describe_checkpoint(choice.view(checkpoint), choice)
+    if as_json:
+        return output.print_json(report | interface)
+    _print_summary(report, dtype, is_saved_model=has_graph)
+    if interface:
+        inspect_model.print_functions(interface, show_all)
+    _print_tensors(report["tensors"], show_all)
+    if interface and choice == Choice(dtype) and (show_all or len(interface["variables"]) <= _MOST_UNFOLDED):
+        inspect_model.print_variables(interface)
+
+
+def _describe_checkpoint(checkpoint: Checkpoint, choice: Choice) -> dict[str, Any]:
+    infos = [checkpoint.tensors[name] for name in choice.select(checkpoint.tensors)]
+    tensors = list(map(_describe_tensor, infos))
     return {
         "path": checkpoint.path,
         "format": checkpoint.format,
-        "stored_bytes": sum(info.nbytes for info in infos),
+        "parameters": _total(tensors, "parameters"),
+        "stored_bytes": _total(tensors, "nbytes"),
         "memory_bytes": sum(
             choice.result_info(info, info.name).nbytes
             for info in infos
             if info.stored_type not in OPAQUE_TYPES
         ),
-        "tensors": [
-            {
-                "name": info.name,
-                "dtype": dtype_name(info.dtype),
-                "stored_type": info.stored_type,
-                "shape": list(info.shape),
-                "nbytes": info.nbytes,
-                "checksummed": info.checksummed,
-                "quantization": info.quantization and dataclasses.asdict(info.quantization),
-            }
-            for info in infos
-        ],
+        "metadata": checkpoint.index.metadata,
+        "tensors": tensors,
     }
 
 
-def _print_checkpoint(report: dict[str, Any], dtype: str | None) -> None:
+def _describe_tensor(info: TensorInfo) -> Tensor:
+    return {
+        "name": info.name,
+        "dtype": dtype_name(info.dtype),
+        "stored_type": info.stored_type,
+        "shape": list(info.shape),
+        "parameters": 0 if info.dtype == OBJECT else math.prod(choosing.real_shape(info)),
+        "nbytes": info.nbytes,
+        "checksummed": info.checksummed,
+        "quantization": info.quantization and dataclasses.asdict(info.quantization),
+    }
+
+
+def _total(tensors: Sequence[Tensor], field: str) -> int:
+    return sum(each[field] for each in tensors)
+
+
+def _type_text(tensor: Tensor) -> str:
+    return f"{tensor['stored_type']}{' (quantized)' if tensor['quantization'] else ''}"
+
+
+def _shape_text(tensor: Tensor) -> str:
+    """Quantized blocks show the shape of their real values."""
+    quantization: dict[str, Any] = tensor["quantization"] or {}
+    return str(list(quantization.get("shape", tensor["shape"])))
+
+
+def _print_summary(report: dict[str, Any], dtype: str | None, *, is_saved_model: bool) -> None:
     tensors = report["tensors"]
+    print(f"{printable(report['path'])} ({'SavedModel, ' * is_saved_model}{report['format']})")
+    print(
+        f"{counted(report['parameters'], 'parameter')} in {counted(len(tensors), 'tensor')}: "
+        f"{size_text(report['stored_bytes'])} stored, {size_text(report['memory_bytes'])} in memory"
+        + (f" as {dtype}" if dtype else "")
+    )
+    if unchecked := len(tensors) - _total(tensors, "checksummed"):
+        print(f"{counted(unchecked, 'tensor')} with no checksum")
+    if metadata := ", ".join(f"{key}={value}" for key, value in report["metadata"].items()):
+        print(
+            f"metadata: {printable(metadata[:_WIDEST_METADATA])}{'...' * (len(metadata) > _WIDEST_METADATA)}"
+        )
     rows = [
         (
-            each["name"],
-            each["stored_type"] + (" (quantized)" if each["quantization"] else ""),
-            str(each["shape"]),
-            size_text(each["nbytes"]),
+            _type_text(each[0]),
+            f"{len(each):,}",
+            f"{_total(each, 'parameters'):,}",
+            size_text(_total(each, "nbytes")),
         )
-        for each in tensors
+        for each in sorted(grouped(tensors, _type_text), key=lambda each: -_total(each, "nbytes"))
     ]
-    print(f"{printable(report['path'])} ({report['format']})\n")
-    print_table(("tensor", "dtype", "shape", "size"), rows, right=(3,))
-    memory = size_text(report["memory_bytes"]) + (f" as {dtype}" if dtype else "")
-    print(
-        f"\n{counted(len(tensors), 'tensor')}: {size_text(report['stored_bytes'])} stored, {memory} in memory"
+    if rows:
+        print()
+        output.print_table(("dtype", "tensors", "parameters", "size"), rows, right=(1, 2, 3))
+
+
+def _print_tensors(tensors: Sequence[Tensor], show_all: bool) -> None:
+    if not tensors:
+        return
+    print()
+    if show_all or len(tensors) <= _MOST_UNFOLDED:
+        rows = [
+            (each["name"], _type_text(each), _shape_text(each), size_text(each["nbytes"])) for each in tensors
+        ]
+        return output.print_table(("tensor", "dtype", "shape", "size"), rows, right=(3,))
+    groups = _fold(tensors)
+    largest = sorted(range(len(groups)), key=lambda place: -_total(groups[place], "nbytes"))[:_MOST_ROWS]
+    shown = [groups[place] for place in sorted(largest)]
+    output.print_table(
+        ("tensor", "count", "dtype", "shape", "size"), list(map(_folded_row, shown)), right=(1, 4)
     )
-    if unchecked := sum(not each["checksummed"] for each in tensors):
-        print(f"{counted(unchecked, 'tensor')} with no checksum")
+    if hidden := len(tensors) - sum(map(len, shown)):
+        print(f"and {counted(hidden, 'smaller tensor')}")
+    if len(shown) < len(tensors):
+        print("\n--all lists every tensor, and --only GLOB chooses some.")
+
+
+def _fold(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Layers of different shapes share a row only if there would be too many rows otherwise."""
+    by_name = grouped(tensors, lambda each: (without_numbers(each["name"]), _type_text(each)))
+    by_shape = [group for alike in by_name for group in grouped(alike, _shape_text)]
+    return by_shape if len(by_shape) <= _MOST_ROWS else by_name
+
+
+def _folded_row(group: Sequence[Tensor]) -> tuple[str, ...]:
+    shapes = set(map(_shape_text, group))
+    return (
+        folded_name([each["name"] for each in group]),
+        f"{len(group):,}",
+        _type_text(group[0]),
+        shapes.pop() if len(shapes) == 1 else f"{len(shapes):,} shapes",
+        size_text(_total(group, "nbytes")),
+    )

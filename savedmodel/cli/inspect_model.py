@@ -1,26 +1,26 @@
 """The part of `savedmodel inspect` that describes a SavedModel's graph."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from formats import storage
 from formats.discovery.locate import GRAPH_FILES
 from formats.dtypes import dtype_name
 from formats.errors import printable
 from savedmodel.cli.options import split_tags
-from savedmodel.cli.output import print_table
+from savedmodel.cli.output import counted, print_table
 
 if TYPE_CHECKING:
     from savedmodel import Function, Module, TensorSpec
     from savedmodel.values.nest import IndexPath
 
-MlirOption = Annotated[
-    bool, typer.Option("--mlir", help="Print a SavedModel's interface in the tf_saved_model dialect.")
-]
-
-_MOST_NAMED = 8
+# What Keras and TensorFlow export for their own use: private members, and each layer's functions.
+_INNER_FUNCTION = re.compile(
+    r"(^|\.)(_(?!_call__$)|layer(_with_weights)?-\d|keras_api\.|regularization_losses\.|call_and_return_)"
+)
+_MOST_NAMED = 4
+_MOST_FUNCTIONS = 10
 
 
 def is_saved_model(path: str) -> bool:
@@ -58,12 +58,15 @@ def describe_model(path: str, tags: str | None) -> dict[str, Any]:
                 }
                 for name, variable in model.variables.items()
             ],
-            "signatures": list(map(_describe_function, model.signatures.values())),
-            "functions": list(map(_describe_function, model.functions.values())),
+            "signatures": [_describe_function(each, is_inner=False) for each in model.signatures.values()],
+            "functions": [
+                _describe_function(each, is_inner=bool(_INNER_FUNCTION.search(each.name)))
+                for each in model.functions.values()
+            ],
         }
 
 
-def _describe_function(function: "Function") -> dict[str, Any]:
+def _describe_function(function: "Function", *, is_inner: bool) -> dict[str, Any]:
     return {
         "name": function.name,
         "inputs": _describe_specs(function.inputs),
@@ -71,7 +74,8 @@ def _describe_function(function: "Function") -> dict[str, Any]:
         "traces": len(function.traces),
         "reads": [variable.name for variable in function.reads],
         "writes": [variable.name for variable in function.writes],
-        "missing_ops": list(function.missing_ops),
+        "inner": is_inner,
+        "missing_ops": [] if is_inner else list(function.missing_ops),
     }
 
 
@@ -86,26 +90,28 @@ def _describe_specs(specs: "Mapping[IndexPath, TensorSpec]") -> list[dict[str, A
     ]
 
 
-def print_model(report: Mapping[str, Any]) -> None:
+def print_functions(report: Mapping[str, Any], show_all: bool) -> None:
     others = [each for each in report["tag_sets"] if each != report["tags"]]
     hint = f" (--tags chooses among the others: {others})" if others else ""
     print(f"\ntags: {report['tags']}{hint}")
-    if report["variables"]:
-        print()
-        rows = [
-            (
-                each["name"],
-                each["dtype"],
-                str(each["shape"]),
-                each["shared_name"],
-                each["checkpoint_key"] or "-",
-            )
-            for each in report["variables"]
-        ]
-        print_table(("variable", "dtype", "shape", "shared name", "checkpoint key"), rows)
-    for noun in ("signature", "function"):
-        for function in report[f"{noun}s"]:
+    functions = report["functions"]
+    if not show_all:
+        functions = [each for each in functions if not each["inner"]][:_MOST_FUNCTIONS]
+    for noun, shown in (("signature", report["signatures"]), ("function", functions)):
+        for function in shown:
             print("", *map(printable, _function_lines(noun, function)), sep="\n")
+    if hidden := len(report["functions"]) - len(functions):
+        print(f"\n--all lists {counted(hidden, 'other function')}.")
+
+
+def print_variables(report: Mapping[str, Any]) -> None:
+    rows = [
+        (each["name"], each["dtype"], str(each["shape"]), each["shared_name"], each["checkpoint_key"] or "-")
+        for each in report["variables"]
+    ]
+    if rows:
+        print()
+        print_table(("variable", "dtype", "shape", "shared name", "checkpoint key"), rows)
 
 
 def _function_lines(noun: str, function: Mapping[str, Any]) -> list[str]:

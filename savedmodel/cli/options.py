@@ -20,6 +20,21 @@ def split_tags(text: str | None) -> list[str] | None:
     return None if text is None else text.replace(",", " ").split()
 
 
+def parse_assignments(assignments: list[str] | None, option: str) -> dict[str, str]:
+    """The values of a repeatable option of the form NAME=VALUE."""
+    values: dict[str, str] = {}
+    for assignment in assignments or ():
+        name, equals, value = assignment.partition("=")
+        if not (name and equals):
+            raise typer.BadParameter(
+                f"{assignment!r} is not of the form NAME=VALUE.", param_hint=repr(option)
+            )
+        if name in values:
+            raise typer.BadParameter(f"{name!r} is given twice.", param_hint=repr(option))
+        values[name] = value
+    return values
+
+
 def parse_size(text: str) -> int:
     """As Kubernetes reads it: `1G` and `1GB` are powers of 1000, `1Gi` and `1GiB` of 1024."""
     if not (match := _SIZE.fullmatch(str(text).strip())):

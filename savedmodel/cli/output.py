@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from restore import Tensors
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+AllOption = Annotated[bool, typer.Option("--all", help="List everything, and fold nothing.")]
 
 _WIDEST_PADDED = 100
 _REFRESH_SECONDS = 0.05
@@ -36,18 +37,19 @@ def notice(text: str) -> None:
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 
+def warn(problem: object) -> None:
+    notice(f"warning: {problem}")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @contextlib.contextmanager
 def warnings_as_notices() -> Iterator[None]:
-    with warnings.catch_warnings(record=True) as caught:
-        try:
-            yield
-        finally:
-            for warning in caught:
-                notice(f"warning: {warning.message}")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where, **more: warn(message)
+        yield
 
 
 @contextlib.contextmanager

@@ -11,9 +11,10 @@ import typer
 
 import formats
 from formats.errors import printable, size_text
-from savedmodel.cli import choosing, output, save
+from formats.layout.index import OPAQUE_TYPES
+from savedmodel.cli import cautions, choosing, output, renaming, save
 from savedmodel.cli.choosing import Choice
-from savedmodel.cli.options import OverwriteOption
+from savedmodel.cli.options import OverwriteOption, parse_assignments
 from savedmodel.cli.streaming import Entry, Input
 
 if TYPE_CHECKING:
@@ -30,14 +31,20 @@ def command(
     ] = None,
     format: save.FormatOption = None,
     overwrite: OverwriteOption = False,
+    metadata: save.MetadataOption = None,
     trace_file: Annotated[
         Path | None, typer.Option("--trace", metavar="FILE", help="Write a timeline that Perfetto opens.")
     ] = None,
-    dtype: choosing.DTypeOption = None,
-    truncate: choosing.TruncateOption = False,
+    subtree: choosing.SubtreeOption = None,
     only: choosing.OnlyOption = None,
     exclude: choosing.ExcludeOption = None,
-    rename: choosing.RenameOption = None,
+    strip_prefix: renaming.StripPrefixOption = None,
+    rename: renaming.RenameOption = None,
+    rename_regex: renaming.RenameRegexOption = None,
+    prefix: renaming.PrefixOption = None,
+    dtype: choosing.DTypeOption = None,
+    truncate: choosing.TruncateOption = False,
+    force: save.ForceOption = False,
     no_verify: choosing.NoVerifyOption = False,
     as_json: output.JsonOption = False,
 ) -> None:
@@ -46,9 +53,10 @@ def command(
 
     if sample == (path is not None):
         raise typer.BadParameter("give either PATH or --sample.")
-    if out is None and (format or overwrite):
-        raise typer.BadParameter("--format and --overwrite need --out.")
-    choice = Choice(dtype, truncate, only, exclude, rename)
+    if out is None and (format or overwrite or metadata or force):
+        raise typer.BadParameter("--format, --overwrite, --metadata and --force need --out.")
+    rules = renaming.make_rules(strip_prefix, rename, rename_regex, prefix)
+    choice = Choice(dtype, truncate, only, exclude, rules, subtree)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(output.warnings_as_notices())
         path = _make_sample(cleanup) if path is None else path
@@ -58,13 +66,18 @@ def command(
             file = cleanup.enter_context(trace_file.expanduser().open("w"))
             cleanup.callback(lambda: file.write(trace.to_json()))
         options, started = Options(verify=not no_verify, trace=trace), time.perf_counter()
-        with formats.open(path) as checkpoint:
+        with formats.open(path) as whole:
+            checkpoint = choice.view(whole, verify=options.verify)
             report: dict[str, Any] = {"path": checkpoint.path, "format": checkpoint.format}
             if out is None:
                 entries = _restore(checkpoint, choice, options)
             else:
-                destination = save.Destination(out, format, overwrite)
-                report["out"], entries = save.convert([Input(checkpoint)], destination, choice, options)
+                destination = save.Destination(
+                    out, format, overwrite, parse_assignments(metadata, "--metadata")
+                )
+                report["out"], entries = save.convert(
+                    [Input(checkpoint)], destination, choice, options, force=force
+                )
         report |= {"seconds": time.perf_counter() - started, **_totals(entries, options.verify)}
     if as_json:
         output.print_json(report)
@@ -86,13 +99,19 @@ def _make_sample(cleanup: contextlib.ExitStack) -> str:
 def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options") -> list[Entry]:
     from restore.interface import Restore, Selection
 
-    infos = choosing.without_opaque(checkpoint.tensors[name] for name in choice.select(checkpoint.tensors))
-    names = [info.name for info in infos]
+    entries = []
+    for name in choice.select(checkpoint.tensors):
+        if (info := checkpoint.tensors[name]).stored_type in OPAQUE_TYPES:
+            output.notice(f"note: skipping {name!r}, a {info.stored_type} that only TensorFlow can decode.")
+        else:
+            entries.append(Entry(checkpoint, name, info, choice.result_info(info, name)))
+    cautions.warn_of_idle_options(choice, checkpoint.tensors, entries)
+    names = [each.name for each in entries]
     selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, rename=choice.rename)
     tensors = Restore(checkpoint, selection, options).start()
     output.wait_with_progress(tensors, "restoring")
     tensors.result()
-    return [Entry(checkpoint, info, choice.result_info(info, info.name)) for info in infos]
+    return entries
 
 
 def _totals(entries: Sequence[Entry], verify: bool) -> dict[str, Any]:

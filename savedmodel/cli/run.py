@@ -10,7 +10,7 @@ import typer
 from formats.dtypes import Array, dtype_name, is_floating
 from formats.errors import printable
 from savedmodel.cli.choosing import Choice, DTypeOption, TruncateOption
-from savedmodel.cli.options import TagsOption, split_tags
+from savedmodel.cli.options import TagsOption, parse_assignments, split_tags
 from savedmodel.cli.output import JsonOption, print_json
 from savedmodel.cli.streaming import open_array
 from savedmodel.service.inference.json_tensors import to_bytes, to_text
@@ -39,7 +39,7 @@ def command(
     from savedmodel import load
     from savedmodel.core.signatures import DEFAULT_SIGNATURE
 
-    choice, values = Choice(dtype, truncate), _parse_inputs(inputs or [])
+    choice, values = Choice(dtype, truncate), _parse_inputs(inputs)
     with load(path, choice.dtype, choice.truncate, tags=split_tags(tags)) as model:
         if signature is None:
             signature = next(iter(model.signatures)) if len(model.signatures) == 1 else DEFAULT_SIGNATURE
@@ -53,16 +53,11 @@ def command(
             print(np.array2string(array, separator=", "))
 
 
-def _parse_inputs(assignments: list[str]) -> dict[str, Any]:
-    values = {}
-    for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        if not equals:
-            raise typer.BadParameter(f"{assignment!r} is not of the form NAME=VALUE.")
-        if name in values:
-            raise typer.BadParameter(f"the input {name!r} is given twice.")
-        values[name] = _read_npy(name, text) if text.lower().endswith(".npy") else _parse_json(name, text)
-    return values
+def _parse_inputs(assignments: list[str] | None) -> dict[str, Any]:
+    return {
+        name: _read_npy(name, text) if text.lower().endswith(".npy") else _parse_json(name, text)
+        for name, text in parse_assignments(assignments, "--input").items()
+    }
 
 
 def _read_npy(name: str, path: str) -> Array:

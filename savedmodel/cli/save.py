@@ -3,23 +3,28 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from formats import storage
+from formats.codecs import huggingface
 from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.safetensors import CHECKSUMS_KEY
+from formats.codecs.table import WRITERS
 from formats.dtypes import Array, dtype_name
 from formats.errors import printable, size_text
-from formats.writing import WRITERS, choose_format, write_stream
-from savedmodel.cli import choosing, output, streaming
+from formats.writing import SHARDED_FORMATS, choose_format, write_stream
+from savedmodel.cli import cautions, choosing, output, renaming, streaming
 from savedmodel.cli.choosing import Choice
-from savedmodel.cli.options import OverwriteOption, parse_size
+from savedmodel.cli.options import OverwriteOption, parse_assignments, parse_size
 from savedmodel.cli.streaming import Entry, Input
 
 if TYPE_CHECKING:
     from restore.interface import Options
+
+_FORMATS_WITH_METADATA = ("safetensors", "huggingface", "hdf5")
 
 
 def _check_format(name: str | None) -> str | None:
@@ -34,6 +39,11 @@ FormatOption = Annotated[
         "--format", metavar="F", callback=_check_format, help=f"{', '.join(WRITERS)}. Default: by suffix."
     ),
 ]
+MetadataOption = Annotated[
+    list[str] | None,
+    typer.Option("--metadata", metavar="KEY=VALUE", help="Set an entry of the file's metadata. Repeatable."),
+]
+ForceOption = Annotated[bool, typer.Option("--force", help="Cast even if nearly all values are lost.")]
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class Destination:
     path: str
     format: str | None = None
     overwrite: bool = False
+    metadata: dict[str, str] = field(default_factory=dict)
     max_shard_bytes: int | None = None
     step: int | None = None
     keep: int | None = None
@@ -48,17 +59,27 @@ class Destination:
     def __post_init__(self) -> None:
         if self.keep is not None and self.step is None:
             raise typer.BadParameter("--keep needs --step.")
+        if self.step is not None and self.step >= 1 << 63:
+            raise typer.BadParameter("--step must fit in a signed 64-bit integer.")
         if self.max_shard_bytes == 0:
             raise typer.BadParameter("--max-shard-bytes must be positive.")
-        for option, value in (("--step", self.step), ("--max-shard-bytes", self.max_shard_bytes)):
-            if value is not None and self.chosen_format != "bundle":
-                raise typer.BadParameter(f"{option} is for bundles, not for {self.chosen_format}.")
+        if CHECKSUMS_KEY in self.metadata:
+            raise typer.BadParameter(f"the metadata entry {CHECKSUMS_KEY} is reserved.")
+        for option, is_given, formats in (
+            ("--step", self.step is not None, ("bundle",)),
+            ("--max-shard-bytes", self.max_shard_bytes is not None, SHARDED_FORMATS),
+            ("--metadata", bool(self.metadata), _FORMATS_WITH_METADATA),
+        ):
+            if is_given and self.chosen_format not in formats:
+                raise typer.BadParameter(
+                    f"{option} is for {' or '.join(formats)}, not for {self.chosen_format}."
+                )
 
     @property
     def chosen_format(self) -> str:
         return choose_format(storage.normalize(self.path), self.format)
 
-    def write(self, entries: Sequence[Entry], arrays: Iterator[Array], metadata: dict[str, str]) -> str:
+    def write(self, entries: Sequence[Entry], arrays: Iterator[Array], inputs: Sequence[Input]) -> str:
         """Returns the path that opens what was written."""
         from formats.steps.directory import StepDirectory
 
@@ -66,8 +87,21 @@ class Destination:
         options: dict[str, Any] = {"overwrite": self.overwrite, "max_shard_bytes": self.max_shard_bytes}
         if self.step is not None:
             return StepDirectory(self.path, keep=self.keep).save(self.step, infos, arrays, **options)
-        write_stream(self.path, infos, arrays, format=self.format, metadata=metadata, **options)
+        metadata = {key: value for each in inputs for key, value in each.checkpoint.index.metadata.items()}
+        if self.format == "huggingface":
+            metadata.pop("format", None)  # the source's may be one that accelerate refuses
+            options["companions"] = _read_companions(inputs)
+            cautions.warn_of_model_directory(options["companions"], self.metadata)
+        write_stream(
+            self.path, infos, arrays, format=self.format, metadata=metadata | self.metadata, **options
+        )
         return self.path.removesuffix(INDEX_SUFFIX) if self.chosen_format == "bundle" else self.path
+
+
+def _read_companions(inputs: Sequence[Input]) -> dict[str, bytes]:
+    """From the first source that has any."""
+    directories = (storage.split(each.checkpoint.path)[0] for each in inputs if not each.name)
+    return next(filter(None, map(huggingface.read_companions, directories)), {})
 
 
 def command(
@@ -75,36 +109,51 @@ def command(
         list[str], typer.Argument(metavar="SRC...", help="Checkpoints of any format, or NAME=file.npy.")
     ],
     path: Annotated[
-        str, typer.Argument(metavar="DEST", help="A file, a bundle's prefix, or with --step a directory.")
+        str,
+        typer.Argument(
+            metavar="DEST", help="A file, a bundle's prefix, or a directory of steps or of a model."
+        ),
     ],
     format: FormatOption = None,
     overwrite: OverwriteOption = False,
+    metadata: MetadataOption = None,
     step: Annotated[
-        int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Save as step N of the directory.")
+        int | None, typer.Option(metavar="N", min=0, help="Save as step N of the directory.")
     ] = None,
     keep: Annotated[int | None, typer.Option(metavar="K", min=1, help="Keep the last K steps.")] = None,
     max_shard_bytes: Annotated[
         int | None,
-        typer.Option(metavar="SIZE", parser=parse_size, help="Spread a bundle over files of this size."),
+        typer.Option(
+            metavar="SIZE",
+            parser=parse_size,
+            help="Spread a bundle or a huggingface model over files of this size.",
+        ),
     ] = None,
-    dtype: choosing.DTypeOption = None,
-    truncate: choosing.TruncateOption = False,
+    subtree: choosing.SubtreeOption = None,
     only: choosing.OnlyOption = None,
     exclude: choosing.ExcludeOption = None,
-    rename: choosing.RenameOption = None,
+    strip_prefix: renaming.StripPrefixOption = None,
+    rename: renaming.RenameOption = None,
+    rename_regex: renaming.RenameRegexOption = None,
+    prefix: renaming.PrefixOption = None,
+    dtype: choosing.DTypeOption = None,
+    truncate: choosing.TruncateOption = False,
+    force: ForceOption = False,
     no_verify: choosing.NoVerifyOption = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Write a checkpoint from others: convert, merge, filter, rename or cast. It is whole or absent."""
     from restore.interface import Options
 
-    choice = Choice(dtype, truncate, only, exclude, rename)
-    destination = Destination(path, format, overwrite, max_shard_bytes, step, keep)
+    rules = renaming.make_rules(strip_prefix, rename, rename_regex, prefix)
+    choice = Choice(dtype, truncate, only, exclude, rules, subtree)
+    new_metadata = parse_assignments(metadata, "--metadata")
+    destination = Destination(path, format, overwrite, new_metadata, max_shard_bytes, step, keep)
     started = time.perf_counter()
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(output.warnings_as_notices())
-        inputs = [streaming.open_input(each, cleanup) for each in sources]
-        written, entries = convert(inputs, destination, choice, Options(verify=not no_verify))
+        inputs = [streaming.open_input(each, choice, not no_verify, cleanup) for each in sources]
+        written, entries = convert(inputs, destination, choice, Options(verify=not no_verify), force=force)
     seconds, nbytes = time.perf_counter() - started, sum(each.result.nbytes for each in entries)
     if as_json:
         tensors = [describe(each) for each in entries]
@@ -128,25 +177,22 @@ def describe(entry: Entry) -> dict[str, Any]:
 
 
 def convert(
-    inputs: Sequence[Input], destination: Destination, choice: Choice, options: "Options"
+    inputs: Sequence[Input], destination: Destination, choice: Choice, options: "Options", *, force: bool
 ) -> tuple[str, list[Entry]]:
     """Stream the chosen tensors to the destination. Returns where they are now, and which they were."""
-    entries, _, drops_graph = streaming.make_plan(
-        inputs, choice, to_bundle=destination.chosen_format == "bundle"
-    )
+    format = destination.chosen_format
+    entries, offered, _, drops_graph = streaming.make_plan(inputs, choice, to_bundle=format == "bundle")
+    cautions.warn_of_idle_options(choice, offered, entries)
+    cautions.check_quantized(entries)
+    cautions.check_cast(choice, entries, force=force)
+    cautions.warn_of_destination(destination.path, format, [each.result for each in entries])
     if drops_graph:
         output.notice("note: dropping the object graph, which only a whole copy of a bundle can keep.")
-    if quantized := sum(each.result.quantization is not None for each in entries):
-        output.notice(
-            f"note: saving {output.counted(quantized, 'quantized tensor')} without the scales. "
-            "For real values, pass --dtype float32."
-        )
-    metadata = {key: value for each in inputs for key, value in each.checkpoint.index.metadata.items()}
     with (
         contextlib.closing(streaming.stream(entries, choice, options)) as arrays,
         output.progress_bar("saving", sum(each.result.nbytes for each in entries)) as show,
     ):
-        return destination.write(entries, _with_progress(entries, arrays, show), metadata), entries
+        return destination.write(entries, _with_progress(entries, arrays, show), inputs), entries
 
 
 def _with_progress(

@@ -1,4 +1,4 @@
-"""What `save`, `diff` and `restore --out` take from their sources, and a stream of its arrays."""
+"""What `save`, `diff` and `restore` take from their sources, and a stream of its arrays."""
 
 import contextlib
 import dataclasses
@@ -32,21 +32,23 @@ class Input(NamedTuple):
 
 class Entry(NamedTuple):
     checkpoint: Checkpoint
+    name: str  # which --only, --exclude and the renaming options see
     stored: TensorInfo
     result: TensorInfo  # renamed and cast
 
 
 class Plan(NamedTuple):
     entries: list[Entry]
+    offered: list[str]  # every name in the sources
     left_out: set[str]  # by the names that they would have had
     drops_object_graph: bool
 
 
-def open_input(argument: str, cleanup: contextlib.ExitStack) -> Input:
+def open_input(argument: str, choice: Choice, verify: bool, cleanup: contextlib.ExitStack) -> Input:
     """A checkpoint, or `NAME=file.npy`. A path that exists is a path, though it has an equals sign."""
     name, equals, path = argument.partition("=")
     if not (name and equals and path.lower().endswith(".npy")) or storage.stat(storage.normalize(argument)):
-        return Input(cleanup.enter_context(formats.open(argument)))
+        return Input(choice.view(cleanup.enter_context(formats.open(argument)), verify=verify))
     return open_array(name, path, cleanup)
 
 
@@ -60,7 +62,8 @@ def open_array(name: str, path: str, cleanup: contextlib.ExitStack) -> Input:
 def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Plan:
     """The object graph lists a bundle's names, so it stays only where all of them do."""
     offered = [(each, info, each.name or info.name) for each in inputs for info in _in_file_order(each)]
-    chosen = set(choice.select(dict.fromkeys(name for _, _, name in offered)))
+    names = list(dict.fromkeys(name for _, _, name in offered))
+    chosen = set(choice.select(names))
     # `NAME=file.npy --exclude NAME` replaces one tensor of a checkpoint.
     stored_names = {name for each, _, name in offered if not each.name}
     for name in (each.name for each in inputs if each.name):
@@ -70,7 +73,7 @@ def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Pl
                 f"and no stored tensor has that name for it to replace{nearest(name, stored_names)}."
             )
     entries = [
-        Entry(each.checkpoint, info, choice.result_info(info, name))
+        Entry(each.checkpoint, name, info, choice.result_info(info, name))
         for each, info, name in offered
         if name in chosen or each.name
     ]
@@ -82,8 +85,8 @@ def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Pl
     else:
         kept = entries
     _check_collisions(kept)
-    left_out = {choice.rename(name) for _, _, name in offered if name not in chosen}
-    return Plan(kept, left_out, len(kept) < len(entries))
+    left_out = {choice.rename(name) for name in names if name not in chosen}
+    return Plan(kept, names, left_out, len(kept) < len(entries))
 
 
 def _in_file_order(source: Input) -> list[TensorInfo]:
@@ -161,7 +164,7 @@ def _start(
 
 def _arrays(entries: Sequence[Entry], tensors: "Tensors", options: "Options") -> Iterator[Array]:
     arrays = tensors.result()
-    for checkpoint, stored, _ in entries:
+    for checkpoint, _, stored, _ in entries:
         if stored.stored_type in OPAQUE_TYPES:
             yield checkpoint.read_stored(stored.name, verify=options.verify)
         else:

@@ -6,17 +6,19 @@ import typer
 
 import formats
 from formats.errors import printable, size_text
+from savedmodel.cli.choosing import Choice, SubtreeOption
 from savedmodel.cli.options import PathArgument
 from savedmodel.cli.output import JsonOption, counted, print_json, wait_with_progress
 
 
 def command(
     path: PathArgument,
+    subtree: SubtreeOption = None,
     finite: Annotated[bool, typer.Option("--finite", help="Also count NaN and infinity as damage.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check every byte, in constant memory, and list all the damage."""
-    report = _verify(path, finite)
+    report = _verify(path, Choice(subtree=subtree), finite)
     if as_json:
         print_json(report)
     else:
@@ -25,10 +27,11 @@ def command(
         raise typer.Exit(1)
 
 
-def _verify(path: str, finite: bool) -> dict[str, Any]:
+def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
     from restore.interface import mixed_saves_hint, verify
 
-    with formats.open(path) as checkpoint:
+    with formats.open(path) as whole:
+        checkpoint = choice.view(whole)
         checks = verify(checkpoint, finite=finite)
         wait_with_progress(checks, "verifying")
     errors, damage = [], []

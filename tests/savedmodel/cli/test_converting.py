@@ -22,16 +22,11 @@ from formats.writing import describe, write_stream
 from savedmodel.cli import app, streaming
 from tests import corpus
 from tests.formats import samples
+from tests.savedmodel.cli.running import run
 
 GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 WEIGHTS = {"dense/w": np.float32([[1.0078, np.nan], [3, 4]]), "dense/b": np.float64([5]), "step": np.int64(7)}
-
-
-def run(line, status=0):
-    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,130 @@
+"""What the commands refuse or warn of, so that they never write nonsense unnoticed."""
+
+import os
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+
+import formats
+import savedmodel
+from tests.formats.samples import read_all
+from tests.formats.test_tflite import blockwise, model  # noqa: F401
+from tests.savedmodel.cli.running import run
+
+VALUES = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+
+
+@pytest.fixture(autouse=True)
+def sources(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    formats.write("model.npz", {"dense.w": VALUES / 50, "norm.w": np.ones(64, np.float32), "step": 7})
+    formats.write("counts.npz", {"ids": [1, 2]})
+    formats.write("whole.npz", {"w": np.float16([3, -4])})
+    formats.write("empty.npz", {})
+    formats.write("fp8.npz", {"w": np.ones(2, ml_dtypes.float8_e4m3fn), "w_scale_inv": np.float32(2)})
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int64", "bool", "int4", "float4_e2m1fn"])
+@pytest.mark.parametrize("command", ["save model.npz out", "restore model.npz --out out"])
+def test_a_cast_that_erases_the_model_needs_force(command, dtype):
+    with pytest.raises(formats.MismatchError, match="does not quantize: about 98% .* --force"):
+        run(f"{command} --dtype {dtype}")
+    assert not os.path.exists("out.index")
+    assert "about 98%" in run(f"{command} --dtype {dtype} --force").stderr
+    assert read_all("out")["dense.w"].dtype.name == dtype
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("save whole.npz out --dtype int8", "plain cast, and does not quantize."),
+        ("save model.npz out --dtype f8", "f8 is NumPy's name for float64"),
+        ("save counts.npz out --dtype float16", "--dtype changes nothing"),
+        (
+            "save whole.npz out --dtype bfloat16 --truncate",
+            "--truncate changes nothing in a cast from float16",
+        ),
+        ("save fp8.npz out --dtype bfloat16", "does not apply the scales that are stored beside 1 tensor"),
+        ("save model.npz out.pt", "prefix of a TensorFlow bundle. PyTorch reads safetensors"),
+        ("save model.npz out.pt --format npz", "suggests the format pytorch"),
+        ("save model.npz out.weights.h5", "load_weights will find nothing"),
+        ("save empty.npz out", "the result is empty"),
+        ("save model.npz out --rename dense/=d", "--rename dense/=d changes no name"),
+        ("save model.npz out --rename dense=d --rename dense=e", "--rename dense=e changes no name"),
+        ("save model.npz out --strip-prefix module.", "--strip-prefix module. changes no name"),
+        ("restore model.npz --rename-regex '^w=v'", "--rename-regex '^w=v' changes no name"),
+        ("diff model.npz model.npz --exclude stpe", "'stpe' matches no tensor (nearest: 'step')"),
+        ("save model.npz out --format huggingface --metadata format=np", "accelerate loads only"),
+    ],
+)
+def test_what_is_most_likely_a_mistake_is_warned_of(line, warning):
+    assert warning in run(line).stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "save model.npz out.safetensors --dtype bfloat16 --truncate --exclude step --rename dense=d",
+        "save model.npz out --dtype float8_e4m3fn",
+        "save model.npz out.pt --format bundle",
+        "save model.npz run.pt --step 1",
+    ],
+)
+def test_a_sound_command_has_no_warning(line):
+    assert not run(line).stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "out --metadata a=b",
+        "out.npz --metadata a=b",
+        "out.h5 --metadata a",
+        "out.h5 --metadata a=1 --metadata a=2",
+        "out.safetensors --metadata savedmodel.checksums=1",
+        "out --format huggingface --step 1",
+        "out --rename-regex '(=x'",
+        "out --rename-regex w",
+        r"out --rename-regex 'w=\2'",
+        "out --rename-regex '(w)=$1'",
+    ],
+)
+def test_an_option_that_cannot_work_is_wrong_usage(options):
+    run(f"save model.npz {options}", status=2)
+
+
+def test_object_based_keys_in_a_model_directory_are_warned_of():
+    savedmodel.CheckpointManager("run").save({"model": {"w": np.ones(2)}}, step=1).result()
+    assert "--subtree gives plain names" in run("save run a --format huggingface").stderr
+    assert "warning" not in run("save run b --format huggingface --subtree model").stderr
+
+
+def test_blockwise_tflite_is_dequantized_or_noted(model, tmp_path):  # noqa: F811
+    blockwise(model, [[1, 0.5], [2, 4]])
+    model.save(tmp_path / "m.tflite")
+    run("save m.tflite real.npz --dtype float32")
+    assert read_all("real.npz")["w"].tolist() == [[1, 2, 1.5, 2], [-2, -4, 28, -32]]
+    for options in ("", "--dtype int8"):
+        assert "without the scales" in run(f"save m.tflite raw.npz --overwrite {options}").stderr
+
+
+def test_gguf_blocks_are_saved_only_as_real_values():
+    kind = gguf.GGMLQuantizationType.Q8_0
+    blocks, writer = gguf.quantize(VALUES, kind), gguf.GGUFWriter("m.gguf", "llama")
+    writer.add_tensor("w", blocks, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    for options in ("", "--dtype uint8", "--dtype int8 --force"):
+        with pytest.raises(formats.UnsupportedError, match="(?s)--dtype float32.*'w': Q8_0"):
+            run(f"save m.gguf out.safetensors {options}")
+    run("save m.gguf out.safetensors --dtype float32")
+    assert np.array_equal(read_all("out.safetensors")["w"], gguf.dequantize(blocks, kind))
+    run("diff m.gguf out.safetensors --dtype float32")
+    run("diff m.gguf m.gguf")
+    text = run("inspect m.gguf --dtype float16").stdout
+    assert "4,096 parameters in 1 tensor: 4.2 KiB stored, 8.0 KiB in memory" in text
+    assert "Q8_0 (quantized)  [64, 64]" in text
