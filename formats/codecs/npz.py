@@ -20,7 +20,7 @@ from formats.codecs.zips import Member
 from formats.dtypes import Array, DType, Shape
 from formats.errors import UnsupportedError, located
 from formats.layout.checksums import CRC32
-from formats.layout.decoding import corrupt, foreign_type, is_unicode, read_chunks, refusing
+from formats.layout.decoding import add_unreadable, corrupt, is_unicode, read_chunks
 from formats.layout.index import Index, IndexBuilder, Piece, TensorInfo, check_written_index
 from formats.storage import File
 from formats.storage.streams import Stream
@@ -67,21 +67,20 @@ def _add(builder: IndexBuilder, stream: Stream, member: Member, *, checksummed: 
         header = _read_header(stream, member)
         dtype, skipped = header.dtype, len(header.raw)
         if dtype.hasobject:
-            raise UnsupportedError(
-                "it is an array of pickled objects, and loading a pickle would run its code. "
-                "Save it again as numbers or as fixed-width strings."
-            )
+            problem = "it is an array of pickled objects, and loading a pickle would run its code"
+            add_unreadable(builder, file, name, "pickle", header.shape, problem)
+            return
         nbytes = math.prod(header.shape) * dtype.itemsize
-        if skipped + nbytes != member.size or not dtype.itemsize:
+        if skipped + nbytes != member.size:
             raise corrupt(f"{member.size - skipped:,} bytes do not fit {dtype} of shape {header.shape}")
     checksum = member.checksum if checksummed else None
     transposed = header.fortran_order and len(header.shape) > 1
     piece = Piece(file, member.offset, member.length, header.shape, checksum, transposed=transposed)
     stored = dtypes.find_stored_type(dtypes.as_dtype(dtype))
-    if stored is None:
-        stored = foreign_type(dtype.name)
-        piece = piece._replace(decoder=refusing(f"its dtype {dtype} is no tensor type"))
-    elif member.deflated or stored.dtype == object:
+    if stored is None or not dtype.itemsize:
+        add_unreadable(builder, file, name, dtype.name, header.shape, f"its dtype {dtype} is no tensor type")
+        return
+    if member.deflated or stored.dtype == object:
         piece = piece._replace(decoder=functools.partial(_decode, member, header))
     else:
         if checksum is not None:

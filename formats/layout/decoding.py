@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from formats.dtypes import BY_NAME, OBJECT, Array, DType, Shape, StoredType
+from formats.dtypes import BY_NAME, OBJECT, Array, DType, Shape, StoredType, from_number
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, size_text
 from formats.layout import boxes
 from formats.layout.index import Decoder, IndexBuilder, Piece
@@ -66,6 +66,13 @@ def check_disjoint(ranges: Iterable[tuple[int, int, str]]) -> None:
 def foreign_type(name: str) -> StoredType:
     """A type that can be listed but not read, so that it does not keep the rest of its file from use."""
     return StoredType(name, 0, "", "object")
+
+
+def tensorflow_type(number: int) -> StoredType:
+    try:
+        return from_number(number)
+    except UnsupportedError:
+        return foreign_type(f"TensorFlow type {number}")
 
 
 def refusing(problem: str) -> Decoder:

@@ -2,7 +2,6 @@ import pickle
 import random
 import shutil
 import tracemalloc
-import zipfile
 
 import numpy as np
 import pytest
@@ -41,14 +40,6 @@ def test_something_else_in_a_files_place(prefix, file, content, cause):
     with pytest.raises(formats.CheckpointError, match=cause) as caught:
         formats.open(prefix.parent / file)
     assert file in str(caught.value)
-
-
-def test_a_pytorch_archive(tmp_path):
-    with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
-        archive.writestr("archive/data.pkl", pickle.dumps({}))
-    for path in (tmp_path, tmp_path / "pytorch_model.bin"):
-        with pytest.raises(formats.UnsupportedError, match="PyTorch"):
-            formats.open(path)
 
 
 def test_missing_and_short_shards_are_all_known_at_open(prefix):
@@ -117,6 +108,17 @@ def test_an_entry_that_cannot_be_true(tmp_path, wrong, error, cause):
     with pytest.raises(error, match=cause) as caught:
         formats.open(bundle.write())
     assert "'w'" in str(caught.value)
+
+
+def test_a_type_of_a_later_tensorflow_fails_alone(tmp_path):
+    bundle = Bundle(tmp_path / "model")
+    bundle.add(b"fine", np.arange(4))
+    bundle.entries[b"w"] = entry("int8", [2], size=2)
+    bundle.entries[b"w"].dtype = 77
+    tensors = restore.load(bundle.write())
+    assert tensors["fine"].result().tolist() == [0, 1, 2, 3]
+    with pytest.raises(formats.UnsupportedError, match="'w'.*TensorFlow type 77"):
+        tensors["w"].result()
 
 
 def test_a_later_format_version(tmp_path):

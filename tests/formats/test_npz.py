@@ -59,10 +59,12 @@ def test_a_deflated_members_checksum(tmp_path):
     assert np.count_nonzero(read_all(path, verify=False)["w"] != value) == 1
 
 
-def test_a_pickled_member_is_refused(tmp_path):
+def test_a_pickled_member_fails_alone(tmp_path):
     np.savez(tmp_path / "m.npz", w=np.ones(2), config=np.array({"a": 1}))
+    tensors = restore.load(tmp_path / "m.npz")
+    assert tensors["w"].result().tolist() == [1, 1]
     with pytest.raises(formats.UnsupportedError, match="'config'.*pickle"):
-        formats.open(tmp_path / "m.npz")
+        tensors["config"].result()
 
 
 def patch_directory(path, offset, value, code="<I"):

@@ -3,7 +3,6 @@
 import itertools
 import math
 from contextlib import ExitStack, closing
-from typing import NoReturn
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -18,11 +17,11 @@ from formats.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     StorageError,
-    UnsupportedError,
     bulleted,
     located,
 )
 from formats.layout.checksums import unmask
+from formats.layout.decoding import refusing, tensorflow_type
 from formats.layout.index import NO_FILE, Column, Index, Kind, Piece, check_piece, make_kind
 from formats.limits import MAX_INDEX_BYTES
 from formats.protos.tensors import TensorShapeProto
@@ -91,7 +90,7 @@ def _decode_kind(entries: Entries, number: int, encoded: EncodedKind) -> Kind:
         shape = TensorShapeProto.FromString(encoded[1])
         if shape.unknown_rank:
             raise damaged("its rank is unknown")
-        return make_kind(dtypes.from_number(encoded[0]), [dim.size for dim in shape.dim])
+        return make_kind(tensorflow_type(encoded[0]), [dim.size for dim in shape.dim])
     except DecodeError:
         raise damaged("a shape cannot be decoded") from None
     except CheckpointError as error:
@@ -157,7 +156,9 @@ def _with_irregular_tensors(index: Index, entries: Entries) -> Index:
     rows = np.flatnonzero(is_irregular[index.kind_ids] & (index.file_ids != NO_FILE)).tolist()
     for row in rows:
         stored = index.kind(row).stored
-        decoder = _DECODERS.get(stored.name, _refuse) if stored.is_object else None
+        decoder = _DECODERS.get(stored.name)
+        if stored.is_object and decoder is None:
+            decoder = refusing(f"its type ({stored.name}) cannot be read")
         index.irregular[row] = (index.pieces(row)[0]._replace(swapped=swapped, decoder=decoder),)
     index.file_ids[rows] = NO_FILE
     if not entries.sliced:
@@ -187,7 +188,3 @@ def _find_piece(index: Index, entries: Entries, name: str, slice_proto: object) 
     piece = index.pieces(row)[0]._replace(start=start, shape=shape)
     check_piece(name, kind, piece)
     return row, piece
-
-
-def _refuse(piece: Piece, verify: bool) -> NoReturn:
-    raise UnsupportedError("a resource handle cannot be read.", path=piece.file.path)

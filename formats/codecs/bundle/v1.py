@@ -9,12 +9,12 @@ from contextlib import ExitStack
 
 from google.protobuf.message import DecodeError
 
-from formats import dtypes, storage
+from formats import storage
 from formats.codecs.bundle import names, sorted_table
 from formats.codecs.bundle.sorted_table import Handle, damaged
 from formats.dtypes import Array, Shape, StoredType
 from formats.errors import CheckpointNotFoundError, UnsupportedError, located
-from formats.layout.decoding import refusing
+from formats.layout.decoding import refusing, tensorflow_type
 from formats.layout.index import Index, IndexBuilder, Piece
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.schema import Message
@@ -106,7 +106,7 @@ def _add_shard(shard: _Table, tensors: dict[str, tuple[StoredType, Shape, list[P
     for meta in header.meta.tensor:
         name = names.decode_name(meta.name)
         with located(shard.file.path, name):
-            kind = dtypes.from_number(meta.type), tuple(dim.size for dim in meta.shape.dim)
+            kind = tensorflow_type(meta.type), tuple(dim.size for dim in meta.shape.dim)
             stored, shape, pieces = tensors.setdefault(name, (*kind, []))
             if (stored, shape) != kind:
                 raise damaged("the shards disagree about its type or shape")
@@ -120,9 +120,9 @@ def _piece(shard: _Table, name: str, stored: StoredType, whole: Shape, extents: 
     # A value takes at least a byte before compression, which bounds what a shape can ask for.
     if math.prod(shape) > handle.size * sorted_table.MOST_SNAPPY_GROWTH:
         raise damaged(f"a block of {handle.size:,} bytes cannot hold a piece of shape {shape}")
-    is_opaque = stored.dtype == object and stored.name != "string"
+    is_opaque = stored.is_object and stored.name != "string"
     decoder = (
-        refusing(f"a {stored.name} cannot be read")
+        refusing(f"its type ({stored.name}) cannot be read")
         if is_opaque
         else functools.partial(_decode, shard, key, stored)
     )
