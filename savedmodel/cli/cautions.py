@@ -5,30 +5,27 @@ What a program may rely on gets a warning. What nobody could use is refused, bef
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from formats import TensorInfo
 from formats.codecs import huggingface
 from formats.dtypes import BY_NAME, Array, DType, as_dtype, float_limits, is_floating
-from formats.errors import MismatchError, UnsupportedError, bulleted, nearest
+from formats.errors import MismatchError, UnsupportedError, bulleted
 from formats.writing import format_by_suffix
 from savedmodel.cli import renaming
-from savedmodel.cli.choosing import Choice, is_castable, matching, real_shape
+from savedmodel.cli.choosing import Choice, is_castable, real_shape
 from savedmodel.cli.output import counted, notice, warn
 from savedmodel.cli.streaming import Entry
 
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 16, 4096
 _LOSS_TO_WARN_OF, _LOSS_TO_REFUSE = 0.1, 0.9
+_CONFIG_DTYPE = re.compile(rb'"(?:torch_)?dtype":\s*"(\w+)"')
 _SCALE_SUFFIXES = ("_scale", "_scale_inv")
 
 
-def warn_of_idle_options(choice: Choice, offered: Collection[str], entries: Sequence[Entry]) -> None:
-    """`offered` has every name that the options could have matched."""
-    for pattern in choice.exclude or ():
-        if not matching(pattern, offered):
-            warn(f"--exclude {pattern!r} matches no tensor{nearest(pattern, offered)}.")
+def warn_of_idle_options(choice: Choice, entries: Sequence[Entry]) -> None:
     for rule in renaming.idle_rules(choice.rules, [each.name for each in entries]):
         warn(f"{rule.option} changes no name.")
     if choice.dtype is None:
@@ -114,18 +111,26 @@ def _warn_of_unapplied_scales(cast: Sequence[Entry]) -> None:
         )
 
 
-def check_quantized(entries: Sequence[Entry]) -> None:
+def check_quantized(entries: Sequence[Entry], *, force: bool) -> None:
     """No format that we write holds scales."""
-    quantized = [each.stored for each in entries if each.result.quantization]
-    advice = "For real values, pass --dtype float32."
-    if blocks := [
-        f"{each.name!r}: {each.stored_type}" for each in quantized if each.stored_type not in BY_NAME
-    ]:
+    quantized = [each for each in entries if each.result.quantization]
+    advice = "For real values, pass --dtype float32"
+    if blocks := [_labelled(each.stored) for each in quantized if each.stored.stored_type not in BY_NAME]:
         raise UnsupportedError(
-            f"quantized blocks mean nothing in another format. {advice}{bulleted(blocks, most=5)}"
+            f"quantized blocks mean nothing in another format. {advice}.{bulleted(blocks, most=5)}"
+        )
+    # Programs may rely on getting TFLite's integers.
+    refused = [_labelled(each.stored) for each in quantized if each.checkpoint.format != "tflite"]
+    if refused and not force:
+        raise UnsupportedError(
+            f"these would lose their scales. {advice}; for integers, --force.{bulleted(refused, most=5)}"
         )
     if quantized:
-        notice(f"note: saving {counted(len(quantized), 'quantized tensor')} without the scales. {advice}")
+        notice(f"note: saving {counted(len(quantized), 'quantized tensor')} without the scales. {advice}.")
+
+
+def _labelled(info: TensorInfo) -> str:
+    return f"{info.name!r}: {info.stored_type}"
 
 
 def warn_of_destination(path: str, format: str, infos: Sequence[TensorInfo]) -> None:
@@ -141,8 +146,16 @@ def warn_of_destination(path: str, format: str, infos: Sequence[TensorInfo]) -> 
         warn("Keras's load_weights will find nothing here: it needs names such as layers/dense/vars/0.")
 
 
-def warn_of_model_directory(companions: Collection[str], metadata: Mapping[str, str]) -> None:
-    if huggingface.CONFIG not in companions:
+def warn_of_model_directory(
+    infos: Sequence[TensorInfo], companions: Mapping[str, bytes], metadata: Mapping[str, str]
+) -> None:
+    config = companions.get(huggingface.CONFIG)
+    declared = {name.decode() for name in _CONFIG_DTYPE.findall(config or b"")}
+    if config is None:
         notice(f"note: there is no {huggingface.CONFIG} beside the source. from_pretrained needs one.")
+    elif declared and declared.isdisjoint(info.stored_type for info in infos):
+        notice(
+            f"note: {huggingface.CONFIG} still says {min(declared)}, which from_pretrained may cast back to."
+        )
     if metadata.get("format", "pt") != "pt":
         warn("accelerate loads only safetensors whose metadata has format=pt.")

@@ -1,5 +1,6 @@
 """The options with which commands choose, rename and cast tensors."""
 
+import contextlib
 import fnmatch
 import math
 import re
@@ -14,6 +15,7 @@ from formats.dtypes import OBJECT, Shape, as_dtype, is_floating, tensor_type_of
 from formats.errors import CheckpointError, TensorNotFoundError, bulleted, nearest
 from formats.subtrees import select_subtree
 from savedmodel.cli import renaming
+from savedmodel.cli.output import warn
 
 
 def _check_dtype(name: str | None) -> str | None:
@@ -68,13 +70,23 @@ class Choice:
         return checkpoint if self.subtree is None else select_subtree(checkpoint, self.subtree, verify=verify)
 
     def select(self, names: Collection[str]) -> list[str]:
-        """An `--only` that matches nothing is an error, since it is most likely a typo."""
+        """A pattern that matches nothing is most likely a typo: an error in `--only`, or else a warning."""
         matches = {pattern: matching(pattern, names) for pattern in self.only or ()}
         if unmatched := [f"{each!r}{nearest(each, names)}" for each, found in matches.items() if not found]:
             raise TensorNotFoundError(f"no tensor matches --only:{bulleted(unmatched)}")
         wanted = set().union(*matches.values()) if matches else set(names)
-        wanted.difference_update(*(matching(pattern, names) for pattern in self.exclude or ()))
+        for pattern in self.exclude or ():
+            wanted -= (found := matching(pattern, names))
+            if not found:
+                warn(f"--exclude {pattern!r} matches no tensor{nearest(pattern, names)}.")
         return [name for name in names if name in wanted]
+
+    def narrow(self, checkpoint: Checkpoint) -> Checkpoint:
+        """A view of the tensors that `--only` and `--exclude` leave."""
+        if not (self.only or self.exclude):
+            return checkpoint
+        rows = [checkpoint.index.rows[name] for name in self.select(checkpoint.tensors)]
+        return Checkpoint(checkpoint.index.take(rows), contextlib.ExitStack())
 
     def rename(self, name: str) -> str:
         return renaming.rename(self.rules, name)

@@ -10,7 +10,7 @@ import typer
 import formats
 from formats import Checkpoint, TensorInfo
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
-from formats.dtypes import OBJECT, dtype_name
+from formats.dtypes import BY_NAME, OBJECT, dtype_name
 from formats.errors import TensorNotFoundError
 from savedmodel.cli import cautions, choosing, diff_text, output, renaming, streaming
 from savedmodel.cli.choosing import Choice
@@ -67,7 +67,7 @@ def command(
 
 def _diff(a: Input, b: Checkpoint, choice: Choice, tolerance: Tolerance, verify: bool) -> dict[str, Any]:
     plan = streaming.make_plan([a], choice, to_bundle=OBJECT_GRAPH_KEY in b.tensors)
-    cautions.warn_of_idle_options(choice, plan.offered, plan.entries)
+    cautions.warn_of_idle_options(choice, plan.entries)
     entries = {each.result.name: each for each in plan.entries}
     b = _counterpart(b, choice, entries.keys(), verify)
     ignored = plan.left_out | {OBJECT_GRAPH_KEY}
@@ -129,7 +129,11 @@ def _difference(name: str, kind: str, a: Any, b: Any) -> Difference:
 
 def _type_name(info: TensorInfo) -> str:
     # qint8 and its kin count as their integers, since only a bundle can tell them apart.
-    return info.stored_type if info.dtype == OBJECT or info.quantization else dtype_name(info.dtype)
+    return (
+        info.stored_type
+        if info.dtype == OBJECT or info.stored_type not in BY_NAME
+        else dtype_name(info.dtype)
+    )
 
 
 def _summary(info: TensorInfo) -> str:

@@ -5,13 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import formats
 from formats import Checkpoint, TensorInfo
 from formats.dtypes import OBJECT, dtype_name
 from formats.errors import printable, size_text
-from formats.layout.index import OPAQUE_TYPES
+from formats.layout.index import NO_FILE, OPAQUE_TYPES, Index
 from savedmodel.cli import choosing, inspect_model, output
 from savedmodel.cli.choosing import Choice
 from savedmodel.cli.folding import folded_name, grouped, without_numbers
@@ -54,7 +55,7 @@ def command(
     has_graph = tags is not None or inspect_model.is_saved_model(path)
     interface = inspect_model.describe_model(path, tags) if has_graph else {}
     with formats.open(path) as checkpoint:
-        report = _describe_checkpoint(choice.view(checkpoint), choice)
+        report = _describe_checkpoint(choice.narrow(choice.view(checkpoint)), choice)
     if as_json:
         return output.print_json(report | interface)
     _print_summary(report, dtype, is_saved_model=has_graph)
@@ -66,12 +67,13 @@ def command(
 
 
 def _describe_checkpoint(checkpoint: Checkpoint, choice: Choice) -> dict[str, Any]:
-    infos = [checkpoint.tensors[name] for name in choice.select(checkpoint.tensors)]
+    infos = list(checkpoint.tensors.values())
     tensors = list(map(_describe_tensor, infos))
     return {
         "path": checkpoint.path,
         "format": checkpoint.format,
         "parameters": _total(tensors, "parameters"),
+        "tied_parameters": sum(tensors[row]["parameters"] for row in _tied_rows(checkpoint.index)),
         "stored_bytes": _total(tensors, "nbytes"),
         "memory_bytes": sum(
             choice.result_info(info, info.name).nbytes
@@ -81,6 +83,13 @@ def _describe_checkpoint(checkpoint: Checkpoint, choice: Choice) -> dict[str, An
         "metadata": checkpoint.index.metadata,
         "tensors": tensors,
     }
+
+
+def _tied_rows(index: Index) -> list[int]:
+    """Those that are a further name for an earlier row's bytes."""
+    plain = np.flatnonzero(index.file_ids != NO_FILE)
+    _, first = np.unique(index.table[plain], axis=0, return_index=True)
+    return [int(row) for row in np.delete(plain, first)]
 
 
 def _describe_tensor(info: TensorInfo) -> Tensor:
@@ -118,6 +127,8 @@ def _print_summary(report: dict[str, Any], dtype: str | None, *, is_saved_model:
         f"{size_text(report['stored_bytes'])} stored, {size_text(report['memory_bytes'])} in memory"
         + (f" as {dtype}" if dtype else "")
     )
+    if tied := report["tied_parameters"]:
+        print(f"{counted(report['parameters'] - tied, 'parameter')} if tied tensors count once")
     if unchecked := len(tensors) - _total(tensors, "checksummed"):
         print(f"{counted(unchecked, 'tensor')} with no checksum")
     if metadata := ", ".join(f"{key}={value}" for key, value in report["metadata"].items()):

@@ -105,7 +105,7 @@ def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options")
             output.notice(f"note: skipping {name!r}, a {info.stored_type} that only TensorFlow can decode.")
         else:
             entries.append(Entry(checkpoint, name, info, choice.result_info(info, name)))
-    cautions.warn_of_idle_options(choice, checkpoint.tensors, entries)
+    cautions.warn_of_idle_options(choice, entries)
     names = [each.name for each in entries]
     selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, rename=choice.rename)
     tensors = Restore(checkpoint, selection, options).start()

@@ -43,7 +43,9 @@ MetadataOption = Annotated[
     list[str] | None,
     typer.Option("--metadata", metavar="KEY=VALUE", help="Set an entry of the file's metadata. Repeatable."),
 ]
-ForceOption = Annotated[bool, typer.Option("--force", help="Cast even if nearly all values are lost.")]
+ForceOption = Annotated[
+    bool, typer.Option("--force", help="Write even if most values, or their scales, are lost.")
+]
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Destination:
         if self.format == "huggingface":
             metadata.pop("format", None)  # the source's may be one that accelerate refuses
             options["companions"] = _read_companions(inputs)
-            cautions.warn_of_model_directory(options["companions"], self.metadata)
+            cautions.warn_of_model_directory(infos, options["companions"], self.metadata)
         write_stream(
             self.path, infos, arrays, format=self.format, metadata=metadata | self.metadata, **options
         )
@@ -181,9 +183,9 @@ def convert(
 ) -> tuple[str, list[Entry]]:
     """Stream the chosen tensors to the destination. Returns where they are now, and which they were."""
     format = destination.chosen_format
-    entries, offered, _, drops_graph = streaming.make_plan(inputs, choice, to_bundle=format == "bundle")
-    cautions.warn_of_idle_options(choice, offered, entries)
-    cautions.check_quantized(entries)
+    entries, _, drops_graph = streaming.make_plan(inputs, choice, to_bundle=format == "bundle")
+    cautions.warn_of_idle_options(choice, entries)
+    cautions.check_quantized(entries, force=force)
     cautions.check_cast(choice, entries, force=force)
     cautions.warn_of_destination(destination.path, format, [each.result for each in entries])
     if drops_graph:

@@ -39,7 +39,6 @@ class Entry(NamedTuple):
 
 class Plan(NamedTuple):
     entries: list[Entry]
-    offered: list[str]  # every name in the sources
     left_out: set[str]  # by the names that they would have had
     drops_object_graph: bool
 
@@ -86,7 +85,7 @@ def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Pl
         kept = entries
     _check_collisions(kept)
     left_out = {choice.rename(name) for name in names if name not in chosen}
-    return Plan(kept, names, left_out, len(kept) < len(entries))
+    return Plan(kept, left_out, len(kept) < len(entries))
 
 
 def _in_file_order(source: Input) -> list[TensorInfo]:

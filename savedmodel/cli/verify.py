@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 import formats
-from formats.errors import printable, size_text
-from savedmodel.cli.choosing import Choice, SubtreeOption
+from formats.errors import UnsupportedError, printable, size_text
+from savedmodel.cli.choosing import Choice, ExcludeOption, OnlyOption, SubtreeOption
 from savedmodel.cli.options import PathArgument
 from savedmodel.cli.output import JsonOption, counted, print_json, wait_with_progress
 
@@ -14,11 +14,13 @@ from savedmodel.cli.output import JsonOption, counted, print_json, wait_with_pro
 def command(
     path: PathArgument,
     subtree: SubtreeOption = None,
+    only: OnlyOption = None,
+    exclude: ExcludeOption = None,
     finite: Annotated[bool, typer.Option("--finite", help="Also count NaN and infinity as damage.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check every byte, in constant memory, and list all the damage."""
-    report = _verify(path, Choice(subtree=subtree), finite)
+    report = _verify(path, Choice(only=only, exclude=exclude, subtree=subtree), finite)
     if as_json:
         print_json(report)
     else:
@@ -31,7 +33,7 @@ def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
     from restore.interface import mixed_saves_hint, verify
 
     with formats.open(path) as whole:
-        checkpoint = choice.view(whole)
+        checkpoint = choice.narrow(choice.view(whole))
         checks = verify(checkpoint, finite=finite)
         wait_with_progress(checks, "verifying")
     errors, damage = [], []
@@ -48,6 +50,7 @@ def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
         "tensors": len(checks),
         "bytes": checks.progress.bytes_total,
         "without_checksum": sum(not info.checksummed for info in checkpoint.tensors.values()),
+        "unreadable": sum(isinstance(error, UnsupportedError) for error in errors),
         "damage": damage,
         "hint": mixed_saves_hint(errors, len(checks)).strip() or None,
     }
@@ -57,7 +60,9 @@ def _print_report(report: dict[str, Any]) -> None:
     for each in report["damage"]:
         print(printable(f"{each['file']}: tensor {each['tensor']!r}: {each['problem']}"))
     total, unchecked = counted(report["tensors"], "tensor"), report["without_checksum"]
-    if report["damage"]:
+    if len(report["damage"]) == report["unreadable"] > 0:
+        print(f"INCOMPLETE: {report['unreadable']:,} of {total} cannot be read. The rest show no damage.")
+    elif report["damage"]:
         print(f"DAMAGED: {len(report['damage']):,} of {total}. {report['hint'] or ''}".rstrip())
     else:
         print(

@@ -128,3 +128,19 @@ def test_gguf_blocks_are_saved_only_as_real_values():
     text = run("inspect m.gguf --dtype float16").stdout
     assert "4,096 parameters in 1 tensor: 4.2 KiB stored, 8.0 KiB in memory" in text
     assert "Q8_0 (quantized)  [64, 64]" in text
+
+
+def save_quantized(path):
+    import torch
+
+    torch.save({"q": torch.quantize_per_tensor(torch.tensor([1.0, -2.0]), 0.5, 0, torch.qint8)}, path)
+
+
+def test_pytorchs_quantized_integers_lose_their_scales_only_by_force(oracle, tmp_path):
+    oracle(save_quantized, tmp_path / "q.pt")
+    with pytest.raises(formats.UnsupportedError, match="would lose their scales"):
+        run("save q.pt out.npz")
+    for option, expected in (("--force", [2, -4]), ("--dtype float16", [1, -2])):
+        run(f"save q.pt out.npz --overwrite {option}")
+        assert read_all("out.npz")["q"].tolist() == expected
+        run(f"diff q.pt out.npz {option.removeprefix('--force')}")

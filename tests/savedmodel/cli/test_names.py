@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -61,6 +62,8 @@ def test_a_model_directory_gets_the_config_and_tokenizer_and_metadata():
     assert [Path("out", name).read_text() for name in copied] == copied
     with formats.open("out") as checkpoint:
         assert checkpoint.index.metadata == {"format": "pt", "a": "kept", "b": "x=y"}
+    Path("source/config.json").write_text('{"torch_dtype": "float32"}')
+    assert "still says float32" in run("save source half --format huggingface --dtype float16").stderr
     assert "no config.json" in run("save model.safetensors bare --format huggingface").stderr
 
 
@@ -79,6 +82,21 @@ def test_inspect_opens_with_a_summary_and_folds_layers():
         "--all lists every tensor, and --only GLOB chooses some.\n"
     )
     assert all(name in run("inspect model.safetensors --all").stdout for name in LAYERS)
+
+
+def test_inspect_also_counts_tied_tensors_once():
+    with h5py.File("tied.h5", "w") as file:
+        file["embedding"], file["bias"] = np.ones(6), np.ones(2)
+        file["head"] = file["embedding"]
+    text = run("inspect tied.h5").stdout
+    assert "14 parameters in 3 tensors" in text and "8 parameters if tied tensors count once" in text
+
+
+def test_verify_tells_what_it_cannot_read_from_damage():
+    with h5py.File("odd.h5", "w") as file:
+        file["w"], file["pairs"] = np.ones(2), np.zeros(2, "i4,f4")
+    assert "INCOMPLETE: 1 of 2 tensors" in run("verify odd.h5", status=1).stdout
+    assert "OK: 1 tensor" in run("verify odd.h5 --exclude pairs").stdout
 
 
 def test_inspect_stays_short_when_nothing_folds():
