@@ -228,10 +228,17 @@ _classes |= define(
             ("object_graph_def", 7, "SavedObjectGraph"),
         ],
         "SavedModel": [("saved_model_schema_version", 1, "int64"), ("meta_graphs", 2, "MetaGraphDef[]")],
+        "SaveSliceInfoDef": [
+            ("full_name", 1, "string"),
+            ("full_shape", 2, "int64[]"),
+            ("var_offset", 3, "int64[]"),
+            ("var_shape", 4, "int64[]"),
+        ],
         "VariableDef": [
             ("variable_name", 1, "string"),
             ("initializer_name", 2, "string"),
             ("snapshot_name", 3, "string"),
+            ("save_slice_info_def", 4, "SaveSliceInfoDef"),
             ("is_resource", 5, "bool"),
             ("trainable", 7, "bool"),
         ],

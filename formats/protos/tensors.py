@@ -15,6 +15,9 @@ _DATA_TYPES = {"DT_INVALID": 0}
 _DATA_TYPES |= {row.enum_name: row.number for row in dtypes.STORED_TYPES}
 _DATA_TYPES |= {f"{row.enum_name}_REF": row.number + dtypes.REFERENCE_OFFSET for row in dtypes.STORED_TYPES}
 
+HELD_APART_FIELD = 1 << 20
+"""Our own field of a TensorProto, which large_constants.py sets. It is never written to a file."""
+
 _classes = define(
     "tensors",
     {
@@ -44,6 +47,7 @@ _classes = define(
             ("uint32_val", 16, "uint32[]"),
             ("uint64_val", 17, "uint64[]"),
             ("float8_val", 18, "bytes"),
+            ("held_apart", HELD_APART_FIELD, "uint32"),
         ],
     },
     enums={"DataType": _DATA_TYPES},
@@ -52,7 +56,7 @@ TensorProto = _classes["TensorProto"]
 TensorShapeProto = _classes["TensorShapeProto"]
 
 # The list that holds a type's values, and the dtype of its items. The other integers are in `int_val`.
-_VALUE_LISTS = {
+VALUE_LISTS = {
     "float32": ("float_val", "float32"),
     "float64": ("double_val", "float64"),
     "complex64": ("scomplex_val", "float32"),
@@ -81,8 +85,13 @@ def encode_shape(shape: Sequence[int | None] | None) -> Message:
     return TensorShapeProto(dim=[{"size": -1 if size is None else size} for size in shape])
 
 
-def decode_tensor(proto: Message) -> Array:
-    """The array in a graph's TensorProto. A short value list is padded with its last value."""
+def decode_tensor(proto: Message, content: Array | None = None) -> Array:
+    """The array in a graph's TensorProto. A short value list is padded with its last value.
+
+    `content` has the bytes of one whose content is held apart.
+    """
+    if proto.held_apart and content is None:
+        raise UnsupportedError("a tensor this large can only be the value of a Const node.")
     stored = dtypes.from_number(proto.dtype)
     dims = decode_shape(proto.tensor_shape)
     shape: Shape = tuple(size for size in dims or () if size is not None)
@@ -90,8 +99,8 @@ def decode_tensor(proto: Message) -> Array:
         raise CorruptCheckpointError(f"a constant has the incomplete shape {dims}.")
     if math.prod(max(size, 1) for size in shape) * stored.dtype.itemsize > MAX_GRAPH_BYTES:
         raise LimitError(f"a constant of shape {shape} is over the limit of 2 GiB for a graph.")
-    values, count = decode_values(proto, stored), math.prod(shape)
-    if values.size > count or (proto.tensor_content and values.size != count):
+    values, count = decode_values(proto, stored, content), math.prod(shape)
+    if values.size > count or (values.size != count and (proto.held_apart or proto.tensor_content)):
         raise CorruptCheckpointError(f"a constant of shape {shape} holds {values.size:,} values.")
     if values.size == count:
         return values.reshape(shape)
@@ -102,18 +111,20 @@ def decode_tensor(proto: Message) -> Array:
     return padded.reshape(shape)
 
 
-def decode_values(proto: Message, stored: StoredType) -> Array:
+def decode_values(proto: Message, stored: StoredType, content: Array | None = None) -> Array:
     """The values that a TensorProto lists, flat, whatever shape it declares."""
     if stored.name == "string":
         return np.array(list(proto.string_val), dtype=object)
     if stored.dtype == object:
         raise UnsupportedError(f"a constant of type {stored.name} cannot be read.")
     try:
+        if content is not None:
+            return content.view(stored.dtype)
         if packed := proto.tensor_content or proto.float8_val:
             return np.frombuffer(packed, stored.dtype)
-        if stored.name not in _VALUE_LISTS:
+        if stored.name not in VALUE_LISTS:
             return np.array(proto.int_val, np.int32).astype(stored.dtype)
-        field, item = _VALUE_LISTS[stored.name]
+        field, item = VALUE_LISTS[stored.name]
         return np.array(getattr(proto, field)).astype(item, copy=False).view(stored.dtype)
     except ValueError:
         raise CorruptCheckpointError(f"a {stored.name} tensor ends in the middle of a value.") from None
