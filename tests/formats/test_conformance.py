@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Callable
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,7 +20,7 @@ import formats
 import restore
 from formats import dtypes
 from formats.storage import local
-from tests.formats import samples
+from tests.formats import samples, tool_files
 from tests.formats.samples import assert_same, exact, read_all
 
 COMMON = ["float32", "int8", "int32", "int64", "uint8", "bool"]
@@ -86,12 +87,36 @@ FOREIGN = {
     "safetensors-sharded": Layout("m", "safetensors", samples.write_sharded_safetensors, NUMPY, False),
     "tflite": Layout("m", "tflite", samples.write_tflite, [*COMMON, "float16"], False),
 }
-LAYOUTS = WRITTEN | FOREIGN
+GGUF = ["float16", "float32", "float64", "int8", "int16", "int32", "int64"]
+FOREIGN |= {
+    "gguf": Layout("m", "gguf", tool_files.write_gguf, [*GGUF, "bfloat16"], False),
+    "gguf-big-endian": Layout(
+        "m", "gguf", partial(tool_files.write_gguf, endianess=gguf.GGUFEndian.BIG), GGUF, False
+    ),
+}
+TORCH, write_pytorch = tool_files.TORCH_DTYPES, tool_files.write_pytorch
+write_legacy_pytorch = partial(write_pytorch, _use_new_zipfile_serialization=False)
+HEAVY = {
+    "pytorch": Layout("m", "pytorch", write_pytorch, TORCH, True),
+    "pytorch-views": Layout("m", "pytorch", partial(write_pytorch, change=tool_files.as_view), TORCH, True),
+    "pytorch-legacy": Layout("m", "pytorch", write_legacy_pytorch, TORCH, False),
+    "pytorch-dcp": Layout(".metadata", "pytorch-dcp", tool_files.write_distributed, TORCH, True),
+    "onnx": Layout("m", "onnx", tool_files.write_onnx, TORCH, False),
+    "onnx-external": Layout("m", "onnx", partial(tool_files.write_onnx, external=True), TORCH, False),
+}
+LAYOUTS = WRITTEN | FOREIGN | HEAVY
+
+
+def layouts(names=LAYOUTS):
+    marked = [pytest.param(name, marks=[pytest.mark.heavy] * (name in HEAVY)) for name in names]
+    return pytest.mark.parametrize("layout", marked)
+
+
 MODEL = {
     "cube": np.arange(7 * 9 * 11, dtype=np.float32).reshape(7, 9, 11) / 7,
     "layer/ids": np.arange(-20, 20, dtype=np.int64),
     "layer/scalar": np.array(2.5, np.float32),
-    "mask": np.array([True, False, True]),
+    "mask": np.array([1, 0, 1], np.int8),
 }
 
 
@@ -126,7 +151,7 @@ def small_reads(monkeypatch):
     monkeypatch.setattr(local.LocalFile, "pace", local.LOCAL_PACE._replace(chunk_bytes=100, split_bytes=256))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts()
 @settings(max_examples=15)
 @given(data=st.data())
 def test_round_trip(layout, tmp_path_factory, data):
@@ -137,7 +162,7 @@ def test_round_trip(layout, tmp_path_factory, data):
     assert_same(without_constants(restore.load(path).result()), tensors)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts()
 def test_every_dtype_as_scalar_empty_and_matrix(layout, tmp_path):
     tensors = {}
     for name in LAYOUTS[layout].dtypes:
@@ -153,7 +178,7 @@ def test_every_dtype_as_scalar_empty_and_matrix(layout, tmp_path):
     assert_same(without_constants(restore.load(path).result()), tensors)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts()
 def test_describes_itself(layout, tmp_path):
     with formats.open(save(layout, tmp_path, MODEL)) as checkpoint:
         assert checkpoint.format == LAYOUTS[layout].format
@@ -165,7 +190,7 @@ def test_describes_itself(layout, tmp_path):
             checkpoint.read("cubes")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts()
 def test_slices_and_casts(layout, tmp_path, small_reads):
     path, cube = save(layout, tmp_path, MODEL), MODEL["cube"]
     for index in [np.s_[:], np.s_[2:5], np.s_[:, 3], np.s_[1::3, :4, 5:], np.s_[-1, -1, -1, ...], np.s_[4:4]]:
@@ -215,6 +240,17 @@ def test_a_name_is_kept_or_refused_before_writing(layout, name, tmp_path):
 
 
 @pytest.mark.parametrize("layout", WRITTEN)
+def test_what_we_write_is_aligned_for_mapping(layout, tmp_path):
+    tensors = {
+        f"{name}{size}": np.ones(size, name) for size in (1, 3, 70) for name in ("f8", "i1", "f2", "c8")
+    }
+    with formats.open(save(layout, tmp_path, tensors)) as checkpoint:
+        for name, array in tensors.items():
+            [piece] = checkpoint.index.pieces(checkpoint.index.row(name))
+            assert piece.decoder is None and piece.offset % array.itemsize == 0, name
+
+
+@pytest.mark.parametrize("layout", WRITTEN)
 def test_no_tensors(layout, tmp_path):
     assert read_all(save(layout, tmp_path, {})) == {}
 
@@ -226,9 +262,7 @@ def test_strided_and_swapped_arrays_are_written_by_value(layout, tmp_path):
     assert_same(read_all(path), {"a": cube.T, "b": cube[::2, 1], "c": cube})
 
 
-@pytest.mark.parametrize(
-    "layout", [name for name in LAYOUTS if LAYOUTS[name].checksummed and "defl" not in name]
-)
+@layouts(name for name in LAYOUTS if LAYOUTS[name].checksummed and "defl" not in name)
 def test_a_flipped_bit_is_caught_unless_told_otherwise(layout, tmp_path):
     value = np.frombuffer(b"ABBA" * 100_000, np.float32)
     path = save(layout, tmp_path, {"a": np.zeros(100_000, np.float32), "w": value})
@@ -240,7 +274,7 @@ def test_a_flipped_bit_is_caught_unless_told_otherwise(layout, tmp_path):
     assert np.count_nonzero(restore.load(path, verify=False)["w"].result() != value) == 1
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts()
 def test_a_cut_file_is_refused(layout, tmp_path):
     path = save(layout, tmp_path, MODEL)
     for file in tmp_path.iterdir():
@@ -252,7 +286,7 @@ def test_a_cut_file_is_refused(layout, tmp_path):
         file.write_bytes(data)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts()
 def test_a_storage_fault_is_not_taken_for_damage(layout, tmp_path, monkeypatch):
     path = save(layout, tmp_path, MODEL)
     read_some, calls = local._read_some, []
@@ -298,7 +332,7 @@ def read_mutants(path, tensors, seeds, progress):
         file.write_bytes(files[file])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts()
 def test_mutated_files(layout, tmp_path, count=150):
     tensors = MODEL | {"cube": MODEL["cube"][:2, :2]}
     path = save(layout, tmp_path, tensors)

@@ -18,7 +18,7 @@ from formats.layout.index import TensorInfo
 
 _KERAS_VARIABLE = re.compile(r"(^|/)vars/\d+$")
 # The layout of HDF5 1.8 is the oldest that has checksums on names, types and shapes.
-_FILE_OPTIONS = {"libver": ("v108", "v108"), "alignment_threshold": 64, "alignment_interval": 64}
+_FILE_OPTIONS = {"libver": ("v108", "v108"), "alignment_threshold": 1, "alignment_interval": 64}
 # Declared together, because metadata between large tensors costs a bucket a round trip for each.
 _BATCH = 256
 
