@@ -3,13 +3,14 @@
 import os
 import posixpath
 import re
+import warnings
 from collections.abc import Iterator
 
 from google.protobuf import text_format
 
 from formats import storage
 from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor
-from formats.errors import CorruptCheckpointError
+from formats.errors import CorruptCheckpointError, printable
 from formats.limits import MAX_STATE_BYTES
 from formats.protos.bundle import CheckpointState
 from formats.protos.schema import Message
@@ -19,7 +20,10 @@ STEP_NAME = re.compile(r"([^/\\\0]+?)-([0-9]{1,19})(-\?{5}-of-[0-9]{5})?")  # V1
 
 
 def read_state(path: str) -> Message:
-    data = storage.read_file(path, MAX_STATE_BYTES)
+    return parse_state(path, storage.read_file(path, MAX_STATE_BYTES))
+
+
+def parse_state(path: str, data: bytes) -> Message:
     if error := explain_impostor(path, data[:HEAD_BYTES]):
         raise error
     try:
@@ -33,8 +37,27 @@ def read_state(path: str) -> Message:
     raise CorruptCheckpointError(f"{problem}. Repair it, or give a checkpoint's prefix.", path=path)
 
 
-def encode_state(state: Message) -> bytes:
-    return text_format.MessageToString(state).encode()
+def base_name(recorded: bytes) -> str:
+    return os.fsdecode(recorded).replace("\\", "/").rpartition("/")[2]
+
+
+def contradicts_itself(state: Message) -> bool:
+    """Whether its first line differs from the end of its list. Every writer makes them name one save."""
+    listed = state.all_model_checkpoint_paths
+    return bool(listed) and base_name(listed[-1]) != base_name(state.model_checkpoint_path)
+
+
+def warn_of_contradiction(path: str, state: Message, chosen: bytes) -> None:
+    named, last, used = (
+        repr(base_name(each)[:200])
+        for each in (state.model_checkpoint_path, state.all_model_checkpoint_paths[-1], chosen)
+    )
+    warnings.warn(
+        f"{printable(path)}: the state file contradicts itself: its first line names {named}, but its list "
+        f"ends with {last}. Using {used}. For another save, give its step or its prefix.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def places(directory: str, recorded: bytes) -> Iterator[str]:

@@ -12,18 +12,20 @@ from typing import NamedTuple, SupportsIndex
 
 from formats import opening, storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.discovery import state_file
-from formats.discovery.state_file import STEP_NAME
+from formats.discovery.state_file import STATE_FILE, STEP_NAME
 from formats.dtypes import Array
 from formats.errors import (
     CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    LimitError,
 )
 from formats.layout.index import TensorInfo
-from formats.protos.bundle import CheckpointState
+from formats.limits import MAX_STATE_BYTES
+from formats.steps.history import History, Record, make_record, parse_history, save_exists
 from formats.steps.journal import Journal
+from formats.steps.retention import expired_steps
 from formats.storage import PathLike, Stage
 from formats.writing import write_stream
 
@@ -38,20 +40,6 @@ class Step(NamedTuple):
     prefix: str
 
 
-class _Record(NamedTuple):
-    """One line of the state file."""
-
-    recorded: bytes
-    timestamp: float
-    prefix: str  # where it is now
-    number: int | None  # None if it is no step
-    is_here: bool  # a bundle in the directory itself; nothing else is ever deleted
-
-    @property
-    def name(self) -> str:
-        return storage.split(self.prefix)[1]
-
-
 def check_step(step: SupportsIndex) -> int:
     number = operator.index(step)
     if not 0 <= number < 1 << 63:
@@ -60,37 +48,39 @@ def check_step(step: SupportsIndex) -> int:
 
 
 class StepDirectory:
-    """Keeps no state of its own, so any number of these, in any processes, may share a directory."""
+    """Lists and saves steps. The files are the only truth, so any number of these may share a directory."""
 
     def __init__(self, path: PathLike, *, keep: int | None = None) -> None:
         if keep is not None and operator.index(keep) < 1:
             raise ValueError(f"keep must be at least 1, or None to keep every step, not {keep}")
         self.path, self.keep = storage.normalize(path), keep
-        self._state_path = storage.join(self.path, state_file.STATE_FILE)
-        self._journal = Journal(self.path, lambda: {each.prefix for each in self._read_state()[0]})
+        self._state_path = storage.join(self.path, STATE_FILE)
+        self._journal = Journal(self.path, lambda: self._read_history().records)
+        self._last_written: tuple[bytes, History] | None = None  # spares parsing our own state file
 
     def steps(self) -> list[Step]:
         """In commit order. If the state file is lost, those that the files' names show, by number."""
-        records, _ = self._read_state()
-        if not records:
-            return self._unlisted_steps()
-        return [Step(each.number, each.prefix) for each in records if each.number is not None]
+        history = self._read_history()
+        if not history.records:
+            return self._unlisted_steps(_USUAL_STEM)
+        return [Step(number, each.prefix) for number, each in history.steps.items()]
 
     def other_saves(self) -> list[str]:
         """What the state file lists that is no step."""
-        return [each.prefix for each in self._read_state()[0] if each.number is None]
+        return [each.prefix for each in self._read_history().records.values() if each.number is None]
 
     def is_one_checkpoint(self) -> bool:
         """Whether the path is a file or a bundle's prefix, and so cannot hold steps."""
-        return _exists(self.path) and not storage.list_directory(self.path)
+        return save_exists(self.path) and not storage.list_directory(self.path)
 
     def find(self, step: SupportsIndex) -> Step:
         """This also finds one that TensorFlow's manager set aside, and so no longer lists."""
-        number, steps = check_step(step), self.steps()
-        found = [each for each in steps if each.number == number]
-        if found := found or [each for each in self._unlisted_steps(steps) if each.number == number]:
+        number, history = check_step(step), self._read_history()
+        if number in history.steps:
+            return Step(number, history.steps[number].prefix)
+        if found := [each for each in self._unlisted_steps(_stem(history)) if each.number == number]:
             return found[0]
-        known = ", ".join(str(each.number) for each in steps[-20:]) or "none"
+        known = ", ".join(str(each.number) for each in self.steps()[-20:]) or "none"
         raise CheckpointNotFoundError(f"there is no step {number}. Its steps: {known}.", path=self.path)
 
     def save(
@@ -104,15 +94,23 @@ class StepDirectory:
     ) -> str:
         """Make this the latest step, and only then remove the oldest. Returns its prefix."""
         number = check_step(step)
-        with storage.stage(self._state_path) as stage:  # whose lock is the whole directory's
+        with storage.stage(self._state_path) as stage:  # its lock covers the whole directory
             stuck = self._journal.clear_up(self._journal.read())
-            records, preserved = self._read_state()
-            new = self._new_record(number, records)
-            replaces = self._check_existing(number, new.prefix, records, overwrite)
-            kept, removed = self._retain(records, new)
-            is_foreign = replaces and all(each.prefix != new.prefix for each in records)
-            noted = [*stuck, *removed, *([] if is_foreign else [new.name])]
-            self._journal.write(noted, is_first=not records)
+            before = self._read_history()
+            new = self._new_record(number, before)
+            replaces = self._check_existing(new, before.steps.get(number), overwrite)
+            after = before.copy()
+            after.add(new)
+            expired = expired_steps(after, self.keep, storage.list_names(self.path))
+            after.remove(expired)
+            # An unlisted bundle under the new name is someone else's, and must outlive a failed save.
+            is_foreign = replaces and new.prefix not in before.records
+            noted = [
+                *stuck,
+                *(each.name for each in expired if each.is_here),
+                *([] if is_foreign else [new.name]),
+            ]
+            self._journal.write(noted, is_first=not before.records)
             try:
                 write_stream(
                     new.prefix,
@@ -126,45 +124,29 @@ class StepDirectory:
                 with contextlib.suppress(CheckpointError):
                     self._journal.clear_up(noted)
                 raise
-            _write_state(stage, kept, preserved)
+            self._write_history(stage, after)
             self._journal.clear_up([name for name in noted if name != new.name], were_staged=False)
         return new.prefix
 
-    def _read_state(self) -> tuple[list[_Record], float]:
-        """The records, and the time before which TensorFlow's manager leaves saves alone."""
-        now = time.time()
-        if storage.stat(self._state_path) is None:
-            return [], now - 1
-        message = state_file.read_state(self._state_path)
-        times = dict(
-            zip(message.all_model_checkpoint_paths, message.all_model_checkpoint_timestamps, strict=False)
-        )
-        names = {entry.name for entry in storage.list_directory(self.path) if not entry.is_directory}
-        records: dict[str, _Record] = {}
-        numbers = set()
-        for recorded in reversed([*message.all_model_checkpoint_paths, message.model_checkpoint_path]):
-            prefix = self._locate(recorded)
-            name = storage.split(prefix)[1]
-            match = STEP_NAME.fullmatch(name)
-            number = int(match[2]) if match and int(match[2]) not in numbers else None
-            numbers.add(number)
-            is_here = prefix == storage.join(self.path, name) and name + INDEX_SUFFIX in names
-            records.setdefault(prefix, _Record(recorded, times.get(recorded, now), prefix, number, is_here))
-        return list(reversed(records.values())), message.last_preserved_timestamp or now - 1
+    def _read_history(self) -> History:
+        """The result may be shared, so change only a copy."""
+        data = None
+        if file := storage.try_open(self._state_path):
+            with contextlib.closing(file):
+                data = storage.read_whole(file, MAX_STATE_BYTES)
+        written = self._last_written
+        return written[1] if written and written[0] == data else parse_history(self.path, data)
 
-    def _locate(self, recorded: bytes) -> str:
-        if b"\0" in recorded:
-            raise CorruptCheckpointError("the state file lists an invalid path.", path=self._state_path)
-        beside = storage.join(self.path, os.fsdecode(recorded).replace("\\", "/").rpartition("/")[2])
-        places = dict.fromkeys(state_file.places(self.path, recorded))
-        if list(places) == [beside]:
-            return beside
-        found = next(filter(_exists, places), beside)
-        return beside if os.path.normpath(found) == os.path.normpath(beside) else found
+    def _write_history(self, stage: Stage, history: History) -> None:
+        data = history.encode()
+        if len(data) > MAX_STATE_BYTES:
+            problem = "the state file cannot list more steps. Set keep, or use a new directory."
+            raise LimitError(problem, path=self._state_path)
+        storage.commit_bytes(stage, STATE_FILE, data)
+        self._last_written = data, history
 
-    def _unlisted_steps(self, listed: Sequence[Step] = ()) -> list[Step]:
-        stem = _stem([each.prefix for each in listed])
-        names = [entry.name for entry in storage.list_directory(self.path) if not entry.is_directory]
+    def _unlisted_steps(self, stem: str) -> list[Step]:
+        names = [entry.name for entry in storage.list_directory(self.path, stem) if not entry.is_directory]
         unfinished = self._journal.read()
         matches = (STEP_NAME.fullmatch(name.removesuffix(INDEX_SUFFIX)) for name in names)
         return sorted(
@@ -173,50 +155,35 @@ class StepDirectory:
             if match and name.endswith(INDEX_SUFFIX) and match[1] == stem and match[0] not in unfinished
         )
 
-    def _new_record(self, number: int, records: Sequence[_Record]) -> _Record:
-        same = [each.name for each in records if each.number == number and each.is_here]
-        stem = _stem([each.prefix for each in records if each.number is not None])
-        name = same[0] if same else f"{stem}-{number}"
-        return _Record(os.fsencode(name), time.time(), storage.join(self.path, name), number, True)
+    def _new_record(self, number: int, history: History) -> Record:
+        """A step that is saved again keeps its name, if it is a bundle of this directory."""
+        old = history.steps.get(number)
+        if old and old.is_here and storage.stat(old.prefix + INDEX_SUFFIX):
+            name = old.name
+        else:
+            name = f"{_stem(history)}-{number}"
+        return make_record(self.path, storage.join(self.path, name), number, os.fsencode(name), time.time())
 
-    def _check_existing(self, number: int, prefix: str, records: Sequence[_Record], overwrite: bool) -> bool:
-        """Whether there is something at `prefix` to replace. A good step needs `overwrite`."""
-        others = [each.prefix for each in records if each.number == number]
+    def _check_existing(self, new: Record, old: Record | None, overwrite: bool) -> bool:
+        """Whether there is something at the new prefix to replace. A good step needs `overwrite`."""
+        prefix = new.prefix
         if not overwrite and any(
-            _exists(each) and _is_good(each) for each in dict.fromkeys([prefix, *others])
+            save_exists(each) and _is_good(each) for each in {prefix, (old or new).prefix}
         ):
             raise CheckpointExistsError(
-                f"step {number} already exists. Choose another, or pass overwrite=True (--overwrite).",
+                f"step {new.number} already exists. Choose another, or pass overwrite=True (--overwrite).",
                 path=self.path,
             )
-        if storage.is_url(prefix) and _exists(prefix) and not (overwrite and _is_good(prefix)):
+        if storage.is_url(prefix) and save_exists(prefix) and not (overwrite and _is_good(prefix)):
             storage.delete(prefix + INDEX_SUFFIX)  # a bucket cannot replace a bundle, and this one is damaged
-        return _exists(prefix)
-
-    def _retain(self, records: Sequence[_Record], new: _Record) -> tuple[list[_Record], list[str]]:
-        """What the state file will list, and the names to delete. A step that is gone takes no place."""
-        others = [each for each in records if each.number != new.number and each.prefix != new.prefix]
-        steps = [each for each in others if each.number is not None]
-        present = [each for each in steps if each.is_here or "?" in each.name or _exists(each.prefix)]
-        staying = set(present if self.keep is None else [*present, new][-self.keep :])
-        kept = [each for each in others if each.number is None or each in staying]
-        removed = [
-            each.name
-            for each in steps
-            if each not in staying and each.prefix == storage.join(self.path, each.name)
-        ]
-        return [*kept, new], removed
+        return save_exists(prefix)
 
 
-def _stem(prefixes: Sequence[str]) -> str:
-    """New steps are named like the latest."""
-    match = STEP_NAME.fullmatch(storage.split(prefixes[-1])[1]) if prefixes else None
+def _stem(history: History) -> str:
+    """What comes before the number in a new step's name: the same as in the latest step's."""
+    latest = next(reversed(history.steps.values()), None)
+    match = latest and STEP_NAME.fullmatch(latest.name)
     return match[1] if match else _USUAL_STEM
-
-
-def _exists(prefix: str) -> bool:
-    found = storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix)
-    return found is not None and not found.is_directory
 
 
 def _is_good(prefix: str) -> bool:
@@ -227,15 +194,3 @@ def _is_good(prefix: str) -> bool:
     except DAMAGE:
         return False
     return True
-
-
-def _write_state(stage: Stage, records: Sequence[_Record], preserved: float) -> None:
-    # Bare names, so that the directory can be moved.
-    paths = [os.fsencode(each.name) if each.is_here else each.recorded for each in records]
-    message = CheckpointState(
-        model_checkpoint_path=paths[-1],
-        all_model_checkpoint_paths=paths,
-        all_model_checkpoint_timestamps=[each.timestamp for each in records],
-        last_preserved_timestamp=preserved,
-    )
-    storage.commit_bytes(stage, state_file.STATE_FILE, state_file.encode_state(message))

@@ -3,16 +3,19 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeAlias, TypeVar
 
 from formats.errors import CheckpointNotFoundError, LimitError, size_text
+from formats.storage import hub
 from formats.storage.cloud import requests, urls
 from formats.storage.cloud.buckets import CloudStorage
+from formats.storage.cloud.uploads import cloud_stage
+from formats.storage.commit import local_stage
 from formats.storage.local import LocalStorage
 from formats.storage.ranges import read_bytes
-from formats.storage.seam import AccessDeniedError, Entry, File, Pace, Stage, Storage
+from formats.storage.seam import AccessDeniedError, BrokenLinkError, Entry, File, Pace, Stage, Storage
 from formats.storage.threads import map_concurrently
 
 __all__ = ["Entry", "File", "Pace", "PathLike", "Stage", "Storage", "read_bytes"]
@@ -20,8 +23,8 @@ __all__ = ["Entry", "File", "Pace", "PathLike", "Stage", "Storage", "read_bytes"
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_URL_FROM_PATHLIB = re.compile(rf"\A({'|'.join(urls.SCHEMES)}):/(?!/)")  # which drops a slash
-_LOCAL, _CLOUD = LocalStorage(), CloudStorage()
+_URL_FROM_PATHLIB = re.compile(rf"\A({'|'.join(urls.SCHEMES)}|hf):/(?!/)")  # which drops a slash
+_LOCAL, _CLOUD, _HUB = LocalStorage(), CloudStorage(), hub.HubStorage()
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -30,9 +33,21 @@ def is_url(path: str) -> bool:
     return _URL.match(path) is not None
 
 
+def is_on_hub(path: str) -> bool:
+    """Whether it is an `hf://` URL. Opening such a file downloads all of it."""
+    return path[: len(hub.PREFIX)].lower() == hub.PREFIX
+
+
+def pin(path: str) -> str:
+    """The path in a form that keeps its meaning while several files are read: on the Hub, by commit."""
+    return hub.pin(path).url if is_on_hub(path) else path
+
+
 def normalize(path: PathLike) -> str:
     """The path as text, with `~` expanded and no trailing slash."""
     text = _URL_FROM_PATHLIB.sub(r"\1://", os.fsdecode(path))
+    if is_on_hub(text):
+        return hub.parse(text).url
     if is_url(text):
         scheme, bucket, key = urls.parse(text)
         return f"{scheme}://{bucket}/{key}".rstrip("/")
@@ -47,12 +62,12 @@ def join(directory: str, *names: str) -> str:
 
 def split(path: str) -> tuple[str, str]:
     """The directory, which is "" for the current one, and the name."""
-    is_bucket = is_url(path) and path.count("/") == 2
-    return (path, "") if is_bucket else posixpath.split(path)
+    is_top = not hub.parse(path).file if is_on_hub(path) else is_url(path) and path.count("/") == 2
+    return (path, "") if is_top else posixpath.split(path)
 
 
 def storage_for(path: str) -> Storage:
-    return _CLOUD if is_url(path) else _LOCAL
+    return _HUB if is_on_hub(path) else _CLOUD if is_url(path) else _LOCAL
 
 
 def overlapped(place: str, function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
@@ -70,15 +85,18 @@ def open_file(path: str) -> File:
 
 
 def try_open(path: str) -> File | None:
+    """None if there is no such file. A broken link is still an error."""
     try:
         return open_file(path)
+    except BrokenLinkError:
+        raise
     except CheckpointNotFoundError:
         return None
 
 
 def open_first(paths: Sequence[str]) -> File | None:
     """The first of these that exists. A bucket is asked for them all at once."""
-    if not is_url(paths[0]):
+    if not is_url(paths[0]) or is_on_hub(paths[0]):
         return next(filter(None, map(try_open, paths)), None)
 
     def attempt(path: str) -> File | AccessDeniedError | None:
@@ -102,17 +120,26 @@ def stat(path: str) -> Entry | None:
     return storage_for(path).stat(path)
 
 
-def list_directory(path: str) -> Sequence[Entry]:
-    return storage_for(path).list(path)
+def list_directory(path: str, prefix: str = "") -> Sequence[Entry]:
+    """The children whose names start with `prefix`. The others cost no system call."""
+    return storage_for(path).list(path, prefix)
+
+
+def list_names(path: str) -> Collection[str]:
+    """The children's names alone, which a local directory gives without a look at each file."""
+    return [entry.name for entry in list_directory(path)] if is_url(path) else _LOCAL.names(path)
 
 
 def walk_bucket(url: str) -> Sequence[Entry]:
     """The objects at any depth below a URL, named by relative path, from one paged listing."""
-    return _CLOUD.walk(url)
+    return (_HUB if is_on_hub(url) else _CLOUD).walk(url)
 
 
 def stage(destination: str) -> AbstractContextManager[Stage]:
-    return storage_for(destination).stage(destination)
+    """Take the destination's writer lock, where there are locks, and clear what a dead writer left."""
+    if is_on_hub(destination):
+        raise hub.read_only(destination)
+    return cloud_stage(_CLOUD, destination) if is_url(destination) else local_stage(destination)
 
 
 def commit_bytes(stage: Stage, name: str, data: bytes) -> None:

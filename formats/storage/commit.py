@@ -7,20 +7,24 @@ the staged files, so whatever a dead writer left is found, and cleared, by the n
 import contextlib
 import ctypes
 import errno
-import fcntl
 import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
-from formats.errors import CheckpointError, CheckpointExistsError, UnsupportedError, already_exists
-from formats.storage.local import storage_error
+from formats.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    StorageError,
+    UnsupportedError,
+    already_exists,
+)
+from formats.storage.local import UNSUPPORTED_CALL, storage_error
+from formats.storage.locks import InterruptSafe, writer_lock
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-_NO_LOCKS = (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
-_lock_descriptors: set[int] = set()
 
 
 class LocalStage:
@@ -28,12 +32,14 @@ class LocalStage:
         self.directory = directory
         self._destination = destination
         self._parent = os.path.dirname(destination) or "."
-        self._may_be_undone = False  # by a power cut, so what the last commit replaced is still needed
+        # True while a power cut could undo the last commit. What that replaced must be kept until then.
+        self._may_be_undone = True
 
     def prepare(self) -> None:
         if os.path.lexists(self.directory):
             sync(self._parent)  # its last writer may have died between a rename and this
             _remove(self.directory)
+        self._may_be_undone = False
         os.mkdir(self.directory)
 
     def clear(self) -> None:
@@ -53,10 +59,10 @@ class LocalStage:
         fresh = [final for _, final in moves[:-1] if not os.path.lexists(final)]
         try:
             for staged, final in moves[:-1]:
-                os.replace(staged, final)
+                rename(staged, final)
             if moves[:-1]:
                 sync(self._parent)  # before the file that refers to them appears
-            self._publish(os.replace, *moves[-1])
+            self._publish(rename, *moves[-1])
         except BaseException:
             for final in fresh if os.path.lexists(moves[-1][0]) else ():
                 with contextlib.suppress(OSError):
@@ -72,12 +78,12 @@ class LocalStage:
             for name in names:
                 sync(os.path.join(directory, name))
             sync(directory)
-        self._publish(exchange if occupied else os.replace, self.directory, self._destination)
+        self._publish(exchange if occupied else rename, self.directory, self._destination)
 
-    def _publish(self, rename: Callable[[str, str], None], staged: str, final: str) -> None:
+    def _publish(self, move: Callable[[str, str], None], staged: str, final: str) -> None:
         self._may_be_undone = True
         try:
-            rename(staged, final)
+            move(staged, final)
         except (OSError, CheckpointError):
             self._may_be_undone = False
             raise
@@ -85,8 +91,11 @@ class LocalStage:
         self._may_be_undone = False
 
 
-@contextlib.contextmanager
-def local_stage(destination: str) -> Iterator[LocalStage]:
+def local_stage(destination: str) -> InterruptSafe[LocalStage]:
+    return InterruptSafe(_staging(destination))
+
+
+def _staging(destination: str) -> Generator[LocalStage, None, None]:
     try:
         if os.path.basename(destination) in (".", ".."):
             destination = os.path.realpath(destination)
@@ -96,21 +105,39 @@ def local_stage(destination: str) -> Iterator[LocalStage]:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
         area = os.path.join(parent, f".{name}.saving")
         stage, owner = LocalStage(destination, os.path.join(area, "staged")), os.getpid()
-        descriptor = _lock(area)
-        try:
-            stage.prepare()
+        with writer_lock(area):
             try:
+                stage.prepare()
                 yield stage
             finally:
                 if os.getpid() == owner:  # a forked child must leave its parent's save alone
                     stage.clear()
-        finally:
-            if os.getpid() == owner:
-                _unlock(area, descriptor)
     except OSError as error:
         if isinstance(error, CheckpointError):
             raise
+        if error.errno in UNSUPPORTED_CALL and error.errno != errno.EPERM:
+            raise _lacks("make, rewrite or delete the save's files", destination, error) from error
         raise storage_error("save", destination, error) from error
+
+
+def _lacks(ability: str, destination: str, error: OSError) -> StorageError:
+    return StorageError(
+        f"this file system cannot {ability} ({error.strerror}). Save to a local disk and copy the result, "
+        "or, if this is a mounted bucket, save to its s3://, gs:// or az:// URL.",
+        path=destination,
+    )
+
+
+def rename(staged: str, final: str) -> None:
+    try:
+        os.replace(staged, final)
+    except OSError as error:
+        # Both paths are on one mount, so EXDEV too means that it has no rename for them.
+        if error.errno in (*UNSUPPORTED_CALL, errno.EXDEV):
+            raise _lacks("rename, which is how a save appears whole", final, error) from error
+        if error.errno == errno.EEXIST and os.path.isfile(final):
+            raise _lacks("rename over an existing file", final, error) from error
+        raise
 
 
 def sync(path: str) -> None:
@@ -118,8 +145,7 @@ def sync(path: str) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # Some network file systems cannot sync a directory at all.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not os.path.isdir(path):
+        if error.errno not in UNSUPPORTED_CALL:  # a mount with no fsync keeps data as well as it can
             raise
     finally:
         os.close(descriptor)
@@ -132,72 +158,13 @@ def exchange(staged: str, destination: str) -> None:
     if renameat2 and renameat2(*paths, _RENAME_EXCHANGE) == 0:
         return
     code = ctypes.get_errno() if renameat2 else errno.ENOSYS
-    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+    if code in (*UNSUPPORTED_CALL, errno.EXDEV):
         raise UnsupportedError(
-            "this file system cannot replace a directory in one step. Save to a new directory.",
+            "this file system cannot replace a directory in one step, as it has no rename that exchanges. "
+            "Save to a new directory.",
             path=destination,
         )
     raise OSError(code, os.strerror(code))
-
-
-def _lock(area: str) -> int:
-    while (descriptor := _try_lock(area)) is None:
-        pass
-    return descriptor
-
-
-def _try_lock(area: str) -> int | None:
-    """Wait for the lock. None if its last holder removed it meanwhile."""
-    path = os.path.join(area, "lock")
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(area)
-    if os.path.islink(area):
-        raise CheckpointExistsError("a save needs this name for its work, but it is a link.", path=area)
-    with contextlib.ExitStack() as cleanup:
-        try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            _lock_descriptors.add(descriptor)
-            cleanup.callback(_release, descriptor)
-            _flock(descriptor, fcntl.LOCK_EX)
-            if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                return None
-        except FileNotFoundError:
-            return None
-        cleanup.pop_all()
-    return descriptor
-
-
-def _unlock(area: str, descriptor: int) -> None:
-    try:
-        with contextlib.suppress(OSError):  # the next writer may have moved in already
-            os.unlink(os.path.join(area, "lock"))
-            os.rmdir(area)
-    finally:
-        _release(descriptor)
-
-
-def _release(descriptor: int) -> None:
-    _flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a forked child has a copy
-    _lock_descriptors.discard(descriptor)
-    os.close(descriptor)
-
-
-def _flock(descriptor: int, operation: int) -> None:
-    try:
-        fcntl.flock(descriptor, operation)
-    except OSError as error:
-        # Some cluster file systems are mounted without locks. There, as in a bucket, there is one writer.
-        if error.errno not in _NO_LOCKS:
-            raise
-
-
-def _drop_inherited_locks() -> None:
-    """Or a worker that outlives its killed parent would keep every later writer waiting."""
-    while _lock_descriptors:
-        os.close(_lock_descriptors.pop())
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _make_directories(path: str) -> None:
@@ -213,9 +180,12 @@ def _make_directories(path: str) -> None:
 
 def _keep_permissions(old: str, new: str) -> None:
     """Overwriting must not make private weights readable."""
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        if os.path.isdir(old) == os.path.isdir(new):
+    try:
+        if os.path.exists(old) and os.path.isdir(old) == os.path.isdir(new):
             os.chmod(new, stat.S_IMODE(os.stat(old).st_mode) | stat.S_IRUSR | stat.S_IWUSR)
+    except OSError as error:
+        if error.errno not in (*UNSUPPORTED_CALL, errno.EACCES):  # without chmod, the mount sets all modes
+            raise
 
 
 def _is_empty_directory(path: str) -> bool:

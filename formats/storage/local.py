@@ -2,19 +2,21 @@
 
 import contextlib
 import errno
+import operator
 import os
 import resource
 import stat
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 from formats.errors import CheckpointNotFoundError, StorageError
-from formats.storage import readahead
-from formats.storage.seam import Entry, Pace, Stage
+from formats.storage.seam import BrokenLinkError, Entry, Pace
 
 LOCAL_PACE = Pace(remote=False, chunk_bytes=2 << 20, split_bytes=4 << 20, gap_bytes=4096)
 
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+UNSUPPORTED_CALL = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.ESPIPE, 524)
+"""How mounts refuse a call that they lack. 524 is the kernel's own ENOTSUPP, which NFS and Lustre let out."""
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _open_descriptors: set[int] = set()
 
 
@@ -23,7 +25,7 @@ def storage_error(doing: str, path: str, error: OSError) -> StorageError:
 
 
 class Descriptor:
-    """Closes with its last reference, so that closing a file never takes it from a running read."""
+    """A file descriptor that closes with its last reference, so that a running read never loses it."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -45,17 +47,31 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
-def _read_some(descriptor: int, buffer: memoryview, offset: int, reads_ahead: bool) -> int:
+def _read_some(descriptor: int, buffer: memoryview, offset: int) -> int:
     if hasattr(os, "preadv"):
-        read = readahead.preadv if reads_ahead else os.preadv
-        return read(descriptor, [buffer], offset)
+        return os.preadv(descriptor, [buffer], offset)
     data = os.pread(descriptor, min(len(buffer), LOCAL_PACE.chunk_bytes), offset)
     buffer[: len(data)] = data
     return len(data)
 
 
+def check_links(path: str) -> None:
+    """Raise if an absent path is a broken link, or lies below one."""
+    while path and not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if os.path.islink(path) and not os.path.exists(path):
+        raise BrokenLinkError(
+            f"it is a link to {os.readlink(path)!r}, which is missing. Copy or mount the link's target too, "
+            "or copy with `cp -L`, which follows links.",
+            path=path,
+        )
+
+
 class LocalFile:
-    """Stays open, so that replacing it cannot mix two saves. Past a budget, it is reopened for each read."""
+    """A file that stays open, so that its reader keeps the old save when a new one replaces it.
+
+    Once such files take half of the process's descriptors, further ones are reopened for each read.
+    """
 
     pace = LOCAL_PACE
 
@@ -65,24 +81,28 @@ class LocalFile:
             status = os.fstat(descriptor.number)
         except OSError as error:
             if error.errno in _ABSENT:
+                check_links(path)
                 raise CheckpointNotFoundError("no such file.", path=path) from None
             raise storage_error("open it", path, error) from error
         if not stat.S_ISREG(status.st_mode):
             del descriptor
             raise CheckpointNotFoundError("it is not a regular file.", path=path)
         self.path, self.size, self.version = path, status.st_size, _version(status)
+        self._opened_version = self.version
         self._absolute_path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        within_budget = allowed == resource.RLIM_INFINITY or len(_open_descriptors) <= allowed // 4
+        within_budget = allowed == resource.RLIM_INFINITY or len(_open_descriptors) <= allowed // 2
         self._descriptor = descriptor if within_budget or keep_open else None
-        self._reads_ahead = readahead.suits(status)
         self._closed = False
+        if self.size > LOCAL_PACE.chunk_bytes and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(descriptor.number, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         try:
             descriptor = self.descriptor()
             while len(buffer):
-                count = _read_some(descriptor.number, buffer, offset, self._reads_ahead)
+                count = _read_some(descriptor.number, buffer, offset)
                 if not count:
                     raise StorageError(
                         f"the file ends at byte {offset:,}, but had {self.size:,} bytes when it was opened. "
@@ -100,10 +120,15 @@ class LocalFile:
     def _reopen(self) -> Descriptor:
         if self._closed:
             raise StorageError("the checkpoint is closed.", path=self.path)
-        descriptor = _open(self._absolute_path)
-        if _version(os.fstat(descriptor.number)) != self.version:
-            raise StorageError("the file has changed since it was opened. Restore again.", path=self.path)
-        return descriptor
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = _open(self._absolute_path)
+            if _version(os.fstat(descriptor.number)) == self._opened_version:
+                return descriptor
+        raise StorageError(
+            "the file has changed since it was opened, and the process had too many files to keep it open. "
+            "Restore again, or raise `ulimit -n`.",
+            path=self.path,
+        )
 
     def close(self) -> None:
         self._closed = True
@@ -118,24 +143,28 @@ class LocalStorage:
         try:
             status = os.stat(path or ".")
         except OSError as error:
-            if error.errno in (*_ABSENT, errno.ELOOP):
+            if error.errno in _ABSENT:
                 return None
             raise storage_error("look at it", path, error) from error
         return Entry(os.path.basename(path), stat.S_ISDIR(status.st_mode), status.st_size, _version(status))
 
-    def list(self, path: str) -> Sequence[Entry]:
+    def names(self, path: str) -> Sequence[str]:
         try:
-            names = sorted(os.listdir(path or "."))
+            return os.listdir(path or ".")
         except OSError as error:
             if error.errno in _ABSENT:
                 return []
             raise storage_error("list it", path, error) from error
-        return [entry for name in names if (entry := self.stat(os.path.join(path, name)))]
 
-    def stage(self, destination: str) -> AbstractContextManager[Stage]:
-        from formats.storage.commit import local_stage
-
-        return local_stage(destination)
+    def list(self, path: str, prefix: str = "") -> Sequence[Entry]:
+        entries = []
+        for name in sorted(filter(operator.methodcaller("startswith", prefix), self.names(path))):
+            child = os.path.join(path, name)
+            if entry := self.stat(child):
+                entries.append(entry)
+            elif os.path.islink(child):
+                entries.append(Entry(name, False, 0, "", is_broken_link=True))
+        return entries
 
     def delete(self, path: str) -> None:
         try:

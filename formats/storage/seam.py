@@ -1,14 +1,17 @@
 """What a place that holds files must offer. Faults are `CheckpointError`s, never bare `OSError`s."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from formats.errors import StorageError
+from formats.errors import CheckpointNotFoundError, StorageError
 
 
 class AccessDeniedError(StorageError):
     """A bucket refused. To those who may not list it, that is also its answer for a missing object."""
+
+
+class BrokenLinkError(CheckpointNotFoundError):
+    """A symbolic link leads nowhere. Unlike an absent file, it is never passed over for another."""
 
 
 class Pace(NamedTuple):
@@ -25,6 +28,7 @@ class Entry(NamedTuple):
     is_directory: bool
     size: int
     version: str  # differs after any change to a file
+    is_broken_link: bool = False
 
 
 class File(Protocol):
@@ -56,16 +60,16 @@ class Stage(Protocol):
 
 
 class Storage(Protocol):
+    """A kind of place: the local file system, buckets, or the Hub."""
+
     def open(self, path: str) -> File:
         """Raises `CheckpointNotFoundError` unless `path` is a file."""
 
-    def stat(self, path: str) -> Entry | None: ...
+    def stat(self, path: str) -> Entry | None:
+        """None if nothing is there, or only a broken link."""
 
-    def list(self, path: str) -> Sequence[Entry]:
-        """A directory's children by name; none if it is absent or is a file."""
-
-    def stage(self, destination: str) -> AbstractContextManager[Stage]:
-        """Take the destination's writer lock, where there are locks, and clear what a dead writer left."""
+    def list(self, path: str, prefix: str = "") -> Sequence[Entry]:
+        """A directory's children whose names start with `prefix`, sorted. Empty if it is no directory."""
 
     def delete(self, path: str) -> None:
         """Remove a file, if it exists."""

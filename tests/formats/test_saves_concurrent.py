@@ -1,5 +1,6 @@
 """Writers that meet other writers and readers, and destinations that are out of the ordinary."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -8,6 +9,7 @@ import itertools
 import os
 import signal
 import stat
+import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -128,13 +130,80 @@ def test_without_an_exchange_a_directory_is_not_replaced(library, tmp_path, monk
     assert (save.read(root), save.litter(root)) == (1, [])
 
 
-def test_a_file_system_without_locks_still_saves(tmp_path, monkeypatch):
-    def no_locks(descriptor, operation):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+def lacking(code):
+    def call(*arguments, **options):
+        raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(fcntl, "flock", no_locks)
-    formats.write(tmp_path / "m", tensors(1))
-    assert version_at(tmp_path / "m") == 1
+    return call
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EINVAL])
+@pytest.mark.parametrize("name", ["bundle", "hdf5", "npz", "directory", "next step"])
+def test_a_mount_without_locks_modes_links_or_fsync_still_saves(name, code, tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lacking(code))
+    for call in ("chmod", "fsync", "link", "symlink", "ftruncate", "posix_fadvise"):
+        monkeypatch.setattr(os, call, lacking(code))
+    save = SAVES[name]
+    root = save.prepare(tmp_path / "root")
+    save.write(root, 2)
+    assert (save.read(root), save.litter(root)) == (2, [])
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV])
+@pytest.mark.parametrize("name", ["bundle", "safetensors", "new directory", "next step"])
+def test_a_mount_without_rename_is_named_and_keeps_the_old_save(name, code, tmp_path, monkeypatch):
+    save = SAVES[name]
+    root = save.prepare(tmp_path / "root")
+    before = sorted(root.rglob("*"))
+    monkeypatch.setattr(os, "replace", lacking(code))
+    with pytest.raises(formats.StorageError, match="file system cannot rename.*Save to a local disk"):
+        save.write(root, 2)
+    assert (save.read(root), sorted(root.rglob("*"))) == (save.old, before)
+
+
+def is_locked(path):
+    with open(path) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", ["safetensors", "next step"])
+def test_ctrl_c_at_any_entry_to_the_storage_layer_leaves_no_lock_held(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    save = SAVES[name]
+    root, kept = save.prepare(tmp_path / "root"), []  # a notebook keeps the traceback, and so its frames
+    for step in itertools.count():
+        counter = itertools.count()
+
+        def interrupt(frame, event, argument, step=step, counter=counter):
+            is_watched = frame.f_code.co_filename.endswith(("locks.py", "commit.py", "contextlib.py"))
+            if event == "call" and is_watched and next(counter) == step:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            save.write(root, step + 2)
+        except KeyboardInterrupt as error:
+            kept.append(error)
+        finally:
+            sys.setprofile(None)
+        assert not any(map(is_locked, root.rglob("lock"))), step
+        if next(counter) <= step:
+            break
+        save.write(root, 1)
+    assert len(kept) > 30
+    assert (save.read(root), save.litter(root)) == (step + 2, [])
+
+
+def test_a_stage_can_be_entered_on_an_exit_stack(tmp_path):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(storage.stage(str(tmp_path / "m")))
+        assert is_locked(tmp_path / ".m.saving/lock")
+    assert not os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["m", "m.safetensors"])

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pytest
 
@@ -158,6 +159,47 @@ def test_a_damaged_state_file_stops_a_save(tmp_path):
     with pytest.raises(formats.CorruptCheckpointError, match="state file"):
         save(tmp_path, 2, keep=1)
     assert bundles(tmp_path) == ["ckpt-1"]
+
+
+@pytest.mark.parametrize(
+    ("line", "name"), [(0, "ckpt-4"), (0, "bkpt-5"), (0, "ckpt-7"), (3, "ckpt-4"), (3, "bkpt-5")]
+)
+def test_a_state_file_that_contradicts_itself_still_gives_the_latest_step(line, name, tmp_path):
+    save(tmp_path, 3, 4, 5)
+    lines = (tmp_path / "checkpoint").read_text().splitlines()
+    lines[line] = lines[line].replace("ckpt-5", name)
+    (tmp_path / "checkpoint").write_text("\n".join(lines))
+    with pytest.warns(RuntimeWarning, match=f"contradicts itself.*{name}.*Using 'ckpt-5'"):
+        assert [version_at(each.prefix) for each in StepDirectory(tmp_path).steps()] == [3, 4, 5]
+        save(tmp_path, 6, keep=2)
+    assert (numbers(tmp_path), bundles(tmp_path)) == ([5, 6], ["ckpt-5", "ckpt-6"])
+
+
+def test_a_late_save_makes_as_many_calls_as_an_early_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    directory, calls = StepDirectory(tmp_path), {}
+
+    def count(frame, event, argument):
+        calls[step] = calls.get(step, 0) + 1
+
+    for step in range(1, 201):
+        sys.setprofile(count if step in (5, 200) else None)
+        directory.save(step, *stream(step))
+    sys.setprofile(None)
+    assert calls[200] < 1.1 * calls[5]
+    assert numbers(tmp_path) == list(range(1, 201))
+
+
+def test_a_writer_sees_what_others_did_between_its_saves(tmp_path):
+    directory = StepDirectory(tmp_path)
+    for step in (1, 2):
+        directory.save(step, *stream(step))
+    (tmp_path / "ckpt-1.index").unlink()
+    directory.save(3, *stream(3))
+    assert numbers(tmp_path) == [2, 3]
+    save(tmp_path, 4, keep=2)
+    directory.save(5, *stream(5))
+    assert (numbers(tmp_path), bundles(tmp_path)) == ([3, 4, 5], ["ckpt-3", "ckpt-4", "ckpt-5"])
 
 
 def test_a_step_that_cannot_be_removed_is_tried_again(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 import formats
 import restore
+from formats.storage import local
 from tests.arrays import assert_all_identical, assert_identical
 from tests.descriptors import open_files_below
 
@@ -40,6 +41,17 @@ def test_an_open_checkpoint_outlives_an_overwrite(tmp_path):
         assert_identical(checkpoint.read("w"), np.zeros(3))
     with pytest.raises(formats.StorageError, match="closed"):
         checkpoint.read("w")
+
+
+def test_an_open_checkpoint_outlives_an_overwrite_up_to_half_of_the_descriptors(tmp_path, few_descriptors):
+    count = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - len(local._open_descriptors) - 1
+    arrays = {f"w{number}": np.full(8, number) for number in range(count)}
+    formats.write(tmp_path / "model", arrays, max_shard_bytes=1)
+    with formats.open(tmp_path / "model") as within, formats.open(tmp_path / "model") as beyond:
+        formats.write(tmp_path / "model", {"new": 1}, overwrite=True)
+        assert_all_identical({name: within.read(name) for name in arrays}, arrays)
+        with pytest.raises(formats.StorageError, match="changed.*ulimit -n"):
+            beyond.read(f"w{count - 1}")
 
 
 def test_a_file_that_shrinks_is_an_exception(tmp_path):

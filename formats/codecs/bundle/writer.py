@@ -111,8 +111,8 @@ def committed_shard_count(prefix: str) -> int | None:
 def delete_shards(prefix: str, *, keep: Sequence[str] = ()) -> None:
     directory, name = storage.split(prefix)
     kept = set(keep)
-    for entry in storage.list_directory(directory):
-        is_shard = entry.name.startswith(name) and names.SHARD_SUFFIX.match(entry.name, len(name))
+    for entry in storage.list_directory(directory, name):
+        is_shard = names.SHARD_SUFFIX.match(entry.name, len(name))
         if is_shard and entry.name not in kept:
             storage.delete(storage.join(directory, entry.name))
 
@@ -121,5 +121,5 @@ def delete_stray_shards(prefix: str) -> None:
     """Those that the present index does not use. If it cannot be read, that is not known, and all stay."""
     if count := committed_shard_count(prefix):
         directory, name = storage.split(prefix)
-        listed = (entry.name for entry in storage.list_directory(directory) if entry.name.startswith(name))
+        listed = (entry.name for entry in storage.list_directory(directory, name))
         delete_shards(prefix, keep=[each for each in listed if each.endswith(f"-of-{count:05d}")])

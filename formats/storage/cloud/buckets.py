@@ -3,14 +3,13 @@
 import contextlib
 import posixpath
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
 from formats.errors import CheckpointNotFoundError
 from formats.storage.cloud import clients, urls
 from formats.storage.cloud.objects import CloudFile, version_of
 from formats.storage.cloud.requests import request
-from formats.storage.seam import Entry, Stage
+from formats.storage.seam import Entry
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -52,10 +51,11 @@ class CloudStorage:
         below = ask("list", path, "list it", lambda client, key: next(client.list(key, chunk_size=1), None))
         return Entry(posixpath.basename(path), True, 0, "") if below or is_top else None
 
-    def list(self, path: str) -> Sequence[Entry]:
+    def list(self, path: str, prefix: str = "") -> Sequence[Entry]:
         found = ask("list", path, "list it", lambda client, key: client.list_with_delimiter(key))
-        directories = [Entry(posixpath.basename(prefix), True, 0, "") for prefix in found["common_prefixes"]]
-        return sorted(directories + _entries(urls.parse(path).key, found["objects"]))
+        directories = [Entry(posixpath.basename(each), True, 0, "") for each in found["common_prefixes"]]
+        entries = directories + _entries(urls.parse(path).key, found["objects"])
+        return sorted(entry for entry in entries if entry.name.startswith(prefix))
 
     def walk(self, path: str) -> Sequence[Entry]:
         objects = ask("list", path, "list it", lambda client, key: client.list(key).collect())
@@ -64,11 +64,6 @@ class CloudStorage:
             entry.name[:end] for entry in entries for end, char in enumerate(entry.name) if char == "/"
         }
         return sorted(entry for entry in entries if entry.size or entry.name not in folders)
-
-    def stage(self, destination: str) -> AbstractContextManager[Stage]:
-        from formats.storage.cloud.uploads import cloud_stage
-
-        return cloud_stage(self, destination)
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(CheckpointNotFoundError):

@@ -7,9 +7,7 @@ only of a status and fixed words, and has no cause.
 import random
 import re
 import time
-from collections import Counter
 from collections.abc import Callable
-from threading import Lock
 from typing import NamedTuple, TypeVar
 
 from formats.errors import (
@@ -26,8 +24,7 @@ _Result = TypeVar("_Result")
 
 KINDS = ("get", "head", "list", "put", "delete")
 _ATTEMPTS = 6
-_counts: Counter[str] = Counter()
-_counting = Lock()
+_counts = dict.fromkeys(KINDS, 0)  # no lock, which a fork could leave held: the GIL covers one addition
 
 _CODES = re.compile(
     "<Code>(AccessDenied|AuthenticationFailed|AuthorizationHeaderMalformed|AuthorizationPermissionMismatch"
@@ -59,14 +56,13 @@ class _Fault(NamedTuple):
 
 
 def counts() -> dict[str, int]:
-    return {kind: _counts[kind] for kind in KINDS}
+    return dict(_counts)
 
 
 def request(kind: str, url: str, doing: str, send: Callable[[], _Result]) -> _Result:
     with located(url):
         clients.check_process()
-        with _counting:
-            _counts[kind] += 1
+        _counts[kind] += 1
         started, attempts = time.monotonic(), 0
         while True:
             try:

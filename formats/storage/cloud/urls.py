@@ -23,7 +23,7 @@ def parse(url: str) -> Location:
     shown = f"{scheme}://..."
     if scheme.lower() not in SCHEMES:
         raise UnsupportedError(
-            "only s3://, gs:// and az:// URLs can be used. Download the files first.", path=shown
+            "only s3://, gs://, az:// and hf:// URLs can be used. Download the files first.", path=shown
         )
     if not _BUCKET.fullmatch(bucket) or _QUERY.search(key):
         raise UnsupportedError(
