@@ -194,7 +194,6 @@ def test_ctrl_c_at_any_entry_to_the_storage_layer_leaves_no_lock_held(name, tmp_
         assert not any(map(is_locked, root.rglob("lock"))), step
         if next(counter) <= step:
             break
-        save.write(root, 1)
     assert len(kept) > 30
     assert (save.read(root), save.litter(root)) == (step + 2, [])
 

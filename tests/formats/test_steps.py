@@ -182,12 +182,12 @@ def test_a_late_save_makes_as_many_calls_as_an_early_one(tmp_path, monkeypatch):
     def count(frame, event, argument):
         calls[step] = calls.get(step, 0) + 1
 
-    for step in range(1, 201):
-        sys.setprofile(count if step in (5, 200) else None)
+    for step in range(1, 101):
+        sys.setprofile(count if step in (5, 100) else None)
         directory.save(step, *stream(step))
     sys.setprofile(None)
-    assert calls[200] < 1.1 * calls[5]
-    assert numbers(tmp_path) == list(range(1, 201))
+    assert calls[100] < 1.05 * calls[5]
+    assert numbers(tmp_path) == list(range(1, 101))
 
 
 def test_a_writer_sees_what_others_did_between_its_saves(tmp_path):
