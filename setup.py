@@ -6,7 +6,8 @@ from setuptools import Extension, setup
 
 
 def find(pattern: str) -> list[str]:
-    return sorted(glob(f"formats/native/{pattern}") + glob(f"restore/engine/{pattern}"))
+    folders = ("formats/native", "restore/engine", "savedmodel/ops")
+    return sorted(path for folder in folders for path in glob(f"{folder}/{pattern}"))
 
 
 native = Extension(
@@ -15,7 +16,8 @@ native = Extension(
     depends=find("*.h"),
     include_dirs=["formats/native"],
     define_macros=[("HAS_WORKERS", None)] if find("workers.c") else [],
-    extra_compile_args=["-O3", "-pthread", "-fvisibility=hidden"],
+    # Without -fno-trapping-math, which changes no result, loops that compare floats are not vectorized.
+    extra_compile_args=["-O3", "-pthread", "-fvisibility=hidden", "-fno-trapping-math"],
     extra_link_args=["-pthread"],
     optional=True,
 )

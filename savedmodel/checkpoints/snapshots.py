@@ -1,7 +1,7 @@
 """What a save takes from its caller at once, and the tensors that it later writes."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ class Snapshot(NamedTuple):
     forms: list[Any] | None = None  # for a mapping without variables
     leaf_forms: Mapping[nest.IndexPath, str] | None = None  # for one with them
 
-    def tensors(self, step: int) -> tuple[list[TensorInfo], Iterator[Array]]:
+    def tensors(self, step: int) -> tuple[list[TensorInfo], Iterable[Array]]:
         """This waits for values that are still being restored."""
         keys = {node: self.graph.checkpoint_key(node) for node in self.values}
         tensors = {
@@ -53,7 +53,10 @@ class Snapshot(NamedTuple):
         tensors[OBJECT_GRAPH_KEY] = np.array(encoded + self._note(keys), OBJECT)
         declared = {keys[node]: dtype for node, dtype in self.declared.items()}
         infos = [describe(key, array, declared.get(key)) for key, array in tensors.items()]
-        return infos, (tensors[info.name].astype(info.dtype, copy=False) for info in infos)
+        arrays = (tensors[info.name].astype(info.dtype, copy=False) for info in infos)
+        # A list is written in batches, but widened copies must be made one at a time.
+        is_widened = any(tensors[info.name].dtype != info.dtype for info in infos)
+        return infos, arrays if is_widened else list(arrays)
 
     def _note(self, keys: Mapping[Any, str]) -> bytes:
         if self.forms:
