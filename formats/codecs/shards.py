@@ -1,25 +1,25 @@
-"""A JSON index that spreads a model over several safetensors or HDF5 files."""
+"""A JSON index that spreads a model over several safetensors, PyTorch or HDF5 files."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
-
-import numpy as np
+from typing import NamedTuple, TypeAlias
 
 from formats import storage
-from formats.codecs import table
+from formats.codecs.siblings import open_siblings
 from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor
-from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedError, bulleted
-from formats.layout.index import NO_FILE, Index, Kind, Piece, check_count
+from formats.errors import CorruptCheckpointError, UnsupportedError, bulleted
+from formats.layout.index import Index, check_count, concatenate
 from formats.limits import MAX_INDEX_BYTES
 from formats.storage import File
 
+ReadShard: TypeAlias = Callable[[File, ExitStack], Index]
+
 
 class WeightMap(NamedTuple):
-    """Its keys are tensors, or in Keras's index groups, which may span several shards."""
+    """What an index says."""
 
-    places: dict[str, list[str]]
+    places: dict[str, list[str]]  # the shards of each tensor; Keras lists groups, which may span several
     shards: list[str]
 
 
@@ -39,24 +39,20 @@ def read_weight_map(file: File) -> WeightMap:
     for key, names in places.items():
         if not names or not all(isinstance(name, str) for name in names):
             raise _invalid(file, f"gives no file name for {key!r}")
-    shards = sorted({name for names in places.values() for name in names})
-    for name in shards:
-        if not name.isprintable() or not storage.is_inside(name):
-            raise _invalid(file, f"names {name!r}, which is no file inside its directory")
-    return WeightMap(places, shards)
+    return WeightMap(places, sorted({name for names in places.values() for name in names}))
 
 
 def _invalid(file: File, problem: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(f"the shard index {problem}. Repair it, or copy it again.", path=file.path)
 
 
-def read_index(file: File, resources: ExitStack) -> Index:
+def read_index(file: File, resources: ExitStack, read_shard: ReadShard) -> Index:
     places, names = read_weight_map(file)
     if not names:
         raise _invalid(file, "has an empty weight_map")
-    shards = dict(zip(names, _open_shards(file, names, resources), strict=True))
+    shards = _read_shards(file, names, resources, read_shard)
     formats = {shard.format for shard in shards.values()}
-    if formats == {"safetensors"}:
+    if formats in ({"safetensors"}, {"pytorch"}):
         missing = [key for key, held in places.items() if key not in shards[held[0]].rows]
         # A tensor that is in several shards counts where the index puts it.
         kept = [
@@ -71,56 +67,21 @@ def read_index(file: File, resources: ExitStack) -> Index:
         missing = [key for key, held in keras_places.items() if not any(key in groups[name] for name in held)]
         kept = [list(range(len(shard.names))) for shard in shards.values()]
     else:
-        raise UnsupportedError("its shards must be all safetensors or all HDF5 files.", path=file.path)
+        raise UnsupportedError(
+            "its shards must be all safetensors, all PyTorch or all HDF5 files.", path=file.path
+        )
     if missing:
         problems = [f"{key!r} is not in {', '.join(places[key])}" for key in missing]
         raise CorruptCheckpointError(
             f"the index and the shards are not of one save. Copy them again.{bulleted(problems)}",
             path=file.path,
         )
-    return _merge(file.path, list(shards.values()), kept)
+    return concatenate(file.path, [each.take(rows) for each, rows in zip(shards.values(), kept, strict=True)])
 
 
-def _open_shards(file: File, names: Sequence[str], resources: ExitStack) -> list[Index]:
-    directory = storage.split(file.path)[0]
-
-    def open_shard(name: str) -> Index | None:
-        shard = storage.try_open(storage.join(directory, name))
-        if shard is None:
-            return None
-        resources.callback(shard.close)
-        if table.reader_for(shard) is table.SHARD_INDEX:
-            raise _invalid(file, f"names {name!r}, which is an index itself")
-        return table.read_index(shard, resources)
-
-    indexes = storage.overlapped(directory, open_shard, names)
-    missing = [f"shard {name} is missing" for name, index in zip(names, indexes, strict=True) if not index]
-    if missing:
-        raise CheckpointNotFoundError(
-            f"the checkpoint is incomplete. Copy it again.{bulleted(missing)}", path=file.path
-        )
-    return [index for index in indexes if index]
-
-
-def _merge(path: str, shards: Sequence[Index], kept: Sequence[list[int]]) -> Index:
-    names: list[str] = []
-    kinds: list[Kind] = []
-    files: list[File] = []
-    irregular: dict[int, tuple[Piece, ...]] = {}
-    metadata: dict[str, str] = {}
-    tables = []
-    for shard, rows in zip(shards, kept, strict=True):
-        table = shard.table[rows]
-        table[:, 0] += len(kinds)
-        table[table[:, 1] != NO_FILE, 1] += len(files)
-        irregular |= {
-            new: shard.irregular[row] for new, row in enumerate(rows, len(names)) if row in shard.irregular
-        }
-        names += [shard.names[row] for row in rows]
-        kinds += shard.kinds
-        files += shard.files
-        tables.append(table)
-        metadata = shard.metadata | metadata
-    index = Index(shards[0].format, path, names, kinds, files, np.concatenate(tables), irregular)
-    index.damage_advice, index.metadata = shards[0].damage_advice, metadata
-    return index
+def _read_shards(
+    file: File, names: Sequence[str], resources: ExitStack, read_shard: ReadShard
+) -> dict[str, Index]:
+    files = open_siblings(file, names, resources, "shard")
+    indexes = storage.overlapped(file.path, lambda name: read_shard(files[name], resources), names)
+    return dict(zip(names, indexes, strict=True))

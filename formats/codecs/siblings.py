@@ -8,7 +8,9 @@ from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, bull
 from formats.storage import File
 
 
-def open_siblings(file: File, names: Iterable[str], resources: ExitStack) -> dict[str, File]:
+def open_siblings(
+    file: File, names: Iterable[str], resources: ExitStack, kind: str = "file"
+) -> dict[str, File]:
     """All of them, by name. They must lie in the directory of `file`, or below it."""
     directory, names = storage.split(file.path)[0], sorted(names)
     for name in names:
@@ -23,7 +25,7 @@ def open_siblings(file: File, names: Iterable[str], resources: ExitStack) -> dic
 
     opened = zip(names, storage.overlapped(directory, open_one, names), strict=True)
     files = {name: sibling for name, sibling in opened if sibling}
-    if missing := [f"{name} is missing" for name in names if name not in files]:
+    if missing := [f"{kind} {name} is missing" for name in names if name not in files]:
         problem = f"the checkpoint is incomplete. Copy it again.{bulleted(missing)}"
         raise CheckpointNotFoundError(problem, path=file.path)
     return files

@@ -251,6 +251,16 @@ def read_index(file: File, resources: ExitStack) -> Index:
     if hasattr(reader, "read_archive") and candidate.is_zip:
         with located(file.path):
             index = reader.read_archive(candidate.archive or zips.Archive(file), resources)
+    elif row is SHARD_INDEX:
+        index = reader.read_index(file, resources, _read_shard)
     else:
         index = reader.read_index(file, resources)
     return index
+
+
+def _read_shard(file: File, resources: ExitStack) -> Index:
+    if _is_shard_index(Candidate(file)):
+        raise CorruptCheckpointError(
+            "a shard index names this file, which is an index itself.", path=file.path
+        )
+    return read_index(file, resources)

@@ -10,7 +10,24 @@ PICKLE = (
     "it is a pickle that torch.save did not write, and loading it would run its code. "
     "Convert it to safetensors with the tool that wrote it."
 )
+ORBAX = (
+    "it is an Orbax checkpoint, which is not read. Restore it with orbax.checkpoint, "
+    "and save the tree with savedmodel.CheckpointManager."
+)
+_FLAX = (
+    "it is probably a Flax msgpack file, which is not read. Load it with flax.serialization.msgpack_restore, "
+    "and save the tree with savedmodel.CheckpointManager."
+)
 
+_ARCHIVES = [
+    (rb"\x1f\x8b\x08", "a gzip", "`tar -xf` or `gunzip`"),
+    (rb"BZh[1-9]1AY&SY", "a bzip2", "`tar -xf` or `bunzip2`"),
+    (rb"\xfd7zXZ\0", "an xz", "`tar -xf` or `unxz`"),
+    (rb"\x28\xb5\x2f\xfd", "a zstd", "`tar -xf` or `unzstd`"),
+    (rb"7z\xbc\xaf\x27\x1c", "a 7-Zip", "`7z x`"),
+    (rb"Rar!\x1a\x07", "a RAR", "`unrar x`"),
+    (rb"(?s).{257}ustar(\x0000|  \0)", "a tar", "`tar -xf`"),
+]
 _IMPOSTORS: list[tuple[bytes, type[CheckpointError], str]] = [
     (rb"\Z", CorruptCheckpointError, "the file is empty. Its download or copy failed: fetch it again."),
     (
@@ -24,7 +41,11 @@ _IMPOSTORS: list[tuple[bytes, type[CheckpointError], str]] = [
         "it is an HTML or XML page, probably an error from a download. Check the address and your access.",
     ),
     (rb"\x80[\x02-\x05][\x8a\x95c}\](]", UnsupportedError, PICKLE),
-    (rb"\x1f\x8b\x08", UnsupportedError, "it is a gzip archive. Unpack it first."),
+    (rb"\x0c\xdb(\x3a\x2a|\x20\xde)", UnsupportedError, ORBAX),
+    *(
+        (magic, UnsupportedError, f"it is {name} archive. Unpack it first, with {command}.")
+        for magic, name, command in _ARCHIVES
+    ),
 ]
 
 
@@ -37,4 +58,4 @@ def explain_impostor(path: str, head: bytes) -> CheckpointError | None:
     for pattern, kind, message in _IMPOSTORS:
         if re.match(pattern, head):
             return kind(message, path=path)
-    return None
+    return UnsupportedError(_FLAX, path=path) if path.endswith(".msgpack") else None

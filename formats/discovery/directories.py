@@ -1,79 +1,82 @@
-"""Which of a directory's files are checkpoints, and which of those the directory stands for."""
+"""Which of a directory's checkpoints it stands for. docs/paths.md gives the order."""
 
-import contextlib
-import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 
 from formats import storage
 from formats.codecs import table
-from formats.codecs.bundle.names import INDEX_SUFFIX, SHARD_SUFFIX
-from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, bulleted
-from formats.storage import Entry, File
+from formats.discovery import names as file_names
+from formats.discovery.survey import list_checkpoints, shards_of, visible_names
+from formats.errors import CheckpointNotFoundError, bulleted, printable
+from formats.storage import Entry
 
-KERAS_CONFIG = "config.json"
-V1_SHARD = re.compile(r"-(\d{5}|\?{5})-of-(\d{5}|\?{5})$")
-_NUMBERED_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.(safetensors|h5)$")
+CONFIG = "config.json"  # of a Keras or a Hugging Face model
+_INDEX = ".index.json"
+_DIFFUSERS = "diffusion_pytorch_model."
+_SAFETENSORS_NAMES = ("model.safetensors", f"{_DIFFUSERS}safetensors")
+_PYTORCH_NAMES = ("pytorch_model.bin", f"{_DIFFUSERS}bin")
+# Files of these formats often lie beside another copy of the model, or hold a trainer's state.
+_SECONDARY_FORMATS = ("pytorch", "pytorch-dcp", "gguf", "onnx")
 
 
 def choose_checkpoint(directory: str, entries: Sequence[Entry]) -> str | None:
     """The name to open in a directory that has no graph and no state file. None if it has no checkpoint."""
-    names = _by_convention(_file_names(entries)) or list_checkpoints(directory, entries)
-    if names and all(map(_NUMBERED_SHARD.search, names)):
+    names = visible_names(entries)
+    choices = _by_convention(directory, names) or _by_content(directory, entries, names)
+    if len(choices) > 1:
+        for entry in entries:
+            if entry.is_broken_link and entry.name in choices:
+                storage.open_file(storage.join(directory, entry.name))  # raises, and names the link's target
         raise CheckpointNotFoundError(
-            f"the directory holds shards such as {names[0]}, but not their index.json. Copy it too.",
+            f"the directory holds several checkpoints. Give one of them:{bulleted(choices)}", path=directory
+        )
+    return choices[0] if choices else None
+
+
+def _by_convention(directory: str, names: Collection[str]) -> list[str]:
+    indexes = sorted(name for name in names if name.endswith(f".safetensors{_INDEX}"))
+    for single in _SAFETENSORS_NAMES:
+        # An index of a variant, such as model.fp16.safetensors.index.json, does not displace the plain file.
+        has_other_index = not all(name.startswith(single.removesuffix("safetensors")) for name in indexes)
+        if single + _INDEX in names or (single in names and not has_other_index):
+            return [_single_or_index(directory, single, names)]
+    is_keras = table.KERAS_WEIGHTS in names and CONFIG in names
+    return indexes or ([table.KERAS_WEIGHTS] if is_keras else [])
+
+
+def _single_or_index(directory: str, single: str, names: Collection[str]) -> str:
+    """Saving over a model leaves the old one's single file or index. Choose as the writer's loader does."""
+    index = single + _INDEX
+    if single not in names or index not in names:
+        return single if single in names else index
+    shards = shards_of(directory, index)
+    if single in shards:  # then it may be only a part
+        return index if len(shards) > 1 else single
+    # Transformers prefers the single file. Diffusers prefers the index, but deletes the shards of an old one.
+    return index if single.startswith(_DIFFUSERS) and any(name in names for name in shards) else single
+
+
+def _by_content(directory: str, entries: Sequence[Entry], names: Collection[str]) -> list[str]:
+    found = list_checkpoints(directory, entries)
+    arrays = [name for name, format in found.items() if format == table.NPY.name]
+    secondary = [name for name, format in found.items() if format in _SECONDARY_FORMATS]
+    primary = [name for name, format in found.items() if format not in (*_SECONDARY_FORMATS, table.NPY.name)]
+    # A bare array beside a model is a sample or a list of labels.
+    choices = primary or secondary or arrays
+    if not primary or (len(primary) > 1 and CONFIG in names):
+        for single in _PYTORCH_NAMES:
+            if single in names or single + _INDEX in names:
+                return [_single_or_index(directory, single, names)]
+    if choices and all(file_names.is_numbered_shard(name, found[name]) for name in choices):
+        raise CheckpointNotFoundError(
+            f"the directory holds shards such as {choices[0]}, but not their index.json. Copy it too. "
+            "To open one of them alone, give its own path.",
             path=directory,
         )
-    if len(names) > 1:
-        raise CheckpointNotFoundError(
-            f"the directory holds several checkpoints. Give one of them:{bulleted(names)}", path=directory
-        )
-    return names[0] if names else None
-
-
-def _file_names(entries: Sequence[Entry]) -> list[str]:
-    """Without hidden ones, such as the `._NAME` that macOS leaves beside each file that it copies."""
-    return [entry.name for entry in entries if not entry.is_directory and not entry.name.startswith(".")]
-
-
-def _by_convention(names: Sequence[str]) -> list[str]:
-    if "model.safetensors.index.json" in names:
-        return ["model.safetensors.index.json"]
-    if indexes := [name for name in names if name.endswith(".safetensors.index.json")]:
-        return indexes
-    if "model.safetensors" in names:
-        return ["model.safetensors"]
-    return [table.KERAS_WEIGHTS] if {table.KERAS_WEIGHTS, KERAS_CONFIG} <= set(names) else []
-
-
-def list_checkpoints(directory: str, entries: Sequence[Entry]) -> list[str]:
-    """The checkpoints among a directory's files, by the names that open them."""
-    found: dict[str, str] = {}  # all the files of a V1 checkpoint share a key
-    arrays: list[str] = []
-    shards: set[str] = set()
-    for name in _file_names(entries):
-        key = V1_SHARD.sub(r"-of-\2", name)
-        if SHARD_SUFFIX.search(name) or key in found or name in shards:
-            continue
-        if name.endswith(INDEX_SUFFIX):
-            found[key] = name.removesuffix(INDEX_SUFFIX)
-        elif file := storage.try_open(storage.join(directory, name)):
-            with contextlib.closing(file):
-                reader = table.reader_for(file)
-                if reader is table.NPY:
-                    arrays.append(name)
-                elif reader and (members := _members(file, reader)) is not None:
-                    found[key] = name
-                    shards.update(members)
-    # A bare array beside a model is a sample or a label list.
-    return [name for name in found.values() if name not in shards] or arrays
-
-
-def _members(file: File, reader: table.Format) -> list[str] | None:
-    """The other files that belong to this one. None if it turns out to hold something else than weights."""
-    with contextlib.suppress(CorruptCheckpointError):  # opening it will tell of the damage
-        if reader is table.SHARD_INDEX:
-            from formats.codecs import shards
-
-            names = shards.read_weight_map(file).shards
-            return None if any(name.endswith((".bin", ".msgpack")) for name in names) else names
-    return []
+    if len(primary) > 1:
+        return [*primary, *secondary]
+    if not primary and len(secondary) > 1 and len(arrays) == 1:  # an earlier release opened the array
+        message = f"{printable(directory)}: opening {arrays[0]!r}. For one of {secondary}, give its path."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return arrays
+    return choices

@@ -120,6 +120,12 @@ def stat(path: str) -> Entry | None:
     return storage_for(path).stat(path)
 
 
+def local_version(path: str) -> str | None:
+    """What changes when a save replaces the path. None if absent, and for a URL, where it costs a request."""
+    found = None if is_url(path) else stat(path)
+    return found.version if found else None
+
+
 def list_directory(path: str, prefix: str = "") -> Sequence[Entry]:
     """The children whose names start with `prefix`. The others cost no system call."""
     return storage_for(path).list(path, prefix)

@@ -1,15 +1,20 @@
 """Reads all of a SavedModel that is not its checkpoint, so that saving it again needs no old directory."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from formats import storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.discovery import hub_cache
 from formats.discovery.locate import GRAPH_FILES
-from formats.errors import CheckpointNotFoundError, LimitError, StorageError, located
+from formats.errors import CheckpointError, CheckpointNotFoundError, LimitError, StorageError, located
 from formats.limits import MAX_GRAPH_BYTES
 from formats.storage import Entry, PathLike
 from savedmodel.loading import messages
+
+ATTEMPTS = 5
+"""How often a load starts, if a save replaces the model each time."""
 
 # The fingerprint is left out: it describes the weights as they were, and nothing checks it.
 _COMPANIONS = ("assets", "assets.extra", "keras_metadata.pb")
@@ -17,6 +22,8 @@ _MOST_FILES = 100_000
 
 
 class Listing(NamedTuple):
+    """The files of one save of a SavedModel, without its variables."""
+
     directory: str
     entries: dict[str, Entry]
     """By relative path, with the graph first."""
@@ -27,24 +34,60 @@ class Listing(NamedTuple):
         found = storage.stat(storage.join(self.directory, name))
         return found is not None and found.version == entry.version
 
+    @contextlib.contextmanager
+    def unless_replaced(self) -> Iterator[None]:
+        """Swallow an error if the model has been replaced: the old one's files vanish under their reader."""
+        try:
+            yield
+        except CheckpointError:
+            if self.is_current():
+                raise
+
 
 def list_model(path: PathLike) -> Listing:
     """`path` is the model's directory, or its graph file."""
-    directory = storage.normalize(path)
+    directory = storage.pin(storage.normalize(path))
     if storage.split(directory)[1] in GRAPH_FILES:
         directory = storage.split(directory)[0] or "."
     with located(directory):
-        top = {entry.name: entry for entry in storage.list_directory(directory)}
-        if not (top or storage.stat(directory) or storage.stat(directory + INDEX_SUFFIX)):
-            raise CheckpointNotFoundError("no such directory.")
-        versions = [name for name, entry in top.items() if entry.is_directory and name.isdecimal()]
-        if versions and top.keys().isdisjoint(GRAPH_FILES):
+        for _ in range(ATTEMPTS):
+            version = storage.local_version(directory)
+            try:
+                listing = _list_once(directory)
+            except CheckpointError:
+                if storage.local_version(directory) == version:
+                    raise
+            else:
+                if storage.local_version(directory) == version:
+                    return listing
+    raise kept_changing(directory)
+
+
+def kept_changing(path: PathLike) -> StorageError:
+    return StorageError(
+        "the model was replaced each time that it was being loaded.", path=storage.normalize(path)
+    )
+
+
+def _list_once(directory: str) -> Listing:
+    entries = storage.list_directory(directory)
+    top = {entry.name: entry for entry in entries}
+    if not (top or storage.stat(directory) or storage.stat(directory + INDEX_SUFFIX)):
+        storage.try_open(directory)  # tells of a broken link
+        raise CheckpointNotFoundError("no such directory.")
+    if top.keys().isdisjoint(GRAPH_FILES):
+        if hub_cache.is_model_cache(directory, entries):
+            return _list_once(hub_cache.find_snapshot(directory))
+        if versions := [name for name, entry in top.items() if entry.is_directory and name.isdecimal()]:
             example = storage.join(directory, max(versions, key=int))
             raise CheckpointNotFoundError(f"it holds versions, and is no SavedModel itself. Try {example!r}.")
-        graph = messages.graph_name(top)
-        messages.check_graph_size(top[graph].size)
-        companions = _below(directory, [top[name] for name in _COMPANIONS if name in top])
-        return Listing(directory, {graph: top[graph], **dict(companions)})
+    graph = messages.graph_name(top)
+    messages.check_graph_size(top[graph].size)
+    companions = dict(_below(directory, [top[name] for name in _COMPANIONS if name in top]))
+    for name, entry in (top | companions).items():
+        if entry.is_broken_link and name in (graph, "variables", *companions):
+            storage.try_open(storage.join(directory, name))  # raises, and names the link's target
+    return Listing(directory, {graph: top[graph], **companions})
 
 
 def _below(directory: str, entries: list[Entry]) -> Iterator[tuple[str, Entry]]:
@@ -60,10 +103,13 @@ def _below(directory: str, entries: list[Entry]) -> Iterator[tuple[str, Entry]]:
 
 
 def read_files(listing: Listing) -> dict[str, bytes]:
-    return {
-        name: storage.read_file(storage.join(listing.directory, name), MAX_GRAPH_BYTES)
-        for name in listing.entries
-    }
+    """By relative path. Empty if the model has been replaced, and a file is gone."""
+    with listing.unless_replaced():
+        return {
+            name: storage.read_file(storage.join(listing.directory, name), MAX_GRAPH_BYTES)
+            for name in listing.entries
+        }
+    return {}
 
 
 async def read_files_async(listing: Listing) -> dict[str, bytes]:
@@ -71,16 +117,13 @@ async def read_files_async(listing: Listing) -> dict[str, bytes]:
 
     import aiofiles
 
-    files = {}
-    for name, entry in listing.entries.items():
-        path = storage.join(listing.directory, name)
-        # The storage layer knows buckets, and refuses what is oversized or, like a pipe, has no size.
-        if storage.is_url(path) or not 0 < entry.size <= MAX_GRAPH_BYTES:
-            files[name] = await asyncio.to_thread(storage.read_file, path, MAX_GRAPH_BYTES)
-            continue
-        try:
-            async with aiofiles.open(path, "rb") as file:
-                files[name] = await file.read()
-        except OSError as error:
-            raise StorageError(f"cannot read it: {error.strerror or error}.", path=path) from error
-    return files
+    # A pipe or a device has no size, and a plain read of it might never end.
+    is_plain = all(0 < entry.size <= MAX_GRAPH_BYTES for entry in listing.entries.values())
+    if is_plain and not storage.is_url(listing.directory):
+        with contextlib.suppress(OSError):  # the storage layer meets the fault again, and explains it
+            files = {}
+            for name in listing.entries:
+                async with aiofiles.open(storage.join(listing.directory, name), "rb") as file:
+                    files[name] = await file.read()
+            return files
+    return await asyncio.to_thread(read_files, listing)

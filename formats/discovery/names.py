@@ -1,0 +1,64 @@
+"""What a file's name says about it, by the habits of the tools that write models."""
+
+import re
+
+from formats.codecs import table
+from formats.codecs.bundle.names import INDEX_SUFFIX, SHARD_SUFFIX
+
+DISTRIBUTED_METADATA, DISTRIBUTED_DATA_SUFFIX = ".metadata", ".distcp"
+V1_SHARD = re.compile(r"-(\d{5}|\?{5})-of-(\d{5}|\?{5})$")
+
+_SELF_JOINING_SHARD = re.compile(r"-(?:\d{5}|\?{5})(-of-(?:\d{5}|\?{5})(?:\.gguf)?)$", re.IGNORECASE)
+_VARIANT_INDEX = re.compile(r"\.index\.\w+\.json$")
+_ONNX_DATA = re.compile(r"\.onnx[._]data(_\d+)?$")
+_TRAINING_STATE = re.compile(
+    r"""(training_args | optimizer | scheduler | scaler | rng_state | random_states | sampler
+        | .*_optim_states) (_\d+)? \.(bin|pth?)""",
+    re.VERBOSE,
+)
+_NUMBERED_SHARD = re.compile(
+    r"""\d [-_.]? of [-_.]? 0* ([2-9]|[1-9]\d+) (?!\d)   # Hugging Face's, in any width, before any variant
+      | _\d{5} \.weights\.h5$                            # Keras's
+      | ^consolidated\. (?!00) \d\d \.                   # Meta's; a lone 00 is a whole small model
+      | mp_rank_ (?!00) \d\d                             # Megatron's and DeepSpeed's; likewise
+      | world_size_ (?!1_) \d+ _rank_
+      | (?<![a-z]) (shard|part) [-_.]? \d""",
+    re.VERBOSE,
+)
+_NUMBERED_SAVE = re.compile(r"(epoch|step|iter|fold|run|ckpt|checkpoint)[-_.]?\d+(\.weights|.?of.?\d+)\.\w+$")
+
+
+def format_by_name(name: str) -> str | None:
+    """A guess, for a file whose content is missing or would have to be downloaded."""
+    if name.endswith(INDEX_SUFFIX):
+        return "bundle"
+    if _VARIANT_INDEX.search(name):
+        return table.SHARD_INDEX.name
+    if name == DISTRIBUTED_METADATA:
+        return "pytorch-dcp"
+    if name.endswith(".ckpt"):
+        return "pytorch"
+    return next((row.name for row in table.FORMATS if name.lower().endswith(row.suffixes)), None)
+
+
+def is_data_file(name: str) -> bool:
+    """Whether it has bytes that only another file explains."""
+    return bool(SHARD_SUFFIX.search(name) or _ONNX_DATA.search(name)) or name.endswith(
+        DISTRIBUTED_DATA_SUFFIX
+    )
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a trainer gives this name to a PyTorch file that is not the model."""
+    return _TRAINING_STATE.fullmatch(name) is not None
+
+
+def without_part_number(name: str) -> str:
+    """The same for all the files of a V1 checkpoint or a split GGUF model, any of which opens the whole."""
+    return _SELF_JOINING_SHARD.sub(r"\1", name)
+
+
+def is_numbered_shard(name: str, format: str) -> bool:
+    """Whether it would open by itself, and yet is only a part of a model."""
+    opens_alone = format in ("safetensors", "hdf5", "pytorch")
+    return opens_alone and bool(_NUMBERED_SHARD.search(name)) and not _NUMBERED_SAVE.search(name)
