@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from savedmodel.ops.common import Value, widened
+from formats.native import native
+from savedmodel.ops.common import FLOAT32, Value, choose, widened
 from savedmodel.ops.linear_algebra import matrix_product
 from savedmodel.ops.op import Kernel, Op, row
 from savedmodel.ops.windows import Geometry
@@ -54,8 +56,7 @@ def _convolve(geometry: Geometry, x: Value, filters: Value) -> Value:
         raise ValueError(f"filters of shape {filters.shape} do not fit {x.shape[-1]} input channels")
     if depth == 1 and groups > 1 and geometry.rank == 2:
         return _depthwise(geometry, x, filters.reshape(*window, groups, -1))
-    placement = geometry.place(x.shape[1:-1], window)
-    windows = geometry.windows(geometry.padded(x, placement), window, placement)
+    windows = geometry.patches(x, window)
     if groups == 1:
         return _correlate(windows, filters)
     parts = zip(np.split(windows, groups, -1), np.split(filters, groups, -1), strict=True)
@@ -69,6 +70,12 @@ def _depthwise(geometry: Geometry, x: Value, filters: Value) -> Value:
     if multiplier != 1:
         x, channels = np.repeat(x, multiplier, 3), channels * multiplier
     placement = geometry.place(x.shape[1:3], window)
+    if native is not None and x.dtype == filters.dtype == FLOAT32:
+        out = np.empty((len(x), *placement.counts, channels), FLOAT32)
+        arrays = map(np.ascontiguousarray, (x, filters.reshape(*window, channels)))
+        before = [width for width, _ in placement.widths]
+        if native.convolve_depthwise(out, *arrays, geometry.strides, geometry.dilations, before):
+            return out
     windows = geometry.windows(np.ascontiguousarray(geometry.padded(x, placement)), window, placement)
     if geometry.strides[1] > 1:
         return np.einsum("nhwijc,ijc->nhwc", windows, filters.reshape(*window, channels))
@@ -79,33 +86,55 @@ def _depthwise(geometry: Geometry, x: Value, filters: Value) -> Value:
     return np.einsum("nhijx,ijx->nhx", lines, repeated).reshape(len(x), height, width, channels)
 
 
-def _transposed(geometry: Geometry, sizes: Value, filters: Value, x: Value) -> Value:
-    """The gradient of a convolution with respect to its input, which is a transposed convolution."""
-    *window, depth, count = filters.shape
-    shape = sizes.tolist()
+def _spread(geometry: Geometry, sizes: Value, filters: Value, x: Value, project: Kernel) -> Value:
+    """Add `project(filters[tap])` into each tap of the windows that a convolution would have read."""
+    window, shape = filters.shape[:-2], sizes.tolist()
     if len(shape) != geometry.rank:
         shape = shape[2:] if geometry.channels_first else shape[1:-1]
     placement = geometry.place(shape, window)
-    if list(x.shape[1:]) != [*placement.counts, count]:
+    if list(x.shape[1:-1]) != placement.counts:
         raise ValueError(
             f"convolving size {shape} with filters {filters.shape} does not give shape {x.shape}"
         )
-    if sizes.size > geometry.rank and sizes[1 if geometry.channels_first else -1] != depth:
-        raise ValueError(f"filters of shape {filters.shape} do not give the channels of {sizes.tolist()}")
-    padded = geometry.padded(np.zeros((len(x), *shape, depth), x.dtype), placement)
-    windows, rows = geometry.windows(padded, window, placement), x.reshape(-1, count)
+    channels = _input_channels(geometry, sizes, filters)
+    padded = geometry.padded(np.zeros((len(x), *shape, channels), x.dtype), placement)
+    windows = geometry.windows(padded, window, placement)
     for tap in np.ndindex(*window):
-        windows[(..., *tap, slice(None))] += (rows @ filters[tap].T).reshape(*x.shape[:-1], depth)
+        windows[(..., *tap, slice(None))] += project(filters[tap]).reshape(*x.shape[:-1], channels)
     inside = [slice(before, before + size) for size, (before, _) in zip(shape, placement.widths, strict=True)]
     return padded[(slice(None), *inside)]
+
+
+def _input_channels(geometry: Geometry, sizes: Value, filters: Value) -> int:
+    is_whole = sizes.size > geometry.rank  # or else it has only the spatial sizes
+    return int(sizes[1 if geometry.channels_first else -1] if is_whole else filters.shape[-2])
+
+
+def _transposed(geometry: Geometry, sizes: Value, filters: Value, x: Value) -> Value:
+    """The gradient of a convolution with respect to its input, which is a transposed convolution."""
+    depth, count = filters.shape[-2:]
+    groups, rest = divmod(_input_channels(geometry, sizes, filters), depth)
+    if rest or not groups or count % groups or count != x.shape[-1]:
+        raise ValueError(f"filters of shape {filters.shape} do not fit {sizes.tolist()} and shape {x.shape}")
+    rows = np.ascontiguousarray(x).reshape(-1, groups, count // groups).swapaxes(0, 1)
+
+    def project(matrix: Value) -> Value:
+        return (rows @ matrix.reshape(depth, groups, -1).transpose(1, 2, 0)).swapaxes(0, 1)
+
+    return _spread(geometry, sizes, filters, x, project)
+
+
+def _transposed_depthwise(geometry: Geometry, sizes: Value, filters: Value, x: Value) -> Value:
+    split = x.reshape(*x.shape[:-1], *filters.shape[-2:])
+    return _spread(geometry, sizes, filters, x, lambda matrix: np.einsum("...cm,cm->...c", split, matrix))
 
 
 def _forward(convolve: Kernel, geometry: Geometry) -> Kernel:
     return widened(geometry.oriented(lambda x, filters: convolve(geometry, x, filters)))
 
 
-def _backward(geometry: Geometry) -> Kernel:
-    run = widened(geometry.oriented(lambda x, filters, sizes: _transposed(geometry, sizes, filters, x)))
+def _backward(transpose: Kernel, geometry: Geometry) -> Kernel:
+    run = widened(geometry.oriented(lambda x, filters, sizes: transpose(geometry, sizes, filters, x)))
     return lambda sizes, filters, x: run(x, filters, sizes)
 
 
@@ -124,19 +153,50 @@ def _planar(build: Kernel, ignores: str) -> Op:
     return row(bind, ignores=ignores)
 
 
-def _conv_3d(
+def _volumetric(build: Kernel, ignores: str) -> Op:
+    def bind(
+        *,
+        strides: tuple[int, ...],
+        padding: bytes,
+        data_format: bytes = b"NDHWC",
+        dilations: tuple[int, ...] = (1, 1, 1, 1, 1),
+    ) -> Kernel:
+        kernel: Kernel = build(Geometry(3, data_format, padding, strides, dilations))
+        return kernel
+
+    return row(bind, ignores=ignores)
+
+
+def _any_rank(
     *,
     strides: tuple[int, ...],
     padding: bytes,
-    data_format: bytes = b"NDHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1, 1),
+    explicit_paddings: tuple[int, ...] = (),
+    data_format: bytes = b"CHANNELS_LAST",
+    dilations: tuple[int, ...] = (),
+    batch_dims: int = 1,
 ) -> Kernel:
-    return _forward(_convolve, Geometry(3, data_format, padding, strides, dilations))
+    rank = len(strides) - 2
+    axes = b"DHW"[-rank:]
+    layout = (
+        choose("data_format", data_format, {b"CHANNELS_LAST": b"N%bC", b"CHANNELS_FIRST": b"NC%b"}) % axes
+    )
+    convolve = _forward(_convolve, Geometry(rank, layout, padding, strides, dilations, explicit_paddings))
+
+    def run(x: Value, filters: Value) -> Value:
+        batch = x.shape[:batch_dims]
+        result = convolve(x.reshape(math.prod(batch), *x.shape[batch_dims:]), filters)
+        return result.reshape(batch + result.shape[1:])
+
+    return run
 
 
 OPS = {
-    "Conv2D": _planar(lambda geometry: _forward(_convolve, geometry), "T use_cudnn_on_gpu"),
-    "Conv2DBackpropInput": _planar(_backward, "T use_cudnn_on_gpu"),
-    "Conv3D": row(_conv_3d),
-    "DepthwiseConv2dNative": _planar(lambda geometry: _forward(_depthwise, geometry), "T"),
+    "Conv": row(_any_rank, ignores="T groups"),  # the shapes say how many groups there are
+    "Conv2D": _planar(partial(_forward, _convolve), "T use_cudnn_on_gpu"),
+    "Conv2DBackpropInput": _planar(partial(_backward, _transposed), "T use_cudnn_on_gpu"),
+    "Conv3D": _volumetric(partial(_forward, _convolve), "T"),
+    "Conv3DBackpropInputV2": _volumetric(partial(_backward, _transposed), "T Tshape"),
+    "DepthwiseConv2dNative": _planar(partial(_forward, _depthwise), "T"),
+    "DepthwiseConv2dNativeBackpropInput": _planar(partial(_backward, _transposed_depthwise), "T"),
 }

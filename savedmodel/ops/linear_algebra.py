@@ -157,6 +157,28 @@ def _matrix_diag(diagonal: Value, k: Value, rows: Value, columns: Value, fill: V
     return result
 
 
+def _set_diagonal(x: Value, diagonal: Value, k: Value) -> Value:
+    offset, result = _one_diagonal(k), x.copy()
+    if diagonal.shape != x.diagonal(offset, -2, -1).shape:
+        raise ValueError(f"shape {diagonal.shape} is not diagonal {offset} of shape {x.shape}")
+    along = np.arange(diagonal.shape[-1])
+    result[..., along + max(-offset, 0), along + max(offset, 0)] = diagonal
+    return result
+
+
+def _diagonal_part(x: Value) -> Value:
+    half = x.shape[: x.ndim // 2]
+    if not half or x.shape != half * 2:
+        raise ValueError(f"the halves of shape {x.shape} differ")
+    return x.reshape(math.prod(half), math.prod(half)).diagonal().reshape(half)
+
+
+def _cross(a: Value, b: Value) -> Value:
+    if a.shape != b.shape or a.shape[-1:] != (3,):
+        raise ValueError(f"expected two equal batches of 3-vectors, found shapes {a.shape} and {b.shape}")
+    return np.cross(a, b)
+
+
 def _fourier(transform: Kernel) -> Kernel:
     return lambda x, length=None: transform(x, None if length is None else length.item())
 
@@ -170,6 +192,10 @@ OPS = {
     "MatrixBandPart": plain(_band_part, "band", "T Tindex"),
     "MatrixDiagV3": plain(_matrix_diag, ignores="T align"),
     "MatrixDiagPartV3": plain(lambda x, k, _: x.diagonal(_one_diagonal(k), -2, -1), "diagonal", "T align"),
+    "MatrixSetDiagV3": plain(_set_diagonal, ignores="T align"),
+    "Diag": plain(lambda x: np.diagflat(x).reshape(x.shape * 2)),
+    "DiagPart": plain(_diagonal_part, "diagonal"),
+    "Cross": plain(widened(_cross), "product"),
     "FFT": plain(_fourier(lambda x, n: np.fft.fft(x, n)), ignores="Tcomplex"),
     "IFFT": plain(_fourier(lambda x, n: np.fft.ifft(x, n)), ignores="Tcomplex"),
     "RFFT": plain(_fourier(lambda x, n: np.fft.rfft(x, n)), ignores="Treal Tcomplex"),

@@ -10,7 +10,11 @@ from savedmodel.ops.common import Value, choose
 from savedmodel.ops.op import Kernel
 from savedmodel.ops.shapes import pad
 
-_CHANNELS_FIRST = {2: {b"NHWC": False, b"NCHW": True}, 3: {b"NDHWC": False, b"NCDHW": True}}
+_CHANNELS_FIRST = {
+    1: {b"NWC": False, b"NCW": True},
+    2: {b"NHWC": False, b"NCHW": True},
+    3: {b"NDHWC": False, b"NCDHW": True},
+}
 
 
 class Placement(NamedTuple):
@@ -84,6 +88,11 @@ class Geometry:
 
     def padded(self, x: Value, placement: Placement, fill: Value = None) -> Value:
         return pad(x, [(0, 0), *placement.widths, (0, 0)], fill)
+
+    def patches(self, x: Value, window: Sequence[int], fill: Value = None) -> Value:
+        """The `windows` of `x`, once it is padded."""
+        placement = self.place(x.shape[1:-1], window)
+        return self.windows(self.padded(x, placement, fill), window, placement)
 
     def windows(self, padded: Value, window: Sequence[int], placement: Placement) -> Value:
         """A view with the axes (batch, *positions, *taps, channels)."""

@@ -302,6 +302,16 @@ def linear_algebra():
             case("MatrixDiagPartV3", sample(2, 3, 4), k, 0.0),
         )
     yield case("MatrixDiagV3", sample(2), 0, 2, 5, 0.0)
+    yield from (
+        case("MatrixSetDiagV3", sample(2, 3, 4), sample(2, n), k) for k, n in ((0, 3), (2, 2), (-2, 1))
+    )
+    yield failing("MatrixSetDiagV3", sample(3, 4), sample(4), 0)
+    yield from (
+        case("Diag", sample(2, 3)),
+        case("DiagPart", sample(2, 3, 2, 3)),
+        failing("DiagPart", sample(2, 3)),
+    )
+    yield from (case("Cross", sample(2, 3), sample(2, 3, low=0)), failing("Cross", sample(2), sample(2)))
     yield from (case("RFFT", sample(2, 8), [n]) for n in (4, 8))
     yield case("IRFFT", np.fft.rfft(sample(2, 8)), [8])
 
@@ -371,6 +381,33 @@ def convolutions():
                 strides=(1, 2, 2, 1),
                 **padding,
             )
+        options = {"strides": (1, 2, 2, 1), **padding}
+        yield case(
+            "DepthwiseConv2dNativeBackpropInput",
+            [2, size, size, 3],
+            sample(3, 3, 3, 2),
+            sample(2, 4, 4, 6),
+            **options,
+        )
+        yield case(
+            "Conv3DBackpropInputV2",
+            [1, size, size, size, 2],
+            sample(3, 3, 3, 2, 4),
+            sample(1, 4, 4, 4, 4),
+            strides=(1, 2, 2, 2, 1),
+            **padding,
+        )
+        yield case("Conv", sample(2, 2, 5, 6, 4), sample(2, 3, 4, 6), batch_dims=2, **options)
+        yield case("Dilation2D", x, sample(3, 2, 4), rates=(1, 2, 1, 1), **options)
+        yield case("ExtractImagePatches", x, ksizes=(1, 3, 2, 1), rates=(1, 1, 2, 1), **options)
+        yield case("ExtractVolumePatches", volume, ksizes=(1, 2, 3, 2, 1), strides=(1, 1, 2, 2, 1), **padding)
+        for flag in BOTH:
+            yield case(
+                "MaxPoolWithArgmax", x.round(), ksize=(1, 3, 2, 1), include_batch_in_index=flag, **options
+            )
+    yield case(
+        "DepthwiseConv2dNative", sample(2, 7, 6, 43), sample(3, 5, 43, 1), strides=UNIT, padding=b"SAME"
+    )
     same = {"strides": UNIT, "padding": b"SAME"}
     for dtype in FLOATS[1:]:
         yield from (
