@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import BinaryIO
 
 from typing_extensions import Buffer
@@ -11,6 +12,27 @@ def cast_elements(cast: int, out: Buffer, values: Buffer, /) -> int:
 
 def count_non_finite(float_type: int, values: Buffer, /) -> tuple[int, int]:
     """How many NaNs, and how many infinities."""
+
+def run_elementwise(terms: bytes, out: Buffer, /, *inputs: Buffer) -> bool:
+    """Evaluate float32 terms, each an opcode and two operands, into the contiguous `out`.
+
+    `out` may be one of the inputs. False, with nothing written, if they are not aligned floats that
+    broadcast to it.
+    """
+
+def convolve_depthwise(
+    out: Buffer,
+    x: Buffer,
+    filters: Buffer,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    before: Sequence[int],
+    /,
+) -> bool:
+    """Fill `out` from contiguous NHWC images and HWC filters. `before` is the padding above and to the left.
+
+    False, with nothing written, if the arrays are not aligned floats whose shapes agree.
+    """
 
 def kernels_in_use() -> str: ...
 def use_kernels(name: str, /) -> bool:

@@ -121,6 +121,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, add_op_kernels},
 #ifdef HAS_WORKERS
     {Py_mod_exec, add_workers},
 #endif

@@ -6,3 +6,6 @@
 PyObject *scan_entries(PyObject *module, PyObject *args); /* bundle_entries.c */
 PyObject *write_pieces(PyObject *module, PyObject *args); /* output.c */
 int add_workers(PyObject *module);                        /* restore/engine/workers.c */
+
+/* savedmodel/ops/op_kernels.c */
+int add_op_kernels(PyObject *module);

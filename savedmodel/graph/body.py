@@ -1,14 +1,16 @@
 """A function, or a part of the top-level graph, as nodes in an order that they can run in."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from formats.errors import CorruptCheckpointError
 from formats.protos.graph import decode_attr
+from formats.protos.large_constants import LargeConstants
 from formats.protos.schema import Message
 
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall", "BatchFunction"})
+"""A BatchFunction is a plain call here: gathering requests into batches is the service's job."""
+
 IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
 WHILES = frozenset({"While", "StatelessWhile"})
@@ -18,7 +20,8 @@ IDENTITIES = frozenset(
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 NO_OPS = frozenset({"NoOp", "DisableCopyOnRead"})
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
-_BACK_EDGES = frozenset({"NextIteration", "RefNextIteration"})
+ENTERS = frozenset({"Enter", "RefEnter"})
+BACK_EDGES = frozenset({"NextIteration", "RefNextIteration"})
 _REQUIRED = object()
 
 
@@ -68,6 +71,13 @@ class Node:
             raise self.damaged(f"lacks its attribute {name!r}")
         return default
 
+    @property
+    def tensor(self) -> Message:
+        """A Const's TensorProto."""
+        if "value" not in self.proto.attr or not self.proto.attr["value"].HasField("tensor"):
+            raise self.damaged("lacks its attribute 'value'")
+        return self.proto.attr["value"].tensor
+
     def damaged(self, problem: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"the graph is damaged: {self} {problem}.")
 
@@ -113,10 +123,16 @@ class Body:
         targets: Sequence[str] = (),
     ) -> None:
         self.graph, self.inputs, self.outputs, self.targets = graph, inputs, outputs, targets
+        self._order: list[Node] | None = None
 
-    @cached_property
+    @property
     def order(self) -> list[Node]:
-        """Each node comes after its inputs and control inputs."""
+        """Each node comes after its inputs and control inputs, but for the back edges of TF1 loops."""
+        if self._order is None:
+            self._order = self._sorted()
+        return self._order
+
+    def _sorted(self) -> list[Node]:
         fed, fed_nodes = set(self.inputs), {edge.node for edge in self.inputs}
 
         def needs(edges: Iterable[Edge], controls: Iterable[str]) -> Iterator[str]:
@@ -134,7 +150,7 @@ class Body:
                     finished[name] = False
                     needed = self.graph[name]
                     before = needs(needed.inputs, needed.controls)
-                    if needed.op in _BACK_EDGES:  # a TF1 loop is a proper cycle
+                    if needed.op in BACK_EDGES:  # a TF1 loop is a proper cycle
                         roots.extend(before)
                     stack.append((needed, before))
                     break
@@ -149,9 +165,10 @@ class Body:
 
 
 class Library:
-    """The functions that nodes may call."""
+    """The functions that nodes may call, and the contents of the large constants in any of those nodes."""
 
-    def __init__(self, functions: Iterable[Message]) -> None:
+    def __init__(self, functions: Iterable[Message], constants: LargeConstants | None = None) -> None:
+        self.constants = constants or LargeConstants()
         self.functions: Mapping[str, Message] = {each.signature.name: each for each in functions}
         self._bodies: dict[str, Body] = {}
 

@@ -42,3 +42,16 @@ def while_kernel(condition: Plan, body: Plan) -> Kernel:
         return state
 
     return run
+
+
+def loop_kernel(condition: Plan, body: Plan, count: int) -> Kernel:
+    """A TF1 loop. Its first `count` inputs are its variables, and its body gives only those."""
+
+    def run(frame: Frame, *inputs: Any) -> Sequence[Any]:
+        state: Sequence[Any] = inputs[:count]
+        while is_true(condition.run(frame, arguments := (*state, *inputs[count:]))[0]):
+            frame.time_left()
+            state = body.run(frame, arguments)
+        return state
+
+    return run

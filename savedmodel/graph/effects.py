@@ -12,6 +12,7 @@ from formats.errors import LimitError
 from formats.limits import MAX_NESTING
 from savedmodel import ops
 from savedmodel.graph.body import (
+    ENTERS,
     IDENTITIES,
     NO_OPS,
     PLACEHOLDERS,
@@ -31,7 +32,9 @@ MAX_INLINED_NODES = 2_000_000
 
 Handles: TypeAlias = frozenset[Resource]
 NO_HANDLES: Handles = frozenset()
-_INERT = NO_OPS | PLACEHOLDERS | {"Const"}
+_INERT = NO_OPS | PLACEHOLDERS | {"Const", "LoopCond", "NextIteration"}
+_LOOP_EDGES = ENTERS | {"Exit", "NextIteration"}
+_PASSING = IDENTITIES | ENTERS | {"Exit"}
 
 
 @dataclass
@@ -86,6 +89,8 @@ class Analysis:
     def effects(self, body: Body, arguments: Sequence[Handles], callers: tuple[str, ...] = ()) -> Effects:
         flows = {edge: handles for edge, handles in zip(body.inputs, arguments, strict=True) if handles}
         found = Effects(flows=flows, size=len(body.order))
+        if "LoopCond" not in (present := {node.op for node in body.order}):
+            found.missing |= present & _LOOP_EDGES  # a cycle that `while_loop` did not make
         for node in body.order:
             if node.op in _INERT:
                 continue
@@ -106,8 +111,8 @@ class Analysis:
             resource = declared_by(node)
             self.declarations.setdefault(resource, node)
             return [frozenset([resource])]
-        if node.op in IDENTITIES:
-            return inputs if node.op == "RefIdentity" else [_dereference(each, found) for each in inputs]
+        if node.op in _PASSING:
+            return inputs if node.op.startswith("Ref") else [_dereference(each, found) for each in inputs]
         if node.op in SWITCHES:
             data, predicate = inputs
             found.touch(predicate)

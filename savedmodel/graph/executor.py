@@ -13,7 +13,7 @@ from savedmodel.graph.resources import Resource
 from savedmodel.ops.op import Kernel
 
 FRAME_SLOT = 0
-"""Where a plan keeps the frame, for the steps that take it. The arguments follow."""
+"""Where a plan keeps the frame, for the instructions that take it. The arguments follow."""
 
 KERNEL_ERRORS = (ValueError, LookupError, TypeError, ArithmeticError, AttributeError)
 """What NumPy raises for values that a caller, or a damaged graph, should not have given."""
@@ -61,7 +61,9 @@ class Frame:
         self.deadline = -math.inf
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
+    """`fetch` picks the kernel's inputs from the slots, and `frees` are the slots to empty after it."""
+
     kernel: Kernel
     fetch: Callable[[list[Any]], Sequence[Any]]
     result: int | slice
@@ -70,17 +72,17 @@ class Step(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Steps over numbered slots: the frame, the arguments, and then `slots`, where constants wait."""
+    """Instructions over numbered slots: the frame, the arguments, and `slots`, which hold the constants."""
 
     slots: list[Any]
-    steps: list[Step]
+    instructions: list[Instruction]
     results: Callable[[list[Any]], Sequence[Any]]
 
     def run(self, frame: Frame, arguments: Sequence[Any]) -> Sequence[Any]:
         values = [frame, *arguments, *self.slots]
         node = None
         try:
-            for kernel, fetch, result, frees, node in self.steps:  # noqa: B007 (the handlers name the node)
+            for kernel, fetch, result, frees, node in self.instructions:  # noqa: B007 (for the handlers)
                 if frame.deadline is not None:
                     frame.time_left()
                 values[result] = kernel(*fetch(values))

@@ -1,11 +1,11 @@
-"""Turns a list of operations into a plan: drops the dead ones, and frees each value after its last use."""
+"""Operations over numbered slots, and how a list of them becomes a plan."""
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from savedmodel.graph.body import Node
-from savedmodel.graph.executor import Plan, Step
+from savedmodel.graph.executor import FRAME_SLOT, Instruction, Plan
 from savedmodel.ops.op import Kernel
 
 
@@ -15,36 +15,58 @@ class Operation(NamedTuple):
     kernel: Kernel
     inputs: Sequence[int]
     outputs: range
-    plural: bool
-    needed: bool
     node: Node
+    op: str = ""
+    """What it computes, for the optimizer. Empty if it has an effect, or runs only in a TF1 branch."""
+
+    plural: bool = False
+    needed: bool = False
+
+
+def pruned(operations: Sequence[Operation], results: Sequence[int]) -> list[Operation]:
+    """Without those whose outputs nothing uses."""
+    live, kept = set(results), []
+    for operation in reversed(operations):
+        if operation.needed or not live.isdisjoint(operation.outputs):
+            live.update(operation.inputs)
+            kept.append(operation)
+    return kept[::-1]
+
+
+def last_uses(operations: Sequence[Operation], results: Sequence[int]) -> list[set[int]]:
+    """For each operation, the slots that nothing needs after it."""
+    live, found = set(results), []
+    for operation in reversed(operations):
+        found.append({*operation.inputs, *operation.outputs} - live)
+        live.update(operation.inputs)
+    return found[::-1]
 
 
 def lay_out(
-    operations: Sequence[Operation], constants: Mapping[int, Any], argument_count: int, results: Sequence[int]
+    operations: Sequence[Operation],
+    constants: Mapping[int, Any],
+    arguments: Sequence[int],
+    results: Sequence[int],
 ) -> Plan:
-    live = set(results)
-    kept: list[tuple[Operation, list[int]]] = []
-    for operation in reversed(operations):
-        if operation.needed or not live.isdisjoint(operation.outputs):
-            last_used = {*operation.inputs, *operation.outputs} - live
-            live.update(operation.inputs)
-            kept.append(
-                (operation, [slot for slot in last_used if slot > argument_count and slot not in constants])
+    """A plan that frees each value after its last use."""
+    # Every call copies the slots, so they are numbered anew, without the unused ones.
+    given = [FRAME_SLOT, *arguments]
+    used = set(results).union(*({*each.inputs, *each.outputs} for each in operations))
+    own = sorted(used.difference(given))
+    number = {slot: position for position, slot in enumerate([*given, *own])}
+    instructions = []
+    for operation, done in zip(operations, last_uses(operations, results), strict=True):
+        first = number[operation.outputs[0]] if operation.outputs else 0
+        instructions.append(
+            Instruction(
+                operation.kernel,
+                _getter([number[slot] for slot in operation.inputs]),
+                slice(first, first + len(operation.outputs)) if operation.plural else first,
+                tuple(number[slot] for slot in done if number[slot] >= len(given) and slot not in constants),
+                operation.node,
             )
-    kept.reverse()
-
-    # Every call copies the slots, so those that folding and pruning left unused are numbered away.
-    used = sorted(live.union(range(argument_count + 1), *(operation.outputs for operation, _ in kept)))
-    number = {slot: position for position, slot in enumerate(used)}
-    steps = []
-    for (kernel, inputs, outputs, plural, _, node), frees in kept:
-        first = number[outputs[0]] if outputs else 0
-        result = slice(first, first + len(outputs)) if plural else first
-        fetch = _getter([number[slot] for slot in inputs])
-        steps.append(Step(kernel, fetch, result, tuple(number[slot] for slot in frees), node))
-    slots = [constants.get(slot) for slot in used[argument_count + 1 :]]
-    return Plan(slots, steps, _getter([number[slot] for slot in results]))
+        )
+    return Plan(list(map(constants.get, own)), instructions, _getter([number[slot] for slot in results]))
 
 
 def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:

@@ -5,6 +5,7 @@ branches and loops with no special case.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from formats.dtypes import DType
 from formats.errors import CorruptCheckpointError, UnsupportedError
 from savedmodel import ops
-from savedmodel.graph import control, guards, kernels
+from savedmodel.graph import branches, control, kernels
 from savedmodel.graph.body import (
     IDENTITIES,
     IFS,
@@ -25,12 +26,15 @@ from savedmodel.graph.body import (
     Library,
     Node,
 )
+from savedmodel.graph.branches import ALWAYS, Condition
+from savedmodel.graph.derived import READ, WIDEN, Memo, memoize
 from savedmodel.graph.effects import STATEFUL_OPS
 from savedmodel.graph.executor import FRAME_SLOT, KERNEL_ERRORS, Frame, Plan
-from savedmodel.graph.guards import ALWAYS, Guard
-from savedmodel.graph.layout import Operation, lay_out
+from savedmodel.graph.fusion import fuse, split_batch_norms
+from savedmodel.graph.layout import Operation, lay_out, pruned
+from savedmodel.graph.loops import Loop, collapse_loops
 from savedmodel.graph.resources import DECLARATIONS, REFERENCE_VARIABLES, declared_by
-from savedmodel.graph.variables import reader, widening
+from savedmodel.graph.variables import widener, widening
 from savedmodel.ops.op import Kernel
 
 _MOST_FOLDED_BYTES = 16 << 20
@@ -43,20 +47,19 @@ _Outputs: TypeAlias = tuple[Sequence[int], Mapping[str, int]]
 
 
 class Compiler:
+    """Makes the plans of one program. They must not be run if `refused` lists anything."""
+
     def __init__(self, library: Library) -> None:
         self.library = library
         self.refused: set[str] = set()
+        self.memos: list[Memo] = []
         self._plans: dict[str, Plan] = {}
 
     def compile(self, body: Body, captures: Sequence[Any] = ()) -> Plan:
-        """The plan takes the body's inputs, but for the last ones, which are `captures`.
-
-        It must not be run if `refused` lists anything.
-        """
+        """The plan takes the body's inputs, but for the last ones, which are `captures`."""
         count = len(body.inputs) - len(captures)
         builder = _Builder(self, count)
-        results = builder.inline(body, [*range(1, count + 1), *map(builder.constant, captures)])
-        return lay_out(builder.operations, builder.constants, count, results)
+        return builder.plan(builder.inline(body, [*builder.arguments, *map(builder.constant, captures)]))
 
     def function(self, name: str) -> Plan:
         if name not in self._plans:
@@ -65,13 +68,13 @@ class Compiler:
 
 
 class _Scope:
-    """The slots and guards of one inlined body's nodes, so far."""
+    """The slots and conditions of one inlined body's nodes, so far."""
 
-    def __init__(self, body: Body, arguments: Sequence[int], outer: Guard) -> None:
+    def __init__(self, body: Body, arguments: Sequence[int], outer: Condition) -> None:
         self._graph, self._outer = body.graph, outer
         self._fed = dict(zip(body.inputs, arguments, strict=True))
         self.made: dict[str, _Outputs | None] = {}
-        self.guards: dict[str, Guard] = {}
+        self.conditions: dict[str, Condition] = {}
         self.predicates: dict[str, int] = {}  # of each Switch
 
     def slot_of(self, edge: Edge) -> int | None:
@@ -86,17 +89,17 @@ class _Scope:
             raise self._graph[edge.node].damaged(f"has no output {edge.output or edge.position!r}")
         return slots[position]
 
-    def guard_of(self, edge: Edge) -> Guard:
+    def condition_of(self, edge: Edge) -> Condition:
         if edge in self._fed:
             return self._outer
         if edge.node not in self.predicates:
-            return self.guards[edge.node]
+            return self.conditions[edge.node]
         is_true = edge.output == "output_true" or edge.position == 1
-        return self.guards[edge.node] | {(self.predicates[edge.node], is_true)}
+        return self.conditions[edge.node] | {(self.predicates[edge.node], is_true)}
 
-    def guard_for(self, node: Node) -> Guard:
-        controls = (self.guards.get(name, self._outer) for name in node.controls)
-        return self._outer.union(*map(self.guard_of, node.inputs), *controls)
+    def condition_for(self, node: Node) -> Condition:
+        controls = (self.conditions.get(name, self._outer) for name in node.controls)
+        return self._outer.union(*map(self.condition_of, node.inputs), *controls)
 
 
 class _Builder:
@@ -104,10 +107,11 @@ class _Builder:
         self.compiler, self.library = compiler, compiler.library
         self.operations: list[Operation] = []
         self.constants: dict[int, Any] = {}
+        self.arguments = range(1, argument_count + 1)
         self._slot_count = argument_count + 1
         self._references: dict[int, Node] = {}
         self._unwidened: dict[int, tuple[int, DType]] = {}
-        self._guard = ALWAYS  # of the node that is being added
+        self._condition = ALWAYS  # of the node that is being added
 
     def constant(self, value: Any) -> int:
         if isinstance(value, np.ndarray):
@@ -116,18 +120,28 @@ class _Builder:
         self.constants[slot] = value
         return slot
 
+    def plan(self, results: Sequence[int]) -> Plan:
+        """Optimize what has been added, and lay it out."""
+        operations = list(split_batch_norms(pruned(self.operations, results), results, self._slot_count))
+        operations, memos = memoize(operations, self.constants, results)
+        self.compiler.memos += memos
+        return lay_out(fuse(operations, results), self.constants, self.arguments, results)
+
     def inline(self, body: Body, arguments: Sequence[int]) -> list[int]:
-        outer = self._guard
+        outer = self._condition
+        body, loops = collapse_loops(body)
         scope = _Scope(body, arguments, outer)
         for node in body.order:
             inputs = self._slots(scope, node.inputs)
             if node.op == "Merge":
-                scope.made[node.name] = self._merge(node, inputs, list(map(scope.guard_of, node.inputs)))
-                scope.guards[node.name] = self._guard
+                scope.made[node.name] = self._merge(node, inputs, list(map(scope.condition_of, node.inputs)))
+                scope.conditions[node.name] = self._condition
                 continue
-            self._guard = scope.guards[node.name] = scope.guard_for(node)
+            self._condition = scope.conditions[node.name] = scope.condition_for(node)
             try:
-                if callees := self.library.callees(node):
+                if node.name in loops:
+                    scope.made[node.name] = self._loop(node, loops[node.name], inputs), _ONE
+                elif callees := self.library.callees(node):
                     scope.made[node.name] = self._call(node, callees, self._values(inputs)), _ONE
                 elif node.op in SWITCHES:
                     data, scope.predicates[node.name] = self._values(inputs)
@@ -137,7 +151,7 @@ class _Builder:
             except UnsupportedError as error:
                 self.compiler.refused.add(f"{node.op} ({error.message.rstrip('.')})")
                 scope.made[node.name] = None
-        self._guard = outer
+        self._condition = outer
         return self._results(body, scope)
 
     def _slots(self, scope: _Scope, edges: Sequence[Edge]) -> list[int]:
@@ -145,32 +159,37 @@ class _Builder:
         return [self._new_slots(1)[0] if slot is None else slot for slot in map(scope.slot_of, edges)]
 
     def _results(self, body: Body, scope: _Scope) -> list[int]:
-        """One that lies in a branch fails the call unless that branch is taken."""
-        outer, results = self._guard, self._values(self._slots(scope, body.outputs))
+        """The slots of the body's outputs. One that lies in a branch fails the call unless that is taken."""
+        outer, results = self._condition, self._values(self._slots(scope, body.outputs))
         for position, edge in enumerate(body.outputs):
-            if (guard := scope.guard_of(edge)) != outer:
-                taken = self._if_taken(body.graph[edge.node], results[position], guard)
-                self._guard = outer
-                (results[position],) = self._emit(body.graph[edge.node], guards.required, [taken])
+            if (condition := scope.condition_of(edge)) != outer:
+                taken = self._if_taken(body.graph[edge.node], results[position], condition)
+                self._condition = outer
+                (results[position],) = self._emit(body.graph[edge.node], branches.required, [taken])
         return results
 
-    def _if_taken(self, node: Node, slot: int, guard: Guard) -> int:
-        """The value, or None if the guard does not hold. A constant has a value in either case."""
-        self._guard = guard
-        return self._emit(node, guards.passing, self._values([slot]))[0]
+    def _if_taken(self, node: Node, slot: int, condition: Condition) -> int:
+        """The value, or None if the condition does not hold. A constant has a value in either case."""
+        self._condition = condition
+        return self._emit(node, branches.passing, self._values([slot]))[0]
 
-    def _merge(self, node: Node, inputs: list[int], branches: list[Guard]) -> _Outputs:
-        """Leaves the guard of its results as the present one."""
-        taken = [self._if_taken(node, *each) for each in zip(inputs, branches, strict=True)]
-        self._guard = ALWAYS
-        *outputs, has_value = self._emit(node, guards.merge, taken, 3, plural=True)
-        common = guards.either(branches)
-        self._guard = frozenset([(has_value, True)]) if common is None else common
+    def _merge(self, node: Node, inputs: list[int], conditions: list[Condition]) -> _Outputs:
+        """Add a Merge, and set the present condition to that of its results."""
+        taken = [self._if_taken(node, *each) for each in zip(inputs, conditions, strict=True)]
+        self._condition = ALWAYS
+        *outputs, has_value = self._emit(node, branches.merge, taken, 3, plural=True)
+        common = branches.either(conditions)
+        self._condition = frozenset([(has_value, True)]) if common is None else common
         return outputs, {"output": 1, "value_index": 1}
 
     def _add(self, node: Node, inputs: list[int]) -> _Outputs:
         if node.op == "Const":
-            return [self.constant(node.attr("value"))], _ONE
+            constants = self.library.constants
+            if constants.is_unread(node.tensor):
+                return self._emit(node, partial(constants.decode, node.tensor), []), _ONE
+            return [self.constant(constants.decode(node.tensor))], _ONE
+        if node.op == "Cast" and node.attr("SrcT") == node.attr("DstT"):
+            return self._values(inputs), _ONE
         if node.op in IDENTITIES:
             # TensorFlow's `v/read` shares the buffer that Assign changes, so its users see later writes.
             late = node.op == "RefIdentity" or not node.controls
@@ -198,10 +217,10 @@ class _Builder:
         return [handle] if row.returns_handle else slots, dict.fromkeys(row.outputs, 1)
 
     def _read(self, node: Node, handle: int) -> int:
-        """Reads both as declared and as held. Whichever nothing uses is dropped later."""
+        """Read a variable in its declared dtype. A gather skips the widening, and does its own."""
         dtype = node.attr("dtype")
-        (held,) = self._emit(node, Frame.read, [FRAME_SLOT, handle])
-        (declared,) = self._emit(node, reader(dtype), [FRAME_SLOT, handle])
+        (held,) = self._emit(node, Frame.read, [FRAME_SLOT, handle], op=READ)
+        (declared,) = self._emit(node, widener(dtype), [held], op=WIDEN)
         self._unwidened[declared] = held, dtype
         return declared
 
@@ -224,7 +243,8 @@ class _Builder:
         if node.op in _GATHERS and inputs and inputs[0] in self._unwidened:
             inputs[0], dtype = self._unwidened[inputs[0]]
             kernel = widening(kernel, dtype)
-        return self._emit(node, kernel, inputs, count, plural=row.plural, needed=not row.foldable), counts
+        op = node.op if row.foldable else ""
+        return self._emit(node, kernel, inputs, count, op=op, plural=row.plural, needed=not op), counts
 
     def _call(self, node: Node, callees: Sequence[str], inputs: list[int]) -> Sequence[int]:
         if self.library.is_call(node):
@@ -239,6 +259,23 @@ class _Builder:
         count = len(self.library.body(callees[-1]).outputs)
         return self._emit(node, kernel, [FRAME_SLOT, *inputs], count, plural=True, needed=True)
 
+    def _loop(self, node: Node, loop: Loop, inputs: list[int]) -> Sequence[int]:
+        """Add a TF1 loop. A reference among its invariants stays one, so that the body can assign to it."""
+        count = len(loop.body.outputs)
+        inputs = [*self._values(inputs[:count]), *inputs[count:]]
+        plans = []
+        for body in loop:
+            inner = _Builder(self.compiler, len(inputs))
+            arguments = list(inner.arguments)
+            for position, slot in enumerate(inputs[count:], count):
+                if slot in self.constants:
+                    arguments[position] = inner.constant(self.constants[slot])
+                if slot in self._references:
+                    inner._references[arguments[position]] = self._references[slot]
+            plans.append(inner.plan(inner.inline(body, arguments)))
+        kernel = control.loop_kernel(plans[0], plans[1], count)
+        return self._emit(node, kernel, [FRAME_SLOT, *inputs], count, plural=True, needed=True)
+
     def _emit(
         self,
         node: Node,
@@ -246,14 +283,17 @@ class _Builder:
         inputs: Sequence[int],
         count: int = 1,
         *,
+        op: str = "",
         plural: bool = False,
         needed: bool = False,
     ) -> range:
         outputs = self._new_slots(count)
-        if self._guard:
-            kernel, predicates = guards.guarded(kernel, self._guard, [None] * count if plural else None)
-            inputs = [*predicates, *inputs]
-        self.operations.append(Operation(kernel, inputs, outputs, plural, needed, node))
+        if self._condition:
+            kernel, predicates = branches.conditional(
+                kernel, self._condition, [None] * count if plural else None
+            )
+            inputs, op = [*predicates, *inputs], ""
+        self.operations.append(Operation(kernel, inputs, outputs, node, op, plural, needed))
         return outputs
 
     def _new_slots(self, count: int) -> range:

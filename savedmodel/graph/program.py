@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError
 from formats.protos.schema import Message
 from savedmodel.graph.body import Body, Library
+from savedmodel.graph.derived import Memo
 from savedmodel.graph.effects import NO_HANDLES, Analysis
 from savedmodel.graph.executor import KERNEL_ERRORS, Plan
 from savedmodel.graph.plan import Compiler
@@ -22,6 +22,7 @@ class Program:
         handles = [NO_HANDLES] * self.argument_count + [frozenset([each]) for each in captures]
         with damage_reported():
             self.effects = analysis.effects(body, handles)
+        self._compiled: tuple[Plan | tuple[str, ...], Sequence[Memo]] | None = None
 
     @classmethod
     def of_function(
@@ -31,15 +32,28 @@ class Program:
         library = Library(functions)
         return cls(Analysis(library), library.body(name), captures)
 
-    @cached_property
+    @property
     def compiled(self) -> Plan | tuple[str, ...]:
-        """The plan, or else all the ops that it lacks."""
+        """The plan, or else all the ops that it lacks.
+
+        Threads that ask at once may each compile it. With no lock, none waits and a fork is safe.
+        """
+        if self._compiled is None:
+            self._compiled = self._compile()
+        return self._compiled[0]
+
+    @property
+    def derived_bytes(self) -> int:
+        """The size of the values that calls have derived from variables, and keep until those change."""
+        return sum(memo.nbytes for memo in self._compiled[1]) if self._compiled else 0
+
+    def _compile(self) -> tuple[Plan | tuple[str, ...], Sequence[Memo]]:
         if self.effects.missing:
-            return tuple(sorted(self.effects.missing))
+            return tuple(sorted(self.effects.missing)), ()
         compiler = Compiler(self.library)
         with damage_reported():
             plan = compiler.compile(self.body, self.captures)
-        return tuple(sorted(compiler.refused)) or plan
+        return tuple(sorted(compiler.refused)) or plan, compiler.memos
 
 
 @contextlib.contextmanager

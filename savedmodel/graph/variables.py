@@ -15,14 +15,9 @@ from savedmodel.graph.stateful import StatefulOp, fixed
 from savedmodel.ops.op import Kernel
 
 
-def reader(dtype: DType) -> Kernel:
-    """Reads a variable, and widens it if it is held narrower than the graph declares."""
-
-    def read(frame: Frame, handle: Resource) -> Any:
-        value = frame.read(handle)
-        return value if value.dtype == dtype else value.astype(dtype)
-
-    return read
+def widener(dtype: DType) -> Kernel:
+    """Casts a variable's value to the dtype that the graph declares, if it is held narrower."""
+    return lambda value: value if value.dtype == dtype else value.astype(dtype)
 
 
 def widening(kernel: Kernel, dtype: DType) -> Kernel:
@@ -107,7 +102,7 @@ _UPDATES = {"Add": np.add, "Sub": np.subtract}
 _SCATTERS = {"Update": None, **_UPDATES, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum}
 
 VARIABLE_OPS = {
-    "ReadVariableOp": StatefulOp(lambda node: reader(node.attr("dtype"))),
+    "ReadVariableOp": StatefulOp(fixed(Frame.read)),
     "ResourceGather": StatefulOp(_gather),
     "ResourceGatherNd": StatefulOp(_gather_nd),
     "VariableShape": StatefulOp(_shape),

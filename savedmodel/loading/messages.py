@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -19,15 +19,17 @@ from formats.errors import (
 )
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.graph import make_node
-from formats.protos.saved_model import AssetFileDef, SavedModel
+from formats.protos.saved_model import AssetFileDef, SavedModel, VariableDef
 from formats.protos.schema import POOL, Message
 from savedmodel.errors import TagsNotFoundError
-from savedmodel.graph.body import Edge, Graph
+from savedmodel.graph.body import Edge, Graph, Node
+from savedmodel.graph.nodes import Nodes
 from savedmodel.loading.signatures import INIT_KEY
 
 BINARY_GRAPH, TEXT_GRAPH, CHUNKED_GRAPH = GRAPH_FILES
 ASSET_COLLECTION = "saved_model_assets"
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+_TABLE_INITIALIZERS = "table_initializer"
 
 
 def graph_name(names: Iterable[str]) -> str:
@@ -99,24 +101,72 @@ def declared_assets(meta_graph: Message) -> list[Message]:
         raise CorruptCheckpointError("the graph's list of assets is damaged.") from None
 
 
-def feed_assets(
-    meta_graph: Message, graph: Graph, path: str, files: Mapping[str, bytes]
-) -> dict[bytes, bytes]:
-    """Give each asset's tensor its path, and return the contents by those paths."""
-    contents = {}
+class Assets(Mapping[bytes, bytes]):
+    """Contents, by the path that the graph is given. A missing file fails only the op that opens it."""
+
+    def __init__(self, names: Mapping[bytes, str], files: Mapping[str, bytes]) -> None:
+        self._names, self._files = names, files
+
+    def __getitem__(self, path: bytes) -> bytes:
+        if (name := self._names[path]) not in self._files:
+            raise CheckpointNotFoundError(f"the model's {name} is missing. Copy the whole directory.")
+        return self._files[name]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def feed_assets(meta_graph: Message, graph: Graph, path: str, files: Mapping[str, bytes]) -> Assets:
+    """Give each asset's tensor its path."""
+    names = {}
     for asset in declared_assets(meta_graph):
         if not storage.is_inside(asset.filename):
             raise UnsupportedError(f"the asset {asset.filename!r} lies outside the model, so it is not read.")
         name = posixpath.normpath(f"assets/{asset.filename}")
         is_directory = name not in files and any(other.startswith(f"{name}/") for other in files)
-        if name not in files and not is_directory:
-            raise CheckpointNotFoundError(f"the model's {name} is missing. Copy the whole directory.")
         location = os.fsencode(f"{path}/{name}")
         if not is_directory:
-            contents[location] = files[name]
+            names[location] = name
         node = Edge.parse(asset.tensor_info.name).node
         graph.append(make_node(node, "Const", value=np.array(location, object), dtype=dtypes.OBJECT))
-    return contents
+    return Assets(names, files)
+
+
+def restore_op(meta_graph: Message, graph: Graph) -> str:
+    """The name of the node that restores the variables, or "" if there is none.
+
+    A TF1 Hub module has neither a saver nor an init op. As in TensorFlow, it gets the default saver.
+    """
+    collections = meta_graph.collection_def
+    has_init_op = INIT_KEY in meta_graph.signature_def or any(key in collections for key in INIT_COLLECTIONS)
+    if meta_graph.saver_def.restore_op_name or has_init_op or "variables" not in collections:
+        return str(meta_graph.saver_def.restore_op_name)
+    try:
+        variables = list(map(VariableDef.FromString, collections["variables"].bytes_list.value))
+    except DecodeError:
+        raise CorruptCheckpointError("the graph's list of variables is damaged.") from None
+    nodes = Nodes(graph)
+    assignments = [
+        _add_restore(nodes, graph[Edge.parse(each.variable_name).node], each) for each in variables
+    ]
+    return nodes.add("restore_all", "NoOp", [f"^{name}" for name in assignments])
+
+
+def _add_restore(nodes: Nodes, declaration: Node, variable: Message) -> str:
+    """The default saver's key is the variable's name, or for a part, the whole one's name and a slice."""
+    name, part, shape_and_slice = declaration.name, variable.save_slice_info_def, ""
+    if part.full_name:
+        extents = ":".join(f"{at},{size}" for at, size in zip(part.var_offset, part.var_shape, strict=True))
+        shape_and_slice = " ".join(map(str, [*part.full_shape, extents]))
+    texts = ("", [part.full_name or name], [shape_and_slice])
+    inputs = [nodes.constant(f"{name}/restore_argument", each) for each in texts]
+    restored = nodes.add(f"{name}/restore", "RestoreV2", inputs, dtypes=[declaration.attr("dtype")])
+    return nodes.add(
+        f"{name}/restored", "AssignVariableOp" if variable.is_resource else "Assign", [name, restored]
+    )
 
 
 def init_targets(meta_graph: Message, graph: Graph) -> list[str]:
@@ -134,9 +184,10 @@ def init_targets(meta_graph: Message, graph: Graph) -> list[str]:
 
 
 def _init_ops(meta_graph: Message) -> list[str]:
+    """A model with no init op, such as a TF1 Hub module, has its tables' initializers run instead."""
     if INIT_KEY in meta_graph.signature_def:
         return [info.name for info in meta_graph.signature_def[INIT_KEY].outputs.values()]
-    for key in INIT_COLLECTIONS:
+    for key in (*INIT_COLLECTIONS, _TABLE_INITIALIZERS):
         if key in meta_graph.collection_def:
             return list(meta_graph.collection_def[key].node_list.value)
     return []

@@ -38,7 +38,7 @@ def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | No
     graph = Graph(meta_graph.graph_def.node)
     analysis = Analysis(Library(meta_graph.graph_def.library.function))
     assets = messages.feed_assets(meta_graph, graph, path, files)
-    restore_op = meta_graph.saver_def.restore_op_name
+    restore_op = messages.restore_op(meta_graph, graph)
     restores = trace_restore(analysis, graph, restore_op) if restore_op else Restores()
     objects = SavedObjects(meta_graph, analysis, graph)
     nodes, stored = objects.find_variables(restores)
@@ -79,7 +79,7 @@ def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | No
         signatures=MappingProxyType(signatures),
         initializers=MappingProxyType(initializers),
         init=init,
-        assets=MappingProxyType(assets),
+        assets=assets,
         request=MappingProxyType(
             {name: row for each in [*used, *rows] for name, row in rows.get(each, {}).items()}
         ),

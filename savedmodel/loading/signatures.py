@@ -36,11 +36,11 @@ def parse_signature(analysis: Analysis, graph: Graph, signature: Message) -> Par
     program = Program(analysis, Body(graph, feeds, fetches, targets))
     trace = Trace(program, kwargs=inputs, results=outputs, labels=labels)
     return ParsedFunction(
-        (trace,), keyword_parameters(inputs, _defaults(graph, signature)), signature.method_name
+        (trace,), keyword_parameters(inputs, _defaults(analysis, graph, signature)), signature.method_name
     )
 
 
-def _defaults(graph: Graph, signature: Message) -> dict[str, Array]:
+def _defaults(analysis: Analysis, graph: Graph, signature: Message) -> dict[str, Array]:
     """The signature's own, and the constants of placeholders that a session need not be fed."""
     defaults = {}
     for key, info in signature.inputs.items():
@@ -49,7 +49,7 @@ def _defaults(graph: Graph, signature: Message) -> dict[str, Array]:
         elif info.name and (node := graph[Edge.parse(info.name).node]).op == "PlaceholderWithDefault":
             source = graph[node.inputs[0].node]
             if source.op == "Const":
-                defaults[key] = source.attr("value")
+                defaults[key] = analysis.library.constants.decode(source.tensor)
     for value in defaults.values():
         value.flags.writeable = False  # so that a result which is a view of it gets copied
     return defaults

@@ -23,10 +23,11 @@ def names(variables):
 
 
 def ops_in(function):
-    return [step.node.op for step in function.traces[0].program.compiled.steps]
+    return [step.node.op for step in function.traces[0].program.compiled.instructions]
 
 
-def test_calls_are_inlined_constants_folded_and_identities_and_dead_nodes_dropped(tmp_path):
+def test_calls_are_inlined_constants_folded_and_identities_and_dead_nodes_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr("savedmodel.ops.fused.native", None)  # or what is left would be fused
     model = Model()
     nodes = [
         const("two", np.float32(2)),
@@ -269,7 +270,7 @@ def test_all_missing_ops_are_listed_and_other_functions_still_work(tmp_path):
     assert loaded.signatures["shift"](x=[1, 2])["y"].tolist() == [2, 4]
 
 
-def test_a_tf1_loop_is_unsupported_and_not_damaged(tmp_path):
+def test_a_cycle_that_while_loop_did_not_make_is_unsupported_and_not_damaged(tmp_path):
     model = Model()
     model.add("merge", "Merge", model.add("enter", "Enter", model.input("x")), "next")
     model.add("next", "NextIteration", "merge")

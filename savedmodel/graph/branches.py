@@ -1,6 +1,6 @@
 """TF1's `cond`, whose branches lie in one graph between Switch and Merge nodes.
 
-A node in a branch is guarded: its step does nothing, and gives None, unless its predicates say so.
+Each node in a branch has a condition. Unless that holds, its kernel does nothing and gives None.
 """
 
 from collections.abc import Sequence
@@ -10,15 +10,15 @@ import numpy as np
 
 from savedmodel.ops.op import Kernel
 
-Guard: TypeAlias = frozenset[tuple[int, bool]]
+Condition: TypeAlias = frozenset[tuple[int, bool]]
 """The slots of predicates, each with the value that it must have."""
 
-ALWAYS: Guard = frozenset()
+ALWAYS: Condition = frozenset()
 
 
-def guarded(kernel: Kernel, guard: Guard, skipped: Any) -> tuple[Kernel, list[int]]:
-    """A kernel that gives `skipped` unless the guard holds, and the slots that it takes before its own."""
-    slots, wanted = [slot for slot, _ in guard], [value for _, value in guard]
+def conditional(kernel: Kernel, condition: Condition, skipped: Any) -> tuple[Kernel, list[int]]:
+    """A kernel that gives `skipped` unless the condition holds, and the slots to put before its inputs."""
+    slots, wanted = [slot for slot, _ in condition], [value for _, value in condition]
 
     def run(*inputs: Any) -> Any:
         for predicate, value in zip(inputs, wanted, strict=False):
@@ -29,13 +29,13 @@ def guarded(kernel: Kernel, guard: Guard, skipped: Any) -> tuple[Kernel, list[in
     return run, slots
 
 
-def either(guards: Sequence[Guard]) -> Guard | None:
-    """What is left of guards that differ only in the value of one predicate, as a `cond`'s two do."""
-    if len(guards) != 2:
+def either(conditions: Sequence[Condition]) -> Condition | None:
+    """What a `cond`'s two conditions share. None unless they differ in just one predicate's value."""
+    if len(conditions) != 2:
         return None
-    first, second = guards[0] - guards[1], guards[1] - guards[0]
+    first, second = conditions[0] - conditions[1], conditions[1] - conditions[0]
     is_opposite = len(first) == 1 and {(slot, not value) for slot, value in first} == second
-    return guards[0] & guards[1] if is_opposite else None
+    return conditions[0] & conditions[1] if is_opposite else None
 
 
 def merge(*inputs: Any) -> tuple[Any, Any, bool]:

@@ -1,0 +1,194 @@
+"""Fused kernels, reused buffers, and values derived from variables."""
+
+import gc
+import math
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import savedmodel
+from formats.native import native
+from savedmodel.ops import OPS, convolution, fused
+from savedmodel.ops.fused import Term
+from tests.savedmodel.graphs import FLOAT, Model
+from tests.savedmodel.ops.harness import assert_same, run, sample
+
+needs_native = pytest.mark.skipif(native is None, reason="the C extension is not built")
+
+
+@pytest.fixture(params=["best", "plain C"])
+def each_instruction_set(request):
+    before = native.kernels_in_use()
+    assert request.param == "best" or native.use_kernels(request.param)
+    yield
+    native.use_kernels(before)
+
+
+def natively(terms, *inputs, reusable=()):
+    return fused.elementwise(terms, reusable, lambda *_: pytest.fail("NumPy ran it"))(*inputs)
+
+
+@needs_native
+def test_random_expressions_equal_numpys_for_any_broadcast_and_layout(each_instruction_set):
+    random = np.random.default_rng(0)
+    exact = [
+        "AddV2",
+        "Sub",
+        "Mul",
+        "RealDiv",
+        "Maximum",
+        "Minimum",
+        "SquaredDifference",
+        "Neg",
+        "Relu",
+        "Relu6",
+    ]
+
+    def operand(shape):
+        shape = [size if random.random() < 0.7 else 1 for size in shape][random.integers(len(shape) + 1) :]
+        x = random.choice(np.float32([-7, -0.3, 0, 0.7, 2, 9, np.inf, np.nan]), shape)
+        return [x, np.asarray(x, order="F"), np.flip(x)][random.integers(3)]
+
+    for _ in range(400):
+        shape = [*random.choice([1, 2, 3, 5], random.integers(4)), random.choice([1, 3, 24, 512, 513, 1100])]
+        inputs = [operand(shape) for _ in range(random.integers(1, 5))]
+        values, terms = list(inputs), []
+        for op in random.choice(exact, random.integers(1, fused.MOST_OPS + 1)):
+            operands = (len(values) - 1, int(random.integers(len(values))))[
+                : 2 if fused.has_kernel(op, 2) else 1
+            ]
+            terms.append(Term(op, operands))
+            values += run(op, *(values[each] for each in operands))
+        if np.broadcast_shapes(*(each.shape for each in inputs)) == values[-1].shape:
+            np.testing.assert_array_equal(natively(terms, *inputs), values[-1], strict=True)
+            np.testing.assert_array_equal(natively(terms, *inputs, reusable=[0]), values[-1], strict=True)
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("op", "exact", "end", "tolerance"),
+    [
+        ("Sigmoid", lambda x: 0.5 * math.exp(x / 2) / math.cosh(x / 2), 80, 4e-7),
+        ("Tanh", math.tanh, 12, 6e-7),
+        ("Erf", math.erf, 6, 6e-7),
+        ("Erfc", math.erfc, 9, 6e-6),
+    ],
+)
+def test_native_functions_are_accurate(each_instruction_set, op, exact, end, tolerance):
+    x = np.concatenate([np.linspace(-end, end, 20_001), np.geomspace(1e-30, 1, 200)]).astype(np.float32)
+    np.testing.assert_allclose(natively([Term(op, (0,))], x), list(map(exact, x.tolist())), rtol=tolerance)
+    extremes = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 200, -200])
+    np.testing.assert_array_equal(natively([Term(op, (0,))], extremes), run(op, extremes)[0])
+
+
+@needs_native
+def test_the_native_depthwise_convolution_equals_numpys(each_instruction_set, monkeypatch):
+    random = np.random.default_rng(0)
+    for _ in range(60):
+        height, width, stride, dilation, pad = map(int, random.integers(1, 4, 5))
+        channels = int(random.choice([1, 7, 8, 43, 64]))
+        inputs = sample(2, 9, 7, channels), sample(height, width, channels, int(random.integers(1, 3)))
+        kernel = OPS["DepthwiseConv2dNative"].bind(
+            strides=(1, stride, stride, 1),
+            dilations=(1, dilation, 1, 1),
+            padding=random.choice([b"SAME", b"VALID", b"EXPLICIT"]),
+            explicit_paddings=(0, 0, pad * 3, 0, 1, pad * 3, 0, 0),
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(convolution, "native", None)
+            expected = kernel(*inputs)
+        assert_same(kernel(*inputs), expected)
+
+
+def normalizer(channels=3):
+    """`relu(batch_norm(x @ w))`."""
+    model = Model()
+    statistics = {"gamma": 2, "beta": 1, "mean": 3, "variance": 16}
+    reads = [model.read(model.variable(name, np.full(channels, x, FLOAT))) for name, x in statistics.items()]
+    model.variable("w", np.eye(channels, dtype=FLOAT))
+    model.add("product", "BatchMatMulV2", model.input("x"), model.read("w"), T=FLOAT)
+    model.add("norm", "FusedBatchNormV3", "product", *reads, T=FLOAT, U=FLOAT, is_training=False, epsilon=0.0)
+    model.signature("f", ["x"], y=model.add("y", "Relu", "norm", T=FLOAT))
+    return model
+
+
+ROW = np.float32([[[[-9, 3, 7]]]])
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_derived_values_follow_their_variables_and_are_counted(tmp_path, dtype):
+    model = normalizer().load(tmp_path, dtype=dtype)
+    function, gamma = model.signatures["f"], model.variables["gamma"]
+    program = function.traces[0].program
+    assert program.derived_bytes == 0
+    for value in (2, 4, 8):
+        gamma.assign(np.full(3, value, gamma.dtype))
+        for _ in range(2):
+            assert function(x=ROW)["y"].ravel().tolist() == [0, 1, 1 + value]
+            assert program.derived_bytes == 2 * 3 * 4  # one scale and one shift
+    held = weakref.ref(gamma.numpy())
+    model.close()
+    del model, function, gamma
+    gc.collect()
+    assert held() is None
+    assert program.derived_bytes == 0
+
+
+def test_a_large_derived_value_is_not_kept(tmp_path):
+    model = Model()
+    model.add("twice", "AddV2", *[model.read(model.variable("w", np.ones((200, 200), FLOAT)))] * 2, T=FLOAT)
+    model.signature("f", [model.input("x")], y=model.add("y", "MatMul", "x", "twice", T=FLOAT))
+    function = model.load(tmp_path).signatures["f"]
+    assert (function(x=np.ones((1, 200)))["y"] == 400).all()
+    assert function.traces[0].program.derived_bytes == 0
+
+
+def test_calls_on_many_threads_each_see_one_version(tmp_path):
+    model = normalizer().load(tmp_path)
+
+    def work(number):
+        if number % 5 == 0:
+            model.variables["gamma"].assign(np.full(3, number, FLOAT))
+        return model.signatures["f"](x=np.tile(ROW, (1, 1, 6000, 1)))["y"]
+
+    with ThreadPoolExecutor(4) as pool:
+        for y in pool.map(work, range(100)):
+            assert (y[..., 1] == 1).all()  # the shift cancels the scale only if both are of one version
+
+
+@needs_native
+def test_a_product_and_what_follows_it_take_one_buffer(tmp_path):
+    function, x = normalizer(16).load(tmp_path).signatures["f"], np.ones((1, 1, 1 << 14, 16), FLOAT)
+    function(x=x)
+    tracemalloc.start()
+    function(x=x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.2 * x.nbytes
+
+
+@pytest.mark.parametrize("source", ["x", "product", "view"])
+@pytest.mark.parametrize("kept", ["x", "product", "view", "other_view"])
+def test_an_array_that_something_else_can_see_is_not_overwritten(tmp_path, source, kept):
+    model = Model()
+    model.add("product", "MatMul", model.input("x"), model.const("eye", np.eye(2, dtype=FLOAT)), T=FLOAT)
+    for name in ("view", "other_view"):
+        model.add(name, "Reshape", "product", model.const(f"{name}/shape", np.int32([2, 2])), T=FLOAT)
+    model.signature("f", ["x"], a=kept, b=model.add("negated", "Neg", source, T=FLOAT))
+    x = np.float32([[1, 2], [3, 4]])
+    results = model.load(tmp_path).signatures["f"](x=x)
+    assert x.tolist() == results["a"].tolist() == (-results["b"]).tolist() == [[1, 2], [3, 4]]
+
+
+def test_an_error_in_a_fused_kernel_names_its_own_node(tmp_path):
+    model = Model()
+    model.add("shifted", "BiasAdd", model.input("x"), model.const("bias", np.float32([1, 2])), T=FLOAT)
+    model.signature("f", ["x"], y=model.add("y", "Relu", "shifted", T=FLOAT))
+    function = model.load(tmp_path).signatures["f"]
+    assert function(x=np.zeros((0, 2)))["y"].shape == (0, 2)
+    for shape in ((2, 1), (2, 3)):
+        with pytest.raises(savedmodel.ExecutionError, match="'shifted' .* one value for each channel"):
+            function(x=np.zeros(shape))
