@@ -49,6 +49,20 @@ def graph_name(names: Iterable[str]) -> str:
     )
 
 
+def refuse_keras_model(path: str, names: Iterable[str]) -> None:
+    """If `path`, which has no graph among its files `names`, is one of Keras's own, say how to export it."""
+    if path.lower().endswith(".weights.h5"):
+        loading = f"build the model, call model.load_weights({path!r})"
+    elif path.lower().endswith((".keras", ".h5", ".hdf5")) or {"config.json", "model.weights.h5"} <= {*names}:
+        loading = f"run model = keras.models.load_model({path!r})"
+    else:
+        return
+    raise CheckpointNotFoundError(
+        f"a Keras file has no graph, so this is not a SavedModel. To make one, {loading} and then "
+        "model.export('exported'), and load that directory. For the weights alone, use restore.load."
+    )
+
+
 def check_graph_size(size: int) -> None:
     if size >= MAX_GRAPH_BYTES:
         raise LimitError(f"the graph is {size_text(size)}; the limit is {size_text(MAX_GRAPH_BYTES)}.")
