@@ -136,13 +136,7 @@ def write_stream(
     with located(destination):
         _check_options(chosen, max_shard_bytes, metadata)
         _check_tensors(destination, chosen, infos, writer)
-        if chosen != "huggingface":
-            _check_not_directory(destination, os.fsdecode(path).endswith("/"))
-        if format is None and chosen == "bundle":
-            _check_prefix(destination)
-        if chosen == "bundle":
-            _write_bundle(writer, destination, infos, checked, overwrite, max_shard_bytes)
-        elif chosen == "huggingface":
+        if chosen == "huggingface":
             _check_not_hidden(destination)
             writer.write_directory(
                 destination,
@@ -153,50 +147,24 @@ def write_stream(
                 metadata=metadata,
                 companions=companions or {},
             )
-        else:
-            _write_file(writer, destination, infos, checked, overwrite, metadata)
-
-
-def _write_file(
-    writer: ModuleType,
-    destination: str,
-    infos: Sequence[TensorInfo],
-    arrays: Iterable[Array],
-    overwrite: bool,
-    metadata: Mapping[str, str],
-) -> None:
-    name = storage.split(destination)[1]
-    with storage.stage(destination) as stage:
-        _check_not_hidden(destination)
-        if not overwrite and storage.stat(destination):
-            raise already_exists(destination)
-        writer.write_file(os.path.join(stage.directory, name), infos, arrays, metadata)
-        stage.commit_files([name], overwrite=overwrite)
-
-
-def _write_bundle(
-    writer: ModuleType,
-    prefix: str,
-    infos: Sequence[TensorInfo],
-    arrays: Iterable[Array],
-    overwrite: bool,
-    max_shard_bytes: int | None,
-) -> None:
-    with storage.stage(prefix) as stage:
-        has_index = storage.stat(prefix + INDEX_SUFFIX) is not None
-        if has_index and storage.is_url(prefix):
-            raise cannot_replace(prefix)
-        if not overwrite and (has_index or storage.stat(prefix)):
-            raise already_exists(prefix)
-        files = writer.write_files(
-            os.path.join(stage.directory, storage.split(prefix)[1]),
-            infos,
-            arrays,
-            max_shard_bytes=max_shard_bytes,
-            avoid_shard_count=writer.committed_shard_count(prefix),
-        )
-        stage.commit_files(files, overwrite=overwrite)
-        writer.delete_shards(prefix, keep=files)
+            return
+        with storage.stage(destination) as stage:
+            _check_not_directory(destination, os.fsdecode(path).endswith("/"))
+            if format is None and chosen == "bundle":
+                _check_prefix(destination)
+            _check_replaceable(destination, chosen, overwrite)
+            name = storage.split(destination)[1]
+            staged = os.path.join(stage.directory, name)
+            if chosen == "bundle":
+                old_count = writer.committed_shard_count(destination)
+                files = writer.write_files(
+                    staged, infos, checked, max_shard_bytes=max_shard_bytes, avoid_shard_count=old_count
+                )
+                stage.commit_files(files, overwrite=overwrite)
+                writer.delete_shards(destination, keep=files)
+            else:
+                writer.write_file(staged, infos, checked, metadata)
+                stage.commit_files([name], overwrite=overwrite)
 
 
 def _check_options(format: str, max_shard_bytes: int | None, metadata: Mapping[str, str]) -> None:
@@ -249,6 +217,16 @@ def _check_not_directory(destination: str, has_trailing_slash: bool) -> None:
 def _check_not_hidden(destination: str) -> None:
     if storage.stat(destination + INDEX_SUFFIX):
         raise CheckpointExistsError("a bundle has this prefix, and would hide the file. Choose another name.")
+
+
+def _check_replaceable(destination: str, format: str, overwrite: bool) -> None:
+    if format != "bundle":
+        _check_not_hidden(destination)
+    has_index = format == "bundle" and storage.stat(destination + INDEX_SUFFIX)
+    if has_index and storage.is_url(destination):
+        raise cannot_replace(destination)
+    if not overwrite and (has_index or storage.stat(destination)):
+        raise already_exists(destination)
 
 
 def _check_prefix(prefix: str) -> None:
