@@ -1,6 +1,10 @@
-"""`savedmodel serve`: one process that watches a root, and serves each model's best version.
+"""The service: it watches models' directories, keeps their best versions in memory, and answers calls.
 
-`scanning` finds versions, `policy` chooses among them, `servable` loads one and `manager` owns them all.
-`routes` answers HTTP, `sessions` answers `savedmodel.connect`, and `server` runs the whole.
-Unless a module says otherwise, its code runs on the event loop and takes no locks.
+`server` runs the whole, and imports point down this list:
+
+    transport   HTTP, gRPC and the socket that shares the weights
+    versions    finds, loads, checks and frees versions
+    inference   runs calls, in worker processes
+
+Unless a module says otherwise, its code runs on the front process's event loop and takes no locks.
 """

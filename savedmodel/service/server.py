@@ -11,17 +11,20 @@ import socket
 
 from aiohttp import web
 
-from savedmodel.protocol.errors import ServiceError
-from savedmodel.service.inference.calls import Calls
+from savedmodel.service.inference.pool import Pool
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
-from savedmodel.service.settings import Settings
-from savedmodel.service.traffic import Budget
+from savedmodel.service.settings import DEFAULT_TIMEOUT, Settings
+from savedmodel.service.traffic import Activity
 from savedmodel.service.transport import sockets
 from savedmodel.service.transport.access import Guard
+from savedmodel.service.transport.caller import Caller
+from savedmodel.service.transport.connections import Connections, tcp_listeners
+from savedmodel.service.transport.http import Http
 from savedmodel.service.transport.routes import Routes
 from savedmodel.service.transport.sessions import Sessions
 from savedmodel.service.transport.transfers import Uploads
+from savedmodel.service.versions.configuring import Configurator
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.polling import Poller
 from savedmodel.service.versions.version_lookup import Finder
@@ -49,76 +52,102 @@ def _allow_many_clients() -> None:
 class _Service:
     def __init__(self, settings: Settings, guard: Guard) -> None:
         self._settings = settings
+        # Calls may have no deadline, but no peer may stall for ever.
+        self._stall_seconds = DEFAULT_TIMEOUT if settings.timeout == math.inf else settings.timeout
         metrics = Metrics()
-        self._manager = manager = Manager(settings, metrics)
+        self._pool = pool = Pool(settings, metrics)
+        self._manager = manager = Manager(settings, metrics, pool)
         self._poller = poller = Poller(settings, metrics, manager)
-        self._active = active = Budget(math.inf, "")
+        self._configurator = Configurator(settings, manager, poller)
+        self._active = active = Activity()
+        self._connections = Connections(self._stall_seconds)
         finder = Finder(manager, poller, metrics)
-        self._sessions = sessions = Sessions(manager, poller, finder, metrics, active)
-        self._calls = calls = Calls(settings, manager)
-        uploads = Uploads(settings.timeout)
-        self._routes = Routes(
-            guard, manager, poller, finder, sessions, calls, uploads, metrics, active, settings.timeout
+        self._sessions = Sessions(manager, poller, finder, metrics, active)
+        caller = Caller(settings, manager, pool)
+        routes = Routes(
+            settings=settings,
+            guard=guard,
+            manager=manager,
+            configurator=self._configurator,
+            finder=finder,
+            sessions=self._sessions,
+            caller=caller,
+            uploads=Uploads(self._stall_seconds),
+            metrics=metrics,
+            stall_seconds=self._stall_seconds,
         )
+        self._http = Http(settings, routes.table(), guard, self._connections, manager, metrics, active)
         self._stop, self._hang_up = asyncio.Event(), asyncio.Event()
 
-    async def run(self, listener: socket.socket | None) -> None:
+    async def run(self, local_listener: socket.socket | None) -> None:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._hang_up.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stop.set)
         http = web.Server(
-            self._routes.handle, handler_cancellation=True, auto_decompress=False, access_log=None
+            self._http.handle, handler_cancellation=True, auto_decompress=False, access_log=None
         )
-        runner = web.ServerRunner(http, shutdown_timeout=_LAST_WRITES_SECONDS)
-        await runner.setup()
         try:
-            await self._listen(runner)
-            answer = functools.partial(sockets.serve_connection, self._sessions, self._settings.timeout)
-            local = listener and await asyncio.start_unix_server(
-                answer, sock=listener, backlog=sockets.BACKLOG
-            )
-            # If one of these fails, the server stops, and does not go on with a root that nobody watches.
+            # If one of these fails, the server stops, and does not go on with models that nobody watches.
             async with asyncio.TaskGroup() as group:
-                chores = [group.create_task(self._poller.run()), group.create_task(self._reload_on_signal())]
+                chores = [
+                    group.create_task(chore)
+                    for chore in (
+                        self._listen(http, local_listener),
+                        self._poller.run(),
+                        self._configurator.run(),
+                        self._reload_on_signal(),
+                        self._connections.drop_idle(),
+                    )
+                ]
                 await self._stop.wait()
                 for chore in chores:
                     chore.cancel()
-            if local:
-                local.close()
-            await self._drain(runner)
+            await self._drain()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
         finally:
+            self._manager.close()
             self._sessions.ended.set()
-            self._calls.close()
-            await runner.cleanup()
+            self._pool.close()
+            http.pre_shutdown()
+            await http.shutdown(_LAST_WRITES_SECONDS)
         log.info("stopped", extra={"event": "stopped"})
 
-    async def _listen(self, runner: web.ServerRunner) -> None:
+    async def _listen(self, http: web.Server, local_listener: socket.socket | None) -> None:
         settings = self._settings
-        try:
-            await web.TCPSite(runner, settings.host, settings.port, backlog=sockets.BACKLOG).start()
-        except OSError as error:
-            problem = f"cannot listen on {settings.host}, port {settings.port}: {error.strerror or error}."
-            raise ServiceError(problem) from None
-        host, port, *_ = runner.addresses[0]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        where = f"{url} and {settings.socket}" if settings.socket else url
-        fields = {"event": "listening", "url": url, "socket": settings.socket}
-        log.info("serving %s on %s", settings.root, where, extra=fields)
+        if settings.listen_when_ready:
+            await self._configurator.first_loads()
+        addresses: dict[str, str | None] = {"url": None, "socket": settings.socket}
+        if settings.port is not None:
+            listeners = tcp_listeners(settings.host, settings.port)
+            host, port, *_ = listeners[0].getsockname()
+            addresses["url"] = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            for listener in listeners:
+                self._connections.listen(listener, http)
+        if local_listener:
+            answer = functools.partial(
+                sockets.serve_connection, self._sessions, self._connections, self._stall_seconds
+            )
+            self._connections.listen(
+                local_listener, lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), answer)
+            )
+        what = settings.root or settings.config_file or ", ".join(settings.models)
+        where = " and ".join(filter(None, addresses.values()))
+        log.info("serving %s on %s", what, where, extra={"event": "listening", **addresses})
 
     async def _reload_on_signal(self) -> None:
         while await self._hang_up.wait():
             self._hang_up.clear()
             log.info("rescanning", extra={"event": "rescan"})
-            await self._poller.reload()
+            await self._configurator.reload()
 
-    async def _drain(self, runner: web.ServerRunner) -> None:
+    async def _drain(self) -> None:
         """aiohttp's own shutdown would stop reading the bodies that are still on their way."""
         log.info("draining", extra={"event": "draining"})
         self._manager.close()
-        for site in runner.sites:
-            await site.stop()
+        self._connections.stop_listening()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.timeout + 1):
+            async with asyncio.timeout(self._stall_seconds + 1):
                 await asyncio.sleep(0.05)  # for connections that were accepted, and have not yet been read
-                await self._active.unused()
+                await self._active.ended()

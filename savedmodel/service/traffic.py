@@ -4,39 +4,64 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from formats.errors import CheckpointError
+from formats.errors import size_text
+from savedmodel.protocol.errors import ServiceError
+
+_MOST_HELD_BYTES = 512 << 20
+_SMALL_BYTES = 256 << 10
+_RESERVE_BYTES = 64 << 20
 
 
-class OverloadedError(CheckpointError):
+class OverloadedError(ServiceError):
     """The request may succeed later."""
 
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the server is overloaded: {cause}. Try again later.")
 
-class Budget:
-    def __init__(self, most: float, what: str) -> None:
-        self._most, self._what = most, what
-        self._used = 0
-        self._unused = asyncio.Event()
-        self._unused.set()
 
-    def take(self, amount: int = 1) -> None:
-        if self._used + amount > self._most:
-            raise OverloadedError(f"the server is overloaded: {self._what}. Try again later.")
-        self._used += amount
-        if self._used:
-            self._unused.clear()
+class Activity:
+    """The requests that are being answered."""
 
-    def give_back(self, amount: int = 1) -> None:
-        self._used -= amount
-        if not self._used:
-            self._unused.set()
+    def __init__(self) -> None:
+        self._count = 0
+        self._ended = asyncio.Event()
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        self.take()
+        self._count += 1
         try:
             yield
         finally:
-            self.give_back()
+            self._count -= 1
+            self._ended.set()
 
-    async def unused(self) -> None:
-        await self._unused.wait()
+    async def ended(self) -> None:
+        while self._count:
+            self._ended.clear()
+            await self._ended.wait()
+
+
+class ByteBudget:
+    """The bodies, or the answers, that the front holds. Small ones have a reserve of their own."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._large = self._small = 0
+
+    def resize(self, before: int, after: int) -> None:
+        """Change what one holder has, where 0 is nothing. A large one always fits if there is no other."""
+        large, small = self._large, self._small
+        if before > _SMALL_BYTES:
+            large -= before
+        else:
+            small -= before
+        if after > _SMALL_BYTES:
+            fits = not large or large + after <= _MOST_HELD_BYTES
+            large += after
+        else:
+            fits = not after or small + after <= _RESERVE_BYTES
+            small += after
+        if not fits:
+            held = size_text(self._large + self._small)
+            raise OverloadedError(f"it holds {held} of {self._what}")
+        self._large, self._small = large, small

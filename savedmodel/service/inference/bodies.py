@@ -1,4 +1,4 @@
-"""From the bytes of a request to its JSON, within the limits. This runs off the event loop."""
+"""From the bytes of a request to its JSON, within the limits."""
 
 import gzip
 import io
@@ -16,14 +16,18 @@ from savedmodel.service.settings import MAX_REQUEST_BYTES
 
 # The closing quote is optional, so that a string that never ends is still passed over only once.
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_STRING_OR_INF = re.compile(rf"{_STRING.pattern.decode()}|Inf\b", re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _SCAN_BYTES = 1 << 20
 
 
 class TooLargeError(LimitError):
-    def __init__(self, what: str = "the request") -> None:
-        super().__init__(f"{what} is larger than the limit of {size_text(MAX_REQUEST_BYTES)}.")
+    """A request is over the limit on its size."""
+
+
+def too_large(what: str = "the request", limit: int = MAX_REQUEST_BYTES) -> TooLargeError:
+    return TooLargeError(f"{what} is larger than the limit of {size_text(limit)}.")
 
 
 def gunzip(body: bytes) -> bytes:
@@ -33,19 +37,29 @@ def gunzip(body: bytes) -> bytes:
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"the body is not valid gzip: {error}.") from None
     if len(body) > MAX_REQUEST_BYTES:
-        raise TooLargeError("the request, once decompressed,")
+        raise too_large("the request, once decompressed,")
     return body
 
 
 def parse(body: bytes) -> dict[str, Any]:
     _check_nesting(body)
     try:
-        parsed = json.loads(body.decode("utf-8-sig"))
+        parsed = _load(body.decode("utf-8-sig"))
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
         raise InputError("the body must be a JSON object.")
     return parsed
+
+
+def _load(text: str) -> Any:
+    """TensorFlow Serving also reads `Inf`, which Python's parser knows only as `Infinity`."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        if not text.startswith(("Inf", "-Inf"), error.pos):
+            raise
+    return json.loads(_STRING_OR_INF.sub(lambda found: "Infinity" if found[0] == "Inf" else found[0], text))
 
 
 def _check_nesting(body: bytes) -> None:

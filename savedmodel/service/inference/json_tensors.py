@@ -2,6 +2,8 @@
 
 import base64
 import itertools
+import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ _JSON_NAMES = {
     dict: "an object",
 }
 _RAGGED = "its lists must all have the same length and depth"
+PIECE_VALUES = 1 << 15  # as Python objects, values take ten times the memory of their array
 
 
 def is_binary(value: Any) -> bool:
@@ -82,14 +85,47 @@ def _convert(leaves: list[Any], dtype: DType) -> Array:
         return np.array(leaves, np.float64).astype(dtype)
 
 
-def to_json(name: str, array: Array) -> Any:
+def write(name: str, array: Array, *, short_floats: bool) -> Iterator[bytes]:
+    """The JSON text of `to_json`, in pieces."""
+    if array.size <= PIECE_VALUES:
+        yield json.dumps(to_json(name, array, short_floats=short_floats)).encode()
+    elif step := PIECE_VALUES * len(array) // array.size:
+        parts = (array[start : start + step] for start in range(0, len(array), step))
+        yield from write_list(to_json(name, part, short_floats=short_floats) for part in parts)
+    else:
+        for position, row in enumerate(array):
+            yield b", " if position else b"["
+            yield from write(name, row, short_floats=short_floats)
+        yield b"]"
+
+
+def write_list(parts: Iterable[list[Any]]) -> Iterator[bytes]:
+    """The JSON text of one list with the items of all these, none of which is empty."""
+    yield b"["
+    for position, part in enumerate(parts):
+        yield (", " * bool(position) + json.dumps(part)[1:-1]).encode()
+    yield b"]"
+
+
+def to_json(name: str, array: Array, *, short_floats: bool = False) -> Any:
     """Strings are base64 if the name ends in `_bytes`, and also where they are not text."""
+    if short_floats and array.dtype == np.float32:
+        array = _shortened(array)
     if array.dtype == OBJECT:
         convert = _binary if name.endswith("_bytes") else to_text
         return np.fromiter(map(convert, array.ravel()), OBJECT, array.size).reshape(array.shape).tolist()
     if array.dtype.kind == "c":
         raise InputError(f"output {name!r} is complex, which the REST API cannot carry.")
     return array.tolist()
+
+
+def _shortened(array: Array) -> Array:
+    """The float64s that print with 6 digits where those give the float32 back, and otherwise with 9."""
+    exact = array.ravel()
+    rounded = np.array([float(f"{value:.6g}") for value in exact.tolist()])
+    inexact = rounded.astype(np.float32) != exact
+    rounded[inexact] = [float(f"{value:.9g}") for value in exact[inexact].tolist()]
+    return rounded.reshape(array.shape)
 
 
 def to_text(value: bytes) -> str | dict[str, str]:

@@ -1,28 +1,36 @@
 """`:predict`, in TensorFlow Serving's row and column formats."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from formats.dtypes import Array
 from savedmodel.errors import InputError
 from savedmodel.service.inference import json_tensors
-from savedmodel.service.inference.signatures import Caller, Signature
+from savedmodel.service.inference.codec import Decoded
+from savedmodel.service.inference.signatures import Invocation, Outputs, Signature
 from savedmodel.values.specs import TensorSpec
 
 
-def predict(caller: Caller, body: Mapping[str, Any]) -> dict[str, Any]:
+def predict(signature: Signature, body: Mapping[str, Any], *, like_tensorflow_serving: bool) -> Decoded:
     if ("instances" in body) == ("inputs" in body):
         raise InputError("the body must have exactly one of the keys 'instances' and 'inputs'.")
-    signature = caller(body)
     if "instances" in body:
-        columns = _columns_of_rows(signature, body["instances"])
-        return {"predictions": _rows(signature.call(_arrays(signature, columns)))}
-    given = body["inputs"]
-    outputs = signature.call(
-        _arrays(signature, given if _is_named(signature, given) else _only(signature, given))
-    )
-    columns = {key: json_tensors.to_json(key, array) for key, array in outputs.items()}
-    return {"outputs": next(iter(columns.values())) if len(columns) == 1 else columns}
+        columns, write = _columns_of_rows(signature, body["instances"]), _write_rows
+    elif _is_named(signature, body["inputs"]):
+        columns, write = _without_strays(signature, body["inputs"], like_tensorflow_serving), _write_columns
+    else:
+        columns, write = _only(signature, body["inputs"]), _write_columns
+    invocation = Invocation(signature, _arrays(signature, columns), any_shape=like_tensorflow_serving)
+    return Decoded([invocation], lambda outputs: write(outputs[0], short_floats=like_tensorflow_serving))
+
+
+def _without_strays(signature: Signature, given: dict[str, Any], use_defaults: bool) -> dict[str, Any]:
+    """Keys that the signature lacks are dropped, unless one may be the misspelt name of an absent input."""
+    optional = signature.function.parameters.defaults if use_defaults else ()
+    if any(key not in given and key not in optional for key in signature.inputs):
+        return given
+    return {key: value for key, value in given.items() if key in signature.inputs}
 
 
 def _is_named(signature: Signature, value: Any) -> bool:
@@ -64,13 +72,38 @@ def _arrays(signature: Signature, columns: Mapping[str, Any]) -> dict[str, Array
     }
 
 
-def _rows(outputs: Mapping[str, Array]) -> Any:
-    if len({array.shape[:1] for array in outputs.values()}) > 1 or not all(
-        each.ndim for each in outputs.values()
-    ):
+def _write_columns(outputs: Outputs, *, short_floats: bool) -> Iterator[bytes]:
+    is_named = len(outputs) != 1
+    yield b'{"outputs": {' if is_named else b'{"outputs": '
+    for position, (key, array) in enumerate(outputs.items()):
+        if is_named:
+            yield f"{', ' * bool(position)}{json.dumps(key)}: ".encode()
+        yield from json_tensors.write(key, array, short_floats=short_floats)
+    yield b"}}" if is_named else b"}"
+
+
+def _write_rows(outputs: Outputs, *, short_floats: bool) -> Iterator[bytes]:
+    counts = {array.shape[:1] for array in outputs.values()}
+    if len(counts) > 1 or () in counts:
         shapes = ", ".join(f"{key!r} is {array.shape}" for key, array in outputs.items())
         raise InputError(f"the outputs do not share a batch dimension: {shapes}. Send 'inputs' instead.")
-    columns = {key: json_tensors.to_json(key, array) for key, array in outputs.items()}
-    if len(columns) == 1:
-        return next(iter(columns.values()))
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    yield b'{"predictions": '
+    if len(outputs) == 1:
+        [(key, array)] = outputs.items()
+        yield from json_tensors.write(key, array, short_floats=short_floats)
+    else:
+        yield from json_tensors.write_list(_named_rows(outputs, short_floats=short_floats))
+    yield b"}"
+
+
+def _named_rows(outputs: Outputs, *, short_floats: bool) -> Iterator[list[dict[str, Any]]]:
+    """Some rows at a time."""
+    count = max(map(len, outputs.values()), default=0)
+    values = sum(array.size for array in outputs.values())
+    step = max(1, json_tensors.PIECE_VALUES * count // max(1, values))
+    for start in range(0, count, step):
+        columns = [
+            json_tensors.to_json(key, array[start : start + step], short_floats=short_floats)
+            for key, array in outputs.items()
+        ]
+        yield [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -1,70 +1,97 @@
-"""A version's signatures, called as TensorFlow Serving calls them. This runs off the event loop."""
+"""A version's signatures, called as TensorFlow Serving calls them. This runs in a worker."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+import contextlib
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
-from formats.dtypes import Array, Shape
+from formats.dtypes import Array
+from formats.errors import CheckpointError
 from savedmodel.core.function import Function
 from savedmodel.core.signatures import DEFAULT_SIGNATURE
 from savedmodel.errors import InputError
-from savedmodel.values.specs import PartialShape, TensorSpec, shape_fits
+from savedmodel.graph.body import IFS, WHILES, Body, Library
+from savedmodel.protocol.status import UnknownSignatureError
+from savedmodel.service.inference import shapes
+from savedmodel.values.specs import TensorSpec
+
+Outputs: TypeAlias = Mapping[str, Array]
+
+_METHOD_PREFIX = "tensorflow/serving/"
+_METHODS = ("predict", "classify", "regress")
 
 
-class Signature(NamedTuple):
-    name: str
-    inputs: Mapping[str, TensorSpec]
-    function: Function
+class Signature:
+    def __init__(self, name: str, function: Function) -> None:
+        """This compiles the function, so that no request has to."""
+        self.name, self.function, self.method_name = name, function, function.method_name
+        self.missing_ops = function.missing_ops
+        self.inputs: dict[str, TensorSpec] = {}
+        self.outputs: dict[str, TensorSpec] = {}
+        for trace in function.traces[:1]:
+            self.inputs = dict(zip(function.parameters.names, trace.args, strict=False)) | dict(trace.kwargs)
+            self.outputs = dict(trace.results or {})
+        programs = [trace.program for trace in function.traces]
+        self.writes = {resource for each in programs for resource in each.effects.writes}
+        self.has_branches = any(_has_branches(each.body, each.library, set()) for each in programs)
 
-    def call(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        for key, array in inputs.items():
-            if not _is_acceptable(array.shape, self.inputs[key].shape):
-                raise InputError(f"input {key!r} must be {self.inputs[key]}, but has shape {array.shape}.")
-        outputs: dict[str, Any] = self.function(**inputs) or {}
+
+def _has_branches(body: Body, library: Library, seen: set[str]) -> bool:
+    for node in body.order:
+        if node.op in IFS or node.op in WHILES:
+            return True
+        for name in set(library.callees(node)) - seen:
+            seen.add(name)
+            if _has_branches(library.body(name), library, seen):
+                return True
+    return False
+
+
+class Invocation(NamedTuple):
+    signature: Signature
+    inputs: Mapping[str, Array]
+    any_shape: bool = True
+    """Whether a shape that the signature does not declare is left to the ops, as in TensorFlow Serving."""
+
+    def run(self, deadline: float | None, *, discard_writes: bool = False) -> Outputs:
+        signature = self.signature
+        inputs = shapes.conform(
+            self.inputs, signature.inputs, any_shape=self.any_shape, has_branches=signature.has_branches
+        )
+        as_sent: Outputs = {}
+        if inputs is not self.inputs and not signature.has_branches:
+            # A client that skips or adds an axis expects the outputs to follow. Only this run's shapes count.
+            with contextlib.suppress(CheckpointError):
+                as_sent = self._call(self.inputs, deadline, discard_writes=True)
+        return shapes.shaped_like(self._call(inputs, deadline, discard_writes=discard_writes), as_sent)
+
+    def _call(self, inputs: Mapping[str, Array], deadline: float | None, *, discard_writes: bool) -> Outputs:
+        function = self.signature.function.with_options(
+            deadline=deadline, discard_writes=discard_writes, check_shapes=False
+        )
+        outputs: Outputs = function(**inputs) or {}
         if composite := [key for key, value in outputs.items() if isinstance(value, tuple)]:
-            raise InputError(f"output {composite[0]!r} is sparse or ragged, which the REST API cannot carry.")
+            raise InputError(f"output {composite[0]!r} is sparse or ragged, which an answer cannot carry.")
         return outputs
 
 
-Caller: TypeAlias = Callable[[Mapping[str, Any]], Signature]
-"""Gives the signature that a request's body names."""
-
-
 class Signatures:
-    def __init__(self, functions: Mapping[str, Function]) -> None:
-        """This compiles them all, so that no request has to."""
-        self._signatures = {name: Signature(name, _inputs(each), each) for name, each in functions.items()}
-        self.unrunnable = {name: lacks for name, each in functions.items() if (lacks := each.missing_ops)}
-        self.runnable = functions.keys() - self.unrunnable.keys()
+    def __init__(self, functions: Mapping[str, Function], *, check_method_names: bool = False) -> None:
+        self._signatures = {name: Signature(name, each) for name, each in functions.items()}
+        self._check_method_names = check_method_names
+        self.missing_ops = {name: each.missing_ops for name, each in self._signatures.items()}
 
-    def caller(self, deadline: float, *, discard_writes: bool = False) -> Caller:
-        def choose(body: Mapping[str, Any]) -> Signature:
-            name = body.get("signature_name", "")
-            if not isinstance(name, str):
-                raise InputError("'signature_name' must be a string.")
-            name = name or DEFAULT_SIGNATURE
-            if name not in self._signatures:
-                known = ", ".join(map(repr, self._signatures)) or "none"
-                raise InputError(f"the model has no signature {name[:200]!r}. It has: {known}.")
-            found = self._signatures[name]
-            function = found.function.with_options(
-                deadline=deadline, discard_writes=discard_writes, check_shapes=False
-            )
-            return found._replace(function=function)
-
-        return choose
-
-
-def _inputs(function: Function) -> dict[str, TensorSpec]:
-    if not function.traces:
-        return {}
-    trace = function.traces[0]
-    return dict(zip(function.parameters.names, trace.args, strict=False)) | dict(trace.kwargs)
-
-
-def _is_acceptable(shape: Shape, declared: PartialShape) -> bool:
-    """TensorFlow Serving checks no shapes, so its clients send any batch, and skip or add axes of size 1."""
-    if declared is None or shape_fits(shape[1:], declared[1:]):
-        return True
-    return shape_fits(
-        [size for size in shape[1:] if size != 1], tuple(size for size in declared[1:] if size != 1)
-    )
+    def find(self, name: str, method: str = "predict") -> Signature:
+        """An empty name is the default signature. `method` is predict, classify or regress."""
+        name = name or DEFAULT_SIGNATURE
+        if name not in self._signatures:
+            known = ", ".join(map(repr, self._signatures)) or "none"
+            raise UnknownSignatureError(f"the model has no signature {name[:200]!r}. It has: {known}.")
+        found = self._signatures[name]
+        if self._check_method_names:
+            allowed = [_METHOD_PREFIX + each for each in _METHODS if method in (each, "predict")]
+            if found.method_name not in allowed:
+                raise InputError(
+                    f"signature {name!r} has the method name {found.method_name!r}, "
+                    f"but {method} needs {' or '.join(allowed)}."
+                )
+        return found

@@ -1,4 +1,4 @@
-"""Who may be answered over HTTP."""
+"""Who may be answered, over HTTP and gRPC."""
 
 import hmac
 import ipaddress
@@ -42,27 +42,51 @@ def _allowed_host(name: str) -> str:
 class Guard:
     def __init__(self, settings: Settings) -> None:
         self._is_local = is_loopback(settings.host)
-        self._token = settings.token
+        self._token, self._allow_anonymous = settings.token, settings.allow_anonymous
+        self._allow_any_origin = settings.cors
         self._allowed = set(map(_allowed_host, settings.allowed_hosts))
-        if not self._is_local and not self._token:
+        if not (self._is_local or self._token or self._allow_anonymous):
             raise ServiceError(
                 f"--host {settings.host!r} is not a loopback address, so it needs a bearer token. "
-                "Give one with --token-file."
+                "Give one with --token-file, or answer anyone with --allow-anonymous."
             )
 
     def check(self, headers: Mapping[str, str], *, is_probe: bool = False) -> None:
-        """A probe tells nothing but whether the server is up, and needs no token."""
+        """For any HTTP request. A probe tells nothing but whether the server is up, and needs no token."""
         if self._is_local:
             # A web page can reach loopback through a name of its own, or post to it from its own origin.
             if not self._is_allowed(headers.get("Host", "localhost")):
                 raise Rejection(403, "the Host header is not a local name. See --allow-host.")
-            if "Origin" in headers and not self._is_allowed(headers["Origin"].partition("://")[2]):
-                raise Rejection(403, "the Origin header is not a local name. See --allow-host.")
-        if self._token and not is_probe:
-            scheme, _, given = headers.get("Authorization", "").partition(" ")
+            if not self._allow_any_origin:
+                self._check_origin(headers.get("Origin"))
+        if not is_probe:
+            self.check_token(headers.get("Authorization", ""))
+
+    def check_token(self, authorization: str) -> None:
+        if not self._allow_anonymous:
+            self._require_token(authorization)
+
+    def check_change(self, peer_host: str, authorization: str = "", origin: str | None = None) -> None:
+        """A request that changes what is served needs the token, or, where there is none, a local sender."""
+        if self._token:
+            self._require_token(authorization)
+        elif is_loopback(peer_host):
+            self._check_origin(origin)
+        else:
+            raise Rejection(
+                403, "only this machine may change what is served, unless there is a --token-file."
+            )
+
+    def _require_token(self, authorization: str) -> None:
+        if self._token:
+            scheme, _, given = authorization.partition(" ")
             matches = hmac.compare_digest(given.strip().encode(errors="replace"), self._token.encode())
             if scheme.lower() != "bearer" or not matches:
                 raise Rejection(401, "the bearer token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
+
+    def _check_origin(self, origin: str | None) -> None:
+        if origin is not None and not self._is_allowed(origin.partition("://")[2]):
+            raise Rejection(403, "the Origin header is not a local name. See --allow-host.")
 
     def _is_allowed(self, authority: str) -> bool:
         host = _host_of(authority)

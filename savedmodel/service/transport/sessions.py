@@ -1,9 +1,9 @@
-"""Answers the requests of `savedmodel.connect`, on either transport. `client.wire` describes them."""
+"""Answers the requests of `savedmodel.connect`, on either transport. `protocol.wire` describes them."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from types import NoneType
 from typing import Any, Protocol
 
@@ -17,8 +17,8 @@ from savedmodel.protocol.errors import ServiceError, encode_error
 from savedmodel.protocol.wire import Header, Payload
 from savedmodel.service.inference import bodies
 from savedmodel.service.metrics import Metrics
-from savedmodel.service.settings import MAX_REQUEST_BYTES
-from savedmodel.service.traffic import Budget
+from savedmodel.service.traffic import Activity
+from savedmodel.service.transport.transfers import write_chunks
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.models import Load
 from savedmodel.service.versions.polling import Poller
@@ -26,6 +26,7 @@ from savedmodel.service.versions.version_lookup import Finder
 
 INLINE_BYTES = 256 << 10  # less than this is quicker to handle on the loop than to hand to a thread
 _FRAMES_PER_TURN = 64
+_REQUEST_BYTES_PER_TENSOR = 256  # for its slot and its slice
 
 
 class Peer(Protocol):
@@ -36,16 +37,6 @@ class Peer(Protocol):
         """Send a descriptor with the start of `data`, if this transport can. Returns what is not yet sent."""
 
 
-def request_size(prefix: bytes) -> int:
-    """How many bytes follow a request's prefix."""
-    decoded = wire.decode_prefix(prefix)
-    if decoded is None or decoded.payload_bytes:
-        raise ServiceError("the request is damaged.")
-    if decoded.header_bytes > MAX_REQUEST_BYTES:
-        raise bodies.TooLargeError
-    return decoded.header_bytes
-
-
 async def payload_of(array: Array, index: Any) -> Payload:
     if index is not None:
         array = array[boxes.as_slices(boxes.select(array.shape, index)[0])]
@@ -54,21 +45,29 @@ async def payload_of(array: Array, index: Any) -> Payload:
     return await asyncio.to_thread(Payload, array)
 
 
-async def write_payload(write: Callable[[memoryview], Awaitable[None]], payload: Payload) -> None:
-    for position, chunk in enumerate(payload.chunks()):
-        if position:
-            await asyncio.sleep(0)  # a write to a quick reader does not yield by itself
-        await write(chunk)
-
-
 class Sessions:
     def __init__(
-        self, manager: Manager, poller: Poller, finder: Finder, metrics: Metrics, active: Budget
+        self, manager: Manager, poller: Poller, finder: Finder, metrics: Metrics, active: Activity
     ) -> None:
         self._manager, self._poller, self._finder = manager, poller, finder
         self._metrics, self._active = metrics, active
         self.ended = asyncio.Event()
         """Set it to drop the clients' leases."""
+
+    @property
+    def most_request_bytes(self) -> int:
+        """Enough to list every tensor of any version. The front parses these, so it takes no more."""
+        tensors = max((len(load.servable.names) for load in self._manager.loads.values()), default=0)
+        return INLINE_BYTES + _REQUEST_BYTES_PER_TENSOR * tensors
+
+    def request_size(self, prefix: bytes) -> int:
+        """How many bytes follow a request's prefix."""
+        decoded = wire.decode_prefix(prefix)
+        if decoded is None or decoded.payload_bytes:
+            raise ServiceError("the request is damaged.")
+        if decoded.header_bytes > self.most_request_bytes:
+            raise bodies.too_large(limit=self.most_request_bytes)
+        return decoded.header_bytes
 
     async def answer(self, frame: bytes, peer: Peer) -> None:
         """The transport cancels this when the peer goes away."""
@@ -139,7 +138,7 @@ class Sessions:
             {"unready": unready, "files": list(files)}, manifest.nbytes, manifest.checksum
         )
         await peer.write(head if servable.descriptor is None else peer.share(servable.descriptor, head))
-        await write_payload(peer.write, manifest)
+        await write_chunks(peer.write, manifest.chunks())
         for content in files.values():
             is_small = len(content) < INLINE_BYTES
             payload = (
@@ -184,7 +183,7 @@ class Sessions:
                     frames += b"".join(payload.chunks())
                 else:
                     await _flush(peer, frames)
-                    await write_payload(peer.write, payload)
+                    await write_chunks(peer.write, payload.chunks())
                 sent_bytes.inc(payload.nbytes)
             else:
                 mapped.append(slot)
@@ -227,7 +226,7 @@ async def _send(peer: Peer, header: Header, payload: Payload | None = None) -> N
         await peer.write(wire.encode_head(header))
     else:
         await peer.write(wire.encode_head(header, payload.nbytes, payload.checksum))
-        await write_payload(peer.write, payload)
+        await write_chunks(peer.write, payload.chunks())
 
 
 async def send_error(peer: Peer, error: CheckpointError) -> None:

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from formats.errors import CheckpointError
 from savedmodel.protocol import wire
 from savedmodel.protocol.errors import ServiceError
-from savedmodel.service.transport.sessions import Sessions, request_size, send_error
-
-BACKLOG = 1024
+from savedmodel.service.transport.connections import BACKLOG, Connections
+from savedmodel.service.transport.sessions import Sessions, send_error
 
 
 @contextlib.contextmanager
@@ -68,15 +67,15 @@ def _remove_if_same(path: str, bound: os.stat_result) -> None:
 
 
 class _SocketPeer:
-    def __init__(self, writer: asyncio.StreamWriter, patience: float) -> None:
-        self._writer, self._patience = writer, patience
+    def __init__(self, writer: asyncio.StreamWriter, timeout: float) -> None:
+        self._writer, self._timeout = writer, timeout
         # With no buffer to speak of, what has been written has also been sent when the connection closes.
         writer.transport.set_write_buffer_limits(0)
 
     async def write(self, data: bytes | memoryview) -> None:
         self._writer.write(data)
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 await self._writer.drain()
         except TimeoutError:
             raise ConnectionAbortedError from None
@@ -92,22 +91,26 @@ class _SocketPeer:
 
 
 async def serve_connection(
-    sessions: Sessions, patience: float, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    sessions: Sessions,
+    connections: Connections,
+    timeout: float,
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
 ) -> None:
-    peer = _SocketPeer(writer, patience)
+    peer = _SocketPeer(writer, timeout)
     try:
         try:
-            async with asyncio.timeout(patience):
-                prefix = await reader.readexactly(wire.PREFIX_BYTES)
-                frame = prefix + await reader.readexactly(request_size(prefix))
+            prefix = await reader.readexactly(wire.PREFIX_BYTES)
+            frame = prefix + await reader.readexactly(sessions.request_size(prefix))
         except CheckpointError as error:
             await send_error(peer, error)
             return
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(sessions.answer(frame, peer)), group.create_task(_hang_up(reader))]
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in tasks:
-                task.cancel()
+        with connections.busy(writer.transport):
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(sessions.answer(frame, peer)), group.create_task(_hang_up(reader))]
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in tasks:
+                    task.cancel()
     except (OSError, EOFError, asyncio.CancelledError):
         pass  # asyncio would log each of these, the last for every client at an exit
     finally:

@@ -2,69 +2,89 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from formats.errors import size_text
-from savedmodel.service.inference.bodies import TooLargeError
+from savedmodel.service.inference.bodies import too_large
 from savedmodel.service.settings import MAX_REQUEST_BYTES
-from savedmodel.service.traffic import Budget
+from savedmodel.service.traffic import ByteBudget
 from savedmodel.service.transport.access import Rejection
 
-_MOST_BUFFERED_BYTES = 8 * MAX_REQUEST_BYTES
+_LEAST_CHUNK_BYTES = 4096
 
 
 class Uploads:
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._bytes = Budget(_MOST_BUFFERED_BYTES, f"it holds {size_text(_MOST_BUFFERED_BYTES)} of requests")
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._budget = ByteBudget("requests")
 
     @contextlib.asynccontextmanager
-    async def body(self, request: web.BaseRequest) -> AsyncIterator[bytes]:
-        """The body as it was sent. It counts against the budget until the block ends."""
-        if (request.content_length or 0) > MAX_REQUEST_BYTES:
-            raise TooLargeError
+    async def body(
+        self, request: web.BaseRequest, limit: int = MAX_REQUEST_BYTES
+    ) -> AsyncIterator[list[bytes]]:
+        """The chunks of the body, as it was sent. They count as held until the block ends."""
+        if (request.content_length or 0) > limit:
+            raise too_large(limit=limit)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        chunks, taken = [], 0
+        chunks: list[bytes] = []
+        held, deadline = 0, asyncio.get_running_loop().time() + self._timeout
         try:
-            try:
-                async with asyncio.timeout(self._patience):
-                    async for chunk in request.content.iter_any():
-                        if taken + len(chunk) > MAX_REQUEST_BYTES:
-                            raise TooLargeError
-                        self._bytes.take(len(chunk))
-                        taken += len(chunk)
-                        chunks.append(chunk)
-            except TimeoutError:
-                raise Rejection(408, f"the body did not arrive within {self._patience:g} s.") from None
-            except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
-                raise Rejection(400, "the body is cut short, or its chunks are malformed.") from None
-            chunks = [b"".join(chunks)]
-            yield chunks[0]
+            while chunk := await self._read(request, deadline):
+                if held + len(chunk) > limit:
+                    raise too_large(limit=limit)
+                self._budget.resize(held, held + len(chunk))
+                held += len(chunk)
+                # Tiny chunks would take far more memory than their bytes.
+                chunks.append(
+                    chunks.pop() + chunk if chunks and len(chunks[-1]) < _LEAST_CHUNK_BYTES else chunk
+                )
+            yield chunks
         finally:
-            self._bytes.give_back(taken)
+            self._budget.resize(held, 0)
+
+    async def _read(self, request: web.BaseRequest, deadline: float) -> bytes:
+        try:
+            if request.content.is_eof():  # all of it has arrived, as a small body has
+                return request.content.read_nowait()
+            async with asyncio.timeout_at(deadline):
+                return await request.content.readany()
+        except TimeoutError:
+            raise Rejection(408, f"the body did not arrive within {self._timeout:g} s.") from None
+        except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+            raise Rejection(400, "the body is cut short, or its chunks are malformed.") from None
 
 
-def is_gzip(request: web.BaseRequest) -> bool:
+def is_gzip(request: web.BaseRequest, *, ignore_unknown: bool) -> bool:
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
-    if encoding not in ("", "identity", "gzip", "x-gzip"):
-        raise Rejection(415, f"the Content-Encoding {encoding[:50]!r} is not supported. Use gzip, or none.")
-    return encoding.endswith("gzip")
+    if encoding in ("gzip", "x-gzip"):
+        return True
+    if encoding in ("", "identity") or ignore_unknown:
+        return False
+    raise Rejection(415, f"the Content-Encoding {encoding[:50]!r} is not supported. Use gzip, or none.")
+
+
+async def write_chunks(
+    write: Callable[[bytes | memoryview], Awaitable[None]], chunks: Iterable[bytes | memoryview]
+) -> None:
+    for position, chunk in enumerate(chunks):
+        if position:
+            await asyncio.sleep(0)  # a write to a quick reader does not yield by itself
+        await write(chunk)
 
 
 class Download:
     """An answer that is written piece by piece. A peer that stops reading it is dropped."""
 
-    def __init__(self, request: web.BaseRequest, patience: float, headers: dict[str, str]) -> None:
-        self._request, self._patience = request, patience
+    def __init__(self, request: web.BaseRequest, timeout: float, headers: Mapping[str, str]) -> None:
+        self._request, self._timeout = request, timeout
         self.response = web.StreamResponse(headers={"Content-Type": "application/octet-stream", **headers})
 
     async def write(self, data: bytes | memoryview) -> None:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 await self.response.prepare(self._request)
                 # A copy, because the transport may keep it for longer than the version is held.
                 await self.response.write(bytes(data))

@@ -10,10 +10,11 @@ from typing import Any
 
 from formats.errors import CheckpointError, LimitError, StorageError, printable, size_text
 from restore.interface import Restore, available_bytes, detached, in_background, off_loop
+from savedmodel.service.inference.pool import Pool
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
-from savedmodel.service.versions import checks, policy
+from savedmodel.service.versions import checks, policy, warm_up
 from savedmodel.service.versions.models import Load, Model, Refusal, Status
 from savedmodel.service.versions.scanning import Found, scan_version
 from savedmodel.service.versions.servable import Servable
@@ -26,8 +27,8 @@ class NoRoomError(LimitError):
 
 
 class Manager:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(self, settings: Settings, metrics: Metrics, pool: Pool) -> None:
+        self._settings, self._metrics, self._pool = settings, metrics, pool
         self.models: dict[str, Model] = {}
         self.loads: dict[str, Load] = {}
         """By name, all that are in memory."""
@@ -188,8 +189,18 @@ class Manager:
         live = model.live.get(load.version.number, model.default)
         reference = live and live.servable.contents
         is_rollback = live is not None and load.version.number < live.version.number
-        await off_loop(load.servable.finish, may_block=True)
-        checks.check(load.servable.contents, reference, self._settings, is_rollback=is_rollback)
+        servable = load.servable
+        await off_loop(functools.partial(servable.finish, model.name), may_block=True)
+        if servable.image:
+            servable.contents = servable.contents._replace(missing_ops=await self._pool.add(servable.image))
+        for name, lacks in servable.contents.missing_ops.items():
+            if lacks:
+                log.warning(
+                    "%s: signature %r cannot run, for lack of: %s", found.path, name, ", ".join(lacks)
+                )
+        checks.check(servable.contents, reference, self._settings, is_rollback=is_rollback)
+        if servable.image:
+            await warm_up.run(self._pool, servable.image, self._settings)
         # Where there are no checksums, only this shows that what was read is what the scans saw.
         now = await scan_version(found.version.number, found.path)
         if now and now.problem:
@@ -247,6 +258,8 @@ class Manager:
             self.release(old)
 
     async def _free(self, load: Load) -> None:
+        if load.servable.image:
+            await self._pool.remove(load.servable.image)
         await off_loop(load.servable.close, may_block=True)
         del self.loads[load.name]
         if load.reserved:

@@ -3,32 +3,24 @@
 import contextlib
 import gc
 import json
-import time
 
 import formats
 from formats import storage
 from formats.checkpoint import Checkpoint
 from formats.discovery.locate import GRAPH_FILES
 from formats.dtypes import OBJECT, dtype_name
-from formats.errors import CheckpointError, CheckpointNotFoundError, located
+from formats.errors import CheckpointNotFoundError, located
 from restore import Tensors
 from restore.interface import Options, Request, Restore, Selection, Targets, from_items
-from savedmodel.errors import ExecutionError
 from savedmodel.loading import files
-from savedmodel.loading.binding import bind
 from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
 from savedmodel.loading.request import request_items
 from savedmodel.protocol.wire import Payload
-from savedmodel.service.inference import bodies, predict
-from savedmodel.service.inference.signatures import Signatures
-from savedmodel.service.logs import log
+from savedmodel.service.inference.image import ModelImage, Placed
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import checks, hdf5_probe
 from savedmodel.service.versions.shared_memory import Region, lay_out
-
-WARMUP_FILE = "assets.extra/warmup.json"
-_FOREIGN_WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
 
 class Servable:
@@ -37,7 +29,7 @@ class Servable:
     def __init__(self, path: str, settings: Settings) -> None:
         self.path, self._settings = path, settings
         self.parsed: ParsedModel | None = None
-        self.signatures: Signatures | None = None
+        self.image: ModelImage | None = None
         self.tensors = Tensors({})
         self.contents = checks.Contents()
         self.names: list[str] = []
@@ -46,6 +38,7 @@ class Servable:
         self.is_complete = self.is_capped = False
         self.restore: Restore | None = None
         self._region: Region | None = None
+        self._placed: dict[str, Placed] = {}
         self._opened: tuple[Checkpoint, Request] | None = None
 
     @property
@@ -99,6 +92,7 @@ class Servable:
             dtype, shape = recipe.dtype, recipe.shape
             if dtype != OBJECT:
                 targets[name] = self._region.view(offset, dtype, shape)
+                self._placed[name] = Placed(0, offset, dtype, shape)
             rows.append((dtype_name(dtype), shape, recipe.result_bytes, offset))
         self.names = request.names
         manifest = {"load": load, "version": version, "path": self.path, "aliases": self.aliases}
@@ -113,8 +107,8 @@ class Servable:
         self.restore = Restore(checkpoint, request, options, Targets(targets))
         self.tensors = self.restore.start()
 
-    def finish(self) -> None:
-        """Raises unless every tensor has arrived. Then it has its `contents`."""
+    def finish(self, model: str) -> None:
+        """Raises unless every tensor has arrived. Sets `contents` and, for a SavedModel, `image`."""
         self._close_files()
         if error := self.tensors.exception():
             raise error
@@ -122,25 +116,15 @@ class Servable:
         self.contents = checks.Contents(checks.describe_tensors(self.tensors))
         if self.parsed is None:
             return
-        self.signatures = Signatures(bind(self.parsed, self.tensors).signatures)
-        missing_ops = {name: self.signatures.unrunnable.get(name, ()) for name in self.parsed.signatures}
-        self.contents = self.contents._replace(
-            signatures=checks.describe_signatures(self.parsed), missing_ops=missing_ops
+        self.contents = self.contents._replace(signatures=checks.describe_signatures(self.parsed))
+        shared = {} if self.descriptor is None else self._placed
+        self.image = ModelImage(
+            model=model,
+            parsed=self.parsed,
+            descriptors=[] if self.descriptor is None else [self.descriptor],
+            tensors={name: shared.get(name) or future.result() for name, future in self.tensors.items()},
+            batching=self._settings.batching,
         )
-        for name, lacks in self.signatures.unrunnable.items():
-            log.warning("%s: signature %r cannot run, for lack of: %s", self.path, name, ", ".join(lacks))
-        if _FOREIGN_WARMUP_FILE in self.parsed.files:
-            notice = "%s: %s is not used. To warm up, put a :predict body in %s."
-            log.warning(notice, self.path, _FOREIGN_WARMUP_FILE, WARMUP_FILE)
-        if WARMUP_FILE in self.parsed.files:
-            self._warm_up(self.signatures, self.parsed.files[WARMUP_FILE])
-
-    def _warm_up(self, signatures: Signatures, body: bytes) -> None:
-        caller = signatures.caller(time.monotonic() + self._settings.timeout, discard_writes=True)
-        try:
-            predict.predict(caller, bodies.parse(body))
-        except (CheckpointError, TimeoutError) as error:
-            raise ExecutionError(f"the warm-up in {WARMUP_FILE} failed: {error}", path=self.path) from None
 
     def _close_files(self) -> None:
         if self._opened:
@@ -155,7 +139,7 @@ class Servable:
         self.cancel()
         self._close_files()
         self.tensors.exception()  # so that no failure is logged a second time
-        self.parsed = self.signatures = self.restore = None
+        self.parsed = self.image = self.restore = None
         self.tensors, self.names, self.aliases = Tensors({}), [], {}
         self.manifest = Payload.of_bytes(b"")
         if self._region:

@@ -49,6 +49,16 @@ def until(condition):
     return found
 
 
+def children(parent):
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, its_parent = stat.read_text().rpartition(")")[2].split()[:2]
+            if int(its_parent) == parent and state != "Z":
+                found.append(int(stat.parent.name))
+    return found
+
+
 def flip_bit(path, position=-1):
     """In place, so that a scan never finds the file cut short."""
     data = bytearray(path.read_bytes())
@@ -82,8 +92,7 @@ class Server:
         self.root, self.records = root, []
         self._directory = Path(tempfile.mkdtemp())  # a socket's path must be short
         self.socket = socket or str(self._directory / "socket")
-        options = ["--port", 0, "--socket", self.socket, "--poll", poll, "--json", *options]
-        command = [sys.executable, "-m", "savedmodel", "serve", root, *options]
+        command = [sys.executable, "-m", "savedmodel", *self.arguments(options, poll)]
         self.process = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True)
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
@@ -94,7 +103,10 @@ class Server:
             self.close()
             raise
         self.url = self.logged("listening")[0]["url"]
-        self.port = int(self.url.rpartition(":")[2])
+        self.port = self.url and int(self.url.rpartition(":")[2])
+
+    def arguments(self, options, poll):
+        return ["serve", self.root, "--port", 0, "--socket", self.socket, "--poll", poll, "--json", *options]
 
     def _read_log(self):
         for line in self.process.stderr:
@@ -149,10 +161,16 @@ class Server:
         """Return after more whole scans than it takes for a version to hold still."""
         self.json("/v1/reload?wait", b"")
 
+    def workers(self):
+        """The process ids of the call workers, which are the children of the server's launcher."""
+        return [worker for launcher in children(self.process.pid) for worker in children(launcher)]
+
     def regions(self, model):
-        """The versions whose shared memory the server has open or mapped."""
-        text = Path(f"/proc/{self.process.pid}/maps").read_text()
-        text += "".join(open_files(self.process.pid))
+        """The versions whose shared memory the server or a worker has open or mapped."""
+        text = ""
+        for pid in [self.process.pid, *self.workers()]:
+            with contextlib.suppress(OSError):
+                text += Path(f"/proc/{pid}/maps").read_text() + "".join(open_files(pid))
         return set(map(int, re.findall(rf"memfd:savedmodel:{model}/(\d+)", text)))
 
     def close(self):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import types
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ from formats.layout.checksums import CRC32C
 from formats.protos.example import Example
 from savedmodel import TensorSpec
 from savedmodel.service.inference import bodies, classify, json_tensors
-from savedmodel.service.inference.signatures import Signature
 from tests import corpus
 from tests.savedmodel.service.harness import Line, publish
 
@@ -219,22 +219,20 @@ def test_metrics(server):
 
 
 def test_examples_carry_each_kind_of_feature_and_classes_come_back():
-    received = []
-
-    def function(inputs):
-        received.extend(Example.FromString(each).features.feature for each in inputs)
-        return {"classes": np.array([[b"cat", b"dog"]], object), "scores": np.array([[0.25, 0.75]])}
-
-    signature = Signature("s", {"inputs": TensorSpec([None], "string")}, function)
+    signature = types.SimpleNamespace(name="s", inputs={"inputs": TensorSpec([None], "string")})
     example = {"id": 2**40, "sizes": [1, 2.5], "tags": ["a", {"b64": "AA"}], "none": []}
-    answer = classify.classify(lambda body: signature, {"context": {"on": True}, "examples": [example]})
+    body = {"context": {"on": True}, "examples": [example]}
+    [invocation], encode = classify.classify(signature, body, like_tensorflow_serving=False)
+    received = [Example.FromString(each).features.feature for each in invocation.inputs["inputs"]]
+    outputs = {"classes": np.array([[b"cat", b"dog"]], object), "scores": np.array([[0.25, 0.75]])}
+    answer = json.loads(b"".join(encode([outputs])))
     assert answer == {"results": [[["cat", 0.25], ["dog", 0.75]]]}
     [found] = received
     assert (found["id"].int64_list.value, found["on"].int64_list.value) == ([2**40], [1])
     assert (found["sizes"].float_list.value, found["tags"].bytes_list.value) == ([1, 2.5], [b"a", b"\0"])
     for bad in (None, [[1]], [1, "a"], 2**70, {"b": 1}):
         with pytest.raises(savedmodel.InputError, match="feature 'x'"):
-            classify.classify(lambda body: signature, {"examples": [{"x": bad}]})
+            classify.classify(signature, {"examples": [{"x": bad}]}, like_tensorflow_serving=False)
 
 
 @given(npst.arrays(st.sampled_from(["?", "i1", "i8", "u8", "f2", "f4", "f8"]), npst.array_shapes(min_dims=0)))

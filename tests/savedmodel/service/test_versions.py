@@ -15,6 +15,7 @@ import formats
 import restore.testing
 import savedmodel
 from formats import storage
+from savedmodel.service.inference.pool import Pool
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import hdf5_probe
@@ -228,7 +229,7 @@ def test_pins_casts_and_rescans_with_a_long_poll(tmp_path):
 async def in_process(root):
     """The service once it is ready, without its servers. It scans only when it is told to."""
     settings, metrics = Settings(root=str(root), poll=0.001), Metrics()
-    manager = Manager(settings, metrics)
+    manager = Manager(settings, metrics, Pool(settings, metrics))
     poller = Poller(settings, metrics, manager)
     await poller.rescan()
     while not manager.is_ready:

@@ -1,0 +1,23 @@
+"""The codec of TensorFlow Serving's REST API."""
+
+from typing import NamedTuple
+
+from savedmodel.errors import InputError
+from savedmodel.service.inference import bodies, classify, predict
+from savedmodel.service.inference.codec import Decoded
+from savedmodel.service.inference.signatures import Signatures
+
+METHODS = {"predict": predict.predict, "classify": classify.classify, "regress": classify.regress}
+
+
+class RestCodec(NamedTuple):
+    method: str
+    like_tensorflow_serving: bool
+    is_gzip: bool = False
+
+    def __call__(self, body: bytes, signatures: Signatures) -> Decoded:
+        request = bodies.parse(bodies.gunzip(body) if self.is_gzip else body)
+        if not isinstance(name := request.get("signature_name", ""), str):
+            raise InputError("'signature_name' must be a string.")
+        signature = signatures.find(name, self.method)
+        return METHODS[self.method](signature, request, like_tensorflow_serving=self.like_tensorflow_serving)

@@ -1,0 +1,86 @@
+"""The process that forks workers, and the life of each. Its standard input is a socket from the front."""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from savedmodel.service import logs
+from savedmodel.service.inference import rest  # noqa: F401 (imported once here, and not in every worker)
+from savedmodel.service.inference.workers import messages
+from savedmodel.service.inference.workers.channel import Part, WorkerEnd
+from savedmodel.service.inference.workers.jobs import AttachedVersion, portable
+
+
+def _fork_on_request(control: socket.socket) -> None:
+    """Forks a worker for each socket that the front sends. When the front goes, this kills them all."""
+    # A supervisor may signal all of a service's processes. The front alone acts on that, and drains.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_IGN)
+    _ = np.ones((256, 256)) @ np.ones((256, 256))  # BLAS exits if its first buffer is refused, as in a call
+    gc.freeze()  # a collection would copy the pages that the workers share
+    with contextlib.suppress(ConnectionError):
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            # If the fork fails, the front sees the socket close.
+            with socket.socket(fileno=descriptors[0]) as connection, contextlib.suppress(OSError):
+                if not os.fork():
+                    control.close()
+                    _live(WorkerEnd(connection))
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _live(channel: WorkerEnd) -> NoReturn:
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        with contextlib.suppress(OSError):  # when memory runs out, the kernel should take a worker first
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        channel.send(messages.Started(os.getpid()), [])
+        versions: dict[int, AttachedVersion] = {}
+        while True:
+            channel.send(*_reply(versions, *channel.receive()))
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        logs.log.exception("a call worker met an unexpected error")
+    finally:
+        os._exit(0)
+
+
+def _reply(
+    versions: dict[int, AttachedVersion],
+    message: messages.Run | messages.Attach | messages.Detach,
+    parts: list[bytes],
+    descriptors: list[int],
+) -> tuple[object, list[Part]]:
+    if isinstance(message, messages.Run):
+        return versions[message.key].run(message, parts)
+    if isinstance(message, messages.Detach):
+        for key in message.keys:
+            versions.pop(key).close()
+        return message, []
+    try:
+        versions[message.key] = AttachedVersion(parts[0], descriptors)
+    except Exception as error:
+        reply = messages.Attached({}, portable(error))
+    else:
+        return messages.Attached(versions[message.key].signatures.missing_ops), []
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+    gc.collect()  # which unmaps what the failed version had mapped
+    return reply, []
+
+
+if __name__ == "__main__":
+    logs.configure(as_json=sys.argv[1] == "json")
+    # Standard input stays open, on nothing, so that no later file takes its number.
+    _control = socket.socket(fileno=os.dup(0))
+    with open(os.devnull, "rb") as _nothing:
+        os.dup2(_nothing.fileno(), 0)
+    _fork_on_request(_control)

@@ -1,0 +1,153 @@
+"""Accepts connections within the limit on descriptors, and drops those whose peers keep it waiting.
+
+asyncio's own servers do neither. Out of descriptors, they log a traceback for every place in the backlog.
+"""
+
+import asyncio
+import contextlib
+import errno
+import math
+import resource
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from savedmodel.protocol.errors import ServiceError
+from savedmodel.service.logs import log
+
+BACKLOG = 1024
+_MOST_RESERVED_DESCRIPTORS = 1024  # for files, regions and workers
+_ACCEPTS_PER_TURN = 16
+_LEAST_IDLE_SECONDS = 0.25
+_PAUSE_SECONDS = 0.05
+_WARNING_SECONDS = 60.0
+
+
+def tcp_listeners(host: str, port: int) -> list[socket.socket]:
+    """One for each of the host's addresses, where an empty host stands for all. They share one port."""
+    listeners: list[socket.socket] = []
+    try:
+        flags = socket.AI_PASSIVE | (0 if host else socket.AI_ADDRCONFIG)
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=flags)
+        for family, _, _, _, (address, _, *scope) in dict.fromkeys(found):
+            port = listeners[0].getsockname()[1] if listeners else port
+            try:
+                listeners.append(
+                    socket.create_server((address, port, *scope), family=family, backlog=BACKLOG)
+                )
+            except OSError as error:  # `localhost` may also name ::1 on a machine without IPv6
+                if len(found) == 1 or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+        if not listeners:
+            raise OSError("this machine has no such address")
+    except OSError as error:
+        raise ServiceError(f"cannot listen on {host}, port {port}: {error.strerror or error}.") from None
+    return listeners
+
+
+class _Accepted(socket.socket):
+    """A socket that says when its transport has closed it, whatever the protocol."""
+
+    on_close: Callable[[int], None]
+
+    def close(self) -> None:
+        if self.fileno() >= 0 and hasattr(self, "on_close"):  # a duplicate has none
+            self.on_close(self.fileno())
+        super().close()
+
+
+class Connections:
+    """A connection is busy while a request of its own is being answered, and otherwise idle.
+
+    One that stays idle for `timeout` is dropped: it is silent, is in the middle of its headers, or does not
+    read the end of an answer. When descriptors run short, the one that has been idle for longest goes early.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = math.inf if limit < 0 else limit - min(limit // 3, _MOST_RESERVED_DESCRIPTORS)
+        self._listeners: dict[socket.socket, Callable[[], asyncio.BaseProtocol]] = {}
+        # By descriptor:
+        self._open: dict[int, asyncio.Task[tuple[asyncio.Transport, Any]]] = {}  # each gives its transport
+        self._idle_since: dict[int, float] = {}  # the longest idle comes first
+        self._warned_at = -math.inf
+
+    def listen(self, listener: socket.socket, make_protocol: Callable[[], asyncio.BaseProtocol]) -> None:
+        listener.setblocking(False)
+        self._listeners[listener] = make_protocol
+        self._resume(listener)
+
+    def stop_listening(self) -> None:
+        for listener in self._listeners:
+            asyncio.get_running_loop().remove_reader(listener)
+            listener.close()
+        self._listeners.clear()
+
+    @contextlib.contextmanager
+    def busy(self, transport: asyncio.BaseTransport | None) -> Iterator[None]:
+        connection = transport.get_extra_info("socket") if transport else None
+        self._idle_since.pop(connection.fileno() if connection else -1, None)
+        try:
+            yield
+        finally:
+            if connection and connection.fileno() >= 0:
+                self._idle_since[connection.fileno()] = time.monotonic()
+
+    async def drop_idle(self) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            while self._drop_longest_idle(self._timeout):
+                await asyncio.sleep(0)
+            since = next(iter(self._idle_since.values()), time.monotonic())
+            await asyncio.sleep(since + self._timeout - time.monotonic())
+
+    def _drop_longest_idle(self, least_seconds: float) -> bool:
+        descriptor, since = next(iter(self._idle_since.items()), (-1, math.inf))
+        if time.monotonic() - since < least_seconds or not self._open[descriptor].done():
+            return False
+        del self._idle_since[descriptor]
+        transport, _ = self._open[descriptor].result()
+        transport.abort()
+        return True
+
+    def _forget(self, descriptor: int) -> None:
+        self._open.pop(descriptor, None)
+        self._idle_since.pop(descriptor, None)
+
+    def _resume(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        if len(self._open) >= self._most:
+            self._make_room(listener)
+            return
+        for _ in range(int(min(_ACCEPTS_PER_TURN, self._most - len(self._open)))):
+            try:
+                connection = _Accepted(fileno=listener.accept()[0].detach())
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:
+                self._make_room(listener)
+                return
+            connection.on_close = self._forget
+            starting = asyncio.get_running_loop().connect_accepted_socket(
+                self._listeners[listener], connection
+            )
+            self._open[connection.fileno()] = asyncio.create_task(starting)
+            self._idle_since[connection.fileno()] = time.monotonic()
+
+    def _make_room(self, listener: socket.socket) -> None:
+        """Drop a connection that has had time to send a request, or else accept nothing for a moment."""
+        if time.monotonic() > self._warned_at + _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            notice = (
+                "descriptors are running out, at %d connections. Idle ones are dropped; raise `ulimit -n`."
+            )
+            log.warning(notice, len(self._open), extra={"event": "descriptors"})
+        if not self._drop_longest_idle(_LEAST_IDLE_SECONDS):
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(listener)
+            loop.call_later(_PAUSE_SECONDS, self._resume, listener)
