@@ -121,8 +121,8 @@ def _is_pytorch(candidate: Candidate) -> bool:
 
 
 def _is_onnx(candidate: Candidate) -> bool:
-    """A protocol buffer has no magic. A model starts with its small `ir_version`, and then a known field."""
-    return candidate.starts(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
+    """A protocol buffer has no magic. A model starts with its `ir_version`, where a SavedModel has 1."""
+    return candidate.starts(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
 
 NPY = Format(
@@ -164,6 +164,7 @@ FORMATS = (
         (".keras",),
         instead="A .keras file needs the model's code: save a .weights.h5, which Keras's load_weights takes.",
     ),
+    Format("npz", _is_npz, "formats.codecs.npz", (".npz",), "formats.codecs.npz"),
     Format(
         "pytorch",
         _is_pytorch,
@@ -185,7 +186,6 @@ FORMATS = (
         (".gguf",),
         instead="A GGUF file needs a model's settings: save the format huggingface, and convert that.",
     ),
-    Format("npz", _is_npz, "formats.codecs.npz", (".npz",), "formats.codecs.npz"),
     NPY,
     SHARD_INDEX,
     Format(

@@ -203,6 +203,11 @@ def test_a_pickle_past_a_limit(limit, save, monkeypatch):
         formats.open(save(b"N0" * 501 + tensor()))
 
 
+def test_a_pickle_that_inflates_vastly(save):
+    with pytest.raises(formats.LimitError, match="would inflate to 4.0 MiB"):
+        formats.open(save(b"}" * (4 << 20), compression=zipfile.ZIP_DEFLATED))
+
+
 def test_a_legacy_pickle_longer_than_the_first_read(monkeypatch):
     monkeypatch.setattr(pickles, "_FIRST_READ_BYTES", 3)
     found = read_all(DIRECTORY / "legacy.pt")

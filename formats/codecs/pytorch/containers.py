@@ -7,7 +7,7 @@ from formats.codecs import zips
 from formats.codecs.pytorch import pickles
 from formats.codecs.pytorch.storages import Storage
 from formats.codecs.pytorch.tensors import View, storage_reference
-from formats.errors import UnsupportedError
+from formats.errors import LimitError, UnsupportedError, size_text
 from formats.layout.decoding import corrupt
 from formats.storage import File, read_bytes
 from formats.storage.ranges import check_range
@@ -15,6 +15,7 @@ from formats.storage.ranges import check_range
 _PICKLE, _BYTE_ORDER, _STORAGES = "data.pkl", "byteorder", "data/"
 _LEGACY_VERSION = 1001
 _COUNT_BYTES = 8
+_FREE_INFLATED_BYTES, _MOST_INFLATION = 1 << 20, 100
 
 
 class Saved(NamedTuple):
@@ -49,6 +50,11 @@ def read_zip(archive: zips.Archive, file: File, offset: int = 0) -> Saved:
 
 def _read_record(archive: zips.Archive, member: zips.Member) -> bytes:
     pickles.check_size(max(member.size, member.length))
+    if member.size > max(_FREE_INFLATED_BYTES, _MOST_INFLATION * member.length):
+        raise LimitError(
+            f"its pickle would inflate to {size_text(member.size)}, more than {_MOST_INFLATION} times what is "
+            "stored, which is the limit. Zip it again without compression."
+        )
     stored = iter([archive.stream.read_at(member.offset, member.length)])
     return b"".join(zips.inflate(archive.file, member, stored, verify=member.checksum != 0))
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from formats.codecs.pytorch.pickles import Global, Object
+from formats.codecs.pytorch.pickles import Object
 from formats.codecs.pytorch.tensors import is_tensor
 from formats.errors import LimitError
 from formats.layout.decoding import unique_name
@@ -12,7 +12,6 @@ from formats.limits import MAX_INDEX_BYTES, MAX_NESTING
 
 _BARE_TENSOR = "tensor"
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-_ORDERED_DICT = Global("collections", "OrderedDict")
 _MOST_ALIASES = 16  # for each link, on average; containers that share containers multiply their names
 _FREE_ALIASES = 100_000
 
@@ -69,13 +68,8 @@ def _children(node: Any) -> Iterator[_Link]:
         if _is_container(value):
             text = _key_text(key, position)
             yield None if is_module and text in _MODULE_PARTS else text, value
-    match node:
-        case Object(arguments=(list() as pairs,)) if node.maker == _ORDERED_DICT:  # as Python 2 wrote it
-            for position, pair in enumerate(pairs):
-                if isinstance(pair, list | tuple) and len(pair) == 2 and _is_container(pair[1]):
-                    yield _key_text(pair[0], position), pair[1]
-        case _ if _is_container(node.arguments):
-            yield None, node.arguments
+    if _is_container(node.arguments):
+        yield None, node.arguments
     match node.state:
         case (None | Object(), Object(maker=None)):  # an instance's dict, and its slots
             yield from ((None, part) for part in node.state if part)

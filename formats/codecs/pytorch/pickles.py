@@ -8,7 +8,7 @@ import io
 import pickle
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from formats.errors import LimitError, size_text
@@ -17,6 +17,7 @@ from formats.limits import MAX_PICKLE_BYTES, MAX_PICKLE_OPCODES
 from formats.storage import File, read_bytes
 
 _FIRST_READ_BYTES = 64 << 10
+_MOST_FIELDS = 64
 _MALFORMED = (pickle.UnpicklingError, EOFError, LookupError, ValueError, TypeError, AttributeError)
 
 
@@ -35,20 +36,22 @@ class Object:
     maker: Any = None
     arguments: Any = ()
     state: Any = None
-    entries: list[tuple[Any, Any]] = field(default_factory=list)
-    elements: list[Any] = field(default_factory=list)
+    entries: list[tuple[Any, Any]] | tuple[()] = ()  # most objects never need the lists
+    elements: list[Any] | tuple[()] = ()
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries = self.entries or []
         self.entries.append((key, value))
 
     def append(self, element: Any) -> None:
+        self.elements = self.elements or []
         self.elements.append(element)
 
     add = append
 
     def fields(self) -> dict[str, Any]:
-        """The attributes of an instance."""
-        entries = self.state.entries if isinstance(self.state, Object) else []
+        """The attributes of an instance that is known to have few."""
+        entries = self.state.entries[:_MOST_FIELDS] if isinstance(self.state, Object) else []
         return {key: value for key, value in entries if isinstance(key, str)}
 
 
@@ -81,7 +84,11 @@ class _Unpickler(pickle._Unpickler):
 
     def record_call(self) -> None:
         arguments = self.stack.pop()
-        self.stack[-1] = Object(self.stack[-1], arguments)
+        made = self.stack[-1] = Object(self.stack[-1], arguments)
+        if arguments and isinstance(made.maker, Global) and made.maker.name == "OrderedDict":
+            # Python 2 passed it a list of pairs. They are moved, so that a shared list is copied only once.
+            made.arguments, made.entries = (), [(key, value) for key, value in arguments[0]]
+            arguments[0].clear()
 
     def record_call_with_keywords(self) -> None:
         keywords = self.stack.pop()
