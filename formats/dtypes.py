@@ -125,7 +125,7 @@ def as_dtype(value: Any) -> DType:
     if isinstance(value, str) and value in BY_NAME:
         return BY_NAME[value].dtype
     try:
-        dtype = np.dtype(value)
+        dtype: DType = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         raise UnsupportedError(f"{value!r} is not a dtype. Use one of: {', '.join(BY_NAME)}.") from None
     if dtype.kind in "SUT":

@@ -36,7 +36,7 @@ def test_our_checksums_and_metadata_still_count(name, released):
 
 
 def test_a_saved_model():
-    assert savedmodel.load(DIRECTORY / "ranker")["score"](np.int32([2, 0])).tolist() == [10, 2]
+    assert savedmodel.load(DIRECTORY / "ranker").functions["score"](np.int32([2, 0])).tolist() == [10, 2]
 
 
 def test_a_mapping_comes_back_in_its_own_types(released):

@@ -146,7 +146,7 @@ class _Entry(NamedTuple):
 
 
 class _Part(NamedTuple):
-    index: Index
+    tensors: Index
     metadata: dict[str, Any]
 
 
@@ -168,13 +168,13 @@ def read_index(file: File, resources: ExitStack) -> Index:
     parts = storage.overlapped(
         file.path, lambda each: _read_part(files[each]) if each in files else _Part(index, metadata), names
     )
-    total = sum(len(part.index.names) for part in parts)
+    total = sum(len(part.tensors.names) for part in parts)
     for number, (part, found) in enumerate(parts):
         expected = {"split.no": number, "split.count": count, "split.tensors.count": total}
         if any(found.get(key) != value for key, value in expected.items()):
             with located(part.path):
                 raise corrupt(f"it is not part {number + 1} of {count} of a model with {total:,} tensors")
-    return concatenate(file.path, [part.index for part in parts])
+    return concatenate(file.path, [part.tensors for part in parts])
 
 
 def _read_part(file: File) -> _Part:

@@ -247,10 +247,9 @@ def read_index(file: File, resources: ExitStack) -> Index:
     if row is None:
         raise explain_unknown(file)
     reader = importlib.import_module(row.reader)
-    index: Index
     if hasattr(reader, "read_archive") and candidate.is_zip:
         with located(file.path):
-            index = reader.read_archive(candidate.archive or zips.Archive(file), resources)
+            index: Index = reader.read_archive(candidate.archive or zips.Archive(file), resources)
     elif row is SHARD_INDEX:
         index = reader.read_index(file, resources, _read_shard)
     else:

@@ -59,7 +59,8 @@ def _decode(
             continue
         end = first + len(values)
         edges = np.arange(first // size, (end - 1) // size + 2)
-        counts, groups = np.diff(np.clip(edges * size, first, end)), edges[:-1] % len(scales)
+        counts: Array = np.diff(np.clip(edges * size, first, end))
+        groups = edges[:-1] % len(scales)
         wide = values.astype(np.float64)
         wide -= np.repeat(zero_points[groups], counts)
         wide *= np.repeat(scales[groups], counts)

@@ -1,4 +1,6 @@
+import errno
 import fcntl
+import io
 import os
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import pytest
 
 import formats
 import restore
-from formats.codecs.hdf5 import reader
+from formats.codecs.hdf5 import reader, writer
 from formats.storage import local
 from tests.formats import samples
 from tests.formats.samples import assert_same, convert, read_all
@@ -191,6 +193,16 @@ def test_refused_at_open(build, cause, path, tmp_path):
         build(root, str(tmp_path / "other.h5"))
     with pytest.raises(formats.CheckpointError, match=cause):
         formats.open(path)
+
+
+def test_a_mount_that_cannot_truncate(path, monkeypatch):
+    class Mount(io.FileIO):
+        def truncate(self, size=None):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(writer, "_Target", type("Target", (writer._Target, Mount), {}))
+    formats.write(path, {"w": CUBE, "words": np.array([b"a"], object)})
+    assert_same(read_all(path), {"w": CUBE, "words": np.array([b"a"], object)})
 
 
 def test_overlapping_datasets(path):

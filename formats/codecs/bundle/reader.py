@@ -16,47 +16,25 @@ from formats.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
-    StorageError,
     bulleted,
     located,
 )
 from formats.layout.checksums import unmask
 from formats.layout.decoding import refusing, tensorflow_type
-from formats.layout.index import NO_FILE, Column, Index, Kind, Piece, check_piece, make_kind
+from formats.layout.index import NO_FILE, Column, Decoder, Index, Kind, Piece, check_piece, make_kind
 from formats.limits import MAX_INDEX_BYTES
 from formats.protos.tensors import TensorShapeProto
 from formats.storage import File
 from formats.storage.ranges import MemoryFile
 
-_ATTEMPTS = 8
-_DECODERS = {"string": objects.decode_strings, "variant": objects.decode_variants}
+_DECODERS: dict[str, Decoder] = {"string": objects.decode_strings, "variant": objects.decode_variants}
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
-    """Reads the index again if a save replaced it while its shards were being opened."""
-    for _ in range(_ATTEMPTS):
-        with ExitStack() as shards:
-            try:
-                with located(file.path):
-                    index = _read_once(file, shards)
-            except CheckpointError:
-                if not _was_replaced(file):
-                    raise
-            else:
-                if not _was_replaced(file):
-                    resources.enter_context(shards.pop_all())
-                    file.close()
-                    return index
-        file.close()
-        file = storage.open_file(file.path)
-        resources.callback(file.close)
-    raise StorageError("it is being overwritten faster than it can be opened.", path=file.path)
-
-
-def _was_replaced(file: File) -> bool:
-    # A bundle in a bucket is never overwritten, so that request is spared.
-    now = None if file.pace.remote else storage.stat(file.path)
-    return now is not None and now.version != file.version
+    with located(file.path):
+        index = _read_index(file, resources)
+    file.close()
+    return index
 
 
 def load_entries(file: File) -> Entries:
@@ -66,7 +44,7 @@ def load_entries(file: File) -> Entries:
     return read_entries(MemoryFile(file, data))
 
 
-def _read_once(file: File, resources: ExitStack) -> Index:
+def _read_index(file: File, resources: ExitStack) -> Index:
     prefix = file.path.removesuffix(names.INDEX_SUFFIX)
     entries = load_entries(file)
     table = entries.table

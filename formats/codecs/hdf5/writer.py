@@ -15,6 +15,7 @@ from formats.codecs.hdf5 import conventions
 from formats.dtypes import Array
 from formats.layout.checksums import CRC32C
 from formats.layout.index import TensorInfo
+from formats.storage.local import UNSUPPORTED_CALL
 
 _KERAS_VARIABLE = re.compile(r"(^|/)vars/\d+$")
 # The layout of HDF5 1.8 is the oldest that has checksums on names, types and shapes.
@@ -42,7 +43,10 @@ class _Target(io.FileIO):
         try:
             return super().truncate(size)
         except OSError as error:
-            self.fault = self.fault or error
+            if error.errno not in UNSUPPORTED_CALL:
+                self.fault = self.fault or error
+            elif size:  # a mount that lacks the call; HDF5 minds only a file that is too short
+                self.write(bytes(max(0, size - self.seek(0, io.SEEK_END))))
             return 0
 
     def raise_fault(self) -> None:

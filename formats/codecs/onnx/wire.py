@@ -24,10 +24,11 @@ def fields(stream: Stream, message: Span) -> Iterator[tuple[int, int | Span | No
         tag, used = _varint(data, 0)
         number, wire_type = divmod(tag, 8)
         value: int | Span | None = None
-        if wire_type in (_VARINT, _LENGTH) and number:
+        if wire_type == _VARINT and number:
             value, used = _varint(data, used)
-            if wire_type == _LENGTH:
-                value, used = Span(position + used, value), used + value
+        elif wire_type == _LENGTH and number:
+            length, used = _varint(data, used)
+            value, used = Span(position + used, length), used + length
         elif wire_type in _FIXED_BYTES and number:
             used += _FIXED_BYTES[wire_type]
         else:

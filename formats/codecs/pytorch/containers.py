@@ -52,7 +52,7 @@ def _read_record(archive: zips.Archive, member: zips.Member) -> bytes:
     pickles.check_size(max(member.size, member.length))
     if member.size > max(_FREE_INFLATED_BYTES, _MOST_INFLATION * member.length):
         raise LimitError(
-            f"its pickle would inflate to {size_text(member.size)}, more than {_MOST_INFLATION} times what is "
+            f"its pickle would inflate to {size_text(member.size)}, over {_MOST_INFLATION} times what is "
             "stored, which is the limit. Zip it again without compression."
         )
     stored = iter([archive.stream.read_at(member.offset, member.length)])

@@ -1,7 +1,7 @@
 """`torch.distributed.checkpoint`: a pickled `.metadata`, and files with a `torch.save` for each chunk."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def _fields(value: Any) -> dict[str, Any]:
     return value.fields() if isinstance(value, Object) else {}
 
 
-def _entries(value: Any) -> list[tuple[Any, Any]]:
+def _entries(value: Any) -> Sequence[tuple[Any, Any]]:
     if not isinstance(value, Object):
         raise corrupt("it lacks its list of tensors, or of where they are stored")
     return value.entries

@@ -88,10 +88,9 @@ def read_constant(
         return constant
     stored, piece, *_ = constant
     if not (details_type := table.number(_DETAILS_TYPE, "B")):
-        scales = _read_quantization(table, piece.shape)
-        return Constant(
-            stored, piece, scales, scales and dequantizing.by_channel(piece, stored.dtype, scales)
-        )
+        if not (scales := _read_quantization(table, piece.shape)):
+            return constant
+        return Constant(stored, piece, scales, dequantizing.by_channel(piece, stored.dtype, scales))
     if details_type != _BLOCKWISE or not (details := table.table(_DETAILS)):
         return constant._replace(dequantizer=_unknown_scheme(piece, "custom"))
     positions = (details.number(slot, "i") for slot in (_BLOCK_SCALES, _BLOCK_ZERO_POINTS))
