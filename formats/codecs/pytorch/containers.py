@@ -1,5 +1,6 @@
 """The two containers of `torch.save`, a zip and the legacy stream. Each holds a pickle and its storages."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from formats import dtypes
@@ -28,7 +29,9 @@ class Saved(NamedTuple):
         return self.storages[view.storage]
 
 
-def read_zip(archive: zips.Archive, file: File, offset: int = 0) -> Saved:
+def read_zip(
+    archive: zips.Archive, file: File, offset: int = 0, load: Callable[[bytes], pickles.Loaded] = pickles.load
+) -> Saved:
     """The archive lies at `offset` in `file`, to which the storages refer."""
     root = (zips.find_member(archive.names, _PICKLE) or "").removesuffix(_PICKLE)
     prefixes = (root + _PICKLE, root + _BYTE_ORDER, root + _STORAGES)
@@ -45,7 +48,7 @@ def read_zip(archive: zips.Archive, file: File, offset: int = 0) -> Saved:
         for name, each in members.items()
         if name.startswith(_STORAGES)
     }
-    return Saved(pickles.load(_read_record(archive, members[_PICKLE])).value, storages)
+    return Saved(load(_read_record(archive, members[_PICKLE])).value, storages)
 
 
 def _read_record(archive: zips.Archive, member: zips.Member) -> bytes:

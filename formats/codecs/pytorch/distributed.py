@@ -1,7 +1,8 @@
 """`torch.distributed.checkpoint`: a pickled `.metadata`, and files with a `torch.save` for each chunk."""
 
+import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -57,7 +58,8 @@ def read_index(file: File, resources: ExitStack) -> Index:
         found = list(_read_tensors(metadata.get("state_dict_metadata"), places))
         files = open_siblings(file, {place.file_name for place in places.values()}, resources)
     work = [(tensor, chunk) for tensor in found if not tensor.problem for chunk in tensor.chunks]
-    pieces = iter(storage.overlapped(file.path, lambda each: _read_chunk(files, *each), work))
+    load = functools.lru_cache(256)(pickles.load)  # chunks of one type and shape have the same pickle
+    pieces = iter(storage.overlapped(file.path, lambda each: _read_chunk(files, load, *each), work))
     for tensor in found:
         if problem := tensor.problem:
             add_unreadable(builder, file, tensor.name, tensor.type_name, tensor.shape, problem)
@@ -122,11 +124,13 @@ def _type_name(properties: Object) -> str:
     return dtype.name[:100] if isinstance(dtype, Global) else "unknown"
 
 
-def _read_chunk(files: dict[str, File], tensor: _Tensor, chunk: _Chunk) -> list[Piece]:
+def _read_chunk(
+    files: dict[str, File], load: Callable[[bytes], pickles.Loaded], tensor: _Tensor, chunk: _Chunk
+) -> list[Piece]:
     file_name, offset, length, _ = chunk.place
     file, stored = files[file_name], dtypes.BY_NAME[tensor.type_name]
     with located(file.path, tensor.name):
-        saved = containers.read_zip(zips.Archive(Window(file, offset, length)), file, offset)
+        saved = containers.read_zip(zips.Archive(Window(file, offset, length)), file, offset, load)
         view = tensors.describe(saved.value) if tensors.is_tensor(saved.value) else None
         expected = (tensor.type_name, make_kind(stored, chunk.shape).shape, len(chunk.start))
         if not isinstance(view, View) or (view.type_name, view.shape, len(view.shape)) != expected:

@@ -63,14 +63,24 @@ class Persistent:
 
 
 class _Unpickler(pickle._Unpickler):
-    stack: list[Any]
     pop_mark: Callable[[], list[Any]]
-    read: Callable[[int], bytes]
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, errors="surrogateescape", encoding="utf-8")
-        self.dispatch = _CountedHandlers()  # type: ignore[misc, assignment]
         self.references: list[Any] = []
+        # The state that the standard handlers work on.
+        self.stack: list[Any] = []
+        self.metastack: list[list[Any]] = []
+        self.append, self.read, self.readline = self.stack.append, stream.read, stream.readline
+
+    def load(self) -> Any:
+        """Bounding the opcodes bounds the stack and the memo, since each adds at most one item to them."""
+        read = self.read
+        for _ in range(MAX_PICKLE_OPCODES):
+            if (opcode := read(1)) == pickle.STOP:
+                return self.stack.pop()
+            _HANDLERS[opcode[0]](self)
+        raise LimitError(f"its pickle has more than {MAX_PICKLE_OPCODES:,} opcodes, which is the limit.")
 
     def find_class(self, module: str, name: str) -> Global:
         return Global(module, name)
@@ -115,6 +125,9 @@ class _Unpickler(pickle._Unpickler):
     def read_bytearray(self) -> None:
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
+    def skip_frame_header(self) -> None:
+        self.read(8)  # frames only help with buffering, and all of the pickle is in memory
+
     def get_extension(self, code: int) -> None:
         self.stack.append(Global("copyreg", f"extension {code}"))
 
@@ -130,20 +143,8 @@ _HANDLERS: dict[int, Any] = pickle._Unpickler.dispatch | {
     pickle.DICT[0]: _Unpickler.record_dict,
     pickle.FROZENSET[0]: _Unpickler.record_frozenset,
     pickle.BYTEARRAY8[0]: _Unpickler.read_bytearray,
+    pickle.FRAME[0]: _Unpickler.skip_frame_header,
 }
-
-
-class _CountedHandlers:
-    """Bounds the opcodes, and so the stack and the memo, since each adds at most one item to them."""
-
-    def __init__(self) -> None:
-        self._left = MAX_PICKLE_OPCODES
-
-    def __getitem__(self, opcode: int) -> Any:
-        self._left -= 1
-        if self._left < 0:
-            raise LimitError(f"its pickle has more than {MAX_PICKLE_OPCODES:,} opcodes, which is the limit.")
-        return _HANDLERS[opcode]
 
 
 @dataclass
