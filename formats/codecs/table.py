@@ -116,6 +116,8 @@ def _is_npz(candidate: Candidate) -> bool:
 def _is_pytorch(candidate: Candidate) -> bool:
     if candidate.is_named(".distcp"):  # many saves end to end, which only their .metadata explains
         return False
+    if candidate.starts(rb"(\./\./@PaxHeader|sys_info\0).{243,248}ustar"):  # the oldest were tar archives
+        return b"sys_info\0" in read_bytes(candidate.file, 0, min(candidate.file.size, 1536))
     is_legacy = candidate.starts(rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19")
     return is_legacy or zips.find_member(candidate.members, "data.pkl") is not None
 

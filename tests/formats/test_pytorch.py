@@ -258,7 +258,7 @@ def test_fuzzed_pickles(name, tmp_path, seeds=range(120)):
     assert set(outcomes) == {"opened", "refused"}
 
 
-@pytest.mark.parametrize("name", ["legacy.pt", "zip.pt", "lists.onnx", "inline.onnx", "odd.onnx"])
+@pytest.mark.parametrize("name", ["legacy.pt", "tar.pth", "zip.pt", "lists.onnx", "inline.onnx", "odd.onnx"])
 def test_fuzzed_files(name, tmp_path, seeds=range(60)):
     outcomes = set()
     for seed in seeds:

@@ -14,7 +14,7 @@ from tests.formats.tool_files import DIRECTORY, expected, record
 
 WHOLE = [
     *["zip.pt", "protocol4.pt", "legacy.pt", "no-crc.pt", "bare.pt", "module.pt", "script.pt"],
-    *["training.ckpt", "distributed/.metadata", "inline.onnx", "external.onnx", "lists.onnx"],
+    *["tar.pth", "training.ckpt", "distributed/.metadata", "inline.onnx", "external.onnx", "lists.onnx"],
 ]
 UNREADABLE = {
     "odd.pt": {

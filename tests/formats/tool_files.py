@@ -2,9 +2,13 @@
 
 import argparse
 import collections
+import io
 import json
 import multiprocessing
 import os
+import pickle
+import struct
+import tarfile
 import tempfile
 import warnings
 from pathlib import Path
@@ -148,6 +152,32 @@ def _torch_samples():
     return views | {name: to_torch(_sample(name)) for name in TORCH_DTYPES}
 
 
+def _write_tar(path):
+    """As PyTorch 0.1 wrote one, and torchvision's early ResNets are. Today's PyTorch only reads these."""
+    import torch
+
+    def pickled(*values):
+        return b"".join(pickle.dumps(value, 2) for value in values)
+
+    def tensor(number, storage, *layout):
+        return pickled((number, storage, torch.FloatTensor)) + struct.pack("<6q", 2, *layout)
+
+    parameter = b"ctorch.nn.parameter\nParameter\n)R(U\00211QNN\x88\x89tb"
+    members = {
+        "sys_info": pickled({"protocol_version": 1000, "little_endian": True}),
+        "pickle": b"\x80\2ccollections\nOrderedDict\n](](U\1w" + parameter + b"e](U\1vU\00212Qee\x85R.",
+        "tensors": pickled(2) + tensor(11, 1, 2, 3, 3, 1, 0) + tensor(12, 2, 2, 1, 2, 1, 1),
+        "storages": pickled(1, (1, "cpu", torch.FloatStorage))
+        + struct.pack("<q6f", 6, *range(6))
+        + pickled([(2, 1, 2, 4)]),
+    }
+    with tarfile.open(path, "w", format=tarfile.PAX_FORMAT) as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(data), 0.5
+            archive.addfile(member, io.BytesIO(data))
+
+
 def _write_pytorch_files(directory):
     import torch
 
@@ -164,6 +194,8 @@ def _write_pytorch_files(directory):
     torch.save(samples, directory / "no-crc.pt")
     torch.serialization.set_crc32_options(True)
     found["no-crc.pt"] = torch.load(directory / "no-crc.pt")
+    _write_tar(directory / "tar.pth")
+    found["tar.pth"] = torch.load(directory / "tar.pth", weights_only=False)
     torch.save(samples["row"], directory / "bare.pt")
     found["bare.pt"] = {"tensor": torch.load(directory / "bare.pt")}
 

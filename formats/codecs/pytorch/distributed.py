@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from formats import dtypes, storage
 from formats.codecs import zips
-from formats.codecs.pytorch import containers, pickles, tensors
+from formats.codecs.pytorch import pickles, tensors, zipped
 from formats.codecs.pytorch.pickles import Global, Object
 from formats.codecs.pytorch.storages import view_pieces
 from formats.codecs.pytorch.tensors import View, as_shape
@@ -130,7 +130,7 @@ def _read_chunk(
     file_name, offset, length, _ = chunk.place
     file, stored = files[file_name], dtypes.BY_NAME[tensor.type_name]
     with located(file.path, tensor.name):
-        saved = containers.read_zip(zips.Archive(Window(file, offset, length)), file, offset, load)
+        saved = zipped.read(zips.Archive(Window(file, offset, length)), file, offset, load)
         view = tensors.describe(saved.value) if tensors.is_tensor(saved.value) else None
         expected = (tensor.type_name, make_kind(stored, chunk.shape).shape, len(chunk.start))
         if not isinstance(view, View) or (view.type_name, view.shape, len(view.shape)) != expected:

@@ -9,7 +9,7 @@ import pickle
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from formats.errors import LimitError, size_text
 from formats.layout.decoding import corrupt
@@ -62,12 +62,15 @@ class Persistent:
     key: Any
 
 
+_ORDERED_DICT = Global("collections", "OrderedDict")
+
+
 class _Unpickler(pickle._Unpickler):
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: io.BytesIO, resolve: Callable[[Any], Any]) -> None:
         super().__init__(stream, errors="surrogateescape", encoding="utf-8")
-        self.references: list[Any] = []
+        self._resolve = resolve
         # The state that the standard handlers work on.
         self.stack: list[Any] = []
         self.metastack: list[list[Any]] = []
@@ -85,9 +88,8 @@ class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Global:
         return Global(module, name)
 
-    def persistent_load(self, key: Any) -> Persistent:
-        self.references.append(key)
-        return Persistent(key)
+    def persistent_load(self, key: Any) -> Any:
+        return self._resolve(key)
 
     def _instantiate(self, maker: Any, arguments: list[Any]) -> None:
         self.stack.append(Object(maker, tuple(arguments)))
@@ -95,10 +97,10 @@ class _Unpickler(pickle._Unpickler):
     def record_call(self) -> None:
         arguments = self.stack.pop()
         made = self.stack[-1] = Object(self.stack[-1], arguments)
-        if arguments and isinstance(made.maker, Global) and made.maker.name == "OrderedDict":
-            # Python 2 passed it a list of pairs. They are moved, so that a shared list is copied only once.
-            made.arguments, made.entries = (), [(key, value) for key, value in arguments[0]]
-            arguments[0].clear()
+        match arguments:
+            case (list() as pairs,) if made.maker == _ORDERED_DICT:  # as Python 2 wrote one
+                made.arguments, made.entries = (), [(key, value) for key, value in pairs]
+                pairs.clear()  # so that a shared list cannot be copied over and over
 
     def record_call_with_keywords(self) -> None:
         keywords = self.stack.pop()
@@ -147,10 +149,8 @@ _HANDLERS: dict[int, Any] = pickle._Unpickler.dispatch | {
 }
 
 
-@dataclass
-class Loaded:
+class Loaded(NamedTuple):
     value: Any
-    references: list[Any]  # the key of every `Persistent`, in order
     size: int
 
 
@@ -159,28 +159,28 @@ def check_size(size: int) -> None:
         raise LimitError(f"its pickle is larger than {size_text(MAX_PICKLE_BYTES)}, which is the limit.")
 
 
-def load(data: bytes) -> Loaded:
-    if loaded := _load_if_whole(data):
+def load(data: bytes, resolve: Callable[[Any], Any] = Persistent) -> Loaded:
+    """`resolve` gives what stands for a reference to data outside the pickle."""
+    if loaded := _load_if_whole(data, resolve):
         return loaded
     raise corrupt("its pickle ends early")
 
 
-def load_at(file: File, offset: int) -> Loaded:
+def load_at(file: File, offset: int, resolve: Callable[[Any], Any] = Persistent) -> Loaded:
     """The pickle that starts at `offset`. Only parsing tells where it ends."""
     size, left = _FIRST_READ_BYTES, file.size - offset
     while size < left:
-        if loaded := _load_if_whole(read_bytes(file, offset, size)):
+        if loaded := _load_if_whole(read_bytes(file, offset, size), resolve):
             return loaded
         check_size(size + 1)
         size = min(16 * size, MAX_PICKLE_BYTES)
-    return load(read_bytes(file, offset, left))
+    return load(read_bytes(file, offset, left), resolve)
 
 
-def _load_if_whole(data: bytes) -> Loaded | None:
+def _load_if_whole(data: bytes, resolve: Callable[[Any], Any]) -> Loaded | None:
     stream = io.BytesIO(data)
-    unpickler = _Unpickler(stream)
     try:
-        return Loaded(unpickler.load(), unpickler.references, stream.tell())
+        return Loaded(_Unpickler(stream, resolve).load(), stream.tell())
     except (*_MALFORMED, OverflowError, struct.error, DeprecationWarning) as error:
         if stream.tell() == len(data):
             return None

@@ -7,11 +7,10 @@ import numpy as np
 
 from formats import dtypes
 from formats.codecs import zips
-from formats.codecs.pytorch import containers, tensors
-from formats.codecs.pytorch.containers import Saved
+from formats.codecs.pytorch import legacy, tensors, zipped
 from formats.codecs.pytorch.names import find_tensors
 from formats.codecs.pytorch.pickles import Global, Object
-from formats.codecs.pytorch.storages import logical_shape, view_pieces
+from formats.codecs.pytorch.storages import Saved, logical_shape, view_pieces
 from formats.codecs.pytorch.tensors import Unreadable, View
 from formats.errors import located
 from formats.layout import dequantizing
@@ -22,12 +21,12 @@ from formats.storage import File
 
 
 def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
-    return _build_index(archive.file, containers.read_zip(archive, archive.file))
+    return _build_index(archive.file, zipped.read(archive, archive.file))
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
     with located(file.path):
-        return _build_index(file, containers.read_legacy(file))
+        return _build_index(file, legacy.read(file))
 
 
 def _build_index(file: File, saved: Saved) -> Index:

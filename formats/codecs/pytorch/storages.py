@@ -5,6 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -79,6 +80,18 @@ class Storage:
                     self._segment_checksums[start] = CRC32.update(buffer, 0)
             finally:
                 lock.release()
+
+
+class Saved(NamedTuple):
+    """What one `torch.save` wrote."""
+
+    value: Any
+    storages: dict[str, Storage]
+
+    def storage_of(self, view: View) -> Storage:
+        if view.storage not in self.storages:
+            raise corrupt(f"its storage {view.storage[:100]!r} is missing")
+        return self.storages[view.storage]
 
 
 def logical_shape(view: View, shape: Shape) -> Shape:

@@ -64,7 +64,9 @@ class Unreadable(NamedTuple):
 def is_tensor(value: Any) -> bool:
     match value:
         case Object(maker=Global(module, name)) if module.partition(".")[0] == "torch":
-            return name.startswith("_rebuild_") or name in ("Parameter", "ShardedTensor")
+            return (
+                name.startswith("_rebuild_") or name in ("Parameter", "Variable") or name.endswith("Tensor")
+            )
     return False
 
 
@@ -91,18 +93,28 @@ def describe(tensor: Object) -> View | Unreadable:
 
 def _unwrap(tensor: Object) -> tuple[str, Any]:
     """The innermost call of a parameter, or of a tensor that has a subclass or attributes."""
-    name, arguments = tensor.maker.name, tensor.arguments
+    name, arguments = _call_of(tensor)
     for _ in range(MAX_NESTING):
         if not isinstance(arguments, tuple) or len(arguments) > 16:
             break
         match arguments:
             case (Object() as inner, *_) if name in _WRAPPERS and is_tensor(inner):
-                name, arguments = inner.maker.name, inner.arguments
+                name, arguments = _call_of(inner)
             case (Global(_, function), _, inner_arguments, _) if name.startswith("_rebuild_from_type"):
                 name, arguments = function, inner_arguments
             case _:
                 return name, arguments
     raise corrupt("its pickle does not describe a tensor")
+
+
+def _call_of(tensor: Object) -> tuple[str, Any]:
+    """Before PyTorch 0.4, a tensor or a parameter was made empty and then given its state."""
+    match tensor.maker.name, tensor.state:
+        case "Parameter" | "Variable", (Object(), _, _, _, _):
+            return "Parameter", tensor.state
+        case _, (Persistent(), _, _, _):
+            return "_rebuild_tensor", tensor.state
+    return tensor.maker.name, tensor.arguments
 
 
 def _view(storage: Any, offset: Any, shape: Any, strides: Any) -> View:
