@@ -88,11 +88,13 @@ def publish(root, model, number, content, change=None):
 
 
 class Server:
+    program = ("-m", "savedmodel")
+
     def __init__(self, root, *options, socket=None, poll=0.05):
         self.root, self.records = root, []
         self._directory = Path(tempfile.mkdtemp())  # a socket's path must be short
         self.socket = socket or str(self._directory / "socket")
-        command = [sys.executable, "-m", "savedmodel", *self.arguments(options, poll)]
+        command = [sys.executable, *self.program, *self.arguments(options, poll)]
         self.process = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True)
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()

@@ -1,0 +1,142 @@
+"""Where `serve` and `model-server` answer REST differently, and what operators get over HTTP."""
+
+import json
+import math
+import socket
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+import savedmodel
+from savedmodel import TensorSpec
+from savedmodel.service.inference import json_tensors, predict
+from savedmodel.service.settings import Settings
+from savedmodel.service.transport.access import Guard, Rejection
+from tests.savedmodel.service.harness import Server, publish, until
+
+PREDICT = "/v1/models/same:predict"
+FOREIGN = {"Origin": "https://page.example"}
+
+
+class Same(savedmodel.Module):
+    @savedmodel.export(TensorSpec([None]))
+    def serving_default(self, x):
+        return x * 1
+
+
+class DropIn(Server):
+    def arguments(self, options, poll):
+        return ["model-server", "--port=0", "--rest_api_port=0", "--json", *options]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("root"), "--access-log") as running:
+        running.serve("same", 1, Same())
+        yield running
+
+
+@pytest.fixture(scope="module")
+def drop_in(tmp_path_factory):
+    root = tmp_path_factory.mktemp("root")
+    publish(root, "same", 1, Same())
+    (root / "models").write_text(
+        f'model_config_list {{ config {{ name: "same" base_path: "{root}/same" model_platform: "tensorflow" '
+        'version_labels { key: "stable" value: 1 } } }'
+    )
+    (root / "monitoring").write_text('prometheus_config { enable: true path: "/watch" }')
+    with socket.create_server(("127.0.0.1", 0)) as unused:  # for model-server, port 0 means no REST
+        port = unused.getsockname()[1]
+    options = [f"--model_config_file={root}/models", f"--monitoring_config_file={root}/monitoring"]
+    with DropIn(root, *options, f"--rest_api_port={port}", "--rest_api_enable_cors_support") as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "ours", "theirs"),
+    [
+        (PREDICT, {"inputs": [[1, 2], [3, 4]]}, {}, 400, [[1, 2], [3, 4]]),
+        (PREDICT, {"inputs": {"x": [1], "extra": 2}}, {}, [1], [1]),
+        (PREDICT, {"instances": [{"x": 1, "extra": 2}]}, {}, 400, 400),
+        (PREDICT, {"inputs": [0.1, 1 / 3]}, {}, np.float32([0.1, 1 / 3]).tolist(), [0.1, 0.333333343]),
+        (
+            PREDICT,
+            b'{"signature_name": "", "a": "Inf", "inputs": [Inf, -Inf]}',
+            {},
+            *[[math.inf, -math.inf]] * 2,
+        ),
+        (PREDICT, {"inputs": [1]}, {"Content-Encoding": "br"}, 415, [1]),
+        (PREDICT, {"inputs": [1]}, FOREIGN, 403, [1]),
+        (PREDICT, None, {}, 405, 400),
+        ("/v1/models/same:explain", {}, {}, 404, 400),
+        ("/v1/nothing", None, {}, 404, 400),
+        ("/nothing", None, {}, 404, 404),
+        ("/V1/Models/same/Labels/stable:predict/", {"inputs": [1]}, {}, 400, [1]),
+        ("/v1/models/same/labels/canary:predict", {"inputs": [1]}, {}, 400, 400),
+        (f"/v1/models/same/versions/{2**63 - 1}", None, {}, 404, 404),
+        (f"/v1/models/same/versions/{2**63}", None, {}, 400, 400),
+    ],
+)
+def test_the_two_commands(server, drop_in, path, body, headers, ours, theirs):
+    for running, expected in ((server, ours), (drop_in, theirs)):
+        response = running.request(path, body, headers)
+        assert json.loads(response.data).get("outputs", response.status) == expected
+
+
+def test_cors_opens_calls_to_web_pages_but_not_reloads(server, drop_in):
+    preflight = drop_in.request(PREDICT, headers=FOREIGN, method="OPTIONS")
+    assert preflight.status == 200 and "POST" in preflight.headers["Access-Control-Allow-Methods"]
+    assert drop_in.request(PREDICT, method="OPTIONS").status == 400
+    for body in ({"inputs": [1]}, b"{", {"inputs": [0] * 100_000}):
+        assert drop_in.request(PREDICT, body, FOREIGN).headers["Access-Control-Allow-Origin"] == "*"
+    assert drop_in.request("/v1/reload", b"", FOREIGN).status == 403
+    assert "Access-Control-Allow-Origin" not in server.request(PREDICT, {"inputs": [1]}).headers
+
+
+def test_the_monitoring_path(drop_in):
+    drop_in.json(PREDICT, {"inputs": [1]})
+    assert (
+        b':tensorflow:serving:request_count{model_name="same",status="OK"}' in drop_in.request("/watch").data
+    )
+
+
+def test_the_list_of_models_and_the_access_log(server):
+    assert server.json("/v1/models") == {"models": {"same": server.json("/v1/models/same")}}
+    path = "/v1/models/same/versions/1:predict"
+    server.json(path, {"inputs": [1]})
+    [line] = until(lambda: server.logged("request", path=path))
+    assert line.items() >= {"method": "POST", "status": 200, "model": "same", "version": 1}.items()
+    assert line["peer"] == "127.0.0.1" and line["seconds"] > 0
+
+
+def test_the_front_does_not_parse_a_clients_request_of_any_size(server):
+    assert server.request("/v1/client", b" " * (1 << 20)).status == 413
+
+
+def test_a_change_is_never_anonymous_from_another_machine():
+    open_guard = Guard(Settings(host="192.0.2.1", allow_anonymous=True))
+    with_token = Guard(Settings(host="192.0.2.1", allow_anonymous=True, token="secret"))
+    for guard in (open_guard, with_token):
+        guard.check({})
+        with pytest.raises(Rejection):
+            guard.check_change("192.0.2.2")
+    open_guard.check_change("127.0.0.1")
+    with_token.check_change("192.0.2.2", "Bearer secret")
+
+
+@given(npst.arrays("f4", npst.array_shapes(min_dims=0, min_side=0)), st.booleans())
+def test_an_answer_in_pieces_is_the_whole_answer(array, short_floats):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_tensors, "PIECE_VALUES", 3)
+        text = b"".join(json_tensors.write("x", array, short_floats=short_floats))
+    assert text.decode() == json.dumps(json_tensors.to_json("x", array, short_floats=short_floats))
+    np.testing.assert_array_equal(np.float32(json.loads(text)).reshape(array.shape), array)
+
+
+def test_many_rows_of_several_outputs_are_written_in_order():
+    numbers = np.arange(json_tensors.PIECE_VALUES)
+    text = b"".join(predict._write_rows({"a": numbers, "b": -numbers}, short_floats=False))
+    assert json.loads(text) == {"predictions": [{"a": each, "b": -each} for each in numbers.tolist()]}
