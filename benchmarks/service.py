@@ -1,12 +1,14 @@
-"""The service: one copy for many workers, attaching, many swaps, and latency during a swap."""
+"""The service: one copy for many processes, attaching, swaps, and the rows of `service_calls`."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -15,13 +17,15 @@ import numpy as np
 
 import restore
 import savedmodel
+from benchmarks import service_calls
 from benchmarks.harness import MIB, Process, Row, ratios, status_bytes
 from savedmodel import TensorSpec, Variable
-from tests.savedmodel.service.harness import Server, until
+from tests.savedmodel.service.harness import Line, Server, children, until
 
-_WORKERS = 8
+_CLIENTS, _CALL_WORKERS = 8, 4
 _SWAPS, _WARM_SWAPS = 100, 10
-_QUIET_SECONDS = 3.0
+_QUIET_SECONDS = 1.5
+_MOST_TIMED_SWAPS = 3
 _REQUEST_GAP_SECONDS = 0.002
 _BODY = json.dumps({"instances": list(range(0, 32_000, 1000))}).encode()
 
@@ -34,9 +38,14 @@ class Ranker(savedmodel.Module):
         self.table = Variable(random.random((mebibytes << 10, 128), np.float32))
         self.layers = [Variable(random.random((8192, 128), np.float32)) for _ in range(mebibytes // 8)]
 
-    @savedmodel.export(TensorSpec([None], "int32"))
+    @savedmodel.export(TensorSpec([None], "int32"), names=["score", "serving_default"])
     def score(self, ids: Any) -> Any:
         return {"scores": np.tanh(self.table[ids] * self.layers[0][0]).sum(axis=1)}
+
+    @savedmodel.export()
+    def largest(self) -> Any:
+        """Reads every page of the weights."""
+        return sum(variable.max() for variable in [self.table, *self.layers])
 
 
 def run(directory: Path, repeats: int) -> list[Row]:
@@ -44,13 +53,14 @@ def run(directory: Path, repeats: int) -> list[Row]:
         process(_save, directory / "large", 1024)
         process(_save, directory / "small", 32)
     (directory / "root").mkdir()
-    with Server(directory / "root", poll=1) as server:
+    with Server(directory / "root", "--call-workers", _CALL_WORKERS, poll=1) as server:
         rows = [_shared_memory(server, directory / "large"), _attaching(server, directory / "large", repeats)]
-        rows.append(_latency(server, directory / "large", repeats))
+        rows.append(_latency(server, directory / "large", min(repeats, _MOST_TIMED_SWAPS)))
     shutil.rmtree(directory / "root")
     (directory / "root").mkdir()
     with Server(directory / "root", "--load-rate", 0, poll=0.02) as server:
-        return rows + _swaps(server, directory / "small")
+        rows += _swaps(server, directory / "small")
+    return rows + service_calls.rows(directory, repeats)
 
 
 def _save(path: Path, mebibytes: int) -> None:
@@ -64,21 +74,34 @@ def _publish(server: Server, number: int, model: Path) -> None:
 
 def _shared_memory(server: Server, model: Path) -> Row:
     """All the growth of all the processes counts, and not only their mappings of the weights."""
+    server.serve("first", 1, Line(1))  # which starts the call workers
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(Process()) for _ in range(_WORKERS)]
-        pids = [server.process.pid, *(worker.pid for worker in workers)]
+        clients = [stack.enter_context(Process()) for _ in range(_CLIENTS)]
 
         def pss() -> int:
+            pids = [server.process.pid, *children(server.process.pid), *server.workers()]
+            pids += [client.pid for client in clients]
             return sum(status_bytes("Pss", pid, "smaps_rollup") for pid in pids)
 
-        for worker in workers:
-            worker(_import_client)
+        def workers_read_all() -> bool:
+            body = {"signature_name": "largest", "inputs": {}}
+            with ThreadPoolExecutor(_CALL_WORKERS) as pool:
+                list(
+                    pool.map(
+                        server.json, ["/v1/models/ranker:predict"] * _CALL_WORKERS, itertools.repeat(body)
+                    )
+                )
+            return sum(status_bytes("RssShmem", pid) >= 1 << 30 for pid in server.workers()) >= _CALL_WORKERS
+
+        for client in clients:
+            client(_import_client)
         before = pss()
         _publish(server, 1, model)
-        assert {worker(_use_every_page, server.socket) for worker in workers} == {1 << 30}
-        gibibytes = (pss() - before) / (1 << 30)
-    case = f"{_WORKERS} workers and the server on a 1 GiB model: growth of PSS in all"
-    return Row(case, [gibibytes], " GiB", at_most=1.1)
+        assert {client(_use_every_page, server.socket) for client in clients} == {1 << 30}
+        until(workers_read_all)
+        copies = (pss() - before) / (1 << 30)
+    case = f"1 GiB of weights in {_CALL_WORKERS} call workers and {_CLIENTS} clients: growth of PSS in all"
+    return Row(case, [copies], " copies", at_most=1.1)
 
 
 def _import_client() -> None:
@@ -170,10 +193,11 @@ def _swaps(server: Server, model: Path) -> list[Row]:
                 until(lambda: server.logged("freed", version=number - 1))  # noqa: B023
                 # The fewest of several looks, because a scan has a directory open now and then.
                 descriptors = min(len(os.listdir(f"/proc/{pid}/fd")) for _ in range(100))
-                marks.append((status_bytes("VmRSS", pid), descriptors))
+                memory = sum(status_bytes("VmRSS", each) for each in [pid, *server.workers()])
+                marks.append((memory, descriptors))
     (memory_before, descriptors_before), (memory, descriptors) = marks
     case = f"{_SWAPS} swaps of a 32 MiB model: growth of the server's"
     return [
-        Row(f"{case} memory", [(memory - memory_before) / MIB], " MiB", at_most=8),
+        Row(f"{case} memory, with its workers", [(memory - memory_before) / MIB], " MiB", at_most=8),
         Row(f"{case} descriptors", [descriptors - descriptors_before], "", at_most=0),
     ]

@@ -29,7 +29,7 @@ class Same(savedmodel.Module):
 
 class DropIn(Server):
     def arguments(self, options, poll):
-        return ["model-server", "--port=0", "--rest_api_port=0", "--json", *options]
+        return ["model-server", "--port=0", f"--grpc_socket_path={self.socket}", "--json", *options]
 
 
 @pytest.fixture(scope="module")
