@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,13 @@ def test_quantized_and_packed_pytorch_tensors():
 def test_checksums_count_where_the_writer_made_them(name, checksummed):
     with formats.open(DIRECTORY / name) as checkpoint:
         assert {checkpoint.tensors[key].checksummed for key in ("whole", "row", "column")} == {checksummed}
+
+
+@pytest.mark.parametrize("name", ["zip.pt", "legacy.pt", "distributed/.metadata", "external.onnx"])
+def test_from_a_bucket(name, memory_bucket):
+    for file in filter(Path.is_file, DIRECTORY.rglob("*")):
+        memory_bucket.put(str(file.relative_to(DIRECTORY)), file.read_bytes())
+    assert records(restore.load(f"{memory_bucket.url}/{name}").result()) == expected(name)
 
 
 def test_no_tool_is_imported():

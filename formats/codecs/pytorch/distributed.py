@@ -29,6 +29,9 @@ class _Place(NamedTuple):
     is_transformed: bool  # by an extension of the writer, such as compression
 
 
+_Places = dict[tuple[str, Shape | None], _Place]  # by a chunk's tensor and its start
+
+
 class _Chunk(NamedTuple):
     start: Shape
     shape: Shape
@@ -54,7 +57,7 @@ def read_index(file: File, resources: ExitStack) -> Index:
     builder = IndexBuilder("pytorch-dcp", file.path)
     with located(file.path):
         metadata = _fields(pickles.load_at(file, 0).value)
-        places = dict(_read_places(metadata.get("storage_data")))
+        places = _read_places(metadata.get("storage_data"))
         found = list(_read_tensors(metadata.get("state_dict_metadata"), places))
         files = open_siblings(file, {place.file_name for place in places.values()}, resources)
     work = [(tensor, chunk) for tensor in found if not tensor.problem for chunk in tensor.chunks]
@@ -65,6 +68,8 @@ def read_index(file: File, resources: ExitStack) -> Index:
             add_unreadable(builder, file, tensor.name, tensor.type_name, tensor.shape, problem)
         else:
             all_pieces = [piece for _ in tensor.chunks for piece in next(pieces)]
+            if 0 in tensor.shape:
+                all_pieces = [Piece(file, 0, 0, tensor.shape, checksum=0)]  # that of no bytes
             builder.add(tensor.name, dtypes.BY_NAME[tensor.type_name], tensor.shape, all_pieces)
     index = builder.build()
     index.algorithm = CRC32
@@ -81,41 +86,40 @@ def _entries(value: Any) -> Sequence[tuple[Any, Any]]:
     return value.entries
 
 
-def _read_places(storage_data: Any) -> Iterator[tuple[tuple[str, Shape | None], _Place]]:
-    """Where each chunk is, by its tensor's name and its start."""
+def _read_places(storage_data: Any) -> _Places:
+    places: _Places = {}
     for key, value in _entries(storage_data):
         match _fields(key), _fields(value):
             case {"fqn": str(name), **chunk}, {"relative_path": str(file_name), **place}:
                 start = None if chunk.get("offset") is None else as_shape(chunk["offset"])
                 offset, length = as_shape((place.get("offset"), place.get("length")))
-                yield (
-                    (name, start),
-                    _Place(file_name, offset, length, bool(place.get("transform_descriptors"))),
+                places[name, start] = _Place(
+                    file_name, offset, length, bool(place.get("transform_descriptors"))
                 )
             case _:
                 raise corrupt("an entry of its storage_data has no name or no file")
+    return places
 
 
-def _read_tensors(described: Any, places: dict[tuple[str, Shape | None], _Place]) -> Iterator[_Tensor]:
+def _read_tensors(described: Any, places: _Places) -> Iterator[_Tensor]:
     for name, entry in _entries(described):
         match name, entry, _fields(entry):
             case str(), Object(maker=Global(_, "BytesStorageMetadata")), _:
                 continue  # a pickled value that is no tensor
             case str(), _, {"properties": Object() as properties, "size": size, "chunks": list(chunks)}:
-                boxes = {
-                    as_shape(each.get("offsets")): as_shape(each.get("sizes"))
-                    for each in map(_fields, chunks)
-                }
-                if any(0 not in shape and (name, start) not in places for start, shape in boxes.items()):
-                    raise corrupt("one of its chunks is stored nowhere", name)
-                held = [
-                    _Chunk(start, shape, places[name, start])
-                    for start, shape in boxes.items()
-                    if 0 not in shape
-                ]
+                held = list(_read_chunks(name, chunks, places))
                 yield _Tensor(name, _type_name(properties), as_shape(size), held)
             case _:
                 raise corrupt("an entry of its state_dict_metadata describes no tensor")
+
+
+def _read_chunks(name: str, chunks: list[Any], places: _Places) -> Iterator[_Chunk]:
+    """Without empty ones, and with one of each that several ranks hold."""
+    boxes = ((as_shape(each.get("offsets")), as_shape(each.get("sizes"))) for each in map(_fields, chunks))
+    for start, shape in dict.fromkeys(box for box in boxes if 0 not in box[1]):
+        if (name, start) not in places:
+            raise corrupt(f"its chunk at {start} is stored nowhere", name)
+        yield _Chunk(start, shape, places[name, start])
 
 
 def _type_name(properties: Object) -> str:

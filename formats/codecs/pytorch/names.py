@@ -101,7 +101,7 @@ def _walk(root: Any, links: dict[int, list[_Link]]) -> Iterator[tuple[str, Objec
         key, child = next(children, (None, None))
         if child is None:
             path.pop()
-            if not _is_helper(node, links):
+            if not _is_plain_instance(node, links):
                 entered.remove(id(node))
             continue
         name = prefix if key is None else f"{prefix}{key}."
@@ -117,8 +117,11 @@ def _walk(root: Any, links: dict[int, list[_Link]]) -> Iterator[tuple[str, Objec
             path.append((name, child, iter(links[id(child)])))
 
 
-def _is_helper(node: Any, links: dict[int, list[_Link]]) -> bool:
-    """An instance that is no mapping or module. These often refer to each other, so each counts once."""
+def _is_plain_instance(node: Any, links: dict[int, list[_Link]]) -> bool:
+    """Whether it is an instance of a class that is no mapping or module.
+
+    Trainers, callbacks and the like all refer to each other, so each is listed under its first name only.
+    """
     if not isinstance(node, Object) or node.entries or not isinstance(node.state, Object):
         return False
     return all(key is not None for key, _ in links.get(id(node.state), ()))
