@@ -1,4 +1,4 @@
-"""`tf.train.Example`: a record of named lists of bytes, floats or integers."""
+"""`tf.train.Example`, a record of named lists of bytes, floats or integers, and `SequenceExample`."""
 
 from formats.protos.schema import define
 
@@ -15,6 +15,9 @@ _classes = define(
         ],
         "Features": [("feature", 1, "string->Feature")],
         "Example": [("features", 1, "Features")],
+        "FeatureList": [("feature", 1, "Feature[]")],
+        "FeatureLists": [("feature_list", 1, "string->FeatureList")],
+        "SequenceExample": [("context", 1, "Features"), ("feature_lists", 2, "FeatureLists")],
     },
 )
-Example = _classes["Example"]
+Example, SequenceExample = _classes["Example"], _classes["SequenceExample"]

@@ -6,7 +6,7 @@ from savedmodel.graph.body import Node
 
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 REFERENCE_VARIABLES = frozenset({"Variable", "VariableV2"})
-_TABLES = ("HashTable", "MutableHashTable", "MutableHashTableOfTensors")
+_TABLES = ("HashTable", "MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable")
 TABLES = frozenset(form.format(op) for op in _TABLES for form in ("{}", "{}V2", "Anonymous{}"))
 DECLARATIONS = REFERENCE_VARIABLES | TABLES | {"VarHandleOp"}
 

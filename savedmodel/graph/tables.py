@@ -1,9 +1,9 @@
-"""Lookup tables. A table's contents never change: an update makes new ones, as it does for a variable."""
+"""Lookup tables and their ops. A table never changes: an update makes a new one, as for a variable."""
 
-import itertools
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NamedTuple
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,59 +14,165 @@ from savedmodel.graph.body import Node
 from savedmodel.graph.executor import Frame
 from savedmodel.graph.resources import Resource
 from savedmodel.graph.stateful import StatefulOp, fixed
+from savedmodel.graph.table_entries import Entries
+from savedmodel.ops.common import zeros
 from savedmodel.ops.op import Kernel
+from savedmodel.ops.text.hashing import combined, murmur
 
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
 class Table:
-    def __init__(self, keys: Array, values: Array, *, mutable: bool, filled: bool = True) -> None:
-        if keys.ndim != 1 or keys.shape != values.shape[:1]:
-            raise ValueError(f"keys of shape {keys.shape} do not match values of shape {values.shape}")
-        self.keys, self.values, self.mutable = keys, values, mutable
-        self._is_ready = filled or mutable
+    """`keys` and `values` are the two tensors that a checkpoint holds, and `holding` takes them back."""
 
-    @classmethod
-    def declared_by(cls, node: Node) -> "Table":
+    def __init__(self, keys: Array, values: Array, *, mutable: bool) -> None:
+        """The arrays are empty, and give the dtypes and shapes of a key and a value."""
+        self.mutable = mutable
+        self._no_keys, self._no_values = keys, values
+        self._entries = Entries.of(keys, values)
+        self._is_ready = mutable
+
+    @staticmethod
+    def declared_by(node: Node, inputs: Sequence[Array] = ()) -> "Table":
+        """An empty table. `inputs` are the values of the node's inputs, which only a dense table has."""
         value_shape: Shape = node.attr("value_shape", ())
-        keys, values = (
-            np.empty(0, node.attr("key_dtype")),
-            np.empty((0, *value_shape), node.attr("value_dtype")),
-        )
-        return cls(keys, values, mutable="Mutable" in node.op, filled=False)
+        values = np.empty((0, *value_shape), node.attr("value_dtype"))
+        if "Dense" not in node.op:
+            return Table(np.empty(0, node.attr("key_dtype")), values, mutable="Mutable" in node.op)
+        count, load = node.attr("initial_num_buckets", 1 << 17), node.attr("max_load_factor", 0.8)
+        if not inputs or not 0 < load < 1 or count < 1 or count & count - 1:
+            raise node.damaged("lacks its empty key, or has an impossible number of buckets or load factor")
+        return DenseTable(np.stack(inputs), values, count, load)
 
-    @cached_property
-    def rows(self) -> dict[Any, int]:
-        """The last row of each key."""
-        return dict(zip(self.keys.tolist(), itertools.count()))
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def keys(self) -> Array:
+        return self._stored()[0]
+
+    @property
+    def values(self) -> Array:
+        return self._stored()[1]
 
     def find(self, keys: Any, default: Any) -> Array:
         if not self._is_ready:
             raise ValueError("the table is not initialized: the model's init op does not fill it")
-        keys = np.asarray(keys, self.keys.dtype)
-        listed = map(self.rows.get, keys.ravel().tolist(), itertools.repeat(-1))
-        rows = np.fromiter(listed, np.intp, keys.size).reshape(keys.shape)
-        result = np.empty(keys.shape + self.values.shape[1:], self.values.dtype)
+        rows, value_shape = self._key_rows(keys), self._no_values.shape[1:]
+        batch = np.shape(keys)[: np.ndim(keys) - (rows.ndim - 1)]
+        result = np.empty(batch + value_shape, self._no_values.dtype)
         result[...] = default
-        found = rows >= 0
-        result[found] = self.values[rows[found]]
+        self._entries.find(rows, result.reshape(len(rows), *value_shape))
         return result
 
-    def holding(self, keys: Any, values: Any, *, keep: bool = False) -> "Table":
-        """A table like this one with these entries, and with `keep` the present ones too."""
-        keys = np.array(keys, self.keys.dtype).ravel()
-        values = np.array(values, self.values.dtype).reshape(keys.size, *self.values.shape[1:])
-        if keep:
-            keys, values = np.concatenate([self.keys, keys]), np.concatenate([self.values, values])
-        table = Table(keys, values, mutable=self.mutable)
-        if len(table.rows) == keys.size:
-            return table
-        if not self.mutable and (clashes := table.find(keys, values) != values).any():
-            raise ValueError(f"a static table is given two values for the key {keys[clashes][0]!r}")
-        return table.taking(list(table.rows.values()))
+    def holding(self, keys: Any, values: Any) -> Self:
+        """A table like this one with only these entries."""
+        keys, values = self._rows(keys, values)
+        table = self._with(Entries.of(keys, values))
+        if (
+            not self.mutable
+            and len(table) < len(keys)
+            and (clash := table.find(keys, values) != values).any()
+        ):
+            raise ValueError(f"a static table is given two values for the key {keys[clash][0]!r}")
+        return table
 
-    def taking(self, rows: list[int]) -> "Table":
-        return Table(self.keys[rows], self.values[rows], mutable=self.mutable)
+    def inserting(self, keys: Any, values: Any) -> Self:
+        return self._with(self._changing().inserting(*self._rows(keys, values)))
+
+    def removing(self, keys: Any) -> Self:
+        return self._with(self._changing().removing(self._key_rows(keys).copy()))
+
+    def _stored(self) -> tuple[Array, Array]:
+        return self._entries.arrays()
+
+    def _changing(self) -> Entries:
+        if not self.mutable:
+            raise ValueError("a static table cannot be changed")
+        return self._entries
+
+    def _key_rows(self, keys: Any) -> Array:
+        keys, key_shape = np.asarray(keys, self._no_keys.dtype), self._no_keys.shape[1:]
+        if keys.shape[keys.ndim - len(key_shape) :] != key_shape:
+            raise ValueError(f"keys of shape {keys.shape} do not end in the table's key shape {key_shape}")
+        rows: Array = keys.reshape(-1, *key_shape)
+        return rows
+
+    def _rows(self, keys: Any, values: Any) -> tuple[Array, Array]:
+        """Copies, with one row for each entry."""
+        keys, like = self._key_rows(keys).copy(), self._no_values
+        return keys, np.array(values, like.dtype).reshape(len(keys), *like.shape[1:])
+
+    def _with(self, entries: Entries) -> Self:
+        table = copy.copy(self)
+        table._entries, table._is_ready = entries, True
+        return table
+
+
+class DenseTable(Table):
+    """TensorFlow's open-addressed table, whose keys may be vectors.
+
+    It stores its buckets, and TensorFlow finds a key only in the bucket where its own probing leads. Free
+    buckets hold a marker: the empty key, or the deleted key.
+    """
+
+    def __init__(self, markers: Array, values: Array, bucket_count: int, most_load: float) -> None:
+        super().__init__(markers[:0], values, mutable=True)
+        self._markers = markers.reshape(len(markers), -1)
+        self._bucket_count, self._most_load = bucket_count, most_load
+        self._buckets: tuple[Array, Array] | None = None
+
+    def holding(self, keys: Any, values: Any) -> Self:
+        keys, values = np.array(keys, self._no_keys.dtype), np.array(values, self._no_values.dtype)
+        if not len(keys) or len(keys) & len(keys) - 1 or len(keys) != len(values):
+            raise ValueError(f"keys of shape {keys.shape} are not the buckets of a dense table")
+        taken = ~self._is_marker(keys)
+        table = super().holding(keys[taken].reshape(-1, *self._no_keys.shape[1:]), values[taken])
+        keys.flags.writeable = values.flags.writeable = False
+        table._bucket_count, table._buckets = len(keys), (keys, values)
+        return table
+
+    def _is_marker(self, keys: Array) -> Array:
+        found: Array = (keys.reshape(len(keys), 1, self._markers.shape[1]) == self._markers).all(2).any(1)
+        return found
+
+    def _key_rows(self, keys: Any) -> Array:
+        rows = super()._key_rows(keys)
+        if self._is_marker(rows).any():
+            raise ValueError("a dense table's empty key and deleted key cannot be used as keys")
+        return rows
+
+    def _with(self, entries: Entries) -> Self:
+        table = super()._with(entries)
+        table._buckets = None
+        return table
+
+    def _stored(self) -> tuple[Array, Array]:
+        if self._buckets is None:
+            keys, values = self._entries.arrays()
+            count = self._bucket_count
+            while len(keys) > count * self._most_load:
+                count *= 2
+            keys = keys.reshape(len(keys), self._markers.shape[1])
+            key_buckets, places = self._markers[:1].repeat(count, 0), _probe(keys, count)
+            value_buckets = zeros((count, *values.shape[1:]), values.dtype)
+            key_buckets[places], value_buckets[places] = keys, values
+            key_buckets.flags.writeable = value_buckets.flags.writeable = False
+            self._buckets = key_buckets, value_buckets.reshape(count, -1)
+        return self._buckets
+
+
+def _probe(keys: Array, count: int) -> list[int]:
+    """The bucket of each row of `keys`: from its hash, steps of 1, 2, 3 and so on lead to a free one."""
+    taken: dict[int, None] = {}
+    for key in keys.tolist():
+        hashes = [murmur(part) if isinstance(part, bytes) else part % 2**64 for part in key]
+        place, step = (hashes[0] if len(key) == 1 else functools.reduce(combined, hashes, 0)) % count, 0
+        while place in taken:
+            step += 1
+            place = (place + step) % count
+        taken[place] = None
+    return list(taken)
 
 
 class Ready(NamedTuple):
@@ -94,7 +200,7 @@ def _find(frame: Frame, handle: Resource, keys: Any, default: Any) -> Any:
 
 
 def _size(frame: Frame, handle: Resource) -> Any:
-    return np.int64(frame.read(handle).keys.size)
+    return np.int64(len(frame.read(handle)))
 
 
 def _export(frame: Frame, handle: Resource) -> Any:
@@ -107,13 +213,11 @@ def _import(frame: Frame, handle: Resource, keys: Any, values: Any) -> None:
 
 
 def _insert(frame: Frame, handle: Resource, keys: Any, values: Any) -> None:
-    frame.write(handle, frame.read(handle).holding(keys, values, keep=True))
+    frame.write(handle, frame.read(handle).inserting(keys, values))
 
 
 def _remove(frame: Frame, handle: Resource, keys: Any) -> None:
-    table = frame.read(handle)
-    gone = set(np.asarray(keys, table.keys.dtype).ravel().tolist())
-    frame.write(handle, table.taking([row for key, row in table.rows.items() if key not in gone]))
+    frame.write(handle, frame.read(handle).removing(keys))
 
 
 def _from_text_file(node: Node) -> Kernel:

@@ -5,7 +5,7 @@ import numpy as np
 from formats.errors import printable
 from savedmodel.ops.common import Value
 from savedmodel.ops.op import Kernel, plain, row
-from savedmodel.ops.printing import summary
+from savedmodel.ops.text.printing import summary
 from savedmodel.values.specs import PartialShape, shape_fits
 
 
@@ -40,6 +40,9 @@ def _ensure_shape(*, shape: PartialShape) -> Kernel:
 OPS = {
     "Assert": row(_assert, "", foldable=False),
     "CheckNumerics": row(_check_numerics, foldable=False),
+    "CheckNumericsV2": row(_check_numerics, foldable=False),
+    "DeepCopy": plain(lambda x: x, "y"),
+    "GuaranteeConst": plain(lambda x: x),
     "EnsureShape": row(_ensure_shape, foldable=False),
     "Snapshot": plain(lambda x: x),
 }

@@ -57,6 +57,17 @@ def along_rows(ufunc: np.ufunc) -> Kernel:
     return run
 
 
+def for_each(function: Kernel, dtype: DType = OBJECT) -> Kernel:
+    """A kernel that applies `function` to each element of its broadcast inputs."""
+
+    def run(*inputs: Value) -> Value:
+        arrays = np.broadcast_arrays(*inputs) if len(inputs) > 1 else inputs
+        results = list(map(function, *(array.ravel().tolist() for array in arrays)))
+        return np.array(results, dtype).reshape(arrays[0].shape)
+
+    return run
+
+
 def zeros(shape: Sequence[int], dtype: DType) -> Array:
     return np.full(shape, b"", OBJECT) if dtype == OBJECT else np.zeros(shape, dtype)
 
@@ -79,6 +90,11 @@ def integers(value: Value) -> list[int]:
     """A vector or a scalar as a list."""
     items = value.tolist()
     return items if isinstance(items, list) else [items]
+
+
+def by_part(tensors: Sequence[Sequence[Value]]) -> list[Value]:
+    """Sparse or ragged tensors in the order of an op's outputs: every first part, then every second."""
+    return [each for part in zip(*tensors, strict=True) for each in part]
 
 
 def axis_of(axis: Value, rank: int) -> int:

@@ -178,6 +178,11 @@ def _dynamic_stitch(*inputs: Value) -> Value:
     return result
 
 
+def _update_rows(function: np.ufunc | None) -> Op:
+    scatter = _scatter(function).bind()
+    return plain(lambda x, rows, updates: scatter(x, rows[:, None], updates), "y")
+
+
 OPS = {
     "Slice": plain(_slice, ignores="T Index"),
     "StridedSlice": _strided(lambda x, index: x[index]),
@@ -193,6 +198,12 @@ OPS = {
     "TensorScatterMin": _scatter(np.minimum),
     "TensorScatterSub": _scatter(np.subtract),
     "TensorScatterUpdate": _scatter(None),
+    "InplaceAdd": _update_rows(np.add),
+    "InplaceSub": _update_rows(np.subtract),
+    "InplaceUpdate": _update_rows(None),
+    "UnravelIndex": plain(
+        lambda x, shape: np.array(np.unravel_index(x, shape.tolist()), x.dtype), ignores="Tidx"
+    ),
     "DynamicPartition": row(_dynamic_partition, lambda attributes: {"outputs": attributes["num_partitions"]}),
     "DynamicStitch": plain(_dynamic_stitch, "merged", "N T"),
     "ParallelDynamicStitch": plain(_dynamic_stitch, "merged", "N T"),

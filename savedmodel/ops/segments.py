@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from formats.dtypes import float_limits
+from formats.dtypes import DType, float_limits
 from savedmodel.ops.common import Value, check_indices, widened
 from savedmodel.ops.indexing import gather
-from savedmodel.ops.op import Kernel, Op, plain, row
+from savedmodel.ops.op import Kernel, Op, plain
 
 
 def _reduce_sorted(function: np.ufunc, data: Value, ids: Value, count: int, empty: Value = 0) -> Value:
@@ -44,44 +44,29 @@ def _sparse_segments(scale: Kernel | None, ignores: str = "") -> Op:
     )
 
 
-def _unsorted(function: np.ufunc, empty: int | str) -> Op:
-    """`empty` fills a segment with no rows: a number, or the name of one of the dtype's finite limits."""
+def _filling(dtype: DType, empty: int | str) -> Value:
+    """What a segment with no rows gets: `empty` is a number, or names one of the dtype's finite limits."""
+    limits = np.iinfo if dtype.kind in "iu" else float_limits
+    return getattr(limits(dtype), empty) if isinstance(empty, str) else empty
 
+
+def _counted(function: np.ufunc, empty: int | str) -> Op:
+    def run(data: Value, ids: Value, count: Value) -> Value:
+        return _segments(function, _filling(data.dtype, empty))(data, ids, count)
+
+    return plain(run, ignores="T Tindices Tnumsegments")
+
+
+def _unsorted(function: np.ufunc, empty: int | str) -> Op:
     def run(data: Value, ids: Value, count: Value) -> Value:
         if data.shape[: ids.ndim] != ids.shape:
             raise ValueError(f"segment ids of shape {ids.shape} do not fit data of shape {data.shape}")
-        limits = np.iinfo if data.dtype.kind in "iu" else float_limits
-        fill = getattr(limits(data.dtype), empty) if isinstance(empty, str) else empty
+        fill = _filling(data.dtype, empty)
         rows, ids = data.reshape(ids.size, *data.shape[ids.ndim :]), ids.reshape(-1)
         order = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]  # negative ids drop their rows
         return widened(lambda kept: _reduce_sorted(function, kept, ids[order], int(count), fill))(rows[order])
 
     return plain(run, ignores="T Tindices Tnumsegments")
-
-
-def _count(values: Value, size: int, weights: Value, binary: bool = False) -> Value:
-    if weights.size and weights.shape != values.shape:
-        raise ValueError(f"weights of shape {weights.shape} do not fit values of shape {values.shape}")
-    if values.size and values.min() < 0:
-        raise ValueError("values to count must not be negative")
-    bins, kept = np.zeros(size, weights.dtype), values < size
-    if binary:
-        bins[values[kept]] = 1
-    else:
-        np.add.at(bins, values[kept], weights[kept] if weights.size else bins.dtype.type(1))
-    return bins
-
-
-def _dense_bincount(*, binary_output: bool = False) -> Kernel:
-    def run(values: Value, size: Value, weights: Value) -> Value:
-        if values.ndim < 2:
-            return _count(values, int(size), weights, binary_output)
-        bins = np.empty((len(values), int(size)), weights.dtype)
-        for index, each in enumerate(values):
-            bins[index] = _count(each, int(size), weights[index] if weights.size else weights, binary_output)
-        return bins
-
-    return run
 
 
 OPS = {
@@ -90,6 +75,10 @@ OPS = {
     "SegmentMin": plain(_segments(np.minimum), ignores="T Tindices"),
     "SegmentProd": plain(_segments(np.multiply, 1), ignores="T Tindices"),
     "SegmentSum": plain(_segments(np.add), ignores="T Tindices"),
+    "SegmentMaxV2": _counted(np.maximum, "min"),
+    "SegmentMinV2": _counted(np.minimum, "max"),
+    "SegmentProdV2": _counted(np.multiply, 1),
+    "SegmentSumV2": _counted(np.add, 0),
     "SparseSegmentMean": _sparse_segments(np.positive),
     "SparseSegmentSqrtN": _sparse_segments(np.sqrt),
     "SparseSegmentSum": _sparse_segments(None),
@@ -100,6 +89,4 @@ OPS = {
     "UnsortedSegmentMin": _unsorted(np.minimum, "max"),
     "UnsortedSegmentProd": _unsorted(np.multiply, 1),
     "UnsortedSegmentSum": _unsorted(np.add, 0),
-    "Bincount": plain(lambda values, size, weights: _count(values, int(size), weights), "bins"),
-    "DenseBincount": row(_dense_bincount, ignores="T Tidx"),
 }

@@ -1,9 +1,11 @@
 """Ops that order, search and deduplicate."""
 
+import functools
+
 import numpy as np
 
 from formats.dtypes import DType
-from savedmodel.ops.common import FLOAT32, INT32, Value, is_half
+from savedmodel.ops.common import FLOAT32, INT32, Value, axis_of, check_indices, is_half
 from savedmodel.ops.op import Kernel, Op, plain, row
 
 _SORT_WHOLE_BELOW = 256
@@ -38,23 +40,35 @@ def _in_top_k(predictions: Value, targets: Value, k: Value) -> Value:
     return known & np.isfinite(predictions).all(1) & ((predictions > scores).sum(1) < k)
 
 
-def _unique(outputs: str) -> Op:
+def _unique(outputs: str, ignores: str = "T") -> Op:
     def bind(*, out_idx: DType = INT32) -> Kernel:
-        def run(x: Value) -> Value:
-            if x.ndim != 1:
-                raise ValueError(f"expected a vector, found shape {x.shape}")
-            _, first, inverse, counts = np.unique(x, True, True, True, equal_nan=False)
+        def run(x: Value, axes: Value = None) -> Value:
+            if axes is None or not axes.size:
+                if x.ndim != 1:
+                    raise ValueError(f"expected a vector, found shape {x.shape}")
+                axis, items = 0, x
+            else:
+                axis = axis_of(axes, x.ndim)
+                numbers: dict[Value, int] = {}
+                slices = (tuple(np.ravel(each).tolist()) for each in np.moveaxis(x[..., None], axis, 0))
+                items = np.array([numbers.setdefault(each, len(numbers)) for each in slices])
+            _, first, inverse, counts = np.unique(items, True, True, True, equal_nan=False)
             order = np.argsort(first)  # TensorFlow lists values as they first appear
-            results = (
-                x[first[order]],
-                np.argsort(order).astype(out_idx)[inverse],
-                counts[order].astype(out_idx),
-            )
-            return results[: len(outputs.split())]
+            places = np.argsort(order).astype(out_idx)[inverse]
+            return (x.take(first[order], axis), places, counts[order].astype(out_idx))[: len(outputs.split())]
 
         return run
 
-    return row(bind, outputs)
+    return row(bind, outputs, ignores)
+
+
+def _nth_element(*, reverse: bool = False) -> Kernel:
+    def run(x: Value, n: Value) -> Value:
+        check_indices(n, x.shape[-1])
+        place = x.shape[-1] - 1 - int(n) if reverse else int(n)
+        return np.partition(x, place)[..., place]
+
+    return run
 
 
 def _list_diff(*, out_idx: DType = INT32) -> Kernel:
@@ -93,12 +107,19 @@ def _invert_permutation(x: Value) -> Value:
 
 OPS = {
     "Bucketize": row(_bucketize),
+    # From TF1's contrib, which tf.Transform used for quantile buckets.
+    "BucketizeWithInputBoundaries": plain(lambda x, edges: _bucketize(boundaries=edges)(x)),
+    "InTopK": row(lambda *, k: functools.partial(_in_top_k, k=k), "precision"),
     "InTopKV2": plain(_in_top_k, "precision"),
     "InvertPermutation": plain(_invert_permutation, "y"),
     "ListDiff": row(_list_diff, "out idx"),
     "LowerBound": _bound("left"),
     "UpperBound": _bound("right"),
+    "NthElement": row(_nth_element, "values"),
+    "TopK": row(lambda *, k: functools.partial(_top_k(), k=k), "values indices", "T sorted"),
     "TopKV2": row(_top_k, "values indices", "T Tk sorted"),
     "Unique": _unique("y idx"),
     "UniqueWithCounts": _unique("y idx count"),
+    "UniqueV2": _unique("y idx", "T Taxis"),
+    "UniqueWithCountsV2": _unique("y idx count", "T Taxis"),
 }

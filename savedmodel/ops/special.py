@@ -12,6 +12,7 @@ from savedmodel.ops.op import Kernel, plain
 _BLOCK = 32_768  # elements; the many passes of a polynomial then stay in cache
 _SHIFT = 3.0
 _SERIES_BELOW = 0.5
+_DIGAMMA_SERIES = np.array([0, 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760])
 
 
 @functools.cache
@@ -95,7 +96,39 @@ def _log_gamma(x: float) -> float:
         return math.inf
 
 
+def _digamma(x: Value) -> Value:
+    """The asymptotic series at x + 10, brought back by the recurrence, and reflected below zero."""
+    x = x.astype(np.float64)
+    y = np.where(x > 0, x, 1 - x)
+    far = y + 10
+    series = _polynomial(_DIGAMMA_SERIES, 1 / (far * far))
+    result = np.log(far) - 0.5 / far - series - sum(1 / (y + step) for step in range(10))
+    return np.select([x > 0, x % 1 != 0], [result, result - np.pi / np.tan(np.pi * (x % 1))], np.nan)
+
+
+def _normal_quantiles(x: Value) -> Value:
+    from statistics import NormalDist  # slow to import, and rarely needed
+
+    quantile, ends = NormalDist().inv_cdf, {0: -math.inf, 1: math.inf}
+    return np.array([quantile(p) if 0 < p < 1 else ends.get(p, math.nan) for p in x.tolist()])
+
+
+def _inverse_erf(x: Value) -> Value:
+    return _normal_quantiles((x.astype(np.float64) + 1) / 2) / math.sqrt(2)
+
+
+def _scaled_bessel(x: Value) -> Value:
+    """exp(-|x|) I0(x). Past where I0 overflows, its asymptotic series is exact enough."""
+    x = np.abs(x.astype(np.float64))
+    far = _polynomial(np.array([1, 1 / 8, 9 / 128, 75 / 1024]), 1 / x) / np.sqrt(2 * np.pi * x)
+    return np.where(x < 700, np.i0(x) * np.exp(-x), far)
+
+
 OPS = {
+    "BesselI0e": plain(_in_blocks(_scaled_bessel), "y"),
+    "Digamma": plain(_in_blocks(_digamma), "y"),
+    "Erfinv": plain(_in_blocks(_inverse_erf), "y"),
+    "Ndtri": plain(_in_blocks(_normal_quantiles), "y"),
     "Erf": plain(_in_blocks(_erf), "y"),
     "Erfc": plain(_in_blocks(_erfc), "y"),
     "Lgamma": plain(_in_blocks(lambda block: [_log_gamma(x) for x in block.tolist()]), "y"),

@@ -1,5 +1,6 @@
 """TensorFlow's lists of tensors, which loops use to read and collect a sequence."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 from formats.dtypes import DType
 from savedmodel.ops.common import INT64, Value, integers, zeros
 from savedmodel.ops.op import Kernel, plain, row
+from savedmodel.ops.sparse.rows import lengths_of, splits_of
 
 _PartialShape: TypeAlias = tuple[int, ...] | None  # -1 is an unknown size, and None an unknown rank
 _Tree: TypeAlias = dict[int, Any]
@@ -175,6 +177,22 @@ def _concat(*, element_dtype: DType) -> Kernel:
     return run
 
 
+def _concat_v1(*, element_dtype: DType, element_shape: tuple[int | None, ...] | None = None) -> Kernel:
+    shape = np.array(
+        -1 if element_shape is None else [-1 if size is None else size for size in element_shape]
+    )
+    return lambda items: _concat(element_dtype=element_dtype)(items, shape, ())
+
+
+def _split(tensor: Value, shape: Value, lengths: Value) -> TensorList:
+    items = TensorList(0, _partial(shape))
+    edges = splits_of(lengths)
+    lengths_of(edges, len(tensor))
+    for start, stop in itertools.pairwise(edges.tolist()):
+        items = _push_back(items, tensor[start:stop])
+    return items
+
+
 def _element_shape(*, shape_type: DType) -> Kernel:
     return lambda items: np.array(-1 if items.element_shape is None else items.element_shape, shape_type)
 
@@ -185,6 +203,7 @@ OPS = {
     "EmptyTensorList": plain(
         lambda shape, most: TensorList(0, _partial(shape), capacity=int(most)), "handle", _TYPES
     ),
+    "TensorListConcat": row(_concat_v1, "tensor lengths", ""),
     "TensorListConcatV2": row(_concat, "tensor lengths", "shape_type"),
     "TensorListElementShape": row(_element_shape, "element_shape", ""),
     "TensorListFromTensor": plain(_from_tensor, "output_handle", _TYPES),
@@ -199,5 +218,6 @@ OPS = {
     "TensorListScatterIntoExistingList": plain(_scatter, "output_handle", "element_dtype"),
     "TensorListScatterV2": plain(_scatter_new, "output_handle", _TYPES),
     "TensorListSetItem": row(_set_item, "output_handle", "element_dtype"),
+    "TensorListSplit": plain(_split, "output_handle", _TYPES),
     "TensorListStack": row(_stack, "tensor", ""),
 }

@@ -1,8 +1,8 @@
-"""Ops that resize images, or trade their space for batch or depth."""
+"""Ops that trade an image's space for batch or depth."""
 
 import numpy as np
 
-from savedmodel.ops.common import FLOAT32, Value, choose
+from savedmodel.ops.common import Value, choose
 from savedmodel.ops.op import Kernel, Op, plain, row
 from savedmodel.ops.shapes import pad
 
@@ -61,43 +61,18 @@ def _shuffle(function: Kernel) -> Op:
     return row(bind)
 
 
-def _nearest(x: Value, axis: int, centres: Value, align_corners: bool, half_pixel: bool) -> Value:
-    sources = np.floor(centres + 0.5 if align_corners else centres).astype(np.intp)
-    return x.take(sources, axis, mode="clip")
+def _square(function: Kernel, ignores: str) -> Op:
+    def bind(*, block_size: int) -> Kernel:
+        return lambda x, margins: function(x, np.array([block_size] * 2), margins)
 
-
-def _linear(x: Value, axis: int, centres: Value, align_corners: bool, half_pixel: bool) -> Value:
-    centres = centres - 0.5 if half_pixel else centres
-    low, high = (
-        x.take(edge(centres).astype(np.intp), axis, mode="clip").astype(FLOAT32, copy=False)
-        for edge in (np.floor, np.ceil)
-    )
-    return low + (high - low) * (centres - np.floor(centres)).reshape((-1,) + (1,) * (3 - axis))
-
-
-def _resize(sample: Kernel) -> Op:
-    def bind(*, align_corners: bool = False, half_pixel_centers: bool = False) -> Kernel:
-        def run(x: Value, size: Value) -> Value:
-            if x.ndim != 4 or size.shape != (2,) or size.min() < 1 or 0 in x.shape[1:3]:
-                raise ValueError(f"cannot resize shape {x.shape} to {size.tolist()}")
-            for axis in (2, 1):
-                count = int(size[axis - 1])
-                ends = int(align_corners and count > 1)
-                scale = np.float32(x.shape[axis] - ends) / np.float32(count - ends)
-                centres = (np.arange(count, dtype=FLOAT32) + 0.5 * half_pixel_centers) * scale
-                x = sample(x, axis, centres, align_corners, half_pixel_centers)
-            return x
-
-        return run
-
-    return row(bind, "resized_images")
+    return row(bind, ignores=ignores)
 
 
 OPS = {
+    "BatchToSpace": _square(_batch_to_space, "T Tidx"),
+    "SpaceToBatch": _square(_space_to_batch, "T Tpaddings"),
     "BatchToSpaceND": plain(_batch_to_space, ignores="T Tblock_shape Tcrops"),
     "SpaceToBatchND": plain(_space_to_batch, ignores="T Tblock_shape Tpaddings"),
     "DepthToSpace": _shuffle(_depth_to_space),
     "SpaceToDepth": _shuffle(_space_to_depth),
-    "ResizeBilinear": _resize(_linear),
-    "ResizeNearestNeighbor": _resize(_nearest),
 }

@@ -1,0 +1,1 @@
+"""Ops on images: decoding, resizing, warping, colours and boxes."""

@@ -1,0 +1,1 @@
+"""Ops on sparse and ragged tensors, and on sets."""

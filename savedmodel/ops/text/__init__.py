@@ -1,0 +1,1 @@
+"""Ops on strings: cutting, matching, hashing, Unicode and printing."""

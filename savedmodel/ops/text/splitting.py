@@ -1,0 +1,83 @@
+"""Ops that split strings into tokens, and join tokens into n-grams."""
+
+import itertools
+import re
+
+from formats.dtypes import OBJECT
+from formats.errors import UnsupportedError
+from savedmodel.ops.common import Value
+from savedmodel.ops.op import Kernel, row
+from savedmodel.ops.sparse.rows import from_rows, lengths_of, splits_of
+
+_WIDEST = 4096  # tokens in an n-gram
+
+
+def _characters(text: bytes) -> list[bytes]:
+    return [text[index : index + 1] for index in range(len(text))]
+
+
+def _split_each(texts: Value, split: Kernel) -> Value:
+    if texts.ndim != 1:
+        raise ValueError(f"expected a vector of strings, found shape {texts.shape}")
+    return from_rows([split(text) for text in texts.tolist()], OBJECT)
+
+
+def _split(*, skip_empty: bool = True) -> Kernel:
+    def run(texts: Value, delimiters: Value) -> Value:
+        if not delimiters.item():
+            return _split_each(texts, _characters)
+        split = re.compile(b"[%s]" % re.escape(delimiters.item())).split
+        return _split_each(
+            texts, lambda text: [part for part in split(text) if part or (text and not skip_empty)]
+        )
+
+    return run
+
+
+def _split_v2(*, maxsplit: int = -1) -> Kernel:
+    def split(text: bytes, separator: bytes) -> list[bytes]:
+        parts = text.split(separator or None, maxsplit) if maxsplit else [text]
+        # After its last split on white space, TensorFlow keeps the remainder even if it is empty.
+        return [*parts, b""] if not separator and len(parts) == maxsplit else parts
+
+    return lambda texts, separator: _split_each(texts, lambda text: split(text, separator.item()))
+
+
+def _ngrams(
+    *,
+    separator: bytes,
+    ngram_widths: tuple[int, ...],
+    left_pad: bytes,
+    right_pad: bytes,
+    pad_width: int,
+    preserve_short_sequences: bool,
+) -> Kernel:
+    if not all(0 < width <= _WIDEST for width in ngram_widths):
+        raise UnsupportedError(f"n-grams must be from 1 to {_WIDEST} wide, not {ngram_widths}.")
+
+    def grams(tokens: list[bytes], width: int) -> list[bytes]:
+        padding = width - 1 if pad_width < 0 else min(pad_width, width - 1)
+        padded = [left_pad] * padding + tokens + [right_pad] * padding
+        return [separator.join(padded[start : start + width]) for start in range(len(padded) - width + 1)]
+
+    def all_grams(tokens: list[bytes]) -> list[bytes]:
+        found = [gram for width in ngram_widths for gram in grams(tokens, width)]
+        if tokens and not found and preserve_short_sequences:
+            return grams(tokens, len(tokens) + 2 * min(max(pad_width, 0), _WIDEST))
+        return found
+
+    def run(data: Value, splits: Value) -> Value:
+        if data.ndim != 1:
+            raise ValueError(f"expected a vector of tokens, found shape {data.shape}")
+        lengths_of(splits, len(data))
+        rows = [all_grams(data[start:stop].tolist()) for start, stop in itertools.pairwise(splits)]
+        return from_rows(rows, OBJECT)[1], splits_of(list(map(len, rows)), splits.dtype)
+
+    return run
+
+
+OPS = {
+    "StringNGrams": row(_ngrams, "ngrams ngrams_splits", "Tsplits"),
+    "StringSplit": row(_split, "indices values shape", ""),
+    "StringSplitV2": row(_split_v2, "indices values shape", ""),
+}
