@@ -6,10 +6,11 @@ from types import MappingProxyType
 
 import numpy as np
 
+from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError, located
 from formats.protos.schema import Message
 from savedmodel.core.calling import Trace
-from savedmodel.graph.body import Body, Graph, Library, Node
+from savedmodel.graph.body import IDENTITIES, Body, Graph, Library, Node
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.program import Program, damage_reported
 from savedmodel.graph.resources import Resource, text_attr
@@ -74,7 +75,7 @@ def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | No
         restores=restores,
         objects=structure,
         variables=MappingProxyType(variables),
-        tables=MappingProxyType(_tables(analysis, restores)),
+        tables=MappingProxyType(_tables(analysis, graph, restores)),
         functions=MappingProxyType(functions),
         signatures=MappingProxyType(signatures),
         initializers=MappingProxyType(initializers),
@@ -172,10 +173,17 @@ def _variable(
     )
 
 
-def _tables(analysis: Analysis, restores: Restores) -> dict[Resource, ParsedTable]:
+def _constant_inputs(node: Node, analysis: Analysis, graph: Graph) -> list[Array]:
+    """The values of a declaration's inputs, which are a dense table's empty and deleted keys."""
+    graph = analysis.library.body(node.scope).graph if node.scope else graph
+    sources = (Body(graph, outputs=[edge]).order for edge in node.inputs)
+    return [first.attr("value") for first, *rest in sources if all(each.op in IDENTITIES for each in rest)]
+
+
+def _tables(analysis: Analysis, graph: Graph, restores: Restores) -> dict[Resource, ParsedTable]:
     keys = {at: (first.tensor.key, second.tensor.key) for at, (first, second) in restores.tables.items()}
     return {
-        resource: ParsedTable(Table.declared_by(node), keys.get(resource))
+        resource: ParsedTable(Table.declared_by(node, _constant_inputs(node, analysis, graph)), keys.get(resource))
         for resource, node in analysis.declarations.items()
         if resource.kind == "table"
     }

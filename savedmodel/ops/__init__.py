@@ -26,7 +26,7 @@ from savedmodel.ops.indexing import gather
 from savedmodel.ops.op import merge
 from savedmodel.ops.parsing import binary, delimited, examples, sequences
 from savedmodel.ops.sparse import arithmetic, crosses, ragged, sets, tensors
-from savedmodel.ops.text import hashing, patterns, printing, splitting, strings, unicode
+from savedmodel.ops.text import hashing, patterns, printing, scripts, splitting, strings, unicode
 
 OPS = merge(
     activations.OPS,
@@ -55,6 +55,7 @@ OPS = merge(
     reductions.OPS,
     resizing.OPS,
     sampling.OPS,
+    scripts.OPS,
     seeded_sampling.OPS,
     segments.OPS,
     sequences.OPS,

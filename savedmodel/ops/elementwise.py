@@ -157,7 +157,6 @@ OPS = {
     "Tanh": _unary(np.tanh),
     "Add": row(_add, "z", ""),
     "AddV2": plain(along_rows(np.add), "z"),
-    "AccumulateNV2": plain(lambda *terms: functools.reduce(np.add, terms), "sum", "N T shape"),
     "AddN": plain(lambda *terms: functools.reduce(np.add, terms), "sum", "N T"),
     "Atan2": _binary(np.arctan2),
     "Div": _binary(_refusing_zero(_divide)),

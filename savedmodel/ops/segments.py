@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from formats.dtypes import DType, float_limits
+from formats.dtypes import float_limits
 from savedmodel.ops.common import Value, check_indices, widened
 from savedmodel.ops.indexing import gather
 from savedmodel.ops.op import Kernel, Op, plain
@@ -44,24 +44,14 @@ def _sparse_segments(scale: Kernel | None, ignores: str = "") -> Op:
     )
 
 
-def _filling(dtype: DType, empty: int | str) -> Value:
-    """What a segment with no rows gets: `empty` is a number, or names one of the dtype's finite limits."""
-    limits = np.iinfo if dtype.kind in "iu" else float_limits
-    return getattr(limits(dtype), empty) if isinstance(empty, str) else empty
-
-
-def _counted(function: np.ufunc, empty: int | str) -> Op:
-    def run(data: Value, ids: Value, count: Value) -> Value:
-        return _segments(function, _filling(data.dtype, empty))(data, ids, count)
-
-    return plain(run, ignores="T Tindices Tnumsegments")
-
-
 def _unsorted(function: np.ufunc, empty: int | str) -> Op:
+    """`empty` fills a segment with no rows: a number, or the name of one of the dtype's finite limits."""
+
     def run(data: Value, ids: Value, count: Value) -> Value:
         if data.shape[: ids.ndim] != ids.shape:
             raise ValueError(f"segment ids of shape {ids.shape} do not fit data of shape {data.shape}")
-        fill = _filling(data.dtype, empty)
+        limits = np.iinfo if data.dtype.kind in "iu" else float_limits
+        fill = getattr(limits(data.dtype), empty) if isinstance(empty, str) else empty
         rows, ids = data.reshape(ids.size, *data.shape[ids.ndim :]), ids.reshape(-1)
         order = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]  # negative ids drop their rows
         return widened(lambda kept: _reduce_sorted(function, kept, ids[order], int(count), fill))(rows[order])
@@ -75,10 +65,6 @@ OPS = {
     "SegmentMin": plain(_segments(np.minimum), ignores="T Tindices"),
     "SegmentProd": plain(_segments(np.multiply, 1), ignores="T Tindices"),
     "SegmentSum": plain(_segments(np.add), ignores="T Tindices"),
-    "SegmentMaxV2": _counted(np.maximum, "min"),
-    "SegmentMinV2": _counted(np.minimum, "max"),
-    "SegmentProdV2": _counted(np.multiply, 1),
-    "SegmentSumV2": _counted(np.add, 0),
     "SparseSegmentMean": _sparse_segments(np.positive),
     "SparseSegmentSqrtN": _sparse_segments(np.sqrt),
     "SparseSegmentSum": _sparse_segments(None),

@@ -116,7 +116,6 @@ OPS = {
     "LowerBound": _bound("left"),
     "UpperBound": _bound("right"),
     "NthElement": row(_nth_element, "values"),
-    "TopK": row(lambda *, k: functools.partial(_top_k(), k=k), "values indices", "T sorted"),
     "TopKV2": row(_top_k, "values indices", "T Tk sorted"),
     "Unique": _unique("y idx"),
     "UniqueWithCounts": _unique("y idx count"),

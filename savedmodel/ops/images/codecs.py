@@ -119,7 +119,7 @@ def _decoder(
                 )
         if dtype == FLOAT32:
             return x * np.float32(1 / np.iinfo(x.dtype).max)
-        return x if x.dtype == dtype else x * np.uint16(257)
+        return x if x.dtype == dtype else x * np.uint16(256)
 
     return run
 

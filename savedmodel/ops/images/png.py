@@ -33,7 +33,7 @@ def _deep_samples(data: bytes, count: int) -> Value:
 
 
 def _samples(data: bytes) -> tuple[Value, Value, int]:
-    """The grey or colour channels, the alpha channel or None, and the number of channels by default."""
+    """The grey or colour channels, the alpha channel, and the number of channels by default."""
     image = _open(data)
     depth, colour_type = struct.unpack_from("BB", data, 24)
     key = image.info.get("transparency")
@@ -50,7 +50,8 @@ def _samples(data: bytes) -> tuple[Value, Value, int]:
     if count % 2 == 0:
         return x[..., :-1], x[..., -1:], count
     if key is None:
-        return x, None, count
+        # TensorFlow fills in alpha with the greatest stored sample, even where samples are widened to 8 bits.
+        return x, np.broadcast_to(x.dtype.type(2**depth - 1), (*x.shape[:2], 1)), count
     key = np.array(key) * (255 // (2**depth - 1) if depth in (2, 4) else 1)
     return x, (x != key).any(-1, keepdims=True) * x.dtype.type(np.iinfo(x.dtype).max), count
 
@@ -64,7 +65,7 @@ def decode_png(data: bytes, channels: int, *, deep: bool) -> Array:
     elif channels >= 3 and x.shape[2] == 1:
         x = x.repeat(3, 2)
     if channels % 2 == 0:
-        x = np.concatenate([x, np.full_like(x[..., :1], np.iinfo(dtype).max) if alpha is None else alpha], 2)
+        x = np.concatenate([x, alpha], 2)
     if deep != (dtype.itemsize == 2):
         x = x * np.uint16(257) if deep else (x >> 8).astype(np.uint8)
     result: Array = x

@@ -88,7 +88,7 @@ def _gather(*inputs: Value) -> Value:
         lengths = lengths[rows]
         results.append(splits_of(lengths, dtype))
         rows = np.repeat(splits[rows], lengths) + columns_of(lengths)
-    return [*results, values[rows]]
+    return [*results[indices.ndim == 0 :], values[rows]]  # one index takes a row, which is not ragged itself
 
 
 def _range(*, Tsplits: DType = INT64) -> Kernel:

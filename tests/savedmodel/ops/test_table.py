@@ -1,16 +1,26 @@
 """Every row of the table, against TensorFlow and against the contract of a kernel."""
 
 import inspect
+import io
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from savedmodel.ops import OPS
 from savedmodel.ops.op import merge
-from tests.savedmodel.ops.cases import FAMILIES
+from tests.savedmodel.ops import cases, media_cases, numeric_cases, sparse_cases, text_cases
 from tests.savedmodel.ops.harness import assert_same, flatten, run, run_in_tensorflow
+
+FAMILIES = cases.FAMILIES | {
+    family.__name__: family
+    for module in (media_cases, numeric_cases, sparse_cases, text_cases)
+    for family in module.FAMILIES
+}
+# TensorFlow 2 has dropped this op. The taxi model of the corpus uses it.
+FROM_CONTRIB = "BucketizeWithInputBoundaries"
 
 
 def _attempt(runner, case, errors):
@@ -20,6 +30,9 @@ def _attempt(runner, case, errors):
         assert case.fails, f"{runner.__name__}: {error}"
         return []
     assert not case.fails, f"{runner.__name__} accepts it"
+    if case.op.startswith(("EncodeJpeg", "EncodePng")):  # the files differ in their headers, not their pixels
+        files = results[0].ravel()
+        return [np.array(results[0].shape), *(np.asarray(Image.open(io.BytesIO(each))) for each in files)]
     return results[:3] if case.op.startswith("FusedBatchNorm") else results  # the rest are scratch space
 
 
@@ -47,6 +60,7 @@ def definition_mismatches():
     from tensorflow.python.framework import op_def_registry
 
     from formats.dtypes import from_number
+    from formats.protos.tensors import decode_shape
 
     def default_of(attribute):
         value = attribute.default_value
@@ -54,13 +68,22 @@ def definition_mismatches():
             return from_number(value.type).dtype
         if attribute.type == "list(int)":
             return tuple(value.list.i)
+        if attribute.type.startswith("list"):
+            return () if not value.list.ByteSize() else value.list
+        if attribute.type == "shape":
+            return decode_shape(value.shape)
         return (
             pytest.approx(value.f) if attribute.type == "float" else getattr(value, value.WhichOneof("value"))
         )
 
     found = []
     for name, row in OPS.items():
+        if name == FROM_CONTRIB:
+            continue
         definition, taken = op_def_registry.get(name), inspect.signature(row.bind).parameters
+        if "specs" in taken:  # the op hands them to its newer version
+            newer = inspect.signature(OPS[f"{name}V2"].bind).parameters
+            taken = {key: each for key, each in (newer | taken).items() if not re.search("specs|ragged", key)}
         if sorted([*taken, *row.ignores]) != sorted(each.name for each in definition.attr):
             found.append(f"{name}: attributes")
         for each in definition.attr:

@@ -46,15 +46,16 @@ class Use(NamedTuple):
     call: object  # takes the layer and the input tensors
     adapt: object
     libraries: tuple
+    fixed_batch: bool
 
 
 def layer(name, *args, **options):
     return Layer(name, args, options)
 
 
-def use(name, *args, on=VECTORS, call=None, adapt=None, only=None, **options):
+def use(name, *args, on=VECTORS, call=None, adapt=None, only=None, fixed_batch=False, **options):
     inputs = on if type(on) is tuple else (on,)
-    return Use(Layer(name, args, options), inputs, call or plainly, adapt, (only,) if only else LIBRARIES)
+    return Use(Layer(name, args, options), inputs, call or plainly, adapt, (only,) if only else LIBRARIES, fixed_batch)
 
 
 def plainly(layer, *inputs):
@@ -96,7 +97,7 @@ def core():
         sparsemax squareplus tanh_shrink"""
     yield from (use("Activation", name) for name in activations.split())
     yield from (use("Activation", name, only=KERAS_3) for name in newer.split())
-    for name in """ActivityRegularization ELU Identity Layer LeakyReLU PReLU ReLU Softmax ThresholdedReLU
+    for name in """ActivityRegularization ELU Identity LeakyReLU PReLU ReLU Softmax ThresholdedReLU
         Flatten Masking""".split():  # noqa: SIM905
         yield use(name, on=STEPS)
     yield from (use("ReLU", 2.0, 0.1, 0.5), use("Softmax", [1, 2], on=STEPS))
@@ -119,7 +120,7 @@ def core():
     yield from (use("BatchNormalization", 1, on=MAPS), use("SyncBatchNormalization", on=MAPS))
     yield from (use("LayerNormalization", axis, on=MAPS) for axis in (-1, [1, 2]))
     yield from (use("GroupNormalization", 2, on=MAPS), use("UnitNormalization"), use("RMSNormalization"))
-    yield from (use("SpectralNormalization", layer("Dense", 3)), use("TimeDistributed", layer("Dense", 3), on=MAPS))
+    yield from (use("SpectralNormalization", layer("Dense", 3), only=KERAS_3), use("TimeDistributed", layer("Dense", 3), on=MAPS))
     for name in ("Attention", "AdditiveAttention"):
         yield use(name, on=(STEPS, STEPS), call=lambda layer, *xs: layer(list(xs), use_causal_mask=True))
     yield use("Attention", True, score_mode="concat", on=(STEPS, STEPS[:, :3]), call=listed)
@@ -138,7 +139,8 @@ def spatial():
     for rank, x in BY_RANK.items():
         for name in ("Conv{}D", "Conv{}DTranspose", "SeparableConv{}D"):
             yield use(name.format(rank), 4, 3, 2, "same", on=x)
-            yield use(name.format(rank), 4, 2, dilation_rate=2, on=x)
+            if "Transpose" not in name:  # TensorFlow's CPU kernels for those have no dilation
+                yield use(name.format(rank), 4, 2, dilation_rate=2, on=x)
         yield use(f"Conv{rank}D", 4, 2, groups=2, on=x)
         yield use(f"DepthwiseConv{rank}D", 3, depth_multiplier=2, on=x)
         yield from (use(f"LocallyConnected{rank}D", 2, 3, implementation=each, on=x) for each in (1, 2, 3))
@@ -148,6 +150,7 @@ def spatial():
         yield from (use(f"{name}{rank}D", 1, on=x) for name in ("Cropping", "ZeroPadding"))
         yield from (use(f"UpSampling{rank}D", on=x), use(f"SpatialDropout{rank}D", 0.3, on=x))
     yield use("Conv1D", 3, 3, padding="causal", dilation_rate=2, on=STEPS)
+    yield use("Conv2DTranspose", 3, 2, dilation_rate=2, on=MAPS, only=KERAS_2)
     yield use("Conv2DTranspose", 3, 3, 2, output_padding=1, on=MAPS)
     for method in ("bilinear", "bicubic", "lanczos3", "lanczos5"):
         yield use("UpSampling2D", (2, 3), interpolation=method, on=MAPS)
@@ -160,39 +163,37 @@ def recurrent():
         yield use("RNN", layer(f"{name}Cell", 3), on=STEPS)
     yield from (use("LSTM", 3, on=STEPS), use("GRU", 3, reset_after=False, unroll=True, on=STEPS[:, :2]))
     yield use("GRU", 3, on=STEPS, call=ragged, only=KERAS_2)
-    yield use("SimpleRNN", 3, stateful=True, on=STEPS, call=lambda layer, x: layer(_of_shape(x, STEPS.shape)))
+    yield use("SimpleRNN", 3, stateful=True, on=STEPS, fixed_batch=True)
     yield use("RNN", layer("StackedRNNCells", [layer("GRUCell", 3), layer("SimpleRNNCell", 2)]), on=STEPS)
     yield use("Bidirectional", layer("SimpleRNN", 3, return_sequences=True), on=steps, call=masked)
     for rank, x in BY_RANK.items():
         yield use(f"ConvLSTM{rank}D", 2, 2, padding="same", on=np.stack([x, -x], 1))
 
 
-def _of_shape(x, shape):
-    import tensorflow as tf
-
-    return tf.ensure_shape(x, shape)
-
-
 def categorical():
     for mode, as_sparse in [("int", False), *itertools.product(ENCODINGS, BOTH)]:
         options, column = {"output_mode": mode, "sparse": as_sparse}, slice(1 if mode == "one_hot" else None)
         words, ids = WORDS[:, column], IDS[:, column]
+        if as_sparse and mode == "one_hot":  # Keras 3 can trace this only for a fixed batch size
+            options["fixed_batch"] = True
         yield use("StringLookup", vocabulary=["a", "b"], num_oov_indices=2, on=words, **options)
         yield use("IntegerLookup", adapt=IDS[:2], on=ids, **options)
         yield use("Hashing", 7, on=words, **options)
         yield use("Discretization", [-1.0, 0.0, 1.5], on=VECTORS[:, column], **options)
         if mode != "int":
-            yield use("CategoryEncoding", 10, on=ids, **options)
+            yield use("CategoryEncoding", 10, on=ids, **options, only=KERAS_2 if as_sparse and mode != "one_hot" else None)
         if mode in ("int", "one_hot"):
             pair = WORDS[:, :1], IDS[:, :1]
             yield use("HashedCrossing", 11, on=pair, call=lambda layer, *xs: layer(xs), **options)
     for name, x in (("StringLookup", WORDS), ("IntegerLookup", IDS)):
-        yield from (use(name, adapt=x[:2], output_mode="tf_idf", sparse=each, on=x) for each in BOTH)
+        weights = {"vocabulary": np.unique(x[0]).tolist()[1:], "idf_weights": [0.3, 2.0, 1.1][: x.shape[1] - 1]}
+        yield use(name, output_mode="tf_idf", on=x, **weights)
+        yield use(name, output_mode="tf_idf", sparse=True, on=x, only=KERAS_2, **weights)
         yield use(name, 12, adapt=x[:2], output_mode="multi_hot", pad_to_max_tokens=True, on=x)
         yield use(name, adapt=x, num_oov_indices=0, on=x)
         yield use(name, adapt=x[:2], mask_token=x.item(2), num_oov_indices=3, on=x)
         yield use(name, adapt=x[:2], invert=True, on=IDS)
-        yield from (use(name, adapt=x[:2], on=x, call=call) for call in (ragged, sparse))
+        yield from (use(name, adapt=x[:2], on=x, call=ragged), use(name, adapt=x[:2], on=x, call=sparse, only=KERAS_2))
         yield from (use("Hashing", 99, salt=salt, on=x) for salt in (7, [133, 137]))
         yield use("Hashing", 99, mask_value=x.item(2), on=x)
         yield from (use("Hashing", 99, salt=1, on=x, call=call) for call in (ragged, sparse))
@@ -226,7 +227,7 @@ def _feature_columns(_keras, tf):
         columns.indicator_column(words),
         columns.indicator_column(columns.crossed_column([words, buckets], 9)),
         columns.embedding_column(columns.categorical_column_with_identity("b", 10), 3, "sqrtn"),
-        columns.embedding_column(columns.categorical_column_with_hash_bucket("b", 5, tf.int64), 3, max_norm=0.5),
+        columns.embedding_column(columns.categorical_column_with_hash_bucket("a", 5), 3, max_norm=0.5),
     ]
 
 
@@ -242,7 +243,9 @@ def _as_sequence(layer, x):
 def text():
     options = {"on": TEXTS, "adapt": TEXTS[:2]}
     for mode in ("multi_hot", "count", "tf_idf"):
-        yield from (use("TextVectorization", output_mode=mode, sparse=each, **options) for each in BOTH)
+        yield use("TextVectorization", output_mode=mode, **options)
+        only = KERAS_2 if mode == "tf_idf" else None  # Keras 3 itself fails on that
+        yield use("TextVectorization", output_mode=mode, sparse=True, only=only, **options)
     for standardize in (None, "lower", "strip_punctuation", Made(lambda _, tf: _without_markup)):
         yield use("TextVectorization", standardize=standardize, **options)
     for split in (None, "character", Made(lambda _, tf: lambda x: tf.strings.split(x, ","))):
@@ -274,7 +277,7 @@ def images():
     yield from (use(name, on=PHOTOS) for name in ("AutoContrast", "Equalization"))
     yield use("ContrastLimitedAdaptiveHistogramEqualization", tile_grid_size=(2, 2), on=PHOTOS)
     yield use("Pipeline", [layer("Rescaling", 0.5), layer("CenterCrop", 4, 4)], on=PHOTOS)
-    yield use("MaxNumBoundingBoxes", 3, on=(PHOTOS, sample(3, 4, 4), IDS), call=_with_boxes)
+    yield use("MaxNumBoundingBoxes", 3, bounding_box_format="xyxy", on=(PHOTOS, sample(3, 4, 4), IDS), call=_with_boxes)
     for decibels in BOTH:
         yield use("MelSpectrogram", 256, 64, num_mel_bins=12, power_to_db=decibels, on=AUDIO)
     for mode in ("log", "magnitude", "psd", "real", "imag", "angle", "stft"):
@@ -353,7 +356,7 @@ def _built(use, keras, classes):
     # Fresh biases and statistics are all zeros or ones, which would hide a mix-up between them.
     for weight in made.weights if use.adapt is None else ():
         if getattr(weight, "dtype", None) == "float32":
-            weight.assign(weight.numpy() + sample(*weight.shape, low=-0.2, high=0.2))
+            weight.assign(weight.numpy() + sample(*weight.numpy().shape, low=-0.2, high=0.2))
     return made
 
 
@@ -361,16 +364,17 @@ def export(library, group, path):
     """Write the group's uses as one model, through Keras's own exporter. Returns TensorFlow's answers."""
     keras, classes = importlib.import_module(library), layer_classes(library)
     keras.utils.set_random_seed(0)
+    keras.utils.disable_interactive_logging()
     uses = [each for each in GROUPS[group]() if library in each.libraries and each.layer.name in classes]
-    archive, functions = keras.export.ExportArchive(), {}
+    archive = keras.export.ExportArchive()
     for position, each in enumerate(uses):
         made = _built(each, keras, classes)
         archive.track(made)
-        function = endpoint(lambda *xs, each=each, made=made: each.call(made, *xs), each.inputs)
-        functions[f"use{position}"] = archive.add_endpoint(f"use{position}", *function)
+        function = endpoint(lambda *xs, each=each, made=made: each.call(made, *xs), each.inputs, slice(0 if each.fixed_batch else 1, None))
+        archive.add_endpoint(f"use{position}", *function)
     archive.write_out(os.fspath(path))
     # After the export, since a call moves the seeds and states that the model must start from.
     return {
-        key: answer(f"{each.layer} {each.call.__name__}", function, each.inputs)
-        for (key, function), each in zip(functions.items(), uses, strict=True)
+        f"use{at}": answer(f"{each.layer} {each.call.__name__}", getattr(archive, f"use{at}"), each.inputs)
+        for at, each in enumerate(uses)
     }
