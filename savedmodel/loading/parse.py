@@ -183,7 +183,9 @@ def _constant_inputs(node: Node, analysis: Analysis, graph: Graph) -> list[Array
 def _tables(analysis: Analysis, graph: Graph, restores: Restores) -> dict[Resource, ParsedTable]:
     keys = {at: (first.tensor.key, second.tensor.key) for at, (first, second) in restores.tables.items()}
     return {
-        resource: ParsedTable(Table.declared_by(node, _constant_inputs(node, analysis, graph)), keys.get(resource))
+        resource: ParsedTable(
+            Table.declared_by(node, _constant_inputs(node, analysis, graph)), keys.get(resource)
+        )
         for resource, node in analysis.declarations.items()
         if resource.kind == "table"
     }

@@ -17,9 +17,12 @@ from savedmodel.ops import (
     seeded_sampling,
     segments,
     shapes,
+    solvers,
     sorting,
     special,
+    tensor_arrays,
     tensor_lists,
+    xla,
 )
 from savedmodel.ops.images import blocks, codecs, colours, resizing, suppression, warping
 from savedmodel.ops.indexing import gather
@@ -61,15 +64,18 @@ OPS = merge(
     sequences.OPS,
     sets.OPS,
     shapes.OPS,
+    solvers.OPS,
     sorting.OPS,
     special.OPS,
     splitting.OPS,
     strings.OPS,
     suppression.OPS,
+    tensor_arrays.OPS,
     tensor_lists.OPS,
     tensors.OPS,
     unicode.OPS,
     warping.OPS,
+    xla.OPS,
 )
 
 __all__ = ["OPS", "gather"]

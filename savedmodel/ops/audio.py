@@ -6,7 +6,7 @@ import wave
 import numpy as np
 
 from formats.dtypes import OBJECT
-from savedmodel.ops.common import FLOAT32, Value, check_indices
+from savedmodel.ops.common import FLOAT32, INT32, INT64, Value, check_indices
 from savedmodel.ops.op import Kernel, plain, row
 from savedmodel.ops.shapes import pad
 from savedmodel.ops.sparse.rows import from_rows
@@ -28,7 +28,7 @@ def _decode_wav(*, desired_channels: int = -1, desired_samples: int = -1) -> Ker
             x = pad(x[:desired_samples], [(0, max(desired_samples - len(x), 0)), (0, 0)])
         if desired_channels >= 0:  # the last channel is repeated as needed
             x = x.take(range(desired_channels), 1, mode="clip")
-        return x.astype(FLOAT32) / _FULL_SCALE, np.int32(header.framerate)
+        return x.astype(FLOAT32) / _FULL_SCALE, np.uint32(header.framerate).astype(INT32)
 
     return run
 
@@ -90,7 +90,7 @@ def _ctc_greedy(*, merge_repeated: bool = False, blank_index: int = -1) -> Kerne
             kept = (labels != blank) & ((np.diff(labels, prepend=-1) != 0) | (not merge_repeated))
             rows.append(labels[:length][kept[:length]].tolist())
         costs = -logits.max(2).sum(0, where=np.arange(step_count)[:, None] < lengths)
-        return *from_rows(rows, np.dtype(np.int64)), costs[:, None]
+        return *from_rows(rows, INT64), costs[:, None]
 
     return run
 

@@ -164,12 +164,21 @@ def _broadcast_args(first: Value, second: Value) -> Value:
     return np.array(np.broadcast_shapes(first.tolist(), second.tolist()), first.dtype)
 
 
+def _broadcast_axes(*shapes: Value) -> Value:
+    """For each of two shapes, the axes of their broadcast along which it has size 1."""
+    rank, dtype = len(_broadcast_args(*shapes)), shapes[0].dtype
+    if shapes[0].tolist() == shapes[1].tolist():
+        return np.empty((2, 0), dtype)
+    return [np.flatnonzero(pad(each, [(rank - len(each), 0)], 1) == 1).astype(dtype) for each in shapes]
+
+
 OPS = {
     "Rank": plain(lambda x: np.int32(x.ndim)),
     "Shape": row(_shape),
     "ShapeN": row(_shape_n, lambda attributes: {"output": attributes["N"]}, "N T"),
     "Size": row(_size),
     "BroadcastArgs": plain(_broadcast_args, "r0"),
+    "BroadcastGradientArgs": plain(_broadcast_axes, "r0 r1"),
     "BroadcastTo": plain(lambda x, shape: np.broadcast_to(x, integers(shape)), ignores="T Tidx"),
     "ExpandDims": plain(_expand_dims, ignores="T Tdim"),
     "Reshape": plain(_reshape, ignores="T Tshape"),

@@ -74,8 +74,10 @@ def _decode_webp(data: bytes, channels: int, most: int | None) -> Array:
 
 def _decode_bmp(data: bytes, channels: int) -> Array:
     """TensorFlow takes the stored bytes as they are: it keeps a fourth one, and uses no palette."""
+    if channels in (1, 2):
+        raise ValueError(f"a BMP image cannot be decoded to {channels} channels")
     start, _, width, height, _, bits, compression = struct.unpack_from("<IIiiHHI", data, 10)
-    if bits not in (8, 24, 32) or compression not in (0, 3) or width < 1 or channels == 2:
+    if bits not in (8, 24, 32) or compression not in (0, 3) or width < 1:
         raise ValueError(f"a BMP image must be uncompressed with 8, 24 or 32 bits a pixel; this has {bits}")
     check_size(width, abs(height))
     count, stride = bits // 8, (width * bits + 31) // 32 * 4
@@ -83,8 +85,6 @@ def _decode_bmp(data: bytes, channels: int) -> Array:
         raise ValueError("the BMP image is cut short")
     rows = np.frombuffer(data, np.uint8, stride * abs(height), start).reshape(-1, stride)
     x = rows[:: -1 if height > 0 else 1, : width * count].reshape(-1, width, count)
-    if channels == 1 and count > 1:
-        return (x[..., 2::-1] @ np.array([[0.2989], [0.587], [0.114]])).astype(np.uint8)  # type: ignore[no-any-return]
     result = np.full((*x.shape[:2], channels or count), 255, np.uint8)
     result[..., :3] = x[..., 2::-1]
     if result.shape[2] == count == 4:

@@ -1,4 +1,4 @@
-"""Ops that parse `tf.train.SequenceExample` records: a context of features, and lists of features in steps."""
+"""Ops that parse `tf.train.SequenceExample` records: a context, and lists of features in steps."""
 
 import itertools
 import math

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from savedmodel.ops.common import INT64, Value, axis_of, extremes, integers, widened
+from savedmodel.ops import linear_algebra
+from savedmodel.ops.common import FLOAT32, INT64, Value, axis_of, extremes, integers, widened
 from savedmodel.ops.op import Kernel, Op, plain, row
 from savedmodel.ops.sparse.rows import SPARSE_OUTPUTS, distinct, in_order, offsets_of
 
@@ -75,6 +76,12 @@ def _matmul(*, adjoint_a: bool = False, adjoint_b: bool = False) -> Kernel:
     return lambda indices, values, shape, b: product(values, indices, shape, b)
 
 
+def _hinted_matmul(*, transpose_a: bool = False, transpose_b: bool = False) -> Kernel:
+    """A product of two dense matrices, one of which is said to be mostly zeros."""
+    product = linear_algebra.OPS["MatMul"].bind(transpose_a=transpose_a, transpose_b=transpose_b)
+    return lambda a, b: product(a.astype(FLOAT32, copy=False), b.astype(FLOAT32, copy=False))
+
+
 def _reduction(function: np.ufunc, *, stays_sparse: bool) -> Op:
     def bind(*, keep_dims: bool = False) -> Kernel:
         def run(indices: Value, values: Value, shape: Value, axes: Value) -> Value:
@@ -109,6 +116,7 @@ OPS = {
     "SparseDenseCwiseAdd": _with_dense(np.add),
     "SparseDenseCwiseDiv": _with_dense(np.divide),
     "SparseDenseCwiseMul": _with_dense(np.multiply),
+    "SparseMatMul": row(_hinted_matmul, "product", "Ta Tb a_is_sparse b_is_sparse"),
     "SparseReduceMax": _reduction(np.maximum, stays_sparse=False),
     "SparseReduceMaxSparse": _reduction(np.maximum, stays_sparse=True),
     "SparseReduceSum": _reduction(np.add, stays_sparse=False),

@@ -276,12 +276,12 @@ def write_unusual(path):
     tf.saved_model.save(module, str(path), module.find)
 
 
-def test_anonymous_tables_beside_one_that_we_lack(tmp_path, oracle):
+def test_anonymous_tables_beside_a_dense_one(tmp_path, oracle):
     oracle(write_unusual, tmp_path / "model")
     model = savedmodel.load(tmp_path / "model")
     calls, expected = [("serving_default", {"words": [b"b", b"z"]})], [{"output_0": np.float32([2, 5])}]
     assert_same(run_here(model, calls), expected)
-    assert model.functions["number"].missing_ops == ("MutableDenseHashTableV2",)
+    assert model.functions["number"](np.int64([3])).tolist() == [0]
     savedmodel.save(model, tmp_path / "again")
     savedmodel.save(savedmodel.freeze(model), tmp_path / "frozen")
     assert_same(oracle(in_tensorflow.run_signatures, tmp_path / "again", calls), expected)

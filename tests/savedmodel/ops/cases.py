@@ -409,7 +409,7 @@ def convolutions():
         "DepthwiseConv2dNative", sample(2, 7, 6, 43), sample(3, 5, 43, 1), strides=UNIT, padding=b"SAME"
     )
     same = {"strides": UNIT, "padding": b"SAME"}
-    for dtype in FLOATS[1:]:
+    for dtype in map(as_dtype, FLOATS[1:]):
         yield from (
             case(op, x.astype(dtype), sample(2, 2, 4, 2, dtype=dtype), **same)
             for op in ("Conv2D", "DepthwiseConv2dNative")

@@ -18,7 +18,9 @@ class Case(NamedTuple):
     fails: bool = False
 
     def __str__(self):
-        inputs = [str(x.tolist())[:60] if x.size < 7 else f"{x.dtype}{list(x.shape)}" for x in flatten(self.inputs)]
+        inputs = [
+            str(x.tolist())[:60] if x.size < 7 else f"{x.dtype}{list(x.shape)}" for x in flatten(self.inputs)
+        ]
         return f"{self.op}({inputs}, {self.attributes})"
 
 

@@ -29,7 +29,9 @@ def ragged():
         kinds = {(b"ROW_SPLITS",) * 2: NESTED, (b"FIRST_DIM_SIZE", b"VALUE_ROWIDS", b"VALUE_ROWIDS"): rows}
         for (types, parts), shape in itertools.product(kinds.items(), ([-1] * 3, [2, 4, 1], [4, -1, 5])):
             shape = [*shape, *values.shape[1:]]
-            yield case("RaggedTensorToTensor", shape, values, values[0, ...], parts, row_partition_types=types)
+            yield case(
+                "RaggedTensorToTensor", shape, values, values[0, ...], parts, row_partition_types=types
+            )
     yield failing("RaggedTensorToSparse", NESTED, sample(5))
     for bounds in (([0, 5, 3], [4, 0, 3], [3, -2, 1]), (0, [2, -1, 3], 1), (0.5, [2.0, 0.0], 0.4), (1, 3, 1)):
         yield from (case("RaggedRange", *bounds), case("RaggedRange", *bounds, Tsplits=I32))
@@ -40,7 +42,10 @@ def ragged():
 def crosses():
     (indices, _, shape), numbers = thinned(3, 4), thinned(3, 4, dtype=I64)
     words = indices, sample(len(indices), dtype="string"), shape
-    columns, dense = tuple(zip(words, numbers, strict=True)), (sample(3, 2, dtype="string"), sample(3, 1, dtype=I64))
+    columns, dense = (
+        tuple(zip(words, numbers, strict=True)),
+        (sample(3, 2, dtype="string"), sample(3, 1, dtype=I64)),
+    )
     yield case("SparseCrossV2", *columns, dense, "+", N=2)
     for count, strong in itertools.product((0, 97), BOTH):
         taken = dense[:1] if strong else dense  # TensorFlow crashes on a strong hash of dense integers
@@ -57,7 +62,7 @@ def crosses():
             num_buckets=97 * hashed,
             hash_key=5,
             out_values_type=I64 if hashed else STRING,
-            out_row_splits_type=I32,
+            out_row_splits_type=I64,
         )
 
 
@@ -69,7 +74,10 @@ def sets():
         yield case("DenseToDenseSetOperation", a, b[..., :0], set_operation=operation)
         yield case("DenseToSparseSetOperation", a, *as_sparse(b), set_operation=operation)
         yield case("SparseToSparseSetOperation", *as_sparse(a), *as_sparse(b), set_operation=operation)
-        yield from (case("SetSize", *as_sparse(a)), failing("DenseToDenseSetOperation", a, b[:1], set_operation=operation))
+        yield from (
+            case("SetSize", *as_sparse(a)),
+            failing("DenseToDenseSetOperation", a, b[:1], set_operation=operation),
+        )
     indices, values, shape = thinned(3, 4, dtype=I32)
     yield failing("SetSize", indices[::-1], values, shape)
 
@@ -86,25 +94,47 @@ def sparse():
     yield from (case("SparseAdd", *a, *b, least) for least in (0.0, 1.5))
     yield from (case(f"SparseSparse{kind}imum", *a, *b) for kind in ("Max", "Min"))
     yield from (failing("SparseAdd", *a, *thinned(3, 4, 6), 0.0), case("SparseTensorDenseAdd", *a, dense))
-    yield from (case(f"SparseDenseCwise{kind}", *a, x) for kind in ("Add", "Div", "Mul") for x in (dense, dense[0, :, :1]))
-    for kind, axes, keep in itertools.product(("Sum", "Max", "SumSparse", "MaxSparse"), (1, [0, -1], [0, 1, 2]), BOTH):
+    yield from (
+        case(f"SparseDenseCwise{kind}", *a, x)
+        for kind in ("Add", "Div", "Mul")
+        for x in (dense, dense[0, :, :1])
+    )
+    for kind, axes, keep in itertools.product(
+        ("Sum", "Max", "SumSparse", "MaxSparse"), (1, [0, -1], [0, 1, 2]), BOTH
+    ):
         yield case(f"SparseReduce{kind}", *a, axes, keep_dims=keep)
     for options in grid(adjoint_a=BOTH, adjoint_b=BOTH):
-        yield from (case("SparseTensorDenseMatMul", *x, sample(4, 4), **options) for x in (thinned(4, 4), as_sparse(np.zeros((4, 4), "f"))))
+        yield from (
+            case("SparseTensorDenseMatMul", *x, sample(4, 4), **options)
+            for x in (thinned(4, 4), as_sparse(np.zeros((4, 4), "f")))
+        )
+    yield case(
+        "SparseMatMul", sample(3, 2, dtype="bfloat16"), sample(3, 4), transpose_a=True, b_is_sparse=True
+    )
     yield failing("SparseTensorDenseMatMul", *thinned(4, 3), sample(4, 4))
 
 
 def counts():
     matrix = sample(3, 4, dtype=I64, low=0, high=6)
-    forms = {"Sparse": as_sparse(matrix), "Ragged": (np.int64([0, 5, 5, 12]), matrix.ravel()), "Dense": (matrix,)}
+    forms = {
+        "Sparse": as_sparse(matrix),
+        "Ragged": (np.int64([0, 5, 5, 12]), matrix.ravel()),
+        "Dense": (matrix,),
+    }
     for (kind, inputs), (binary, weighted) in itertools.product(forms.items(), ((0, 0), (1, 0), (0, 1))):
         weights = sample(*inputs[kind != "Dense"].shape) if weighted else sample(0)
         yield case(f"{kind}Bincount", *inputs, np.int64(5), weights, binary_output=bool(binary))
         for limits in ({}, {"minlength": 9}, {"maxlength": 4}):
             yield case(f"{kind}CountSparseOutput", *inputs, weights, binary_output=bool(binary), **limits)
     yield case("SparseBincount", *as_sparse(matrix[0]), np.int64(5), sample(0))
-    yield from (make("DenseCountSparseOutput", x, sample(0), binary_output=False) for make, x in ((case, [1, 1, 3]), (failing, [-1])))
-    yield from (case("HistogramFixedWidth", x, np.array([-2, 2], x.dtype), 5) for x in (sample(9, 9), sample(50, dtype=I32)))
+    yield from (
+        make("DenseCountSparseOutput", x, sample(0), binary_output=False)
+        for make, x in ((case, [1, 1, 3]), (failing, [-1]))
+    )
+    yield from (
+        case("HistogramFixedWidth", x, np.array([-2, 2], x.dtype), 5)
+        for x in (sample(9, 9), sample(50, dtype=I32))
+    )
     yield failing("HistogramFixedWidth", sample(3), [1.0, 1.0], 5)
 
 

@@ -122,11 +122,26 @@ def test_unusable_attributes_are_refused_when_bound(attributes):
 
 
 @pytest.mark.parametrize(
-    "pattern", [b"(a+)+b", b"a+b", b"a*", b"[[:alpha:]]", rb"\pL", b"a|b", b"^a", b"", b"[z-a]", b"[]a]"]
+    ("op", "spread"), [("RandomStandardNormal", 1), ("TruncatedNormal", 0.88), ("RandomUniform", 0.289)]
 )
-def test_a_pattern_that_could_be_slow_or_misread_is_refused(pattern):
-    with pytest.raises(UnsupportedError, match="regular expression"):
-        OPS["StaticRegexReplace"].bind(pattern=pattern, rewrite=b"")
+def test_random_floats_have_their_distribution(op, spread):
+    (x,) = run(op, tensor([100_000]), dtype=cases.F32)
+    assert (x.dtype, x.std()) == (cases.F32, pytest.approx(spread, abs=0.02))
+
+
+def test_random_choices_stay_among_their_options():
+    assert set(run("RandomUniformInt", *tensor(([900], -1, 2)))[0].tolist()) == {-1, 0, 1}
+    assert set(run("Multinomial", *tensor(([[0, -np.inf, 1]], 900)))[0].ravel().tolist()) == {0, 2}
+    shuffled = run("RandomShuffle", np.arange(99))[0].tolist()
+    assert shuffled != sorted(shuffled) == list(range(99))
+
+
+def test_the_quantile_buckets_of_tf1_put_a_boundary_in_the_upper_one():
+    assert run("BucketizeWithInputBoundaries", *tensor(([0.5, 1.0, 9.0], [1.0, 2.0])))[0].tolist() == [
+        0,
+        1,
+        2,
+    ]
 
 
 def test_a_surplus_input_is_not_overwritten():

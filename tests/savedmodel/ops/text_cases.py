@@ -18,9 +18,14 @@ def patterns():
     expressions = [b"", b"b*", b"^", b"$", rb"\b", b".", b"[^a-]+", b"(a+)+b", b"<[^>]*>", rb"\pL+", b"a|ab"]
     expressions += [rb"(?i)(h)(x)?", b"[[:punct:]]", rb"(?s).*?", rb"\p{Han}", rb"\x{e9}", b"[]a]", b"a{2}"]
     for pattern in expressions:
-        yield from (case("StaticRegexFullMatch", MESSY, pattern=pattern), case("RegexFullMatch", MESSY, pattern))
+        yield from (
+            case("StaticRegexFullMatch", MESSY, pattern=pattern),
+            case("RegexFullMatch", MESSY, pattern),
+        )
         for rewrite, everywhere in itertools.product((b"-", rb"<\0\\>", rb"\2\1", rb"a\nb"), BOTH):
-            yield case("StaticRegexReplace", MESSY, pattern=pattern, rewrite=rewrite, replace_global=everywhere)
+            yield case(
+                "StaticRegexReplace", MESSY, pattern=pattern, rewrite=rewrite, replace_global=everywhere
+            )
         yield case("RegexReplace", MESSY, pattern, b"_")
     for pattern in (b"(", b"[z-a]", rb"(a)\1", b"(?=a)"):
         yield from (failing("RegexFullMatch", MESSY, pattern), failing("RegexReplace", MESSY, pattern, b""))
@@ -43,7 +48,9 @@ def unicode():
         yield case("UnicodeTranscode", texts, input_encoding=encoding, output_encoding=b"UTF-8", **options)
     utf8 = {"input_encoding": b"UTF-8"}
     yield case("UnicodeDecode", [MESSY[:2], MESSY[4:]], replacement_char=63, Tsplits=I32, **utf8)
-    yield from (case("UnicodeDecode", x, errors=b"strict", **utf8) for x in (valid, sample(0, dtype="string")))
+    yield from (
+        case("UnicodeDecode", x, errors=b"strict", **utf8) for x in (valid, sample(0, dtype="string"))
+    )
     yield failing("UnicodeDecode", MESSY, errors=b"strict", **utf8)
     points, splits = [97, 0x1F600, 0xD800, -1, 0x110000, 0xFFFF, 0xFDD0, 233], np.int64([0, 2, 2, 8])
     for encoding in (b"UTF-8", b"UTF-16-BE", b"UTF-32-BE"):
@@ -59,12 +66,18 @@ def hashes():
     noise = np.random.default_rng(0).bytes(300)
     texts, most = [noise[:size] for size in (*range(40), 255, 256, 300)], 2**62 - 57
     yield case("StringToHashBucket", texts, num_buckets=most)
-    yield from (case("StringToHashBucketStrong", texts, num_buckets=most, key=key) for key in ((1, 2), (-5, 2**63 - 1)))
+    yield from (
+        case("StringToHashBucketStrong", texts, num_buckets=most, key=key)
+        for key in ((1, 2), (-5, 2**63 - 1))
+    )
     for x in (texts, sample(3, 2, dtype="string"), sample(3, 2, 2), sample(4, dtype=I64)):
         yield case("Fingerprint", x, "farmhash64")
     yield failing("Fingerprint", texts, "md5")
     yield case("UnsortedSegmentJoin", sample(3, 2, dtype="string"), [2, 0, 2], 4, separator=b"-")
-    yield from (case("UnsortedSegmentJoin", [["a", "b"]], [[0, 0]], 1), failing("UnsortedSegmentJoin", ["a"], [1], 1))
+    yield from (
+        case("UnsortedSegmentJoin", [["a", "b"]], [[0, 0]], 1),
+        failing("UnsortedSegmentJoin", ["a"], [1], 1),
+    )
 
 
 def records():
@@ -76,8 +89,14 @@ def records():
     yield case("DecodeCompressed", gzip.compress(b"a") + gzip.compress(b"b"), compression_type=b"GZIP")
     yield failing("DecodeCompressed", b"not gzip at all", compression_type=b"GZIP")
     for x in (sample(2, 3), sample(2, dtype="string"), sample(dtype=I64)):
-        yield from (case("SerializeTensor", x), case("ParseTensor", encode_tensor(x).SerializeToString(), out_type=x.dtype))
-    yield from (failing("ParseTensor", x, out_type=F64) for x in (b"\n\x7f", encode_tensor(sample(2)).SerializeToString()))
+        yield from (
+            case("SerializeTensor", x),
+            case("ParseTensor", encode_tensor(x).SerializeToString(), out_type=x.dtype),
+        )
+    yield from (
+        failing("ParseTensor", x, out_type=F64)
+        for x in (b"\n\x7f", encode_tensor(sample(2)).SerializeToString())
+    )
     yield case("DecodeJSONExample", ['{"features": {"feature": {"x": {"bytesList": {"value": ["YWI="]}}}}}'])
     yield failing("DecodeJSONExample", "{")
     defaults = (np.float32([9]), np.int64([]), ["none"])
@@ -87,7 +106,14 @@ def records():
     for bad in ("1,2", "1,2,3,4", "1,,a", "x,2,a", '1,2,a"b', '1,2,"a', '1,2,"a"b', "1,2,a\nb", ""):
         yield failing("DecodeCSV", [bad], defaults)
     keys = {"sparse_keys": (b"s",), "num_sparse": 1, "sparse_types": (STRING,), "dense_keys": (b"x",)}
-    yield case("ParseSingleExample", example(x=[1.0], s=[b"a"]), (sample(0),), Tdense=(F32,), dense_shapes=((),), **keys)
+    yield case(
+        "ParseSingleExample",
+        example(x=[1.0], s=[b"a"]),
+        (sample(0),),
+        Tdense=(F32,),
+        dense_shapes=((),),
+        **keys,
+    )
 
 
 def sequence_example(context, **lists):
@@ -101,7 +127,9 @@ def sequence_example(context, **lists):
 
 def sequences():
     batch = [
-        sequence_example(example(n=[1], s=[b"a", b"b"]), x=[[1.0, 2.0], [3.0, 4.0]], w=[[b"c"], [], [b"d", b"e"]]),
+        sequence_example(
+            example(n=[1], s=[b"a", b"b"]), x=[[1.0, 2.0], [3.0, 4.0]], w=[[b"c"], [], [b"d", b"e"]]
+        ),
         sequence_example(example(), x=[[5.0, 6.0]], t=[[b"f"]], i=[[1, 2], [3]]),
         sequence_example(example(n=[2], r=[1.5]), x=[], w=[[b"g"]]),
     ]
@@ -134,7 +162,9 @@ def sequences():
     }
     yield case("ParseSequenceExample", batch, none, default, Ncontext_dense=1, **keys, **specs, **counts)
     for x in batch:
-        yield case("ParseSingleSequenceExample", x, ["t"], ("s",), ("n",), ("w",), ("x", "t"), default, "", **specs)
+        yield case(
+            "ParseSingleSequenceExample", x, ["t"], ("s",), ("n",), ("w",), ("x", "t"), default, "", **specs
+        )
 
 
 FAMILIES = (patterns, unicode, hashes, records, sequences)

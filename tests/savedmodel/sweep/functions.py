@@ -30,7 +30,11 @@ def images():
 
     files = tensor([encoded("JPEG"), encoded("PNG", "RGBA"), encoded("JPEG", "L", (40, 9))])
     yield "jpeg", batch(lambda x: tf.io.decode_jpeg(x, 3)), files
-    yield "base64", batch(lambda x: tf.io.decode_png(tf.io.decode_base64(x), 3)), tf.io.encode_base64(files).numpy()
+    yield (
+        "base64",
+        batch(lambda x: tf.io.decode_png(tf.io.decode_base64(x), 3)),
+        tf.io.encode_base64(files).numpy(),
+    )
     files = tensor([*files, encoded("BMP"), animation("GIF")])
     yield "any_format", batch(lambda x: tf.io.decode_image(x, 3, expand_animations=False)), files
     yield "is_jpeg", lambda x: tf.map_fn(tf.io.is_jpeg, x, fn_output_signature=tf.bool), files
@@ -69,9 +73,24 @@ def images():
         return tf.image.crop_and_resize(x, kept, tf.zeros(tf.shape(kept)[:1], tf.int32), (3, 3))
 
     yield "detect", detect, IMAGES, BOXES, SCORES
-    yield "padded", lambda *xs: tf.image.non_max_suppression_padded(*xs, 5, 0.2, 0.1, True, tile_size=8), BOXES, SCORES
-    yield "soft", lambda b, s: tf.image.non_max_suppression_with_scores(b[0], s[0], 9, soft_nms_sigma=0.5), BOXES, SCORES
-    yield "combined", lambda b, s: tf.image.combined_non_max_suppression(b[:, :, None], s[..., None], 3, 5), BOXES, SCORES
+    yield (
+        "padded",
+        lambda *xs: tf.image.non_max_suppression_padded(*xs, 5, 0.2, 0.1, True, tile_size=8),
+        BOXES,
+        SCORES,
+    )
+    yield (
+        "soft",
+        lambda b, s: tf.image.non_max_suppression_with_scores(b[0], s[0], 9, soft_nms_sigma=0.5),
+        BOXES,
+        SCORES,
+    )
+    yield (
+        "combined",
+        lambda b, s: tf.image.combined_non_max_suppression(b[:, :, None], s[..., None], 3, 5),
+        BOXES,
+        SCORES,
+    )
 
 
 def text():
@@ -80,13 +99,21 @@ def text():
     yield "match", lambda x: strings.regex_full_match(x, r".*\d{2}"), TEXTS
     yield "characters", lambda x: strings.unicode_split_with_offsets(x, "UTF-8"), TEXTS
     yield "scripts", lambda x: strings.unicode_script(strings.unicode_decode(x, "UTF-8")), TEXTS
-    yield "reversed", lambda x: strings.unicode_encode(strings.unicode_decode(x, "UTF-8")[:, ::-1], "UTF-8"), TEXTS
+    yield (
+        "reversed",
+        lambda x: strings.unicode_encode(strings.unicode_decode(x, "UTF-8")[:, ::-1], "UTF-8"),
+        TEXTS,
+    )
     yield "bytes", lambda x: strings.bytes_split(strings.split(x)).to_tensor(), TEXTS
     yield "ngrams", lambda x: strings.ngrams(strings.split(x), (1, 2), pad_values="#").to_sparse(), TEXTS
     yield "join", lambda x: strings.reduce_join(strings.split(x)[:, :2], -1, separator="_"), TEXTS
     yield "strong", lambda x: strings.to_hash_bucket_strong(strings.split(x), 99, [1, 2]), TEXTS
     yield "hashes", lambda x: (strings.to_hash_bucket(x, 99), tf.fingerprint(x)), TEXTS
-    yield "map_to_ragged", lambda x: tf.map_fn(strings.split, x, fn_output_signature=tf.RaggedTensorSpec([None], tf.string, 0)), TEXTS
+    yield (
+        "map_to_ragged",
+        lambda x: tf.map_fn(strings.split, x, fn_output_signature=tf.RaggedTensorSpec([None], tf.string, 0)),
+        TEXTS,
+    )
 
 
 def ragged_tensors():
@@ -123,7 +150,7 @@ def sparse_tensors():
         "concat": lambda s: sparse.concat(1, [s, s]),
         "transpose": sparse.transpose,
         "slice": lambda s: sparse.slice(s, [1, 1], [2, 2]),
-        "split": lambda s: sparse.split(s, 2, 1),
+        "split": lambda s: sparse.split(s, num_split=2, axis=1),
         "arithmetic": lambda s: (sparse.add(s, s), s * 2, sparse.reduce_sum(s, 1), sparse.reduce_max(s, 0)),
         "matmul": lambda s: sparse.sparse_dense_matmul(tf.cast(s, tf.float32), sample(4, 2)),
         "indicator": lambda s: sparse.to_indicator(s, 9),
@@ -142,21 +169,31 @@ def records():
     lists = {
         "x": io.FixedLenSequenceFeature([2], tf.float32, allow_missing=True),
         "w": io.VarLenFeature(tf.string),
-        "r": io.RaggedFeature(tf.string, "w"),
+        "r": io.RaggedFeature(tf.string),
     }
     sequences = tensor(
         [
-            sequence_example(example(n=[1], s=[b"a", b"b"]), x=[[1.0, 2.0], [3.0, 4.0]], w=[[b"c"], [], [b"d", b"e"]]),
-            sequence_example(example(), w=[[b"f"]]),
+            sequence_example(
+                example(n=[1], s=[b"a", b"b"]),
+                x=[[1.0, 2.0], [3.0, 4.0]],
+                w=[[b"c"], []],
+                r=[[], [b"d", b"e"]],
+            ),
+            sequence_example(example(), w=[[b"f"]], r=[[b"g"]]),
         ]
     )
     yield "sequences", lambda x: io.parse_sequence_example(x, context, lists), sequences
     yield "one_sequence", lambda x: io.parse_single_sequence_example(x[0], context, lists), sequences
     features = {
         "sparse": io.SparseFeature("i", "v", tf.float32, 9),
-        "nested": io.RaggedFeature(tf.float32, "v", [io.RaggedFeature.RowLengths("lengths")]),
+        "nested": io.RaggedFeature(tf.int64, "ids", [io.RaggedFeature.RowLengths("lengths")]),
     }
-    examples = tensor([example(i=[4, 2], v=[1.0, 2.0], lengths=[0, 2]), example(i=[1], v=[3.0], lengths=[1])])
+    examples = tensor(
+        [
+            example(i=[4, 2], v=[1.0, 2.0], ids=[7, 8], lengths=[0, 2]),
+            example(i=[1], v=[3.0], ids=[9], lengths=[1]),
+        ]
+    )
     yield "examples", lambda x: io.parse_example(x, features), examples
     yield "csv", lambda x: io.decode_csv(x, [0.0, "?", [7]]), tensor(['1.5,"a,b",', "2,,3"])
     yield "tensor", lambda x: io.parse_tensor(io.serialize_tensor(x), x.dtype), IDS
@@ -164,7 +201,9 @@ def records():
     def speech(files):
         audio, rate = tf.audio.decode_wav(files[0], 1, 800)
         powers = tf.raw_ops.AudioSpectrogram(input=audio, window_size=256, stride=128, magnitude_squared=True)
-        return tf.raw_ops.Mfcc(spectrogram=powers, sample_rate=rate), tf.abs(tf.signal.stft(audio[:, 0], 64, 32))
+        return tf.raw_ops.Mfcc(spectrogram=powers, sample_rate=rate), tf.abs(
+            tf.signal.stft(audio[:, 0], 64, 32)
+        )
 
     yield "speech", speech, tensor([wav(sample(700, 2) * 9000)])
 

@@ -1,9 +1,13 @@
 """Uses of every Keras layer. A use is swept with each of the two Keras libraries that has its layer."""
 
+import atexit
+import functools
 import importlib
 import itertools
 import os
+import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -47,15 +51,26 @@ class Use(NamedTuple):
     adapt: object
     libraries: tuple
     fixed_batch: bool
+    quantize: str | None
 
 
 def layer(name, *args, **options):
     return Layer(name, args, options)
 
 
-def use(name, *args, on=VECTORS, call=None, adapt=None, only=None, fixed_batch=False, **options):
+def use(
+    name, *args, on=VECTORS, call=None, adapt=None, only=None, fixed_batch=False, quantize=None, **options
+):
     inputs = on if type(on) is tuple else (on,)
-    return Use(Layer(name, args, options), inputs, call or plainly, adapt, (only,) if only else LIBRARIES, fixed_batch)
+    return Use(
+        Layer(name, args, options),
+        inputs,
+        call or plainly,
+        adapt,
+        (only,) if only else LIBRARIES,
+        fixed_batch,
+        quantize,
+    )
 
 
 def plainly(layer, *inputs):
@@ -120,7 +135,10 @@ def core():
     yield from (use("BatchNormalization", 1, on=MAPS), use("SyncBatchNormalization", on=MAPS))
     yield from (use("LayerNormalization", axis, on=MAPS) for axis in (-1, [1, 2]))
     yield from (use("GroupNormalization", 2, on=MAPS), use("UnitNormalization"), use("RMSNormalization"))
-    yield from (use("SpectralNormalization", layer("Dense", 3), only=KERAS_3), use("TimeDistributed", layer("Dense", 3), on=MAPS))
+    yield from (
+        use("SpectralNormalization", layer("Dense", 3)),
+        use("TimeDistributed", layer("Dense", 3), on=MAPS),
+    )
     for name in ("Attention", "AdditiveAttention"):
         yield use(name, on=(STEPS, STEPS), call=lambda layer, *xs: layer(list(xs), use_causal_mask=True))
     yield use("Attention", True, score_mode="concat", on=(STEPS, STEPS[:, :3]), call=listed)
@@ -135,6 +153,50 @@ def core():
     yield use("MultiHeadAttention", 2, 3, attention_axes=(1, 2), on=(MAPS, MAPS))
 
 
+def precisions():
+    """Other dtypes, Keras 3's quantization and LoRA."""
+    for dtype in ("float64", "mixed_float16", "mixed_bfloat16"):
+        exact = {"dtype": dtype, "kernel_initializer": "ones", "use_bias": False, "call": _in_whole_numbers}
+        yield from (use("Dense", 3, **exact), use("Conv2D", 3, 2, on=MAPS, **exact))
+    for name, args, x in (
+        ("Dense", (4,), VECTORS),
+        ("EinsumDense", ("abc,cd->abd", (7, 4)), STEPS),
+        ("Embedding", (10, 4), IDS),
+    ):
+        yield use(name, *args, lora_rank=2, on=x, only=KERAS_3)
+        for mode in ("int8", "int4", "float8")[: 2 if name == "Embedding" else 3]:
+            yield use(name, *args, on=x, quantize=mode, only=KERAS_3)
+
+
+def _in_whole_numbers(layer, x):
+    import tensorflow as tf
+
+    return tf.cast(layer(tf.round(x)), tf.float32)
+
+
+def wrappers():
+    """Layers that hold a model of another kind, or a vocabulary that changes."""
+    yield use("TFSMLayer", Made(_exported_model))
+    yield use("JaxLayer", Made(lambda *_: _jax_model), params={"w": sample(6, 2)}, fixed_batch=True)
+    yield use("FlaxLayer", Made(lambda *_: importlib.import_module("flax.linen").Dense(3)), fixed_batch=True)
+    vocabulary = Made(lambda _, tf: tf.constant(list("abcdefghij")))
+    yield from (
+        use("DynamicLookup", 10, vocabulary, on=WORDS),
+        use("DynamicEmbedding", 10, 2, vocabulary, on=WORDS),
+    )
+
+
+def _exported_model(keras, _tf):
+    path = tempfile.TemporaryDirectory()
+    atexit.register(path.cleanup)
+    keras.Sequential([keras.Input((6,)), keras.layers.Dense(2)]).export(path.name, verbose=False)
+    return path.name
+
+
+def _jax_model(params, inputs):
+    return importlib.import_module("jax.nn").gelu(inputs @ params["w"])
+
+
 def spatial():
     for rank, x in BY_RANK.items():
         for name in ("Conv{}D", "Conv{}DTranspose", "SeparableConv{}D"):
@@ -146,7 +208,10 @@ def spatial():
         yield from (use(f"LocallyConnected{rank}D", 2, 3, implementation=each, on=x) for each in (1, 2, 3))
         for kind in ("Average", "Max"):
             yield from (use(f"{kind}Pooling{rank}D", 3, 2, each, on=x) for each in ("same", "valid"))
-            yield from (use(f"Global{kind}Pooling{rank}D", on=x), use(f"Adaptive{kind}Pooling{rank}D", 3, on=x))
+            yield from (
+                use(f"Global{kind}Pooling{rank}D", on=x),
+                use(f"Adaptive{kind}Pooling{rank}D", 3, on=x),
+            )
         yield from (use(f"{name}{rank}D", 1, on=x) for name in ("Cropping", "ZeroPadding"))
         yield from (use(f"UpSampling{rank}D", on=x), use(f"SpatialDropout{rank}D", 0.3, on=x))
     yield use("Conv1D", 3, 3, padding="causal", dilation_rate=2, on=STEPS)
@@ -181,19 +246,31 @@ def categorical():
         yield use("Hashing", 7, on=words, **options)
         yield use("Discretization", [-1.0, 0.0, 1.5], on=VECTORS[:, column], **options)
         if mode != "int":
-            yield use("CategoryEncoding", 10, on=ids, **options, only=KERAS_2 if as_sparse and mode != "one_hot" else None)
+            yield use(
+                "CategoryEncoding",
+                10,
+                on=ids,
+                **options,
+                only=KERAS_2 if as_sparse and mode != "one_hot" else None,
+            )
         if mode in ("int", "one_hot"):
             pair = WORDS[:, :1], IDS[:, :1]
             yield use("HashedCrossing", 11, on=pair, call=lambda layer, *xs: layer(xs), **options)
     for name, x in (("StringLookup", WORDS), ("IntegerLookup", IDS)):
-        weights = {"vocabulary": np.unique(x[0]).tolist()[1:], "idf_weights": [0.3, 2.0, 1.1][: x.shape[1] - 1]}
+        weights = {
+            "vocabulary": np.unique(x[0]).tolist()[1:],
+            "idf_weights": [0.3, 2.0, 1.1][: x.shape[1] - 1],
+        }
         yield use(name, output_mode="tf_idf", on=x, **weights)
         yield use(name, output_mode="tf_idf", sparse=True, on=x, only=KERAS_2, **weights)
         yield use(name, 12, adapt=x[:2], output_mode="multi_hot", pad_to_max_tokens=True, on=x)
         yield use(name, adapt=x, num_oov_indices=0, on=x)
         yield use(name, adapt=x[:2], mask_token=x.item(2), num_oov_indices=3, on=x)
         yield use(name, adapt=x[:2], invert=True, on=IDS)
-        yield from (use(name, adapt=x[:2], on=x, call=ragged), use(name, adapt=x[:2], on=x, call=sparse, only=KERAS_2))
+        yield from (
+            use(name, adapt=x[:2], on=x, call=ragged),
+            use(name, adapt=x[:2], on=x, call=sparse, only=KERAS_2),
+        )
         yield from (use("Hashing", 99, salt=salt, on=x) for salt in (7, [133, 137]))
         yield use("Hashing", 99, mask_value=x.item(2), on=x)
         yield from (use("Hashing", 99, salt=1, on=x, call=call) for call in (ragged, sparse))
@@ -203,7 +280,9 @@ def categorical():
         yield use("CategoryEncoding", 10, "count", on=IDS, call=call, only=KERAS_2)
         yield use("Discretization", [0.0], on=VECTORS, call=call, only=KERAS_2)
     weighted = (IDS, sample(*IDS.shape))
-    yield use("CategoryEncoding", 10, "count", on=weighted, call=lambda layer, x, w: layer(x, count_weights=w))
+    yield use(
+        "CategoryEncoding", 10, "count", on=weighted, call=lambda layer, x, w: layer(x, count_weights=w)
+    )
     yield use("Discretization", num_bins=4, adapt=VECTORS)
     yield from (use("Normalization", adapt=VECTORS, **each) for each in grid(axis=(-1, None), invert=BOTH))
     row = (WORDS[:, :1], IDS[:, :1], VECTORS[:, :1])
@@ -219,7 +298,10 @@ def categorical():
 
 def _feature_columns(_keras, tf):
     columns = tf.feature_column
-    words, number = columns.categorical_column_with_vocabulary_list("a", ["a", "b"]), columns.numeric_column("c")
+    words, number = (
+        columns.categorical_column_with_vocabulary_list("a", ["a", "b"]),
+        columns.numeric_column("c"),
+    )
     buckets = columns.bucketized_column(number, [-1.0, 1.0])
     return [
         number,
@@ -277,7 +359,13 @@ def images():
     yield from (use(name, on=PHOTOS) for name in ("AutoContrast", "Equalization"))
     yield use("ContrastLimitedAdaptiveHistogramEqualization", tile_grid_size=(2, 2), on=PHOTOS)
     yield use("Pipeline", [layer("Rescaling", 0.5), layer("CenterCrop", 4, 4)], on=PHOTOS)
-    yield use("MaxNumBoundingBoxes", 3, bounding_box_format="xyxy", on=(PHOTOS, sample(3, 4, 4), IDS), call=_with_boxes)
+    yield use(
+        "MaxNumBoundingBoxes",
+        3,
+        bounding_box_format="xyxy",
+        on=(PHOTOS, sample(3, 4, 4), IDS),
+        call=_with_boxes,
+    )
     for decibels in BOTH:
         yield use("MelSpectrogram", 256, 64, num_mel_bins=12, power_to_db=decibels, on=AUDIO)
     for mode in ("log", "magnitude", "psd", "real", "imag", "angle", "stft"):
@@ -293,7 +381,8 @@ def augmentation():
     factors = """RandomBrightness RandomColorDegeneration RandomContrast RandomHeight RandomHue RandomRotation
         RandomSaturation RandomSharpness RandomShear RandomWidth RandomZoom RandomGrayscale RandomInvert
         Solarization"""
-    defaults = "CutMix MixUp Mosaic RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomPerspective"
+    defaults = """CutMix MixUp Mosaic RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur
+        RandomPerspective"""
     layers = [
         *(layer(name, 0.4) for name in factors.split()),
         *map(layer, defaults.split()),
@@ -309,7 +398,10 @@ def augmentation():
         yield use(name, *args, on=PHOTOS, only=KERAS_3, **options)
 
 
-GROUPS = {each.__name__: each for each in (core, spatial, recurrent, categorical, text, images, augmentation)}
+GROUPS = {
+    each.__name__: each
+    for each in (core, precisions, wrappers, spatial, recurrent, categorical, text, images, augmentation)
+}
 
 
 def layer_classes(library):
@@ -320,7 +412,9 @@ def layer_classes(library):
         modules += [keras.experimental, keras.layers.experimental, keras.layers.experimental.preprocessing]
     members = (getattr(module, name) for module in modules for name in dir(module))
     return {
-        each.__name__: each for each in members if isinstance(each, type) and issubclass(each, keras.layers.Layer)
+        each.__name__: each
+        for each in members
+        if isinstance(each, type) and issubclass(each, keras.layers.Layer)
     }
 
 
@@ -354,27 +448,41 @@ def _built(use, keras, classes):
         made.adapt(tf.data.Dataset.from_tensors(use.adapt))
     use.call(made, *map(tf.constant, use.inputs))
     # Fresh biases and statistics are all zeros or ones, which would hide a mix-up between them.
-    for weight in made.weights if use.adapt is None else ():
+    for weight in made.weights if use.adapt is None and "dtype" not in use.layer.options else ():
         if getattr(weight, "dtype", None) == "float32":
             weight.assign(weight.numpy() + sample(*weight.numpy().shape, low=-0.2, high=0.2))
+    if use.quantize:
+        made.quantize(use.quantize)
     return made
+
+
+def _parts(made, library):
+    """What the exporter must track. Keras 2's FeatureSpace does not set itself up as a layer."""
+    if library == KERAS_2 and type(made).__name__ == "FeatureSpace":
+        return made.preprocessors.values()
+    return [made]
 
 
 def export(library, group, path):
     """Write the group's uses as one model, through Keras's own exporter. Returns TensorFlow's answers."""
+    import tensorflow as tf
+
     keras, classes = importlib.import_module(library), layer_classes(library)
     keras.utils.set_random_seed(0)
     keras.utils.disable_interactive_logging()
     uses = [each for each in GROUPS[group]() if library in each.libraries and each.layer.name in classes]
-    archive = keras.export.ExportArchive()
-    for position, each in enumerate(uses):
-        made = _built(each, keras, classes)
-        archive.track(made)
-        function = endpoint(lambda *xs, each=each, made=made: each.call(made, *xs), each.inputs, slice(0 if each.fixed_batch else 1, None))
-        archive.add_endpoint(f"use{position}", *function)
-    archive.write_out(os.fspath(path))
+    archive, pending = keras.export.ExportArchive(), {}
+    with mock.patch.object(
+        tf.compat.v2, "keras", keras
+    ):  # as TF_USE_LEGACY_KERAS would, which Keras 2 counts on
+        for position, each in enumerate(uses):
+            made = _built(each, keras, classes)
+            for part in _parts(made, library):
+                archive.track(part)
+            key, known_axes = f"use{position}", slice(0 if each.fixed_batch else 1, None)
+            flat, signature = endpoint(functools.partial(each.call, made), each.inputs, known_axes)
+            function = archive.add_endpoint(key, flat, signature) or getattr(archive, key)
+            pending[key] = f"{each.layer} {each.call.__name__}", function, each.inputs
+        archive.write_out(os.fspath(path))
     # After the export, since a call moves the seeds and states that the model must start from.
-    return {
-        f"use{at}": answer(f"{each.layer} {each.call.__name__}", getattr(archive, f"use{at}"), each.inputs)
-        for at, each in enumerate(uses)
-    }
+    return {key: answer(*each) for key, each in pending.items()}
