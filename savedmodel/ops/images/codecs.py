@@ -42,7 +42,7 @@ def _reading(contents: Value, kinds: tuple[str, ...]) -> Iterator[tuple[str, byt
 
 def _decode_frames(image: Any, channels: int, most: int | None) -> Array:
     count = most or image.n_frames
-    check_size(*image.size, count)
+    check_size(image.width, image.height, count)
     frames = np.empty((count, image.height, image.width, channels), np.uint8)
     for number in range(count):
         image.seek(number)

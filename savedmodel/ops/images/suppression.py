@@ -38,7 +38,8 @@ def _check(most: Value, threshold: Value) -> None:
 
 def _suppress(overlaps: Kernel, scores: Value, most: Value, threshold: Value, least_score: Value) -> Value:
     (candidates,) = np.nonzero(scores > least_score)
-    candidates, kept = candidates[np.argsort(-scores[candidates], kind="stable")], []
+    candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
+    kept: list[int] = []
     for start in range(0, len(candidates), _BLOCK):
         if len(kept) >= most:
             break
@@ -61,7 +62,8 @@ def _hard(boxes: Value, scores: Value, most: Value, threshold: Value, least_scor
 def _soft(boxes: Value, scores: Value, most: Value, least_score: Value, sigma: Value) -> tuple[Value, Value]:
     """A kept box lowers the scores of those that it overlaps, and they drop out below `least_score`."""
     overlaps, (waiting,) = _overlaps(boxes, scores), np.nonzero(scores > least_score)
-    left, kept, kept_scores = scores[waiting], [], []
+    left, kept_scores = scores[waiting], []
+    kept: list[int] = []
     while len(waiting) and len(kept) < most:
         best = left.argmax()
         kept.append(waiting[best])

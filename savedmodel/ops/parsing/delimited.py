@@ -20,7 +20,8 @@ def _splitter(delimiter: bytes, quotes: bool) -> Kernel:
     field = re.compile(rb"(%s)(%s|\Z)" % (value, end))
 
     def split(line: bytes) -> list[bytes]:
-        fields, start, more = [], 0, bool(line)
+        fields: list[bytes] = []
+        start, more = 0, bool(line)
         while more:
             if not (found := field.match(line, start)):
                 raise ValueError(f"field {len(fields)} of {line[:100]!r} has a stray quote or line break")
