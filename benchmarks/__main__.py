@@ -8,7 +8,18 @@ from pathlib import Path
 
 from benchmarks import report
 
-SECTIONS = ("loading", "latency", "files", "frameworks", "saving", "deltas", "calls", "service", "cloud")
+SECTIONS = (
+    "loading",
+    "latency",
+    "files",
+    "frameworks",
+    "saving",
+    "deltas",
+    "calls",
+    "ops",
+    "service",
+    "cloud",
+)
 
 
 def main() -> int:

@@ -11,7 +11,7 @@ import formats
 import restore
 from benchmarks.workloads import Arrays
 from formats.layout.buffers import aligned_empty
-from restore.pool import LOCAL_POOL
+from restore.runtime.pool import LOCAL_POOL
 
 _HUGE_PAGE = 2 << 20
 THREADS = LOCAL_POOL.default_size

@@ -14,14 +14,14 @@ from formats.errors import (
     TensorNotFoundError,
     UnsupportedError,
 )
+from restore.api import load, load_async
 from restore.engine.casts import cast
 from restore.errors import CastError, RestoreCancelledError, VariableExistsError, VariableNotFoundError
-from restore.futures import TensorFuture
-from restore.handles import VarHandle
-from restore.loading import load, load_async
 from restore.op import restore_variables, start_restore
-from restore.registry import Registry
-from restore.tensors import Tensors
+from restore.runtime.future import TensorFuture
+from restore.runtime.tensors import Tensors
+from restore.variables.handles import VarHandle
+from restore.variables.registry import Registry
 
 if TYPE_CHECKING:
     from restore import cluster as cluster

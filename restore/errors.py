@@ -34,6 +34,10 @@ class UnknownAndMismatchedError(TensorNotFoundError, MismatchError):
     """A request has faults of both kinds, so either `except` clause catches it."""
 
 
+def no_value(name: str) -> VariableNotFoundError:
+    return VariableNotFoundError(f"variable {name!r} has no value. Restore or assign it.")
+
+
 def detached(error: BaseException, path: str | None = None, tensor: str | None = None) -> CheckpointError:
     """An error that can be kept: it holds no frames, and so no buffers."""
     if isinstance(error, CheckpointError):

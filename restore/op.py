@@ -6,14 +6,14 @@ from typing import Unpack
 
 from formats.dtypes import DTypeLike, as_dtype
 from formats.errors import MismatchError, bulleted
-from restore.binding import IfExists
-from restore.handles import VarHandle
-from restore.loading import off_the_loop
-from restore.options import Options, RestoreOptions
-from restore.preparing import Source, prepare_items
-from restore.registry import Registry
-from restore.request import Item
-from restore.tensors import Tensors
+from restore.engine.restore import Restore, Source
+from restore.request.items import Item
+from restore.request.options import Options, RestoreOptions
+from restore.runtime.combinators import off_loop
+from restore.runtime.tensors import Tensors
+from restore.variables.handles import VarHandle
+from restore.variables.registry import Registry, install
+from restore.variables.store import IfExists
 
 
 async def restore_variables(
@@ -35,8 +35,8 @@ async def restore_variables(
     """
     handles = list(var_handles)
     items = _items(tensor_names, shape_and_slices, handles, restored_dtypes, truncate_in_cast)
-    prepared = await off_the_loop(functools.partial(prepare_items, prefix, items, Options(**options)))
-    return registry.bind(prepared, handles, if_exists)
+    prepare = functools.partial(Restore, prefix, items, Options(**options))
+    return install(registry, await off_loop(prepare, discard=Restore.abandon), handles, if_exists)
 
 
 def start_restore(
@@ -54,7 +54,7 @@ def start_restore(
     """`restore_variables` for code with no event loop."""
     handles = list(var_handles)
     items = _items(tensor_names, shape_and_slices, handles, restored_dtypes, truncate_in_cast)
-    return registry.bind(prepare_items(prefix, items, Options(**options)), handles, if_exists)
+    return install(registry, Restore(prefix, items, Options(**options)), handles, if_exists)
 
 
 def _items(

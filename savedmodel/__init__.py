@@ -16,15 +16,16 @@ if TYPE_CHECKING:
     from formats.errors import StorageError as StorageError
     from formats.errors import TensorNotFoundError as TensorNotFoundError
     from formats.errors import UnsupportedError as UnsupportedError
-    from restore.errors import CastError as CastError
-    from restore.errors import RestoreCancelledError as RestoreCancelledError
-    from restore.errors import VariableExistsError as VariableExistsError
-    from restore.errors import VariableNotFoundError as VariableNotFoundError
+    from restore import CastError as CastError
+    from restore import RestoreCancelledError as RestoreCancelledError
+    from restore import VariableExistsError as VariableExistsError
+    from restore import VariableNotFoundError as VariableNotFoundError
     from savedmodel.checkpoints.manager import CheckpointManager as CheckpointManager
     from savedmodel.client.client import connect as connect
     from savedmodel.client.client import connect_async as connect_async
     from savedmodel.core.function import Function as Function
     from savedmodel.core.module import Module as Module
+    from savedmodel.core.tracer import TracingError as TracingError
     from savedmodel.core.variable import Variable as Variable
     from savedmodel.errors import DeclarationError as DeclarationError
     from savedmodel.errors import ExecutionError as ExecutionError
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
     from savedmodel.tracing.control import cond as cond
     from savedmodel.tracing.control import constant as constant
     from savedmodel.tracing.control import while_loop as while_loop
-    from savedmodel.tracing.errors import TracingError as TracingError
     from savedmodel.tracing.export import export as export
     from savedmodel.values.specs import TensorSpec as TensorSpec
 
@@ -51,7 +51,7 @@ _EXPORTS = {
         "CheckpointError CheckpointExistsError CheckpointNotFoundError CorruptCheckpointError LimitError "
         "MismatchError StorageError TensorNotFoundError UnsupportedError"
     ),
-    "restore.errors": "CastError RestoreCancelledError VariableExistsError VariableNotFoundError",
+    "restore": "CastError RestoreCancelledError VariableExistsError VariableNotFoundError",
     "savedmodel.checkpoints.manager": "CheckpointManager",
     "savedmodel.client.client": "connect connect_async",
     "savedmodel.protocol.errors": "ModelNotFoundError ServiceError",
@@ -66,7 +66,7 @@ _EXPORTS = {
     "savedmodel.core.module": "Module",
     "savedmodel.values.specs": "TensorSpec",
     "savedmodel.tracing.control": "cond constant while_loop",
-    "savedmodel.tracing.errors": "TracingError",
+    "savedmodel.core.tracer": "TracingError",
     "savedmodel.tracing.export": "export",
     "savedmodel.core.variable": "Variable",
 }

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from typing_extensions import Buffer
 
@@ -45,3 +45,10 @@ def scan_entries(
 
 def write_pieces(file: BinaryIO, pieces: tuple[tuple[int, bytes | memoryview], ...], /) -> list[int]:
     """Write each piece at its offset, past the file's own buffer, and return each one's CRC-32C."""
+
+# restore/engine/workers.c
+def Queue(rows: Buffer, steps: Buffer, first_steps: Buffer, descriptors: Buffer, algorithm: int, /) -> Any:
+    """A `restore.engine.step_queue.StepQueue`."""
+
+def wait_for_finished_units() -> None:
+    """Block until a native worker of any queue has finished a unit since the last call."""

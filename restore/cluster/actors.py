@@ -1,14 +1,14 @@
 """All that touches Ray. Scheduling, transport and restarts are its job."""
 
-import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from formats.errors import StorageError, UnsupportedError
+from formats.extras import require
 from restore.cluster.layout import Share
 from restore.cluster.shard import Origin, Shard
-from restore.options import Options
+from restore.request.options import Options
 
 # A shard only reads, so a call can safely be made again.
 _DEFAULTS = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1, "max_task_retries": -1}
@@ -18,12 +18,7 @@ class Actors:
     def __init__(
         self, origin: Origin, shares: Sequence[Share], settings: Options, options: Mapping[str, Any]
     ) -> None:
-        if importlib.util.find_spec("ray") is None:
-            raise UnsupportedError(
-                'restore.cluster needs the ray extra. In your clone of savedmodel, run: pip install ".[ray]"'
-            )
-        import ray
-
+        ray = require("ray", "ray", "restore.cluster")
         # Ray would start a cluster of this one machine, which helps nobody here, and report its usage.
         if not ray.is_initialized() and not os.environ.get("RAY_ADDRESS"):
             raise UnsupportedError("there is no Ray cluster. Call ray.init() first, or set RAY_ADDRESS.")

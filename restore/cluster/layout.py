@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from formats.layout.index import Index, Piece
-from restore.futures import Spec
-from restore.request import Item, Request
+from restore.request.items import Item, Request
+from restore.runtime.future import Spec
 
 _LARGEST_WHOLE_FRACTION = 1 / 16  # of a shard's share, which bounds how uneven the shares get
 _GAP_BYTES = 64 << 20
@@ -44,7 +44,8 @@ class Layout:
         self.index, self.verify = index, verify
         self.guards = index.guards if verify else ()
         self.specs: dict[str, Spec] = {
-            name: recipe.spec for name, recipe in zip(request.names, request.recipes, strict=True)
+            name: Spec(recipe.dtype, recipe.shape, recipe.nbytes)
+            for name, recipe in zip(request.names, request.recipes, strict=True)
         }
         self.holdings: dict[str, list[Holding]] = {}
         self.shares = [Share() for _ in range(shards)]
@@ -62,7 +63,7 @@ class Layout:
     def _is_divisible(self, name: str) -> bool:
         """Whether any of its rows are plain ranges of bytes."""
         is_plain = not any(piece.decoder or piece.transposed for piece in self.pieces(name))
-        return is_plain and 0 not in self.specs[name].shape
+        return is_plain and not self._recipes[name].dequantize and 0 not in self.specs[name].shape
 
     def _spread(self) -> None:
         sizes = {name: recipe.result_bytes for name, recipe in self._recipes.items()}
@@ -96,10 +97,8 @@ class Layout:
         recipe, share = self._recipes[name], self.shares[shard]
         self.holdings.setdefault(name, []).append(Holding(shard, rows))
         wanted = None if rows is None else slice(rows.start, rows.stop)
-        share.items.append(Item(name, name, recipe.spec.dtype, recipe.truncate, index=wanted))
-        share.nbytes += (
-            recipe.result_bytes * len(rows) // recipe.spec.shape[0] if rows else recipe.result_bytes
-        )
+        share.items.append(Item(name, name, recipe.dtype, recipe.truncate, index=wanted))
+        share.nbytes += recipe.result_bytes * len(rows) // recipe.shape[0] if rows else recipe.result_bytes
         if self.verify and (rows or (self.guards and self._is_divisible(name))):
             share.summed[name] = rows
 

@@ -4,25 +4,25 @@ Errors are returned and not raised, so that they reach the caller as they are.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import formats
-from formats.dtypes import Array
+from formats.checkpoint import Checkpoint
+from formats.dtypes import BY_NAME, Array
 from formats.errors import CheckpointError, StorageError
-from formats.layout import reading
-from formats.layout.index import NO_FILE, Index, Piece
-from restore.cluster.layout import Gap, Share, fingerprint
-from restore.engine.job import Job, Unit, split_bytes_for
-from restore.errors import detached
-from restore.futures import Failure, Interest, Promise, suspend
-from restore.options import Options
-from restore.preparing import make_units
-from restore.request import from_items
-from restore.work import CheckWork, Results, Work
+from formats.layout.index import NO_FILE, Index, IndexBuilder, Piece
+from restore.cluster.layout import Share, fingerprint
+from restore.engine.destinations import Nowhere
+from restore.engine.restore import Restore
+from restore.errors import CastError, detached
+from restore.request.options import Options
+from restore.request.selection import Selection
+from restore.runtime.combinators import when_all
+from restore.runtime.future import TensorFuture
+from restore.runtime.promise import Interest
 
 GAPS = None
 """In place of a tensor's name, the shard's gaps."""
@@ -51,24 +51,14 @@ class Report(NamedTuple):
     overflows: int = 0
 
 
-class _Observed:
-    """Work that shows its results, before the engine judges them."""
-
-    def __init__(self, begin: Callable[[], Work], observe: Callable[[Work], Results]) -> None:
-        self._work, self._observe = begin(), observe
-        self.steps = self._work.steps
-
-    def results(self) -> Results:
-        return self._observe(self._work)
-
-
 class Shard:
+    """It restores its share through an index of its own, which lists only the bytes that it is to read."""
+
     def __init__(self, origin: Origin, share: Share, options: Options) -> None:
         """Starts the restore, because a restart runs nothing else."""
-        self._places: dict[str | None, tuple[Promise, int]] = {}
-        self._sources: dict[str | None, dict[Piece, int]] = {}  # pieces whose checksums the caller judges
-        self._sums: dict[str | None, tuple[Sum, ...]] = {}
-        self._overflows: dict[str | None, int] = {}
+        self._futures: dict[str | None, list[TensorFuture]] = {}
+        self._sources: dict[tuple[str | None, Piece], int] = {}  # of the pieces that the caller judges
+        self._sums: dict[str | None, list[Sum]] = {}
         self._error: CheckpointError | None = None
         try:
             self._start(origin, share, options)
@@ -78,91 +68,79 @@ class Shard:
     def _start(self, origin: Origin, share: Share, options: Options) -> None:
         with ExitStack() as on_failure:
             checkpoint = on_failure.enter_context(formats.open(origin.path))
-            index = checkpoint.index
-            if fingerprint(index, with_versions=origin.with_versions) != origin.fingerprint:
+            if fingerprint(checkpoint.index, with_versions=origin.with_versions) != origin.fingerprint:
                 raise StorageError(
                     "a shard finds another save here than the restore began with. Restore again.",
                     path=origin.path,
                 )
-            for name, rows in share.summed.items():
-                self._narrow(index, name, rows)
-            _, units = make_units(checkpoint, from_items(index, share.items), options)
+            overflow = "ignore" if options.overflow == "warn" else options.overflow  # the caller warns
+            options = dataclasses.replace(options, overflow=overflow, mmap=False, on_checksum=self._note_sum)
+            self._restore = Restore(_view(self._narrowed(checkpoint.index, share)), share.items, options)
+            self._futures = {name: [future] for name, future in self._restore.start().items()}
             if share.gaps:
-                reads = self._plan_gaps(index, share.gaps, split_bytes_for(checkpoint, options))
-                units.append(Unit([], functools.partial(CheckWork, reads)))
-            for unit in units:
-                observe = functools.partial(self._observe, unit.keys or [GAPS])
-                unit.begin = functools.partial(_Observed, unit.begin, observe)
-            # Which bytes a decoder reads is unknown, so its shard has to check the guards whole.
-            unsummed = (index.rows[item.key] for item in share.items if item.key not in share.summed)
-            if not any(index.kind(row).nbytes for row in unsummed):
-                index.guards = ()
-            if options.overflow == "warn":  # the caller warns
-                options = dataclasses.replace(options, overflow="ignore")
-            job = Job(checkpoint, units, options, owns_checkpoint=True)
-            on_failure.pop_all()
-        for unit in units:
-            keys: Sequence[str | None] = unit.keys or [GAPS]
-            self._places |= {key: (job.promise_of(unit), position) for position, key in enumerate(keys)}
-        job.start()
-
-    def _narrow(self, index: Index, name: str, rows: range | None) -> None:
-        """Leave only these rows of a tensor in the index, so that no others are read to verify them."""
-        row = index.rows[name]
-        kept = self._sources[name] = {}
-        for number, piece in enumerate(index.pieces(row)):
-            if part := _cut(piece, rows):
-                kept[part._replace(checksum=0) if index.guards else part] = (
-                    number  # any checksum gets it summed
+                gaps = dataclasses.replace(
+                    options, on_checksum=lambda _, *found: self._note_sum(GAPS, *found)
                 )
-        index.irregular[row], index.file_ids[row] = tuple(kept), NO_FILE
+                checks = Restore(_view(self._gaps(checkpoint.index, share)), Selection(), gaps, Nowhere())
+                self._futures[GAPS] = list(checks.start().values())
+            on_failure.pop_all()
+        everything = when_all(each for futures in self._futures.values() for each in futures)
+        everything.add_done_callback(lambda _: checkpoint.close())
 
-    def _plan_gaps(self, index: Index, gaps: Sequence[Gap], split_bytes: int) -> list[reading.Read]:
-        pieces = self._sources[GAPS] = {
-            index.guards[guard]._replace(offset=offset, length=length, shape=(length,)): guard
-            for guard, offset, length in gaps
-        }
-        return reading.plan_guards(dataclasses.replace(index, guards=tuple(pieces)), split_bytes)
+    def _narrowed(self, index: Index, share: Share) -> Index:
+        """With only the share's rows of each tensor, so that no others are read to verify them."""
+        table, irregular = index.table.copy(), dict(index.irregular)
+        for name, rows in share.summed.items():
+            row, kept = index.rows[name], []
+            for number, piece in enumerate(index.pieces(row)):
+                if part := _cut(piece, rows):
+                    kept.append(part._replace(checksum=0) if index.guards else part)  # any gets it summed
+                    self._sources[name, kept[-1]] = number
+            irregular[row], table[row, 1] = tuple(kept), NO_FILE
+        # Which bytes a decoder reads is unknown, so its shard has to check the guards whole.
+        unsummed = (index.rows[item.key] for item in share.items if item.key not in share.summed)
+        guards = index.guards if any(index.kind(row).nbytes for row in unsummed) else ()
+        return dataclasses.replace(index, table=table, irregular=irregular, guards=guards)
 
-    def _observe(self, keys: Sequence[str | None], work: Work) -> Results:
-        """On a worker, once the reads of a unit have ended."""
-        sources = self._sources.get(keys[0], {})
-        checksums: dict[Piece, int] = {}
-        for read in work.steps if sources else ():
-            if isinstance(read, reading.Read) and read.verify:
-                before = checksums.get(read.piece, 0)
-                checksums[read.piece] = read.index.algorithm.combine(before, read.checksum, read.nbytes)
-                read.verify = False  # or a part would be compared with the checksum of the whole
-        results = work.results()
-        sums = (Sum(sources[piece], piece.offset, piece.length, each) for piece, each in checksums.items())
-        self._sums |= dict.fromkeys(keys, tuple(sums))
-        self._overflows |= {keys[position]: count for position, count in results.overflows.items()}
-        return results
+    def _gaps(self, index: Index, share: Share) -> Index:
+        builder = IndexBuilder(index.format, index.path)
+        for number, (guard, offset, length) in enumerate(share.gaps):
+            piece = Piece(index.guards[guard].file, offset, length, (length,), checksum=0)
+            builder.add(f"gap {number}", BY_NAME["uint8"], piece.shape, [piece])
+            self._sources[GAPS, piece] = guard
+        return dataclasses.replace(builder.build(), algorithm=index.algorithm)
+
+    def _note_sum(self, name: str | None, piece: Piece, checksum: int) -> bool:
+        """Returns whether the caller judges it. Otherwise the engine does."""
+        if (source := self._sources.get((name, piece))) is not None:
+            self._sums.setdefault(name, []).append(Sum(source, piece.offset, piece.length, checksum))
+        return source is not None
 
     async def report(self, names: Sequence[str | None]) -> list[Report]:
         """Once all of these have been read."""
         if self._error:
             return [Report(self._error)] * len(names)
-        promises = list({self._places[name][0]: None for name in names})
-        await suspend(promises, Interest.FIRST if len(names) < len(self._places) else Interest.WAIT)
-        reports = []
-        for name in names:
-            outcome = self._outcome(name)
-            error = outcome.retrieve() if isinstance(outcome, Failure) else None
-            reports.append(Report(error, self._sums.get(name), self._overflows.get(name, 0)))
-        return reports
+        interest = Interest.FIRST if len(names) < len(self._futures) else Interest.WAIT
+        await when_all((each for name in names for each in self._futures[name]), interest)
+        return [self._report(name) for name in names]
+
+    def _report(self, name: str | None) -> Report:
+        error = next(filter(None, [future.exception() for future in self._futures[name]]), None)
+        was_read = error is None or isinstance(error, CastError)
+        sums = tuple(sorted(self._sums.get(name, ()))) if was_read else None
+        return Report(error, sums, self._restore.overflows.get(name, 0) if name is not None else 0)
 
     async def take(self, name: str, rows: Array | None) -> tuple[Report, Array | None]:
         """Rows counted from this shard's first, with the checksums of the very bytes that they came from."""
         [report] = await self.report([name])
-        outcome = None if report.error else self._outcome(name)
-        if outcome is None or isinstance(outcome, Failure):
+        if report.error:
             return report, None
-        return report, outcome if rows is None else outcome.take(rows, axis=0)
+        values = self._futures[name][0].result()
+        return report, values if rows is None else values.take(rows, axis=0)
 
-    def _outcome(self, name: str | None) -> Array | Failure:
-        promise, position = self._places[name]
-        return (promise.outcomes or ())[position]
+
+def _view(index: Index) -> Checkpoint:
+    return Checkpoint(index, ExitStack())
 
 
 def _cut(piece: Piece, rows: range | None) -> Piece | None:

@@ -20,12 +20,12 @@ from restore.cluster.actors import Actors
 from restore.cluster.layout import Layout, fingerprint
 from restore.cluster.ledger import Ledger
 from restore.cluster.shard import Origin
+from restore.engine.plan import check_memory
+from restore.engine.verdicts import warn_of_overflows
 from restore.errors import RestoreCancelledError, combine_failures
-from restore.futures import Spec
-from restore.options import Options, RestoreOptions
-from restore.outcomes import warn_of_overflows
-from restore.preparing import check_memory
-from restore.selection import DTypes, Selection
+from restore.request.options import Options, RestoreOptions
+from restore.request.selection import DTypes, Selection
+from restore.runtime.future import Spec
 
 _READY_SECONDS = 0.1
 

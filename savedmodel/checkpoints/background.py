@@ -1,17 +1,14 @@
 """Runs saves one after another off the caller's thread, and lets no failure go unnoticed."""
 
-import contextlib
 import logging
 import os
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Generator
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 from formats.errors import CheckpointError, StorageError, clear_locals
-from restore import callbacks
-from restore.futures import Interest, Promise, block, suspend
+from restore.interface import Future, when_all
 
 log = logging.getLogger("savedmodel")
 
@@ -19,153 +16,134 @@ Write: TypeAlias = Callable[[], str]
 _queues: "weakref.WeakSet[SaveQueue]" = weakref.WeakSet()
 
 
-class SaveFuture:
-    """A save under way, which cannot be cancelled. Any thread may block on it, and any loop await it."""
+class SaveFuture(Future[str]):
+    """A save under way, which cannot be cancelled. Its result is the step's prefix, once that is durable."""
 
     def __init__(self, step: int) -> None:
+        super().__init__()
         self.step = step
-        self._promise = Promise()
-        self._prefix = ""
-        self._error: BaseException | None = None
-        self._is_seen = False
 
-    def done(self) -> bool:
-        return self._promise.outcomes is not None
-
-    def result(self, timeout: float | None = None) -> str:
-        """The step's prefix, once it is durable."""
-        if error := self.exception(timeout):
-            raise error
-        return self._prefix
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not block([self._promise], Interest.WAIT, timeout):
-            raise TimeoutError(f"step {self.step} was not saved within {timeout} s")
-        self._is_seen = True
-        return self._error
-
-    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
-        """Call it with this future, on the callback thread, also if the save is done already."""
-
-        def call() -> None:
-            callback(self)
-
-        def schedule() -> None:
-            with contextlib.suppress(RuntimeError):  # no thread can start, as the interpreter is exiting
-                callbacks.schedule(call)
-
-        self._promise.add_hook(schedule)
-
-    def __await__(self) -> Generator[Any, None, str]:
-        yield from suspend([self._promise], Interest.WAIT).__await__()
-        return self.result()
+    def _overdue(self) -> str:
+        return f"step {self.step} was not saved"
 
     def __repr__(self) -> str:
-        state = "pending" if not self.done() else "failed" if self._error else "saved"
+        state = "failed" if self.has_failed() else "saved" if self.done() else "pending"
         return f"<SaveFuture of step {self.step}: {state}>"
 
 
 class SaveQueue:
-    """Its thread lives only while there is work, and is no daemon, so the interpreter waits for it."""
+    """Each save has a thread, which waits for the earlier ones. It is no daemon, so an exit waits for it."""
 
     def __init__(self, most_pending: int) -> None:
         self._most_pending = most_pending
-        self._changed = threading.Condition()
-        self._pending: deque[tuple[SaveFuture, Write]] = deque()
-        self._failed: list[SaveFuture] = []
+        self._submitting = threading.RLock()
+        self._saves: list[SaveFuture] = []  # those that are pending, or whose failure nobody has seen
         self._is_closed = False
         _queues.add(self)
-        weakref.finalize(self, _log_unseen, self._failed)
+        weakref.finalize(self, _log_unseen, self._saves)
 
     def submit(self, step: int, prepare: Callable[[], Write]) -> SaveFuture:
         """`prepare` runs here, once there is room, so that the bound is also one on snapshots."""
-        future = SaveFuture(step)
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._pending) < self._most_pending)
+        future, writes = SaveFuture(step), list[Write]()
+        with self._submitting:
+            if len(pending := self._pending()) >= self._most_pending:
+                when_all(pending[:1]).result()
             if self._is_closed:
                 raise ValueError("the CheckpointManager is closed")
             self.raise_failure()
-            self._pending.append((future, prepare()))
-            is_served = len(self._pending) > 1 or self._start_thread()
-        if not is_served:
-            self._work()
-        elif _is_exiting():
+            writes.append(prepare())
+            work = threading.Thread(
+                target=self._write,
+                args=(future, writes, when_all(pending)),
+                name="savedmodel-save",
+                daemon=False,
+            )
+            try:
+                self._saves[:] = [
+                    *(each for each in self._saves if not each.done() or each.has_unseen_failure()),
+                    future,
+                ]
+                _start_or_run(work)
+            except BaseException:
+                if _take(writes):  # Ctrl-C came before the thread had begun, so there is no such save
+                    self._saves[:] = [each for each in self._saves if each is not future]
+                raise
+        if (
+            not threading.main_thread().is_alive()
+        ):  # as in an `atexit` function: nothing waits for a new thread
             self.drain()
         return future
 
-    def _start_thread(self) -> bool:
+    def _write(self, future: SaveFuture, writes: list[Write], earlier: Future[None]) -> None:
+        if not (write := _take(writes)):
+            return
+        earlier.result()
         try:
-            threading.Thread(target=self._work, name="savedmodel-save", daemon=False).start()
-        except RuntimeError:  # Python 3.12 starts none once it is exiting
-            return False
-        return True
-
-    def _work(self) -> None:
-        has_more = True
-        while has_more:
-            with self._changed:
-                future, write = self._pending[0]
-            try:
-                future._prefix = write()
-            except BaseException as error:
-                clear_locals(error)  # a kept error must not keep a snapshot
-                error.add_note(f"Step {future.step} was being saved in the background.")
-                future._error = error
+            prefix = write()
+        except BaseException as error:
+            clear_locals(error)  # a kept error must not keep a snapshot
+            error.add_note(f"Step {future.step} was being saved in the background.")
             del write
-            with self._changed:
-                self._pending.popleft()
-                if future._error:
-                    self._failed.append(future)
-                future._promise.settle(())
-                has_more = bool(self._pending)
-                self._changed.notify_all()
+            future.set_exception(error)
+        else:
+            del write
+            future.set_result(prefix)
 
-    def _promises(self) -> list[Promise]:
-        with self._changed:
-            return [future._promise for future, _ in self._pending]
+    def _pending(self) -> list[SaveFuture]:
+        return [each for each in self._saves if not each.done()]
 
     def drain(self, timeout: float | None = None) -> None:
         """Wait for the saves that have been submitted so far."""
-        if not block(self._promises(), Interest.WAIT, timeout):
-            raise TimeoutError(f"the pending saves did not finish within {timeout} s")
+        try:
+            when_all(self._pending()).result(timeout)
+        except TimeoutError:
+            raise TimeoutError(f"the pending saves did not finish within {timeout} s") from None
 
     async def drain_async(self) -> None:
-        await suspend(self._promises(), Interest.WAIT)
+        await when_all(self._pending())
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
+        self._is_closed = True
 
     def raise_failure(self) -> None:
         """The first that nobody has seen. Any others are told in its notes."""
-        with self._changed:
-            unseen = [each for each in self._failed if not each._is_seen]
-            self._failed.clear()
-        if unseen and (error := unseen[0].exception()):
+        if unseen := [each for each in self._saves if each.has_unseen_failure()]:
+            error = unseen[0].exception()
             for other in unseen[1:]:
                 error.add_note(f"Step {other.step} failed too: {other.exception()}")
             raise error
 
     def forget_parents_saves(self) -> None:
-        self._changed = threading.Condition()
-        self._failed.clear()
-        inherited, self._pending = self._pending, deque()
-        for future, _ in inherited:
-            future._error = StorageError(f"step {future.step} is being saved by the parent of this process.")
-            future._promise.settle(())
+        self._submitting = threading.RLock()
+        for future in self._pending():
+            future.set_exception(
+                StorageError(f"step {future.step} is being saved by the parent of this process.")
+            )
+        self._saves.clear()
 
 
-def _is_exiting() -> bool:
-    """From then on, as in an `atexit` function, nothing may be left to wait for a new thread."""
-    return not threading.main_thread().is_alive()
+def _take(writes: list[Write]) -> Write | None:
+    try:
+        return writes.pop()
+    except IndexError:
+        return None
 
 
-def _log_unseen(failed: list[SaveFuture]) -> None:
-    for future in failed:
-        if not future._is_seen:
-            is_ours = isinstance(future._error, CheckpointError)
+def _start_or_run(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts none once it is exiting
+        thread.run()
+
+
+def _log_unseen(saves: list[SaveFuture]) -> None:
+    for future in saves:
+        if future.has_unseen_failure():
+            error = future.exception()
             log.error(
-                "step %d was not saved: %s", future.step, future._error if is_ours else repr(future._error)
+                "step %d was not saved: %s",
+                future.step,
+                error if isinstance(error, CheckpointError) else repr(error),
             )
 
 

@@ -9,14 +9,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self, Unpack
 
 import formats
-import formats.storage.commit  # now, because a fork may fall in the middle of an import on another thread
 import restore
 from formats import storage
 from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, bulleted, located
 from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
 from formats.storage import PathLike
-from restore.options import RestoreOptions
-from restore.selection import Rename
+from restore.interface import Rename, RestoreOptions, off_loop
 from savedmodel.checkpoints import mappings
 from savedmodel.checkpoints.background import SaveFuture, SaveQueue
 from savedmodel.checkpoints.restoring import Restorer, Rules
@@ -111,13 +109,11 @@ class CheckpointManager:
         **options: Unpack[RestoreOptions],
     ) -> int | None:
         """`restore`, without blocking the loop. If it is cancelled before the swap, nothing changes."""
-        import asyncio
-
         rules = Rules(rename, allow_missing, allow_extra, narrow, truncate, allow_unused_renames=True)
         restorer = Restorer(module, rules, options)
         await self._queue.drain_async()
         search = _Search(self._steps, step)
-        while found := await asyncio.to_thread(search.next_step):
+        while found := await off_loop(search.next_step):
             with (
                 search.passing_over_damage(found),
                 await restorer.start_async(found.prefix, "swap") as tensors,

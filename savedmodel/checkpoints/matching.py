@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from formats.errors import nearest
-from restore.selection import Rename
+from restore.interface import Rename
 from savedmodel.checkpoints.stored import StoredObjects, is_bookkeeping
 from savedmodel.values.object_graph import ObjectGraph, Slot, unescape
 from savedmodel.values.tree import Tree

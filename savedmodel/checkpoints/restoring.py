@@ -1,6 +1,5 @@
 """`Module.restore`: checks a whole checkpoint against a module, and only then starts to read."""
 
-import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,20 +7,25 @@ from typing import Any
 
 import numpy as np
 
-import formats
 from formats import Checkpoint, TensorInfo
 from formats.dtypes import OBJECT, DType, dtype_name, is_integer
 from formats.errors import CheckpointError, MismatchError, bulleted, located, nearest
 from formats.storage import PathLike
-from restore import Tensors, VarHandle, cast
-from restore.binding import IfExists, bind, check_if_exists
-from restore.cells import Cell
-from restore.errors import UnknownAndMismatchedError
-from restore.options import Options, RestoreOptions
-from restore.pool import LOCK
-from restore.preparing import Prepared, prepare_items
-from restore.request import Item, make_recipe
-from restore.selection import Rename
+from restore import Tensors, cast
+from restore.interface import (
+    STORE,
+    Cell,
+    IfExists,
+    Item,
+    Options,
+    Rename,
+    Restore,
+    RestoreOptions,
+    UnknownAndMismatchedError,
+    check_if_exists,
+    make_recipe,
+    off_loop,
+)
 from savedmodel.checkpoints import matching
 from savedmodel.checkpoints.matching import Match
 from savedmodel.checkpoints.stored import StoredObjects, is_bookkeeping, read_objects
@@ -30,6 +34,7 @@ from savedmodel.checkpoints.targets import is_transient, variable_tree
 from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
+from savedmodel.loading.origin import origin_of
 from savedmodel.values.specs import shape_fits
 
 
@@ -52,42 +57,34 @@ class Restorer:
         self._tree, self._rules, self._options = variable_tree(target), rules, Options(**options)
         if not self._tree.leaves and not isinstance(target, Module):
             raise DeclarationError("the mapping holds no variables to restore. For arrays, use `load`.")
-        origin = target._origin if isinstance(target, Module) else None
+        origin = origin_of(target)
         self._request = origin.parsed.request if origin else {}
         self._tables = StoredTables(target)
 
     def start(self, path: PathLike, if_exists: IfExists) -> Tensors:
         check_if_exists(if_exists)
-        return self._bind(*self._prepare(path), if_exists)
+        return self._install(*self._prepare(path), if_exists)
 
     async def start_async(self, path: PathLike, if_exists: IfExists) -> Tensors:
-        import asyncio
-
         check_if_exists(if_exists)
-        return self._bind(*await asyncio.to_thread(self._prepare, path), if_exists)
+        prepared = await off_loop(lambda: self._prepare(path), discard=lambda unwanted: unwanted[0].abandon())
+        return self._install(*prepared, if_exists)
 
-    def _bind(self, prepared: Prepared, cells: Mapping[str, Cell], if_exists: IfExists) -> Tensors:
-        # A table's tensors get cells that nobody keeps, and so take part in a swap.
-        spare = {
-            name: Cell(VarHandle.anonymous(prepared.tensors[name].dtype, prepared.tensors[name].shape))
-            for name in prepared.tensors
-            if name not in cells
-        }
-        with LOCK:
-            tensors = bind(prepared, {**cells, **spare}, if_exists)
-            self._tables.follow(tensors, is_swap=if_exists == "swap")
-        return tensors
+    def _install(self, restore: Restore, cells: Mapping[str, Cell], if_exists: IfExists) -> Tensors:
+        variables = {cell: restore.tensors[name] for name, cell in cells.items()}
+        return STORE.install(restore, {**variables, **self._tables.restored(restore.tensors)}, if_exists)
 
-    def _prepare(self, path: PathLike) -> tuple[Prepared, dict[str, Cell]]:
+    def _prepare(self, path: PathLike) -> tuple[Restore, dict[str, Cell]]:
         """This blocks, and changes nothing."""
-        with contextlib.ExitStack() as on_failure:
-            checkpoint = on_failure.enter_context(formats.open(path))
+        cells: dict[str, Cell] = {}
+
+        def choose(checkpoint: Checkpoint) -> list[Item]:
             with located(checkpoint.path):
-                items, cells = self._plan(checkpoint)
-            prepared = prepare_items(checkpoint, items, self._options)
-            _close_when_done(checkpoint, prepared.tensors)
-            on_failure.pop_all()
-        return prepared, cells
+                items, found = self._plan(checkpoint)
+            cells.update(found)
+            return items
+
+        return Restore(path, choose, self._options), cells
 
     def _plan(self, checkpoint: Checkpoint) -> tuple[list[Item], dict[str, Cell]]:
         tree, rules = self._tree, self._rules
@@ -115,7 +112,7 @@ class Restorer:
         info, declared = checkpoint.tensors[item.key], variable.spec
         subject, shape = f"variable {item.name!r}", info.shape
         try:
-            shape = make_recipe(checkpoint.index, checkpoint.index.row(item.key), item).spec.shape
+            shape = make_recipe(checkpoint.index, checkpoint.index.row(item.key), item).shape
         except CheckpointError as error:
             yield f"{subject} cannot be restored from {item.key!r}: {error.message.removesuffix('.')}"
         else:
@@ -182,18 +179,3 @@ def _round_trips(source: DType, target: DType) -> bool:
     with np.errstate(all="ignore"):
         before, after = cast(values, np.float64), cast(cast(values, target), np.float64)
     return np.array_equal(before, after, equal_nan=True)
-
-
-def _close_when_done(checkpoint: Checkpoint, tensors: Tensors) -> None:
-    promises = {future.promise for future in tensors.values()}
-    left = len(promises) + 1
-
-    def count_down() -> None:
-        nonlocal left
-        left -= 1
-        if not left:
-            checkpoint.close()
-
-    for promise in promises:
-        promise.add_hook(count_down)
-    count_down()

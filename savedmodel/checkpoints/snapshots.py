@@ -1,7 +1,7 @@
 """What a save takes from its caller at once, and the tensors that it later writes."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +12,14 @@ from formats.dtypes import OBJECT, Array, DType
 from formats.errors import UnsupportedError, bulleted
 from formats.writing import describe
 from restore import TensorFuture, VariableNotFoundError
-from restore.futures import Interest
+from restore.interface import Cell, Future, Interest
 from savedmodel.checkpoints import mappings
 from savedmodel.checkpoints.stored import SAVE_COUNTER, SAVE_COUNTER_KEY
 from savedmodel.checkpoints.tables import StoredTables
 from savedmodel.checkpoints.targets import is_transient, variable_tree
 from savedmodel.core.module import Module
-from savedmodel.core.state import pending_in, take_state
+from savedmodel.core.state import snapshot
 from savedmodel.core.variable import Variable
-from savedmodel.graph.executor import Pending
 from savedmodel.graph.resources import Resource
 from savedmodel.values import nest
 from savedmodel.values.object_graph import ObjectGraph
@@ -32,7 +31,7 @@ class Snapshot(NamedTuple):
     values: Mapping[int, Array | TensorFuture]
     declared: Mapping[int, DType]  # of loaded variables, which may be held narrower
     tables: StoredTables
-    entries: Mapping[Resource, Pending]
+    entries: Mapping[Any, Future[Any]]
     forms: list[Any] | None = None  # for a mapping without variables
     leaf_forms: Mapping[nest.IndexPath, str] | None = None  # for one with them
 
@@ -68,7 +67,7 @@ class Snapshot(NamedTuple):
 
 
 def take_snapshot(source: Module | Mapping[Any, Any]) -> Snapshot:
-    """Variables are never changed in place, so only a mapping's own arrays are copied. Nothing waits."""
+    """A snapshot keeps variables from changing, so only a mapping's own arrays are copied. Nothing waits."""
     tables = StoredTables(source)
     forms: dict[nest.IndexPath, str] = {}
     if isinstance(source, Mapping) and not isinstance(source, Module):
@@ -78,13 +77,14 @@ def take_snapshot(source: Module | Mapping[Any, Any]) -> Snapshot:
             return Snapshot(flat.graph, flat.leaves, {}, tables, {}, forms=flat.forms)
         source = nest.map_with_paths(functools.partial(_as_member, forms), source)
     tree = variable_tree(source)
-    held = _with_values(tree)
-    futures, entries = take_state([each.cell for each in held.values()], tables.live)
-    for future in (*futures, *pending_in(entries)):
-        if not future.done():  # from here, since an exiting interpreter may start no thread to read it
-            future.promise.want(Interest.START)
+    cells: dict[int | Resource, Cell] = {node: each.cell for node, each in tree.leaves.items()}
+    cells.update(tables.cells.items())
+    entries = snapshot(cells)
+    held = _with_values(tree, entries)
+    for future in entries.values():
+        future.want(Interest.START)  # from here, since an exiting interpreter may start no thread to read it
     declared = {node: each.spec.dtype for node, each in held.items() if each._is_loaded}
-    values = dict(zip(held, futures, strict=True))
+    values = {node: entries[node] for node in held}
     return Snapshot(tree.graph, values, declared, tables, entries, leaf_forms=forms)
 
 
@@ -105,9 +105,9 @@ def _as_member(forms: dict[nest.IndexPath, str], path: nest.IndexPath, leaf: Any
     return leaf
 
 
-def _with_values(tree: Tree) -> dict[int, Variable]:
-    held = {node: each for node, each in tree.leaves.items() if each.cell.future or not is_transient(each)}
-    if unset := [repr(tree.graph.names[node]) for node, each in held.items() if each.cell.future is None]:
+def _with_values(tree: Tree, valued: Container[Any]) -> dict[int, Variable]:
+    held = {node: each for node, each in tree.leaves.items() if node in valued or not is_transient(each)}
+    if unset := [repr(tree.graph.names[node]) for node in held if node not in valued]:
         raise VariableNotFoundError(
             f"these variables have no value to save. Restore or assign them.{bulleted(unset)}"
         )

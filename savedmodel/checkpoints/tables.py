@@ -6,12 +6,10 @@ from typing import Any
 from formats.dtypes import Array
 from formats.protos.saved_model import TrackableObjectGraph
 from restore import Tensors
-from restore.futures import Failure
-from restore.request import Item
+from restore.interface import Cell, Future, Item
 from savedmodel.core.module import Module
-from savedmodel.graph.executor import Pending
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.tables import RestoringTable
+from savedmodel.loading.origin import RestoredTable, origin_of
 from savedmodel.values.object_graph import ObjectGraph
 
 _KEYS_SUFFIX = "-keys"
@@ -21,8 +19,8 @@ class StoredTables:
     """Empty for anything but a loaded module that has some."""
 
     def __init__(self, root: Module | Mapping[Any, Any]) -> None:
-        self._origin = origin = root._origin if isinstance(root, Module) else None
-        self.live = origin.tables if origin else None
+        self._origin = origin = origin_of(root)
+        self.cells = origin.tables if origin else {}
         self._items: dict[Resource, list[Item]] = {}
         if origin:
             request = origin.parsed.request
@@ -35,7 +33,7 @@ class StoredTables:
     def __bool__(self) -> bool:
         return bool(self._items)
 
-    def tensors(self, snapshot: Mapping[Resource, Pending]) -> Iterator[tuple[str, Array]]:
+    def tensors(self, snapshot: Mapping[Any, Future[Any]]) -> Iterator[tuple[str, Array]]:
         for at, (keys, values) in self._items.items():
             table = snapshot[at].result()
             yield from ((keys.key, table.keys), (values.key, table.values))
@@ -59,24 +57,11 @@ class StoredTables:
                 missing.append(items[0].key.removesuffix(_KEYS_SUFFIX))
         return found, missing
 
-    def follow(self, tensors: Tensors, *, is_swap: bool) -> None:
-        """Under `LOCK`: the tables take their new entries now, or for a swap at its switch."""
-        if not (origin := self._origin):
-            return
-        new = {
-            at: RestoringTable(origin.parsed.tables[at].empty, tensors[keys.name], tensors[values.name])
+    def restored(self, tensors: Tensors) -> dict[Cell, Future[Any]]:
+        """The new value of each table that `tensors` has."""
+        tables = self._origin.parsed.tables if self._origin else {}
+        return {
+            self.cells[at]: RestoredTable(tables[at].empty, tensors[keys.name], tensors[values.name])
             for at, (keys, values) in self._items.items()
             if keys.name in tensors
         }
-        if not new:
-            return
-        first = next(iter(new.values())).futures[0]
-
-        def switch() -> None:
-            if not (is_swap and isinstance(first.peek(), Failure)):
-                origin.tables.current = {**origin.tables.current, **new}
-
-        if is_swap:
-            first.promise.add_hook(switch)
-        else:
-            switch()

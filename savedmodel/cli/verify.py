@@ -34,14 +34,15 @@ def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
 
     with formats.open(path) as whole:
         checkpoint = choice.narrow(choice.view(whole))
-        checks = verify(checkpoint, finite=finite)
+        verifying = verify(checkpoint, finite=finite)
+        checks = verifying.tensors
         wait_with_progress(checks, "verifying")
     errors, damage = [], []
     for name, check in checks.items():
         if error := check.exception():
             errors.append(error)
             damage.append({"tensor": name, "file": error.path, "problem": error.message})
-        elif count := int(check.result()):
+        elif count := sum(verifying.non_finite.get(name, ())):
             problem = f"{counted(count, 'value')} NaN or infinite, and so not finite."
             damage.append({"tensor": name, "file": checkpoint.path, "problem": problem})
     return {

@@ -11,9 +11,8 @@ import numpy as np
 from formats.dtypes import BY_NAME, OBJECT, Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, describe_unknown, located
 from formats.layout import boxes
-from restore.futures import Promise, Spec, TensorFuture
-from restore.pool import Task
-from restore.tensors import Columns, Tensors
+from restore import TensorFuture, Tensors
+from restore.interface import Spec
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.client.fetching import Fetcher, Wanted
 
@@ -21,8 +20,15 @@ from savedmodel.client.fetching import Fetcher, Wanted
 class ServedTensors(Tensors):
     """The tensors of one version. A SavedModel's are keyed by variable; its checkpoint keys work too."""
 
-    def __init__(self, columns: Columns, cancel: Task, version: int, aliases: Mapping[str, str]) -> None:
-        super().__init__(columns, cancel)
+    def __init__(
+        self,
+        values: Mapping[str, TensorFuture | Array],
+        fetcher: Fetcher,
+        version: int,
+        aliases: Mapping[str, str],
+    ) -> None:
+        super().__init__(values, fetcher.cancel)
+        self._fetcher = fetcher
         self.version = version
         self._aliases = aliases
 
@@ -69,22 +75,13 @@ class Attachment:
         if unused := indices.keys() - set(slots):
             raise MismatchError(f"slices= has the unused key {self._manifest['names'][min(unused)]!r}.")
         fetcher = Fetcher(self._address, scope, self._manifest["load"], self._channel, bool(self._unready))
-        columns, ready, arrays = Columns([], [], [], []), Promise(), list[Array]()
+        values: dict[str, TensorFuture | Array] = {}
         for slot in slots:
             wanted = self._wanted(slot, indices.get(slot))
-            columns.names.append(wanted.name)
-            columns.specs.append(wanted.spec)
-            if wanted.mapped is None or slot in self._unready:
-                columns.promises.append(fetcher.add(wanted))
-                columns.positions.append(0)
-            else:
-                columns.promises.append(ready)
-                columns.positions.append(len(arrays))
-                arrays.append(wanted.mapped)
-        ready.fraction = 1.0
-        ready.settle(arrays)
+            is_ready = wanted.mapped is not None and slot not in self._unready
+            values[wanted.name] = wanted.mapped if is_ready else fetcher.add(wanted)  # type: ignore[assignment]
         fetcher.start(lazy=lazy)
-        return ServedTensors(columns, fetcher.cancel, self._manifest["version"], self._manifest["aliases"])
+        return ServedTensors(values, fetcher, self._manifest["version"], self._manifest["aliases"])
 
     @property
     def lacks_only_strings(self) -> bool:

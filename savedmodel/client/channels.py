@@ -9,14 +9,12 @@ import urllib.parse
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from formats import storage
 from formats.dtypes import Array
 from formats.errors import ChecksumError, located
-from restore.memory import Arena
-from restore.pool import LOCK
-from savedmodel.client.threads import in_thread
+from restore.interface import allocate, off_loop
 from savedmodel.protocol import wire
 from savedmodel.protocol.errors import ServiceError, ServiceTimeoutError, decode_error
 from savedmodel.protocol.wire import Header
@@ -48,36 +46,40 @@ class Address:
         return storage.is_url(self.location)
 
 
+class Interruptible(Protocol):
+    def interrupt(self) -> None: ...
+
+
 class Scope:
-    """Connections that end together. Closing one wakes the threads that wait on them."""
+    """Connections and transfers that end together. Closing one wakes the threads that wait on them."""
 
     def __init__(self, parent: "Scope | None" = None) -> None:
         self._parent, self._closed = parent, False
-        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._members: set[weakref.ref[Interruptible]] = set()
 
     @property
     def closed(self) -> bool:
         return self._closed or (self._parent is not None and self._parent.closed)
 
-    def add(self, channel: "Channel") -> None:
-        with LOCK:
-            if self.closed:
-                raise ServiceError("the client is closed.")
-            self._channels.add(channel)
-            if self._parent:
-                self._parent.add(channel)
+    def add(self, member: Interruptible) -> None:
+        """It joins before the check, and `close` marks before it looks, so they need no lock."""
+        self._members.add(weakref.ref(member, self._members.discard))
+        if self._parent:
+            self._parent.add(member)
+        if self._closed:
+            raise ServiceError("the client is closed.")
 
     def close(self) -> None:
-        with LOCK:
-            self._closed = True
-            for channel in list(self._channels):
-                channel.interrupt()
+        self._closed = True
+        for reference in self._members.copy():
+            if member := reference():
+                member.interrupt()
 
     async def off_loop(self, work: Callable[["Scope"], _Result]) -> _Result:
         """Run `work` on a thread, in an inner scope. Cancelling closes that, which ends the thread."""
         inner = Scope(self)
         try:
-            return await in_thread(lambda: work(inner))
+            return await off_loop(lambda: work(inner), may_block=True)
         finally:
             inner.close()
 
@@ -167,7 +169,7 @@ class Channel:
             if prefix is None or wire.checksum(text) != prefix.header_checksum:
                 raise self.damaged()
             header: Header = json.loads(text)
-            payload = Arena(prefix.payload_bytes).allocate(prefix.payload_bytes)
+            payload = allocate(prefix.payload_bytes)
             self._fill(payload.data)
         if "error" in header:
             self.close()

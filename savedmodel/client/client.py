@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from formats import storage
 from formats.errors import CheckpointError, UnsupportedError
 from formats.storage import PathLike
-from restore.tensors import Progress
-from savedmodel.client import fetching
+from restore.interface import Progress
 from savedmodel.client.attaching import Attachment, ServedTensors
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.client.watching import Watch
@@ -120,7 +119,6 @@ class Client:
     def close(self) -> None:
         """End watches and waits, and cancel pending futures. Arrays that have arrived stay usable."""
         self._scope.close()
-        fetching.cancel_closed()
 
     def _open(self, scope: Scope, request: Header) -> Channel:
         wait = _LONG_POLL_SECONDS if "after" in request else 0
@@ -165,7 +163,7 @@ class Client:
             raise UnsupportedError("it is a checkpoint, with no graph. Use tensors().", path=attachment.path)
         parsed = parse(attachment.files, path=attachment.path)
         tensors = self._futures(attachment, None, {}, False)
-        module = bind(parsed, tensors, cancel=tensors.cancel)
+        module = bind(parsed, tensors, reads=tensors._fetcher)
         vars(module)["version"] = tensors.version
         return module
 

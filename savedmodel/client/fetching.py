@@ -1,23 +1,25 @@
 """Settles the futures that were not ready in shared memory when the client attached.
 
-Threads run only while there is something to fetch. All state is guarded by the restore engine's `LOCK`.
+Threads run only while there is something to fetch.
 """
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from formats.dtypes import Array
+from formats.errors import CheckpointError
 from formats.layout.boxes import Box
-from restore.errors import RestoreCancelledError, detached
-from restore.futures import Failure, Interest, Outcome, Promise, Spec
-from restore.pool import LOCK
+from restore import RestoreCancelledError, TensorFuture
+from restore.interface import Future, Interest, Spec, detached, in_background, uninterrupted
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.protocol import wire
-from savedmodel.protocol.errors import decode_error
+from savedmodel.protocol.errors import ServiceError, decode_error
 
 _BATCH_BYTES = 8 << 20
 _BATCH_TENSORS = 20_000
@@ -45,67 +47,78 @@ class Fetcher:
         self._address, self._scope, self._load = address, Scope(scope), load
         self._lease: Channel | None = lease
         self._is_loading = is_loading
-        self._pending: dict[int, tuple[Wanted, Promise]] = {}
+        self._pending: dict[int, tuple[Wanted, TensorFuture]] = {}
         self.reset()
 
     def reset(self) -> None:
         """All that is pending lies idle until its next wait."""
+        self._lock = threading.Lock()  # for the lanes
         self._background = _Lane(urgent=False, most_threads=2)
         self._urgent = _Lane(urgent=True, most_threads=4)
         self._in_flight: set[int] = set()
 
-    def add(self, wanted: Wanted) -> Promise:
-        promise = Promise(functools.partial(self._want, wanted.slot))
-        self._pending[wanted.slot] = wanted, promise
-        return promise
+    def add(self, wanted: Wanted) -> TensorFuture:
+        future = TensorFuture(wanted.name, wanted.spec, functools.partial(self._want, [wanted.slot]))
+        self._pending[wanted.slot] = wanted, future
+        return future
 
     def start(self, *, lazy: bool) -> None:
-        with LOCK:
-            _unfinished.add(self)
-            for slot in () if lazy else self._pending:
-                self._want(slot, Interest.START)
-            self._release_if_finished()
+        _unfinished.add(self)
+        try:
+            self._scope.add(self)
+        except ServiceError:
+            self.cancel()
+        self._want([] if lazy else list(self._pending), Interest.START)
+        self._release_if_finished()
 
-    def cancel(self) -> None:
+    @uninterrupted
+    def interrupt(self) -> None:
+        """Fail what is pending, as the scope closes."""
         error = RestoreCancelledError("the tensors were cancelled, or their client closed.")
-        with LOCK:
-            self._fail(list(self._pending), Failure(error, retrieved=True))
-            self._scope.close()
+        self._fail(list(self._pending), error)
 
-    def _want(self, slot: int, interest: Interest) -> None:
+    def cancel(self, *, sparing: Iterable[Future[Any]] = ()) -> None:
+        self.interrupt()
+        self._scope.close()
+
+    def when_stopped(self, close: Callable[[], object]) -> None:
+        close()
+
+    @uninterrupted
+    def _want(self, slots: list[int], interest: Interest) -> None:
         lane = self._urgent if interest == Interest.FIRST else self._background
-        if slot in lane.asked or slot in self._urgent.asked:
-            return
-        lane.asked.add(slot)
-        lane.queue.append(slot)
-        if lane.threads < lane.most_threads:
-            lane.threads += 1
-            threading.Thread(target=self._work, args=(lane,), name="savedmodel-fetch", daemon=True).start()
+        with self._lock:
+            new = [slot for slot in slots if slot not in lane.asked and slot not in self._urgent.asked]
+            lane.queue.extend(new)
+            with contextlib.suppress(RuntimeError):  # out of threads; the next wait tries again
+                for _ in range(min(len(new), lane.most_threads - lane.threads)):
+                    in_background(functools.partial(self._work, lane))
+                    lane.threads += 1
+                lane.asked.update(new)
 
     def _work(self, lane: _Lane) -> None:
         while batch := self._take(lane):
             try:
                 self._fetch(batch, lane.urgent)
             except Exception as error:
-                with LOCK:
-                    if self._scope.closed:  # closing wakes this thread before it cancels what is pending
-                        self.cancel()
-                    self._fail(list(batch), Failure(detached(error, self._address.location)))
+                if self._scope.closed:  # closing may wake this thread before it cancels what is pending
+                    self.interrupt()
+                self._fail(list(batch), detached(error, self._address.location))
 
     def _take(self, lane: _Lane) -> dict[int, Wanted]:
         batch: dict[int, Wanted] = {}
         nbytes = 0
-        with LOCK:
+        with self._lock:
             while lane.queue and nbytes < _BATCH_BYTES and len(batch) < _BATCH_TENSORS:
                 slot = lane.queue.popleft()
                 # Asking twice is how a tensor that the server has yet to read gets ahead of the others.
                 asks_again = lane.urgent and self._is_loading
-                if slot in self._pending and (asks_again or slot not in self._in_flight):
-                    batch[slot] = wanted = self._pending[slot][0]
+                if (entry := self._pending.get(slot)) and (asks_again or slot not in self._in_flight):
+                    batch[slot] = wanted = entry[0]
                     nbytes += wanted.spec.nbytes if wanted.mapped is None else 0
             self._in_flight.update(batch)
             if not batch:
-                lane.threads -= 1
+                lane.threads = max(0, lane.threads - 1)
         return batch
 
     def _fetch(self, batch: dict[int, Wanted], urgent: bool) -> None:
@@ -127,43 +140,36 @@ class Fetcher:
                 for slot in header["slots"]:
                     _, name, (dtype, shape, _), _, mapped = batch[slot]
                     if "failure" in header:
-                        self._settle(slot, Failure(decode_error(header["failure"])))
+                        self._settle(slot, decode_error(header["failure"]))
                     elif payload is None:
-                        self._settle(slot, Failure(channel.damaged(name)))
+                        self._settle(slot, channel.damaged(name))
                     else:
                         self._settle(
                             slot, wire.decode_array(payload, dtype, shape) if mapped is None else mapped
                         )
                     del batch[slot]
 
-    def _settle(self, slot: int, outcome: Outcome) -> None:
-        with LOCK:
-            if entry := self._pending.pop(slot, None):
-                self._release_if_finished()
-                entry[1].fraction = 1.0
-                entry[1].settle((outcome,))
-            elif isinstance(outcome, Failure):
-                outcome.retrieved = True
+    def _fail(self, slots: list[int], error: CheckpointError) -> None:
+        TensorFuture.fail_all([entry[1] for entry in map(self._pending.get, slots) if entry], error)
+        for slot in slots:
+            self._settle(slot, error)
 
-    def _fail(self, slots: list[int], failure: Failure) -> None:
-        if slots := [slot for slot in slots if slot in self._pending]:
-            for slot in slots:
-                self._settle(slot, failure)
+    def _settle(self, slot: int, outcome: Array | CheckpointError) -> None:
+        if not (entry := self._pending.get(slot)):
+            return
+        if len(self._pending) == 1:
+            self._lease = None  # first, so that a reader who drops the last array frees the version
+        if isinstance(outcome, CheckpointError):
+            entry[1].set_exception(outcome)
         else:
-            failure.retrieved = True
+            entry[1].set_result(outcome)
+        self._pending.pop(slot, None)
+        self._release_if_finished()
 
     def _release_if_finished(self) -> None:
         if not self._pending:
             self._lease = None
             _unfinished.discard(self)
-
-
-def cancel_closed() -> None:
-    """Fail what is pending for the clients that have been closed."""
-    with LOCK:
-        for fetcher in list(_unfinished):
-            if fetcher._scope.closed:
-                fetcher.cancel()
 
 
 def _after_fork() -> None:

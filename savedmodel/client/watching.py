@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Self, TypeAlias
 
+from restore.interface import in_background
 from savedmodel.client.channels import Scope
-from savedmodel.client.threads import start_thread
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.protocol.wire import Header
 
@@ -21,7 +21,7 @@ class Watch:
     def __init__(self, ask: Ask, scope: Scope, model: str, after: int | None) -> None:
         self._ask, self._scope, self._model, self._after = ask, Scope(scope), model, after
         self._load: str | None = None
-        self._start = start_thread(lambda: self._live(self._scope))
+        self._start = in_background(lambda: self._live(self._scope))
         self._has_started = False
         if not _loop_is_running():
             self._start.result()

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from savedmodel.errors import InputError
 from savedmodel.graph.executor import Plan
 from savedmodel.graph.program import Program
 from savedmodel.values import nest
+from savedmodel.values.caching import cached
 from savedmodel.values.nest import IndexPath
 from savedmodel.values.specs import SparseSpec, TensorSpec
 
@@ -50,15 +50,15 @@ class Trace:
     labels: Mapping[IndexPath, TensorSpec] = field(default_factory=dict)
     """What the file says of an input, where that is not what its graph takes."""
 
-    @cached_property
+    @cached
     def inputs(self) -> Mapping[IndexPath, TensorSpec]:
         return MappingProxyType(specs_in(self.args) | specs_in(self.kwargs) | dict(self.labels))
 
-    @cached_property
+    @cached
     def outputs(self) -> Mapping[IndexPath, TensorSpec]:
         return MappingProxyType(specs_in(self.results))
 
-    @cached_property
+    @cached
     def missing_ops(self) -> tuple[str, ...]:
         compiled = self.program.compiled
         return tuple(sorted({*self.lacks, *(() if isinstance(compiled, Plan) else compiled)}))

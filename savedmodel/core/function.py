@@ -1,9 +1,11 @@
 """An exported function or a signature, whether it was traced from Python or loaded from a file."""
 
 import dataclasses
+import os
+import threading
 from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,17 +13,17 @@ import numpy as np
 from formats.dtypes import Array
 from formats.errors import CheckpointError, UnsupportedError
 from formats.protos.schema import Message
-from restore.errors import reraisable
-from restore.futures import Interest, suspend
+from restore.interface import Cell, Interest, off_loop, reraisable, when_all
 from savedmodel.core.calling import Parameters, Trace, choose_trace, pack_results
-from savedmodel.core.state import Access, Tables, pending_in
+from savedmodel.core.state import Access
+from savedmodel.core.tracer import TRACER, is_tracing
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError, UnsupportedOpError
 from savedmodel.graph.executor import Frame, Plan
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import Resource
-from savedmodel.tracing.graph import is_tracing
 from savedmodel.values import nest
+from savedmodel.values.caching import cached
 from savedmodel.values.nest import IndexPath
 from savedmodel.values.object_graph import ObjectGraph
 from savedmodel.values.specs import TensorSpec
@@ -38,7 +40,7 @@ class Definition:
     traces: tuple[Trace, ...]
     parameters: Parameters
     variables: Mapping[Resource, Variable]
-    tables: Tables | None = None
+    tables: Mapping[Resource, Cell] = field(default_factory=dict)
     assets: Mapping[bytes, bytes] = field(default_factory=dict)
     problem: CheckpointError | None = None
 
@@ -65,9 +67,13 @@ class Definition:
         variables = {resources[each.cell]: each for each in captures}
         return cls((Trace(program, tuple(args), results=results),), parameters, variables)
 
-    @cached_property
+    @cached
+    def cells(self) -> Mapping[Resource, Cell]:
+        return {**{at: each.cell for at, each in self.variables.items()}, **self.tables}
+
+    @cached
     def access(self) -> Mapping[Trace, Access]:
-        return {trace: Access(trace.program.effects, self.variables, self.tables) for trace in self.traces}
+        return {trace: Access(trace.program.effects, self.variables, self.cells) for trace in self.traces}
 
 
 class CallOptions(NamedTuple):
@@ -96,12 +102,17 @@ class Function:
         self.method_name = method_name
         """A signature's, such as `tensorflow/serving/classify`."""
         self._define = definition
+        self._defining: dict[int, threading.RLock] = {}
         self._place: tuple[ObjectGraph, int] | None = None
         self._options = CallOptions()
 
-    @cached_property
+    @cached
     def definition(self) -> Definition:
-        return self._define if isinstance(self._define, Definition) else self._define()
+        # A lock for each process, since a fork may copy this one held.
+        with self._defining.setdefault(os.getpid(), threading.RLock()):
+            if not isinstance(self._define, Definition):
+                self._define = self._define()
+            return self._define
 
     @property
     def traces(self) -> tuple[Trace, ...]:
@@ -145,6 +156,11 @@ class Function:
             return (self.definition.problem.message.rstrip("."),)
         return tuple(sorted({op for trace in self.traces for op in trace.missing_ops}))
 
+    @property
+    def derived_bytes(self) -> int:
+        """What calls keep for each version of the variables, such as a batch normalization's scales."""
+        return sum(trace.program.derived_bytes for trace in self.traces)
+
     def with_options(
         self,
         *,
@@ -175,20 +191,16 @@ class Function:
         return self._run(trace, inputs, Frame(self.definition.assets, self._options.deadline))
 
     def _call_in_trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        from savedmodel.tracing import embedding
-
-        return embedding.call(self, args, kwargs)
+        return TRACER.get().call(self, args, kwargs)
 
     async def call_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Await the variables, then run on a thread. Cancelling stops the call before its next op."""
-        import asyncio
-
         if "definition" not in vars(self):
-            await asyncio.to_thread(getattr, self, "definition")
+            await off_loop(lambda: self.definition)
         chosen = await self._await_variables(args, kwargs)
         frame = Frame(self.definition.assets, self._options.deadline)
         try:
-            return await asyncio.to_thread(lambda: self._run(*(chosen or self._choose(args, kwargs)), frame))
+            return await off_loop(lambda: self._run(*(chosen or self._choose(args, kwargs)), frame))
         finally:
             frame.stop()
 
@@ -199,12 +211,11 @@ class Function:
         import asyncio
 
         access = self.definition.access
-        if all(each.is_ready() for each in access.values()):
+        if not any(each.pending() for each in access.values()):
             return None
-        trace, inputs = await asyncio.to_thread(self._choose, args, kwargs)
-        promises = dict.fromkeys(future.promise for future in pending_in(access[trace].snapshot()))
+        trace, inputs = await off_loop(lambda: self._choose(args, kwargs))
         async with asyncio.timeout(Frame({}, self._options.deadline).time_left()):
-            await suspend(list(promises), Interest.FIRST)
+            await when_all(access[trace].pending(), Interest.FIRST)
         return trace, inputs
 
     def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Trace, list[Array]]:
@@ -232,13 +243,11 @@ class Function:
     def _run(self, trace: Trace, inputs: Sequence[Array], frame: Frame) -> Any:
         plan, access = trace.program.compiled, self.definition.access[trace]
         assert isinstance(plan, Plan)
-        with np.errstate(all="ignore"):
-            if access.changes_state and not self._options.discard_writes:
-                with access.transaction(frame):
-                    outputs = plan.run(frame, inputs)
-            else:
-                frame.snapshot = access.snapshot()
-                outputs = plan.run(frame, inputs)
+        publishes = not self._options.discard_writes
+        # NumPy keeps its error state in the context, so in a copy not even Ctrl-C can leave it changed.
+        outputs = copy_context().run(
+            access.run, frame, lambda: _run_quietly(plan, frame, inputs), publishes=publishes
+        )
         return pack_results(trace.results, iter(outputs))
 
     def _reshaped(
@@ -261,6 +270,11 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<Function {self.name!r}>"
+
+
+def _run_quietly(plan: Plan, frame: Frame, inputs: Sequence[Array]) -> Sequence[Any]:
+    with np.errstate(all="ignore"):
+        return plan.run(frame, inputs)
 
 
 class ExportedMethod:

@@ -1,25 +1,24 @@
 """A tree of variables and exported functions, whether it was declared in Python or loaded from a file."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
+from typing import Any, Generic, Protocol, Self, SupportsIndex, TypeVar, Unpack
 
 from formats.errors import CheckpointError, UnsupportedError, nearest
 from formats.storage import PathLike
 from restore import Tensors, VariableNotFoundError
-from restore.binding import IfExists
-from restore.options import RestoreOptions
-from restore.selection import Rename
+from restore.interface import IfExists, Rename, RestoreOptions
+from savedmodel.core.copying import with_one_version
 from savedmodel.core.function import METHODS_ATTRIBUTE, ExportedMethod, Function
+from savedmodel.core.mlir import to_mlir
 from savedmodel.core.signatures import DEFAULT_SIGNATURE, flatten_trace
+from savedmodel.core.state import snapshot
+from savedmodel.core.tracer import is_tracing, refusal
 from savedmodel.core.variable import Variable, place_variables
 from savedmodel.errors import DeclarationError, FunctionNotFoundError
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.graph import is_tracing
 from savedmodel.values.nest import IndexPath
-from savedmodel.values.tree import Owner, Tree, walk
-
-if TYPE_CHECKING:
-    from savedmodel.loading.binding import Origin
+from savedmodel.values.tree import Owner, Tree, note_holder, walk
 
 _Member = TypeVar("_Member")
 
@@ -61,6 +60,19 @@ class Members(Mapping[str, _Member], Generic[_Member]):
         return repr(dict(self._named))
 
 
+class Loaded(Protocol):
+    """What a module asks of the files that it was loaded from."""
+
+    path: str
+    parsed: Any
+    signatures: dict[str, Function]
+    members: dict[str, Members[Any]]
+
+    def restoring(self) -> Tensors: ...
+
+    def close(self) -> None: ...
+
+
 class Module(Owner):
     """Subclass it, and keep variables in attributes, lists, tuples, dicts and submodules.
 
@@ -70,7 +82,7 @@ class Module(Owner):
     tags: Any = frozenset({"serve"})
     """Of the meta graph that it was loaded from. A declared module is always saved as "serve"."""
 
-    _origin: "Origin | None" = None
+    _origin: Loaded | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -78,6 +90,8 @@ class Module(Owner):
             if isinstance(value, ExportedMethod):
                 for each in (name, *value.names):
                     _check_free(each)
+        if "__init__" in vars(cls):
+            cls.__init__ = _noting_holder(cls.__init__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         _check_free(name)
@@ -88,6 +102,13 @@ class Module(Owner):
                 f"a loaded module cannot gain {name!r}. Declare a Module that holds them both."
             )
         super().__setattr__(name, value)
+        note_holder(self, [value], Variable)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        recipe = super().__reduce_ex__(protocol)
+        with contextlib.suppress(DeclarationError):  # such a module cannot be swapped either
+            return with_one_version((each.cell for each in walk(self, Variable).leaves.values()), recipe)
+        return recipe
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy traces its methods anew, since these use this module's variables."""
@@ -95,7 +116,7 @@ class Module(Owner):
             raise UnsupportedError(
                 "a loaded module cannot be copied or pickled. Load it again, after savedmodel.save if its "
                 "variables have changed. Processes can share one through `savedmodel serve`.",
-                path=self._origin.parsed.path,
+                path=self._origin.path,
             )
         return {name: value for name, value in vars(self).items() if name != METHODS_ATTRIBUTE}
 
@@ -148,7 +169,7 @@ class Module(Owner):
         """The present values of the variables that `load` started on; for a declared module, of all."""
         if self._origin is not None:
             return self._origin.restoring()
-        return Tensors({name: each.cell.future for name, each in self.variables.items() if each.cell.future})
+        return Tensors(snapshot({name: each.cell for name, each in self.variables.items()}))
 
     def restore(
         self,
@@ -167,10 +188,9 @@ class Module(Owner):
         A mismatch changes nothing. Calls wait for the new values; with `if_exists="swap"` they get the old
         ones until all have passed.
         """
-        from savedmodel.checkpoints.restoring import Restorer, Rules
-
-        rules = Rules(rename, allow_missing, allow_extra, narrow, truncate)
-        return Restorer(self, rules, options).start(path, if_exists)
+        restorer = self._restorer(options, rename, allow_missing, allow_extra, narrow, truncate)
+        tensors: Tensors = restorer.start(path, if_exists)
+        return tensors
 
     async def restore_async(
         self,
@@ -185,15 +205,18 @@ class Module(Owner):
         **options: Unpack[RestoreOptions],
     ) -> Tensors:
         """`restore`, with the index read off the loop. If it is cancelled, nothing changes."""
+        restorer = self._restorer(options, rename, allow_missing, allow_extra, narrow, truncate)
+        tensors: Tensors = await restorer.start_async(path, if_exists)
+        return tensors
+
+    def _restorer(self, options: RestoreOptions, *rules: Any) -> Any:
+        """The one import that points upward: checkpoints are built on modules."""
         from savedmodel.checkpoints.restoring import Restorer, Rules
 
-        rules = Rules(rename, allow_missing, allow_extra, narrow, truncate)
-        return await Restorer(self, rules, options).start_async(path, if_exists)
+        return Restorer(self, Rules(*rules), options)
 
     def to_mlir(self) -> str:
         """The module's interface in the `tf_saved_model` dialect, without weights."""
-        from savedmodel.core.mlir import to_mlir
-
         return to_mlir(tree_of(self), {} if self._origin is None else self._origin.signatures)
 
     def close(self) -> None:
@@ -214,11 +237,18 @@ class Module(Owner):
         self.close()
 
     def __repr__(self) -> str:
-        return (
-            super().__repr__()
-            if self._origin is None
-            else f"<Module loaded from {self._origin.parsed.path!r}>"
-        )
+        return super().__repr__() if self._origin is None else f"<Module loaded from {self._origin.path!r}>"
+
+
+def _noting_holder(initialize: Callable[..., None]) -> Callable[..., None]:
+    """A variable that `__init__` appends to a list passes through no `__setattr__`."""
+
+    @functools.wraps(initialize)
+    def run(self: Module, /, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        note_holder(self, vars(self).values(), Variable)
+
+    return run
 
 
 def _class_attributes(kind: type[Module]) -> dict[str, Any]:

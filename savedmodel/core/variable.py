@@ -1,6 +1,7 @@
 """A module's variable, whether it was declared in Python or loaded from a file."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -10,19 +11,15 @@ from formats import dtypes
 from formats.dtypes import Array, DType, DTypeLike, Shape
 from formats.errors import CheckpointError, MismatchError
 from restore import Registry, TensorFuture, VarHandle
-from restore.cells import Cell
-from restore.handles import Key
-from restore.pool import LOCK
-from restore.updates import checked_copy
+from restore.interface import STORE, Cell, Claim, assign_add, checked_copy, claim, no_value
+from savedmodel.core.operand import VariableOperand
+from savedmodel.core.tracer import is_tracing, refusal
 from savedmodel.errors import DeclarationError
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.graph import is_tracing
-from savedmodel.tracing.operand import VariableOperand
 from savedmodel.values import nest
 from savedmodel.values.nest import IndexPath
 from savedmodel.values.object_graph import ObjectGraph
 from savedmodel.values.specs import TensorSpec, as_partial_shape, shape_fits
-from savedmodel.values.tree import Tree, walk_declared
+from savedmodel.values.tree import Tree, trees_above
 
 
 class Variable(VariableOperand):
@@ -55,43 +52,45 @@ class Variable(VariableOperand):
         else:
             handle = VarHandle(container, shared_name, dtype, sizes)
         dtypes.stored_type_of(handle.dtype)
-        self.cell = Cell(handle) if registry is None else registry.cell(handle)
+        self._attach(handle, registry)
         self.spec = TensorSpec(handle.shape, handle.dtype)
-        """As functions see it. The value may be held narrower."""
+        """The dtype and shape that graphs declare. The stored array may be narrower."""
         self.container, self.shared_name, self.trainable = container, shared_name, trainable
-        self.claimed_name: Key | None = None if shared_name is None else handle.key
+        self.claimed_name: tuple[str, str] | None = None if shared_name is None else handle.key
         self._place: tuple[ObjectGraph, int] | None = None
         self._is_loaded, self._stored_key = False, None
-        with LOCK:
-            if array is not None and not self.cell.has_value:
-                self.cell.replace(TensorFuture.ready(handle.name, array))
+        if array is not None:
+            STORE.assign({self.cell: TensorFuture.ready(handle.name, array)}, only_if_unset=True)
+
+    def _attach(self, handle: VarHandle, registry: Registry | None) -> None:
+        self._claim: Claim | None = None if registry is None else claim(registry, handle)
+        self.cell = self._claim.cell if self._claim else Cell(handle.name)
+        self.handle = self._claim.handle if self._claim else handle
 
     @classmethod
     def _loaded(
         cls,
-        cell: Cell,
+        handle: VarHandle,
+        registry: Registry | None,
         spec: TensorSpec,
         place: tuple[ObjectGraph, int] | None,
         key: str | None,
         **names: Any,
     ) -> Self:
         variable = cls.__new__(cls)
-        vars(variable).update(names, cell=cell, spec=spec, claimed_name=None)
+        variable._attach(handle, registry)
+        vars(variable).update(names, spec=spec, claimed_name=None)
         vars(variable).update(_place=place, _is_loaded=True, _stored_key=key)
         return variable
 
     @property
-    def handle(self) -> VarHandle:
-        return self.cell.handle
-
-    @property
     def dtype(self) -> DType:
-        return self.spec.dtype if is_tracing() else self.cell.handle.dtype
+        return self.spec.dtype if is_tracing() else self.handle.dtype
 
     @property
     def shape(self) -> Shape:
-        future = self.cell.future  # a loaded graph may leave the shape open
-        return self.cell.handle.shape if future is None else future.shape
+        future = self._future()  # a loaded graph may leave the shape open
+        return self.handle.shape if future is None else future.shape
 
     @property
     def name(self) -> str:
@@ -124,7 +123,7 @@ class Variable(VariableOperand):
             return self._place
         places = [
             (graph, node)
-            for graph, leaves in walk_declared(Variable)
+            for graph, leaves in trees_above(self)
             for node, leaf in leaves.items()
             if leaf is self
         ]
@@ -136,8 +135,15 @@ class Variable(VariableOperand):
             raise refusal(
                 "this would fix the variable's present value in the graph. Use the variable itself."
             )
-        with self._named_in_errors():
-            return self.cell.read()
+        if (future := self._future()) is None:
+            raise self._no_value()
+        return future
+
+    def _future(self) -> TensorFuture | None:
+        return STORE.snapshot([self.cell])[0]  # type: ignore[return-value]
+
+    def _no_value(self) -> CheckpointError:
+        return no_value(self.name)
 
     def numpy(self, timeout: float | None = None) -> Array:
         return self.read().result(timeout)
@@ -150,14 +156,14 @@ class Variable(VariableOperand):
             handle, shape = self.handle, np.shape(value) if None in (self.spec.shape or [None]) else None
             if shape is not None and shape_fits(shape, self.spec.shape):
                 handle = VarHandle(handle.container, handle.shared_name, handle.dtype, shape)
-            self.cell.replace(TensorFuture.ready(handle.name, checked_copy(handle, value)))
+            STORE.assign({self.cell: TensorFuture.ready(handle.name, checked_copy(handle, value))})
 
     def assign_add(self, delta: Any) -> None:
         """Atomic, and never waits. It is applied after a pending restore."""
         if is_tracing():
             return self._record("AssignAddVariableOp", delta)
         with self._named_in_errors():
-            self.cell.assign_add(delta)
+            assign_add(self.cell, self.handle, delta)
 
     def assign_sub(self, delta: Any) -> None:
         if is_tracing():
@@ -165,7 +171,8 @@ class Variable(VariableOperand):
         with self._named_in_errors():
             if self.dtype.kind in "Ob":
                 raise MismatchError(f"cannot subtract from {self.handle.name!r}, which is {self.spec}.")
-            self.cell.assign_add(np.negative(checked_copy(self.handle, delta, allow_scalar=True)))
+            negated = np.negative(checked_copy(self.handle, delta, allow_scalar=True))
+            assign_add(self.cell, self.handle, negated)
 
     @contextlib.contextmanager
     def _named_in_errors(self) -> Iterator[None]:
@@ -183,13 +190,13 @@ class Variable(VariableOperand):
         return np.array(self.numpy(), self.spec.dtype if dtype is None else dtype, copy=copy)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A private variable with the same value, which costs nothing: no array is changed in place."""
+        """A private variable with the same value, which costs nothing: a shared array never changes."""
         other = type(self).__new__(type(self))
-        if id(self.cell) not in memo:
-            memo[id(self.cell)] = Cell(self.handle)
-            memo[id(self.cell)].replace(self.cell.future)
-        vars(other).update(vars(self), cell=memo[id(self.cell)])
+        vars(other).update(self.__getstate__(), cell=copy.deepcopy(self.cell, memo))
         return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_claim": None}
 
     def __repr__(self) -> str:
         return f"<Variable {self.name!r} {TensorSpec(self.shape, self.dtype)}>"
@@ -208,7 +215,7 @@ def _first_value(value: Any, shape: Iterable[int] | None, dtype: DTypeLike | Non
 def place_variables(tree: Tree) -> None:
     """Tell a declared module's variables where they are, and check that no two claim one name."""
     paths: set[str] = set()
-    claims: dict[Key, str] = {}
+    claims: dict[tuple[str, str], str] = {}
     for node, leaf in tree.leaves.items():
         name = nest.dotted(tree.graph.paths[node])
         if name in paths:

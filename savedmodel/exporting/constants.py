@@ -13,7 +13,7 @@ from formats.protos.graph import encode_attr, make_node
 from formats.protos.schema import Message
 from formats.protos.tensors import encode_shape
 from savedmodel.exporting.pieces import copy_of, rename_callees
-from savedmodel.graph.body import IDENTITIES, WHILES, Body, Edge, Node
+from savedmodel.graph.body import ENTERS, IDENTITIES, WHILES, Body, Edge, Node
 from savedmodel.graph.effects import NO_HANDLES, Analysis, Effects, Handles
 from savedmodel.graph.nodes import Nodes
 from savedmodel.graph.resources import DECLARATIONS, Resource, declared_by
@@ -113,6 +113,8 @@ class Freezer:
                 return make_node(node.name, "Const", controls, dtype=np.dtype(bool), value=np.array(True))
             case "Switch" | "RefSwitch":
                 return make_node(node.name, "Switch", proto.input, T=value.dtype)
+            case op if op in ENTERS:
+                return make_node(node.name, "Enter", proto.input, **{**attrs, "T": value.dtype})
             case "DisableCopyOnRead":
                 return make_node(node.name, "NoOp", controls)
         if node.op in IDENTITIES - {"IdentityN"}:
@@ -132,6 +134,9 @@ class Freezer:
         for name, values in {"Tin": list(map(self._value, arguments)), "Tout": results, "T": results}.items():
             if name in proto.attr:
                 _retype(proto.attr[name].list.type, values)
+        if "Tcaptured" in proto.attr:  # a BatchFunction's arguments after those of `Tin`
+            captured = arguments[len(proto.attr["Tin"].list.type) :]
+            _retype(proto.attr["Tcaptured"].list.type, list(map(self._value, captured)))
         if "output_shapes" in proto.attr:
             _reshape(proto.attr["output_shapes"].list.shape, results)
 

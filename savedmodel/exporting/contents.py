@@ -13,8 +13,7 @@ from formats.errors import UnsupportedError
 from formats.layout.boxes import as_slices
 from formats.layout.index import TensorInfo
 from formats.writing import describe
-from restore.futures import Interest
-from restore.request import parse_shape_and_slice
+from restore.interface import Interest, parse_shape_and_slice
 from savedmodel.exporting import pieces, restores
 from savedmodel.exporting.snapshot import Snapshot, serialize
 from savedmodel.graph.resources import Resource
@@ -59,7 +58,7 @@ class Contents:
                 parts.setdefault(key, []).append(resource)
         for resources in parts.values():  # those that lie idle are then read side by side
             for resource in resources:
-                self._snapshot.future(resource).promise.want(Interest.START)
+                self._snapshot.future(resource).want(Interest.START)
         for key, resources in parts.items():
             self._add_stored(key, resources)
 
@@ -146,6 +145,8 @@ class Contents:
         is_text = files.pop(messages.TEXT_GRAPH, None) is not None
         if is_text or self._widened or self._split:
             message = pieces.copy_of(self._parsed.message)
+            for meta_graph in message.meta_graphs:
+                self._parsed.library.constants.put_back_in_graph(meta_graph.graph_def)
             if self._widened:
                 restores.restore_in_own_dtype(message, self._widened)
             restores.restore_parts_whole(message, self._split)

@@ -58,12 +58,13 @@ def _freeze(snapshot: Snapshot, parsed: ParsedModel) -> Module:
     graph_def.versions.CopyFrom(parsed.meta_graph.graph_def.versions)
     freezer.rewrite(body, effects, graph_def.node)
     graph_def.library.function.extend(pieces.reachable(graph_def.node, freezer.functions).values())
+    parsed.library.constants.put_back_in_graph(graph_def)
     nodes = Nodes(graph_def.node)
     _add_signatures(meta_graph, nodes, parsed)
     _add_init(meta_graph, nodes, parsed, initializers)
     stored = _add_state(meta_graph, nodes, snapshot, analysis, touched.difference(frozen))
 
-    files = {name: data for name, data in parsed.files.items() if name.startswith("assets")}
+    files = {name: parsed.files[name] for name in parsed.files if name.startswith("assets")}
     result = parse({**files, messages.BINARY_GRAPH: serialize(message)}, path=parsed.path)
     return bind_arrays(result, {name: stored[row.key] for name, row in result.request.items()})
 

@@ -1,5 +1,6 @@
 """`save`: writes a module as a SavedModel, all or nothing."""
 
+import functools
 import os
 from collections.abc import Mapping
 
@@ -9,6 +10,7 @@ from formats.discovery.locate import GRAPH_FILES, VARIABLES_PREFIX
 from formats.errors import CheckpointExistsError, UnsupportedError, already_exists, located
 from formats.storage import PathLike
 from formats.storage.cloud.uploads import cannot_replace
+from restore.interface import off_loop
 from savedmodel.core.module import Module
 from savedmodel.exporting.contents import Contents
 from savedmodel.exporting.snapshot import Snapshot, take_snapshot
@@ -22,9 +24,7 @@ def save(module: Module, path: PathLike, *, overwrite: bool = False) -> None:
 
 async def save_async(module: Module, path: PathLike, *, overwrite: bool = False) -> None:
     """Like `save`, off the loop. Cancelling the wait does not stop the write, which is whole or absent."""
-    import asyncio
-
-    await asyncio.to_thread(_write, take_snapshot(module), storage.normalize(path), overwrite)
+    await off_loop(functools.partial(_write, take_snapshot(module), storage.normalize(path), overwrite))
 
 
 def _write(snapshot: Snapshot, destination: str, overwrite: bool) -> None:

@@ -1,30 +1,32 @@
 """A module's state at one instant, with the graph that it belongs to."""
 
 import math
-from functools import cached_property
 
 from formats.dtypes import Array
 from formats.errors import LimitError, size_text
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.schema import Message
-from restore import TensorFuture, VariableNotFoundError
+from restore import TensorFuture
+from restore.interface import Cell, no_value
 from savedmodel.core.module import Module, signatures_of, tree_of
-from savedmodel.core.state import take_state
+from savedmodel.core.state import snapshot
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
 from savedmodel.exporting.declared import build_model
 from savedmodel.graph.resources import Resource
 from savedmodel.graph.tables import Table
 from savedmodel.loading.messages import BINARY_GRAPH
+from savedmodel.loading.origin import origin_of
 from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
+from savedmodel.values.caching import cached
 
 
 class Snapshot:
     """Taking one waits for nothing. A declared module is traced when its graph is first asked for."""
 
     def __init__(self, module: Module) -> None:
-        self.origin = module._origin
+        self.origin = origin_of(module)
         self.tree = tree_of(module)
         if self.origin is None:
             leaves = self.tree.leaves.items()
@@ -32,11 +34,11 @@ class Snapshot:
         else:
             declared = self.origin.parsed.variables
             variables = {declared[at].name: each for at, each in self.origin.variables.items()}
-        valued = {name: each.cell for name, each in variables.items() if each.cell.future or each.cell.swap}
-        futures, self._tables = take_state(list(valued.values()), self.origin.tables if self.origin else None)
-        self._futures = dict(zip(valued, futures, strict=True))
+        cells: dict[str | Resource, Cell] = {name: each.cell for name, each in variables.items()}
+        cells.update((self.origin.tables if self.origin else {}).items())
+        self._futures = snapshot(cells)
 
-    @cached_property
+    @cached
     def parsed(self) -> ParsedModel:
         if self.origin is not None:
             return self.origin.parsed
@@ -48,8 +50,9 @@ class Snapshot:
     def future(self, variable: Resource) -> TensorFuture:
         name = self.parsed.variables[variable].name
         if name not in self._futures:
-            raise VariableNotFoundError(f"variable {name!r} has no value. Restore or assign it.")
-        return self._futures[name]
+            raise no_value(name)
+        future: TensorFuture = self._futures[name]
+        return future
 
     def value(self, variable: Resource) -> Array:
         """In the dtype that the graph declares."""
@@ -59,7 +62,7 @@ class Snapshot:
         return math.prod(self.future(variable).shape) * self.parsed.variables[variable].dtype.itemsize
 
     def table(self, resource: Resource) -> Table:
-        table: Table = self._tables[resource].result()
+        table: Table = self._futures[resource].result()
         return table
 
 

@@ -3,13 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from formats.dtypes import OBJECT, Array, DType, Shape
 from formats.errors import UnsupportedError
-from restore import TensorFuture
 from savedmodel.graph.body import Node
 from savedmodel.graph.executor import Frame
 from savedmodel.graph.resources import Resource
@@ -173,26 +172,6 @@ def _probe(keys: Array, count: int) -> list[int]:
             place = (place + step) % count
         taken[place] = None
     return list(taken)
-
-
-class Ready(NamedTuple):
-    table: Table
-
-    def result(self, timeout: float | None = None) -> Table:
-        return self.table
-
-
-class RestoringTable:
-    """A table whose entries are still being read from the checkpoint."""
-
-    def __init__(self, empty: Table, keys: TensorFuture, values: TensorFuture) -> None:
-        self._empty, self.futures = empty, (keys, values)
-        self._table: Table | None = None
-
-    def result(self, timeout: float | None = None) -> Table:
-        if self._table is None:
-            self._table = self._empty.holding(*(future.result(timeout) for future in self.futures))
-        return self._table
 
 
 def _find(frame: Frame, handle: Resource, keys: Any, default: Any) -> Any:

@@ -1,63 +1,23 @@
 """Makes a module of a parsed model and the futures of its tensors."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from formats import Checkpoint
 from formats.dtypes import Array, DType, Shape
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, located
-from restore import Registry, TensorFuture, Tensors, VarHandle
-from restore.cells import Cell
-from restore.pool import LOCK
+from restore import Registry, TensorFuture, VarHandle
+from restore.interface import STORE, Cell, Future
 from savedmodel.core.calling import Parameters, Trace
-from savedmodel.core.function import Definition, Function
-from savedmodel.core.module import Members, Module
-from savedmodel.core.state import Tables
+from savedmodel.core.function import Function
+from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
-from savedmodel.graph.executor import Pending
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.tables import Ready, RestoringTable
+from savedmodel.loading.origin import Origin, Reads, RestoredTable
 from savedmodel.loading.parsed import ParsedFunction, ParsedModel, ParsedVariable
 from savedmodel.values.specs import TensorSpec, shape_fits
 from savedmodel.values.tree import Tree
-
-
-@dataclass
-class Origin:
-    """What a loaded module keeps. Nothing in it refers back, so dropping the module frees its weights."""
-
-    parsed: ParsedModel
-    variables: Mapping[Resource, Variable]
-    tables: Tables
-    started: Collection[str]
-    cancel: Callable[[], None] | None
-    checkpoint: Checkpoint | None
-    """Open, for the tensors that belong to no variable, which a save copies."""
-
-    signatures: dict[str, Function] = field(default_factory=dict)
-    members: dict[str, Members[Any]] = field(default_factory=dict)
-
-    def restoring(self) -> Tensors:
-        futures: dict[str, TensorFuture | None] = {}
-        with LOCK:
-            for resource, variable in self.variables.items():
-                futures[self.parsed.variables[resource].name] = variable.cell.future
-            for resource, table in self.tables.current.items():
-                if isinstance(table, RestoringTable):
-                    futures.update(zip(self.parsed.tables[resource].stored or (), table.futures, strict=True))
-        return Tensors({name: future for name in self.started if (future := futures.get(name))}, self.cancel)
-
-    def close(self) -> None:
-        if self.cancel:
-            self.cancel()
-        if self.checkpoint:
-            self.checkpoint.close()
-        self.checkpoint = None
-
-    def define(self, function: ParsedFunction) -> Definition:
-        traces, parameters, _, problem = function
-        return Definition(traces, parameters, self.variables, self.tables, self.parsed.assets, problem)
 
 
 def bind(
@@ -66,26 +26,26 @@ def bind(
     *,
     registry: Registry | None = None,
     started: Collection[str] | None = None,
-    cancel: Callable[[], None] | None = None,
+    reads: Reads | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Module:
     """`tensors` has a future for each name in `parsed.request`, in its dtype or a narrower one.
 
     A function's writes replace the module's own references, and never touch those arrays. The module's
-    `restoring` covers `started`, by default all, and its `close` calls `cancel` and closes `checkpoint`.
+    `restoring` covers `started`, by default all, and its `close` cancels `reads` and closes `checkpoint`.
     This runs the init op, which waits only if it reads a variable.
     """
     with located(parsed.path):
         _check_tensors(parsed, tensors)
         variables = {at: _variable(parsed, at, tensors, registry) for at in parsed.variables}
-        tables = Tables({at: _table(parsed, at, tensors) for at in parsed.tables})
-        started = list(parsed.request) if started is None else started
-        origin = Origin(parsed, variables, tables, started, cancel, checkpoint)
-        with LOCK:
-            for resource, variable in variables.items():
-                name = parsed.variables[resource].name
-                if name in parsed.request and not variable.cell.has_value:
-                    variable.cell.replace(tensors[name])
+        tables = {at: Cell(str(at), _table(parsed, at, tensors)) for at in parsed.tables}
+        origin = Origin(
+            parsed, variables, tables, list(parsed.request) if started is None else started, reads, checkpoint
+        )
+        names = {variable: parsed.variables[at].name for at, variable in variables.items()}
+        futures = {variable: tensors[name] for variable, name in names.items() if name in parsed.request}
+        STORE.assign({variable.cell: future for variable, future in futures.items()}, only_if_unset=True)
+        origin.shared = [(each, weakref.ref(future)) for each, future in futures.items() if each._claim]
         _initialize(origin)
     return _module(origin)
 
@@ -130,7 +90,8 @@ def _variable(
     else:
         handle = handle_for(resource, declared, tensors[declared.name].dtype, tensors[declared.name].shape)
     return Variable._loaded(
-        registry.cell(handle) if registry is not None and is_shared(resource, declared) else Cell(handle),
+        handle,
+        registry if is_shared(resource, declared) else None,
         TensorSpec(declared.shape, declared.dtype),
         None if declared.node is None else (parsed.objects, declared.node),
         row.key if row else None,
@@ -140,9 +101,11 @@ def _variable(
     )
 
 
-def _table(parsed: ParsedModel, resource: Resource, tensors: Mapping[str, TensorFuture]) -> Pending:
+def _table(parsed: ParsedModel, resource: Resource, tensors: Mapping[str, TensorFuture]) -> Future[Any]:
     empty, stored = parsed.tables[resource]
-    return Ready(empty) if stored is None else RestoringTable(empty, tensors[stored[0]], tensors[stored[1]])
+    return (
+        Future.of(empty) if stored is None else RestoredTable(empty, tensors[stored[0]], tensors[stored[1]])
+    )
 
 
 def _initialize(origin: Origin) -> None:

@@ -1,21 +1,23 @@
 """`load` and `load_async`."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
+
+import numpy as np
 
 import formats
 from formats import storage
 from formats.discovery.locate import VARIABLES_PREFIX
-from formats.errors import CheckpointNotFoundError, StorageError, located
+from formats.errors import CheckpointNotFoundError, located
 from formats.opening import Source
 from formats.storage import PathLike
-from restore import Registry, TensorFuture
-from restore.options import Options, RestoreOptions
-from restore.preparing import prepare_items
-from restore.request import Item
+from restore import Registry
+from restore.interface import Claim, Item, Options, Restore, RestoreOptions, claim, off_loop
 from savedmodel.core.module import Module
+from savedmodel.core.state import snapshot
 from savedmodel.errors import TagsNotFoundError
 from savedmodel.loading import files, messages
 from savedmodel.loading.binding import bind, handle_for, is_shared
@@ -23,8 +25,6 @@ from savedmodel.loading.files import Listing
 from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
 from savedmodel.loading.request import DTypes, request_items
-
-_ATTEMPTS = 5
 
 
 def load(
@@ -56,24 +56,13 @@ async def load_async(
     **options: Unpack[RestoreOptions],
 ) -> Module:
     """`load`, without blocking the loop. If it is cancelled, so are its reads."""
-    import asyncio
-
-    def close_unwanted(finishing: "asyncio.Future[Module | None]") -> None:
-        if not finishing.cancelled() and not finishing.exception() and (unwanted := finishing.result()):
-            unwanted.close()
-
     job = _Load(path, dtype, truncate, tags, lazy, registry, Options(**options))
-    for _ in range(_ATTEMPTS):
-        listing = await asyncio.to_thread(files.list_model, path)
-        contents = await files.read_files_async(listing)
-        finishing = asyncio.ensure_future(asyncio.to_thread(job.finish, listing, contents))
-        try:
-            if module := await asyncio.shield(finishing):
-                return module
-        except asyncio.CancelledError:
-            finishing.add_done_callback(close_unwanted)
-            raise
-    raise job.kept_changing()
+    for _ in range(files.ATTEMPTS):
+        listing = await off_loop(lambda: files.list_model(path))
+        finish = functools.partial(job.finish, listing, await files.read_files_async(listing))
+        if module := await off_loop(finish, discard=lambda unwanted: unwanted.close() if unwanted else None):
+            return module
+    raise files.kept_changing(path)
 
 
 def load_idle(path: PathLike, *, tags: str | Iterable[str] | None = None) -> Module:
@@ -93,15 +82,17 @@ class _Load:
     idle: bool = False
 
     def run(self) -> Module:
-        for _ in range(_ATTEMPTS):
+        for _ in range(files.ATTEMPTS):
             listing = files.list_model(self.path)
             if module := self.finish(listing, files.read_files(listing)):
                 return module
-        raise self.kept_changing()
+        raise files.kept_changing(self.path)
 
     def finish(self, listing: Listing, contents: Mapping[str, bytes]) -> Module | None:
         """None if a save replaced the model meanwhile, since graph and weights might then be of two."""
-        with located(listing.directory), contextlib.ExitStack() as on_failure:
+        if not contents:
+            return None
+        with listing.unless_replaced(), located(listing.directory), contextlib.ExitStack() as on_failure:
             parsed = self._parse(listing.directory, contents)
             items = request_items(parsed, dtype=self.dtype, truncate=self.truncate, lazy=self.lazy)
             if self.idle:
@@ -111,21 +102,21 @@ class _Load:
             checkpoint = on_failure.enter_context(self._open_checkpoint(listing.directory))
             if not listing.is_current():
                 return None
-            adopted = self._adopted(parsed, items)
-            prepared = prepare_items(
-                checkpoint, [item for item in items if item.name not in adopted], self.options
-            )
-            on_failure.callback(prepared.job.cancel)
+            claims = self._claims(parsed, items)
+            adopted = _adopted(claims)
+            restore = Restore(checkpoint, [item for item in items if item.name not in adopted], self.options)
+            on_failure.callback(restore.abandon)
             module = bind(
                 parsed,
-                {**prepared.start(), **adopted},
+                {**restore.start(), **adopted},
                 registry=self.registry,
                 started=[item.name for item in items if not item.lazy],
-                cancel=prepared.job.cancel,
+                reads=restore.control(),
                 checkpoint=checkpoint,
             )
             on_failure.pop_all()
             return module
+        return None
 
     def _parse(self, directory: str, contents: Mapping[str, bytes]) -> ParsedModel:
         try:
@@ -145,20 +136,21 @@ class _Load:
             )
         return formats.open(storage.join(directory, VARIABLES_PREFIX))
 
-    def _adopted(self, parsed: ParsedModel, items: Iterable[Item]) -> dict[str, TensorFuture]:
-        """The values that the registry has already, which are not read again."""
+    def _claims(self, parsed: ParsedModel, items: Iterable[Item]) -> dict[str, Claim]:
+        """On the variables that the registry has, so that no other module's `close` cancels them."""
         if self.registry is None:
             return {}
-        adopted = {}
+        claims = {}
         shared = {each.name: (at, each) for at, each in parsed.variables.items() if is_shared(at, each)}
         for item in items:
-            if item.name in shared and item.dtype is not None and item.shape is not None:
+            if item.name in shared and isinstance(item.dtype, np.dtype) and item.shape is not None:
                 handle = handle_for(*shared[item.name], item.dtype, item.shape)
-                if handle in self.registry and self.registry.cell(handle).has_value:
-                    adopted[item.name] = self.registry.read(handle)
-        return adopted
+                if handle in self.registry:
+                    claims[item.name] = claim(self.registry, handle)
+        return claims
 
-    def kept_changing(self) -> StorageError:
-        return StorageError(
-            "the model was replaced each time that it was being loaded.", path=storage.normalize(self.path)
-        )
+
+def _adopted(claims: Mapping[str, Claim]) -> dict[str, Any]:
+    """The values that those variables have, which are not read again."""
+    futures = snapshot({name: each.cell for name, each in claims.items()})
+    return {name: future for name, future in futures.items() if not future.has_failed()}

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from formats import dtypes
 from formats.dtypes import DType, DTypeLike, Shape
 from formats.errors import MismatchError, bulleted, nearest
-from restore.request import Item
+from restore.interface import Item
 from savedmodel.loading.parsed import ParsedModel
 from savedmodel.values.specs import PartialShape
 

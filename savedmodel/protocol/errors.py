@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import formats.errors
-import restore.errors
+import restore.interface
 import savedmodel.errors
 from formats.errors import CheckpointError, CheckpointNotFoundError
 
@@ -23,7 +23,13 @@ class ServiceTimeoutError(ServiceError, TimeoutError):
 
 _KINDS: dict[str, type[CheckpointError]] = {
     name: kind
-    for names in (vars(formats.errors), vars(restore.errors), vars(savedmodel.errors), dict(globals()))
+    for names in (
+        vars(formats.errors),
+        vars(restore),
+        vars(restore.interface),
+        vars(savedmodel.errors),
+        dict(globals()),
+    )
     for name, kind in names.items()
     if isinstance(kind, type) and issubclass(kind, CheckpointError)
 }

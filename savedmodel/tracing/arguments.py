@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from savedmodel.core.calling import Misfit, Parameters, pair_arguments
+from savedmodel.core.operand import Operand
+from savedmodel.core.tracer import refusal
 from savedmodel.tracing import dims
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.operand import Operand
 from savedmodel.tracing.tensor import Tensor, as_operand, as_tensor
 from savedmodel.tracing.variables import ensure_shape, fits_dtype
 from savedmodel.values import nest

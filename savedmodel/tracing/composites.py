@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from savedmodel.core.operand import HANDLERS, Handler, handles
+from savedmodel.core.tracer import refusal
 from savedmodel.tracing.dims import axis_index, axis_indices
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.operand import HANDLERS, Handler, handles
 from savedmodel.tracing.tensor import as_operand, as_tensor, promoted
 
 

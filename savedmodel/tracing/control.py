@@ -9,10 +9,10 @@ from formats import dtypes
 from formats.dtypes import DTypeLike
 from formats.protos.graph import NameAttrList
 from formats.protos.tensors import encode_shape
+from savedmodel.core.operand import is_weak
+from savedmodel.core.tracer import is_tracing, refusal
 from savedmodel.tracing import dims, graph
-from savedmodel.tracing.errors import refusal
 from savedmodel.tracing.graph import Graph, Output
-from savedmodel.tracing.operand import is_weak
 from savedmodel.tracing.tensor import BOOL, Tensor, as_tensor, output_of, promoted
 from savedmodel.values import nest
 
@@ -20,7 +20,7 @@ from savedmodel.values import nest
 def constant(value: Any, dtype: DTypeLike | None = None) -> Any:
     """`value` as a tensor of the method being traced, which other tensors can index. Elsewhere, an array."""
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
-    return as_tensor(value, wanted) if graph.is_tracing() else np.asarray(dtypes.as_tensor(value), wanted)
+    return as_tensor(value, wanted) if is_tracing() else np.asarray(dtypes.as_tensor(value), wanted)
 
 
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
@@ -28,7 +28,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
 
     Both must return the same structure and dtypes. Only the chosen branch's assignments happen.
     """
-    if not graph.is_tracing():
+    if not is_tracing():
         return if_true(*operands) if predicate else if_false(*operands)
     test = _truth(as_tensor(predicate))
     branches = Graph(graph.current()), Graph(graph.current())
@@ -67,7 +67,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: A
         result = body(*values)
         return [result] if spread and len(state) == 1 and not isinstance(result, tuple | list) else result
 
-    if not graph.is_tracing():
+    if not is_tracing():
         current = state
         while condition(*arguments(current)):
             current = nest.pack(state, _leaves_like(state, step(*arguments(current))))

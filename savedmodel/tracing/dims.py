@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from savedmodel.tracing.errors import refusal
+from savedmodel.core.tracer import refusal
 from savedmodel.values.specs import PartialShape
 
 

@@ -2,34 +2,32 @@
 
 import hashlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from formats import dtypes
 from formats.protos.graph import FunctionDef, make_node
 from formats.protos.schema import Message
 from savedmodel import ops
 from savedmodel.core.calling import Trace
+from savedmodel.core.function import Function
+from savedmodel.core.tracer import TracingError, refusal
 from savedmodel.exporting import pieces
 from savedmodel.graph import kernels
-from savedmodel.graph.body import SWITCHES, Edge, Node
+from savedmodel.graph.body import SWITCHES, Edge, Library, Node
 from savedmodel.graph.nodes import call_attrs
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import DECLARATIONS, REFERENCE_VARIABLES, Resource, declared_by
 from savedmodel.tracing import dims, graph
 from savedmodel.tracing.arguments import bind_arguments
-from savedmodel.tracing.errors import TracingError, refusal
 from savedmodel.tracing.tensor import Tensor, output_of
 from savedmodel.values import nest
 from savedmodel.values.specs import TensorSpec
-
-if TYPE_CHECKING:
-    from savedmodel.core.function import Function
 
 _OUTPUT_NAMES = {"ReadVariableOp": "value", "VarIsInitializedOp": "is_initialized"}
 _OUTPUT_NAMES |= dict.fromkeys(REFERENCE_VARIABLES, "value")  # each becomes a read
 
 
-def call(function: "Function", args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Add a call to a copy of the function's graph, which works on the same variables."""
     if function.missing_ops:
         raise refusal(f"function {function.name!r} cannot run: it needs {', '.join(function.missing_ops)}.")
@@ -50,7 +48,7 @@ def call(function: "Function", args: Sequence[Any], kwargs: Mapping[str, Any]) -
             "method cannot take in. Call it outside the method, and pass its result in."
         )
     inside = graph.current()
-    entry, *_ = copies = _renamed(entry, program.library.functions)
+    entry, *_ = copies = _renamed(entry, program.library)
     inside.functions |= {each.signature.name: each for each in copies}
     handles = [inside.handle(variables[each].cell, variables[each]) for each in resources]
     touches: dict[Hashable, bool] = {variables[each].cell: each in program.effects.writes for each in touched}
@@ -63,9 +61,7 @@ def call(function: "Function", args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return _packed(trace.results, outputs)
 
 
-def _choose(
-    function: "Function", args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Trace, list[Tensor]]:
+def _choose(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Trace, list[Tensor]]:
     """The trace that the arguments fit, and its inputs. One with their own dtypes is preferred."""
     given = {leaf.dtype for leaf in nest.flatten((args, kwargs)).values() if hasattr(leaf, "dtype")}
     problems = []
@@ -162,9 +158,11 @@ def _output(program: Program, node: Node, position: int) -> str:
     return [f"{name}:{index}" for name, count in counts.items() for index in range(count)][position]
 
 
-def _renamed(entry: Message, library: Mapping[str, Message]) -> list[Message]:
+def _renamed(entry: Message, library: Library) -> list[Message]:
     """Copies of `entry` and all that it calls, under names that no other model's functions have."""
-    needed = [entry, *pieces.reachable(entry.node_def, library).values()]
+    needed = list(map(pieces.copy_of, [entry, *pieces.reachable(entry.node_def, library.functions).values()]))
+    for function in needed:
+        library.constants.put_back(function.node_def)
     digest = hashlib.sha256(b"".join(each.SerializeToString(deterministic=True) for each in needed))
     suffix = int(digest.hexdigest()[:15], 16)
     names = {each.signature.name: f"{each.signature.name or '__inference_call'}_{suffix}" for each in needed}

@@ -1,22 +1,32 @@
 """The `export` decorator, which traces a method for each module on first use."""
 
 import contextlib
-import functools
 import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from formats import dtypes
+from savedmodel.core import tracer
 from savedmodel.core.calling import Parameters
 from savedmodel.core.function import CallOptions, Definition, ExportedMethod, Function
+from savedmodel.core.tracer import TracingError, refusal
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
-from savedmodel.tracing import composites, dims, errors, indexing, products, reductions, shaping, ufuncs
+from savedmodel.tracing import (
+    composites,
+    dims,
+    embedding,
+    indexing,
+    products,
+    reductions,
+    shaping,
+    ufuncs,
+    variables,
+)
 from savedmodel.tracing.arguments import bind_arguments
-from savedmodel.tracing.errors import TracingError, refusal
 from savedmodel.tracing.graph import Graph
 from savedmodel.tracing.tensor import Tensor, as_tensor
 from savedmodel.values import nest
@@ -79,7 +89,10 @@ class _Method(Function):
     def __init__(
         self, name: str, method: ExportedMethod, bound: Any, specs: Sequence[Any], parameters: Parameters
     ) -> None:
-        super().__init__(name, functools.partial(_trace, bound, specs, parameters), python_function=bound)
+        # In a copy of the context, so that not even Ctrl-C can leave this thread tracing.
+        super().__init__(
+            name, lambda: copy_context().run(_trace, bound, specs, parameters), python_function=bound
+        )
         self._method, self._bound, self._specs, self._declared = method, bound, specs, parameters
 
     def _call_in_trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -97,6 +110,7 @@ def _method_of(module: Any, method: ExportedMethod, options: CallOptions) -> Fun
 
 def _trace(bound: Any, specs: Sequence[Any], parameters: Parameters) -> Definition:
     graph = Graph()
+    tracer.TRACER.set(_Tracer())
 
     def argument(_: nest.IndexPath, spec: TensorSpec) -> Tensor:
         return Tensor(
@@ -117,6 +131,12 @@ def _trace(bound: Any, specs: Sequence[Any], parameters: Parameters) -> Definiti
         {variable: names.get(cell) or variable.name for cell, variable in graph.variables.items()},
         parameters,
     )
+
+
+class _Tracer:
+    read = staticmethod(variables.read)
+    assign = staticmethod(variables.assign)
+    call = staticmethod(embedding.call)
 
 
 def _run(bound: Any, arguments: Sequence[Any]) -> Any:
@@ -167,11 +187,11 @@ def _keeping_variables(bound: Any, before: Tree) -> Iterator[None]:
 @contextlib.contextmanager
 def _unmasking_refusals() -> Iterator[None]:
     """NumPy's C code replaces some of our errors with its own, which say less."""
-    errors.LATEST.set(None)
+    tracer.LATEST.set(None)
     try:
         yield
     except (TypeError, ValueError, IndexError) as error:
-        latest = errors.LATEST.get()
+        latest = tracer.LATEST.get()
         lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         if isinstance(error, TracingError) or latest is None or latest[1] not in lines:
             raise

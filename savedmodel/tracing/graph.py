@@ -11,7 +11,7 @@ from formats.dtypes import Array, StoredType
 from formats.protos.graph import FunctionDef, encode_attr, make_node
 from formats.protos.schema import Message
 from formats.protos.tensors import encode_shape
-from savedmodel.tracing.errors import refusal, user_frame
+from savedmodel.core.tracer import refusal, user_frame
 from savedmodel.values.specs import PartialShape
 
 RESOURCE = dtypes.BY_NAME["resource"]
@@ -137,10 +137,6 @@ class Graph:
             if name in needed:
                 needed.update(each.lstrip("^").partition(":")[0] for each in node.input)
         return [node for name, node in self._nodes.items() if name in needed]
-
-
-def is_tracing() -> bool:
-    return _current.get() is not None
 
 
 def current() -> Graph:

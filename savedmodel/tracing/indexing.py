@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from savedmodel.core.operand import Operand, handles
+from savedmodel.core.tracer import refusal
 from savedmodel.tracing import dims
 from savedmodel.tracing.dims import Dim, Unknown, axis_index
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.operand import Operand, handles
 from savedmodel.tracing.shaping import broadcast_arrays
 from savedmodel.tracing.tensor import BOOL, INT32, INT64, Tensor, as_operand, as_tensor, emit, integer_vector
 

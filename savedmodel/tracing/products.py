@@ -7,11 +7,11 @@ import numpy as np
 
 from formats import dtypes
 from formats.dtypes import DType
+from savedmodel.core.operand import HANDLERS, handles
+from savedmodel.core.tracer import refusal
 from savedmodel.ops.linear_algebra import spell_out
 from savedmodel.tracing import dims
 from savedmodel.tracing.dims import Dim, axis_indices
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.operand import HANDLERS, handles
 from savedmodel.tracing.tensor import Tensor, as_tensor, emit, promoted, ring_carrier
 from savedmodel.tracing.ufuncs import loop_dtypes
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from formats import dtypes
 from formats.dtypes import DType
+from savedmodel.core.operand import HANDLERS, Handler, handles
+from savedmodel.core.tracer import refusal
 from savedmodel.ops.common import extremes
 from savedmodel.tracing.dims import axis_index, axis_indices
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.operand import HANDLERS, Handler, handles
 from savedmodel.tracing.tensor import (
     BOOL,
     INT32,

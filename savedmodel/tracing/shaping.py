@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from formats import dtypes
+from savedmodel.core.operand import HANDLERS, Handler, handles
+from savedmodel.core.tracer import refusal
 from savedmodel.tracing import dims
 from savedmodel.tracing.dims import Dim, Dims, Unknown, axis_index, axis_indices
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.operand import HANDLERS, Handler, handles
 from savedmodel.tracing.tensor import (
     FLOAT64,
     INT32,

@@ -9,11 +9,11 @@ from formats import dtypes
 from formats.dtypes import Array, DType
 from formats.errors import UnsupportedError
 from savedmodel import ops
+from savedmodel.core.operand import Handler, Operand, is_weak
+from savedmodel.core.tracer import refusal
 from savedmodel.tracing import graph
 from savedmodel.tracing.dims import Dim, Dims, Unknown, to_partial
-from savedmodel.tracing.errors import refusal
 from savedmodel.tracing.graph import Output
-from savedmodel.tracing.operand import Handler, Operand, is_weak
 from savedmodel.values.specs import TensorSpec
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))

@@ -8,9 +8,9 @@ import numpy as np
 
 from formats import dtypes
 from formats.dtypes import DType
+from savedmodel.core.operand import HANDLERS, Handler, handles, is_weak
+from savedmodel.core.tracer import refusal
 from savedmodel.tracing import dims
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.operand import HANDLERS, Handler, handles, is_weak
 from savedmodel.tracing.shaping import broadcast_arrays
 from savedmodel.tracing.tensor import (
     BOOL,

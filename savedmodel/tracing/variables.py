@@ -1,6 +1,6 @@
 """Reads and assignments of variables in a method that is being traced."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -8,31 +8,29 @@ from formats import dtypes
 from formats.errors import MismatchError
 from formats.protos.tensors import encode_shape
 from restore import VarHandle
-from restore.updates import checked_copy
+from restore.interface import checked_copy
+from savedmodel.core.operand import is_weak
+from savedmodel.core.tracer import refusal
+from savedmodel.core.variable import Variable
 from savedmodel.tracing import dims, graph
-from savedmodel.tracing.errors import refusal
-from savedmodel.tracing.operand import is_weak
 from savedmodel.tracing.tensor import Tensor, as_operand, as_tensor, carrier, emit, output_of
 from savedmodel.values.specs import TensorSpec, shape_fits
-
-if TYPE_CHECKING:
-    from savedmodel.core.variable import Variable
 
 _UPDATES: dict[str, Any] = {"AssignAddVariableOp": np.add, "AssignSubVariableOp": np.subtract}
 
 
-def _access(op: str, variable: "Variable", *values: Tensor) -> str:
+def _access(op: str, variable: Variable, *values: Tensor) -> str:
     inside = graph.current()
     inputs = [inside.handle(variable.cell, variable), *(each.output for each in values)]
     return inside.add(op, inputs, {"dtype": variable.spec.dtype}, {variable.cell: bool(values)})
 
 
-def read(variable: "Variable") -> Tensor:
+def read(variable: Variable) -> Tensor:
     name = _access("ReadVariableOp", variable)
     return output_of(f"{name}:value:0", variable.spec.dtype, dims.from_partial(variable.spec.shape))
 
 
-def assign(variable: "Variable", value: Any, op: str = "AssignVariableOp") -> None:
+def assign(variable: Variable, value: Any, op: str = "AssignVariableOp") -> None:
     """By the rules of an assignment outside a trace."""
     spec, update = variable.spec, _UPDATES.get(op)
     tensor = _converted(variable, value)
@@ -47,7 +45,7 @@ def assign(variable: "Variable", value: Any, op: str = "AssignVariableOp") -> No
         _access("AssignVariableOp", variable, update(read(variable), tensor))
 
 
-def _converted(variable: "Variable", value: Any) -> Tensor:
+def _converted(variable: Variable, value: Any) -> Tensor:
     dtype, operand = variable.spec.dtype, as_operand(value)
     if not isinstance(operand, Tensor):
         try:

@@ -7,7 +7,6 @@ Node 0 is the root.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +16,7 @@ from formats.errors import CorruptCheckpointError, LimitError
 from formats.limits import MAX_NESTING
 from formats.protos.saved_model import TrackableObjectGraph
 from formats.protos.schema import Message
+from savedmodel.values.caching import cached
 from savedmodel.values.nest import IndexPath, dotted, unique
 
 VALUE_ATTRIBUTE = "VARIABLE_VALUE"
@@ -68,7 +68,7 @@ class ObjectGraph:
         self.children.append({})
         return len(self.kinds) - 1
 
-    @cached_property
+    @cached
     def paths(self) -> dict[int, IndexPath]:
         """Each node's first breadth-first path, in that order, and then the slots'."""
         paths: dict[int, IndexPath] = {0: ()}
@@ -87,7 +87,7 @@ class ObjectGraph:
         }
         return paths | slots
 
-    @cached_property
+    @cached
     def names(self) -> dict[int, str]:
         """Each leaf's dotted path. Labels that hold dots can spell one twice, and then it gets a number."""
         named: dict[str, int] = {}
@@ -125,7 +125,7 @@ class ObjectGraph:
         """A dotted name for each route to the node, as TensorFlow's MLIR importer lists and orders them."""
         return tuple(sorted(self._aliases[node], key=lambda name: (name[-1:].isdigit(), len(name), name)))
 
-    @cached_property
+    @cached
     def _aliases(self) -> Mapping[int, list[str]]:
         aliases: dict[int, list[str]] = defaultdict(list)
         # The importer leaves the root out of its check for cycles, so it passes through it once more.
@@ -162,7 +162,7 @@ class ObjectGraph:
         *optimizer, name = unescape(rest.removeprefix("/")) or [""]
         return self._slot_nodes.get((self.find(optimizer), self.find(unescape(variable)), name))
 
-    @cached_property
+    @cached
     def _slot_nodes(self) -> dict[tuple[int | None, int | None, str], int]:
         return {slot: node for node, slot in self.slots.items()}
 

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from savedmodel.errors import DeclarationError
 from savedmodel.values.object_graph import Kind, ObjectGraph
@@ -22,16 +22,12 @@ class Owner:
 
     _loaded_tree: Tree | None = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        owner = super().__new__(cls)
-        _living[id(owner)] = owner
-        return owner
-
     def _owned(self) -> Iterable[tuple[str, Any]]:
         return vars(self).items()
 
 
-_living: "weakref.WeakValueDictionary[int, Owner]" = weakref.WeakValueDictionary()
+_holders: "weakref.WeakValueDictionary[int, Owner]" = weakref.WeakValueDictionary()
+"""By a leaf's or a module's id, the module that it was last given to. It is only a hint of where to look."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +39,24 @@ class _Grafted:
     tree: Tree = field(compare=False)
 
 
-def walk_declared(leaf_type: type) -> Iterator[Tree]:
-    """Every declared module there is. It is slow, and for a leaf that no module has yet been asked about."""
-    for reference in _living.valuerefs():
-        if (owner := reference()) is not None and owner._loaded_tree is None:
-            with contextlib.suppress(DeclarationError):  # that is for its own users to hear of
-                yield walk(owner, leaf_type)
+def note_holder(holder: Owner, values: Iterable[Any], leaf_type: type) -> None:
+    """Remember that `holder` has the leaves and modules in these values and their containers."""
+    pending, seen = list(values), set()
+    for value in pending:
+        if isinstance(value, leaf_type | Owner):
+            _holders[id(value)] = holder
+        elif isinstance(value, _CONTAINERS) and id(value) not in seen:
+            seen.add(id(value))
+            pending += (child for _, child in _children(value, (leaf_type, _CONTAINERS)))
+
+
+def trees_above(leaf: Any) -> Iterator[Tree]:
+    """The trees of the module that holds a leaf, and of each module that holds that one."""
+    held, seen = leaf, set()
+    while (held := _holders.get(id(held))) is not None and id(held) not in seen:
+        seen.add(id(held))
+        with contextlib.suppress(DeclarationError):  # that is for its own users to hear of
+            yield walk(held, type(leaf))
 
 
 def walk(

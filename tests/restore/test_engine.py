@@ -12,11 +12,10 @@ import pytest
 import formats
 import restore
 from formats.storage.local import LocalFile
-from restore.options import Options
-from restore.pool import LOCAL_POOL, holds_lock, log
-from restore.preparing import prepare_items
-from restore.request import Item
-from restore.trace import Trace
+from restore.engine.memory import Arena
+from restore.interface import Item, Options, Restore, Trace
+from restore.runtime.pool import LOCAL_POOL
+from restore.runtime.threads import holds_lock, log
 from tests.arrays import assert_all_identical, assert_identical, random_array
 from tests.formats.handmade import flip_bit
 from tests.restore.conftest import ARRAYS
@@ -240,7 +239,7 @@ async def test_as_completed_yields_in_order_of_arrival_then_raises(source):
 
 def test_a_lazy_tensor_is_read_on_its_first_wait(source):
     source.release()
-    tensors = prepare_items(source, [Item("a", "a", lazy=True), Item("b", "b")], Options()).start()
+    tensors = Restore(source, [Item("a", "a", lazy=True), Item("b", "b")], Options()).start()
     tensors["b"].result()
     assert source.reads == ["b"] and not tensors["a"].done()
     assert_identical(tensors["a"].result(), ARRAYS["a"])
@@ -263,14 +262,14 @@ def test_only_a_failure_that_nobody_retrieves_is_logged(source, caplog, retrieve
 
 @pytest.mark.parametrize("awaited", [False, True])
 async def test_a_held_exception_keeps_no_buffer(large, awaited, monkeypatch):
-    blocks, allocate = [], restore.memory.Arena.allocate
+    blocks, allocate = [], Arena.block
 
     def watched(*args):
         block = allocate(*args)
         blocks.append(weakref.ref(block))
         return block
 
-    monkeypatch.setattr(restore.memory.Arena, "allocate", watched)
+    monkeypatch.setattr(Arena, "block", watched)
     flip_bit(large, "c")
     with pytest.raises(restore.CorruptCheckpointError) as held:
         await restore.load(large) if awaited else restore.load(large).result()
@@ -288,7 +287,7 @@ def test_one_future_keeps_no_other_result_alive(large):
 
 def test_a_trace_has_reads_and_waits(source):
     trace = Trace()
-    tensors = prepare_items(source, [Item("a", "a")], Options(trace=trace)).start()
+    tensors = Restore(source, [Item("a", "a")], Options(trace=trace)).start()
     tensors["a"].prioritize()
     source.release()
     tensors.result()
@@ -356,10 +355,10 @@ def test_a_swap_whose_error_was_retrieved_logs_nothing(prefix, caplog):
 def test_a_process_that_may_start_no_more_threads_still_restores(large, prefix, monkeypatch):
     restore.load(prefix).result()
 
-    def refuse(thread):
+    def refuse(*_):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr("_thread.start_new_thread", refuse)
     monkeypatch.setattr(LOCAL_POOL, "_size", LOCAL_POOL._threads + 1)
     tensors = restore.load(large, max_bytes_per_second=1e7, workers=LOCAL_POOL._size)
     others = [restore.load(large) for _ in range(4 * LOCAL_POOL._size)]

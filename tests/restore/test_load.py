@@ -9,8 +9,7 @@ import pytest
 import formats
 import restore
 from formats.errors import nearest
-from restore import memory
-from restore.engine import headroom
+from restore.engine import headroom, memory
 from tests.arrays import assert_all_identical, random_array
 from tests.formats import tensorflow_files as written
 from tests.restore.conftest import ARRAYS
@@ -135,10 +134,10 @@ def test_free_memory_heeds_the_container(tmp_path, files):
 
 
 def test_a_result_gives_back_its_own_pages_and_no_others():
-    arena = memory.Arena(1 << 20)
-    first, second = arena.allocate(100_001), arena.allocate(100_001)
+    arena = memory.Arena.reserve(1 << 20)
+    first, second = arena.block(0, 100_001), arena.block(128 << 10, 100_001)
     first[:], second[:] = 1, 2
-    region = np.frombuffer(arena._region, np.uint8)
+    region = np.frombuffer(arena, np.uint8)
     del first
     assert np.count_nonzero(region) == 100_001 and (second == 2).all()
 
@@ -235,7 +234,7 @@ def test_the_nearest_name_is_found_among_very_many():
 
 def test_get_searches_for_no_hint(prefix, monkeypatch):
     monkeypatch.delattr("formats.layout.index.nearest")
-    monkeypatch.delattr("restore.tensors.nearest")
+    monkeypatch.delattr("restore.runtime.tensors.nearest")
     with formats.open(prefix) as checkpoint:
         for mapping in (checkpoint.tensors, restore.load(prefix)):
             assert mapping.get("x", 1) == 1 and mapping.get("a").shape == (2, 3)

@@ -8,7 +8,7 @@ import pytest
 
 import formats
 import restore
-from restore.cells import Transaction
+from restore.interface import STORE, claim
 from tests.restore.waiting import drain_the_pool
 
 A, B = (restore.VarHandle("", name, "int64", ()) for name in "ab")
@@ -116,24 +116,32 @@ def test_a_swap_frees_the_old_values(registry):
 
 
 def test_a_swap_waits_for_a_writers_turn_to_end(registry):
-    cell = registry.cell(A)
-    with version(2) as source, Transaction([cell], [cell]) as writer:
-        tensors = swap(source, registry)
+    cell, swaps = claim(registry, A).cell, []
+
+    def write(snapshot):
+        swaps.append(swap(source, registry))
         source.release()
-        while tensors.progress.bytes_done < 16:
+        while swaps[0].progress.bytes_done < 16:
             drain_the_pool()
-        writer.commit({cell: writer.futures[cell].result() + 10})
-        assert values(registry) == [11, 1]
-        with pytest.raises(TimeoutError), Transaction([], [cell], timeout=0):
-            pass
-    tensors.result()
+        drain_the_pool()
+        assert values(registry) == [1, 1] and not swaps[0].done()
+        with pytest.raises(TimeoutError):
+            STORE.transaction([], [cell], dict, timeout=0)
+        return {cell: snapshot[0].result() + 10}
+
+    with version(2) as source:
+        STORE.transaction([cell], [cell], write)
+    swaps[0].result()
     assert values(registry) == [2, 2]
 
 
 def test_updates_during_a_turn_come_after_its_write(registry):
-    cells = [registry.cell(A), registry.cell(B)]
-    with Transaction(cells, cells) as writer:
+    cells = [claim(registry, A).cell, claim(registry, B).cell]
+
+    def write(snapshot):
         registry.assign_add(A, 5)
         registry.assign(B, 7)
-        writer.commit({cell: writer.futures[cell].result() * 100 for cell in cells})
+        return {cell: future.result() * 100 for cell, future in zip(cells, snapshot, strict=True)}
+
+    STORE.transaction(cells, cells, write)
     assert values(registry) == [105, 7]

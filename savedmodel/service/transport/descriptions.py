@@ -62,8 +62,8 @@ def tensors(load: Load) -> dict[str, Any]:
     keys = {name: None if row.shape_and_slice else row.key for name, row in request.items()}
     rows = []
     for name, future in load.servable.tensors.items():
-        dtype, shape, stored_bytes = future.spec
-        nbytes = stored_bytes if dtype == OBJECT else math.prod(shape) * dtype.itemsize
+        dtype, shape = future.dtype, future.shape
+        nbytes = future.spec.nbytes if dtype == OBJECT else math.prod(shape) * dtype.itemsize
         row = {"name": name, "dtype": dtype_name(dtype), "shape": shape, "nbytes": nbytes}
         rows.append(row | {"checkpoint_key": keys.get(name, name)})
     return {"model_spec": _model_spec(load), "tensors": rows}

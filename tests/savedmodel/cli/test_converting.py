@@ -14,10 +14,10 @@ import pytest
 from typer.testing import CliRunner
 
 import formats
+import restore.engine.restore as engine
 import savedmodel
 from formats import TensorInfo
 from formats.dtypes import OBJECT
-from formats.layout import reading
 from formats.writing import describe, write_stream
 from savedmodel.cli import app, streaming
 from tests import corpus
@@ -138,12 +138,12 @@ def test_damage_stops_a_save_unless_it_is_not_checked():
 
 def test_a_checksum_of_the_whole_file_is_checked_and_only_once(monkeypatch):
     monkeypatch.setattr(streaming, "BATCH_BYTES", 1)
-    plans, plan_guards = [], reading.plan_guards
-    monkeypatch.setattr(reading, "plan_guards", lambda *args: plans.append(args) or plan_guards(*args))
+    plans, make_plan = [], engine.make_plan
+    monkeypatch.setattr(engine, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
     tensors = {"a": np.zeros(3), "b": np.ones(3), "c": np.frombuffer(b"unlikely", np.uint8)}
     samples.write_keras("m.keras", tensors, zipfile.ZIP_STORED)
     run("save m.keras good")
-    assert len(plans) == 1
+    assert [plan.has_guard for plan in plans] == [True, False, False]
     samples.flip(Path("m.keras"), b"unlikely")
     with pytest.raises(formats.CorruptCheckpointError):
         run("save m.keras bad")

@@ -157,7 +157,7 @@ async def test_cancelling_an_async_call_stops_its_thread(tmp_path):
     model = chooser().load(tmp_path)
     cell = model.variables["a"].cell
     call = asyncio.ensure_future(model.signatures["f"].call_async(pick=True, n=2**31 - 1))
-    while cell.turn is None:
+    while cell.writer is None:
         await asyncio.sleep(0)
     call.cancel()
     assert (await model.signatures["f"].call_async(pick=True, n=1))["total"] == 2

@@ -11,8 +11,7 @@ import pytest
 import restore
 import savedmodel
 from restore import testing
-from restore.options import Options
-from restore.preparing import prepare_items
+from restore.interface import Options, Restore
 from savedmodel.loading import files
 from savedmodel.loading.binding import bind
 from savedmodel.loading.parse import parse
@@ -209,7 +208,7 @@ def test_loads_share_nothing_unless_given_a_registry(path):
 def test_one_parsed_model_is_bound_to_tensors_that_were_filled_elsewhere(path):
     parsed = parse(files.read_files(files.list_model(path)))
     assert parsed.request["table"][:5] == ("table", "", FLOAT, FLOAT, (6, 128))
-    tensors = prepare_items(path, request_items(parsed), Options()).start()
+    tensors = Restore(path, request_items(parsed), Options()).start()
     first, second = bind(parsed, tensors), bind(parsed, tensors)
     assert first.variables["table"].numpy() is second.variables["table"].numpy()
     assert [model.signatures["count"]()["calls"] for model in (first, first, second)] == [1, 2, 1]

@@ -11,6 +11,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -236,7 +237,10 @@ def test_a_reader_of_a_loading_version_waits_only_for_its_tensor(slow, transport
 
 def test_closing_cancels_also_if_a_fetch_hears_of_it_first(slow, transport, name, monkeypatch):
     directory = publish(slow.root, name, 1, MANY)
-    monkeypatch.setattr(fetching, "cancel_closed", lambda: None)
+    interrupt, closer = fetching.Fetcher.interrupt, threading.get_ident()
+    monkeypatch.setattr(
+        fetching.Fetcher, "interrupt", lambda self: threading.get_ident() == closer or interrupt(self)
+    )
     with savedmodel.connect(getattr(slow, transport)) as client:
         tensors = client.tensors(name, 1)
     assert isinstance(tensors["t099"].exception(PATIENCE), savedmodel.RestoreCancelledError)

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 import savedmodel
 from savedmodel import TensorSpec
-from savedmodel.tracing.operand import HANDLERS
+from savedmodel.core.operand import HANDLERS
 from savedmodel.values.specs import shape_fits
 from tests.savedmodel.ops.harness import assert_same, sample, tensor
 from tests.savedmodel.tracing.expressions import (

@@ -1,34 +1,25 @@
 """Carries what a call wrote, to variables and tables, from one worker's module to another's."""
 
-import contextlib
 import pickle
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from restore import TensorFuture, VariableNotFoundError
+from restore import TensorFuture
+from restore.interface import STORE, Future
 from savedmodel.core.function import Definition
+from savedmodel.core.state import snapshot
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.tables import Ready
 
 
 def export(definition: Definition, resources: Iterable[Resource]) -> dict[Resource, bytes]:
     """The values of those that have one."""
-    values = {}
-    for resource in resources:
-        with contextlib.suppress(VariableNotFoundError):
-            if resource.kind == "table":
-                assert definition.tables
-                value = definition.tables.current[resource].result()
-            else:
-                value = definition.variables[resource].cell.read().result()
-            values[resource] = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    return values
+    futures = snapshot({resource: definition.cells[resource] for resource in resources})
+    return {at: pickle.dumps(future.result(), pickle.HIGHEST_PROTOCOL) for at, future in futures.items()}
 
 
 def install(definition: Definition, values: Mapping[Resource, bytes]) -> None:
-    for resource, pickled in values.items():
-        value = pickle.loads(pickled)
-        if resource.kind == "table":
-            assert definition.tables
-            definition.tables.current = {**definition.tables.current, resource: Ready(value)}
-        else:
-            definition.variables[resource].cell.replace(TensorFuture.ready(resource.name, value))
+    STORE.assign({definition.cells[at]: _future(at, pickle.loads(pickled)) for at, pickled in values.items()})
+
+
+def _future(resource: Resource, value: Any) -> Future[Any]:
+    return Future.of(value) if resource.kind == "table" else TensorFuture.ready(resource.name, value)

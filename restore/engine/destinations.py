@@ -1,0 +1,109 @@
+"""Where a restore's bytes end up."""
+
+import math
+import mmap
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from formats.dtypes import Array
+from formats.errors import CheckpointError
+from formats.layout import boxes
+from formats.layout.index import Index
+from formats.storage import File
+from formats.storage.local import LocalFile
+from restore.request.items import Request
+
+
+class Stream(Protocol):
+    """A result that the host cannot address, and that is filled through staging buffers."""
+
+    def window(self, start: int, nbytes: int) -> AbstractContextManager[Array]:
+        """Host bytes to fill, which go on to this place in the result when the block ends.
+
+        Several threads call it at once, each for whole elements and at most a few chunks' worth.
+        """
+
+    def close(self) -> Any:
+        """Wait until every window has arrived, and return the result. It is called after a failure too."""
+
+
+class FileView(NamedTuple):
+    """A result that is the file's own pages, so that its reads only fetch and check them."""
+
+    array: Array
+
+
+Output: TypeAlias = Array | Stream | FileView
+
+
+class Destination:
+    """Fresh private memory. A subclass gives some results, or all, another place."""
+
+    keeps_results = True
+    is_borrowed = False
+    """Whether the caller can see the memory. Then no future fails, even by a cancel, while it is written."""
+
+    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
+        """By slot, the results that are not fresh memory."""
+        return {}
+
+    def drain(self) -> None:
+        """Wait for any writes that the destination itself has under way."""
+
+
+class Targets(Destination):
+    """The caller's own arrays, or shared memory, by result name."""
+
+    is_borrowed = True
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._arrays = arrays
+
+    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
+        return {slot: self._arrays[name] for slot, name in enumerate(request.names) if name in self._arrays}
+
+
+class Nowhere(Destination):
+    """Every byte is checked, and none is kept."""
+
+    keeps_results = False
+
+
+class Mapped(Destination):
+    """Views of the page cache, for the results that are aligned runs of a local file's bytes."""
+
+    def __init__(self, *, writable: bool) -> None:
+        """A write to a `writable` result gets a private page, and never reaches the file."""
+        self._access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
+
+    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
+        views, mappings = {}, dict[File, mmap.mmap | None]()
+        for slot, (row, recipe) in enumerate(zip(request.rows.tolist(), request.recipes, strict=True)):
+            if row in index.irregular or recipe.is_cast or recipe.dequantize or not recipe.result_bytes:
+                continue
+            file, offset = index.files[index.file_ids[row]], index.offsets.item(row)
+            if recipe.box is not None:
+                span = boxes.flat_span(recipe.box, index.kind(row).shape)
+                if len(span) != math.prod(recipe.shape):
+                    continue
+                offset += span.start * recipe.type.itemsize
+            if offset % recipe.type.itemsize:
+                continue
+            if file not in mappings:
+                mappings[file] = self._map(file)
+            if (mapping := mappings[file]) is not None:
+                views[slot] = FileView(np.frombuffer(mapping, np.uint8, recipe.result_bytes, offset))
+        return views
+
+    def _map(self, file: File) -> mmap.mmap | None:
+        """None for a file that cannot be mapped, which is then read as usual."""
+        if not isinstance(file, LocalFile):
+            return None
+        try:
+            descriptor = file.descriptor()
+            return mmap.mmap(descriptor.number, file.size, access=self._access)
+        except (OSError, ValueError, CheckpointError):
+            return None

@@ -1,0 +1,327 @@
+"""Turns a request into a plan: units, the steps of each, and the rows that those run.
+
+A plan is data. It is made with NumPy, with no object for a chunk or a small tensor, and under no lock.
+"""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from formats.dtypes import Array
+from formats.errors import CheckpointError, LimitError, size_text
+from formats.layout import boxes, reading
+from formats.layout.buffers import ALIGNMENT, aligned_empty
+from formats.layout.index import NO_CHECKSUM, NO_FILE, Column, Index, Piece
+from formats.storage import File, Pace
+from formats.storage.local import LOCAL_PACE
+from restore.engine import headroom
+from restore.engine.casts import native_cast
+from restore.engine.destinations import Destination, FileView, Output
+from restore.engine.grouping import group_slots
+from restore.engine.memory import LEAST_MAPPED_BYTES, Arena, address_of
+from restore.engine.piece_units import PieceUnit
+from restore.engine.row_units import RowUnit, Slab
+from restore.engine.tables import FLOAT_TYPES, ROW, STEP, Mode
+from restore.engine.units import Context, Unit
+from restore.request.items import Recipe, Request
+from restore.request.options import Options
+
+RATE_SLICES_PER_SECOND = 50
+_MOST_SEATS = 16
+_ONLY_IN_PYTHON = -1  # in place of a CAST_ or FLOAT_ constant
+
+
+@dataclass
+class Plan:
+    units: list[Unit]
+    """In file order, after the guard if there is one."""
+    has_guard: bool
+    """Whether the first unit checks ranges that vouch for all the tensors at once."""
+    rows: Array
+    steps: Array
+    first_steps: Column  # of each unit, and then the number of steps
+    unit_numbers: Column  # by slot
+    positions: Column  # by slot, within its unit
+    context: Context
+    pace: Pace
+
+
+def make_plan(index: Index, request: Request, options: Options, destination: Destination) -> Plan:
+    try:
+        return _Planner(index, request, options, destination).plan()
+    except MemoryError as error:
+        raise LimitError(
+            f"{error}. Restore fewer tensors, slices, or a narrower dtype.", path=index.path
+        ) from None
+
+
+def check_memory(needed: int, limit: int | None, path: str) -> None:
+    allowed = headroom.available_bytes() if limit is None else limit
+    if needed > allowed:
+        bound = "the memory that is free" if limit is None else "memory_limit"
+        raise LimitError(
+            f"the tensors need {needed:,} bytes ({size_text(needed)}), but {bound} is {allowed:,} bytes "
+            f"({size_text(allowed)}). Restore fewer tensors, slices, or a narrower dtype.",
+            path=path,
+        )
+
+
+def _kernels(recipe: Recipe, counts_non_finite: bool) -> tuple[int, int]:
+    """The CAST_ and FLOAT_ constants for a recipe's rows."""
+    source, result = recipe.source.dtype_name, recipe.type.dtype_name
+    cast = (native_cast(source, result, recipe.truncate) or _ONLY_IN_PYTHON) if recipe.is_cast else 0
+    is_counted = counts_non_finite and (recipe.type.is_floating or "complex" in result)
+    return cast, FLOAT_TYPES.get(source, _ONLY_IN_PYTHON) if is_counted else 0
+
+
+class _Planner:
+    """Its arrays are by slot."""
+
+    def __init__(self, index: Index, request: Request, options: Options, destination: Destination) -> None:
+        self.index, self.request, self.options = index, request, options
+        self.pace = index.files[0].pace if index.files else LOCAL_PACE
+        self.file_ids = {file: number for number, file in enumerate(index.files)}
+        read_bytes = self.pace.split_bytes
+        if rate := options.max_bytes_per_second:  # short reads keep the rate even
+            read_bytes = int(min(read_bytes, max(4096, rate / RATE_SLICES_PER_SECOND))) // 4096 * 4096
+        self.context = Context(
+            index, request, options, destination.keeps_results, list(index.files), read_bytes
+        )
+
+        def column(values: list[float] | list[bool] | list[int], dtype: type) -> Array:
+            return np.array(values, dtype)[request.recipe_ids]
+
+        recipes = request.distinct_recipes
+        self.outputs = destination.outputs(index, request)
+        self.modes = np.full(len(request.names), Mode.FRESH if destination.keeps_results else Mode.CHECK)
+        self.addresses = np.zeros(len(request.names), np.int64)
+        self.is_staged = np.zeros(len(request.names), bool)
+        self._note_outputs()
+        is_lazy = np.zeros(len(request.names), bool)
+        is_lazy[list(request.lazy - self.outputs.keys())] = True
+        # Floats, because a damaged index may claim more than 64 bits can count.
+        sizes = column([recipe.result_bytes for recipe in recipes], np.float64)
+        check_memory(
+            int(sizes[(self.modes == Mode.FRESH) & ~is_lazy].sum()), options.memory_limit, index.path
+        )
+        self.sizes = np.minimum(sizes, 2.0**60).astype(np.int64)
+        kernels = [_kernels(recipe, options.count_non_finite) for recipe in recipes]
+        self.casts, self.float_types = (column([each[at] for each in kernels], np.int64) for at in (0, 1))
+
+        can_have_rows = column([not x.dequantize and not x.source.is_object for x in recipes], bool)
+        can_have_rows &= ~is_lazy
+        is_plain = column([x.box is None for x in recipes], bool) & (index.file_ids[request.rows] != NO_FILE)
+        self.is_whole = can_have_rows & is_plain
+        self.runs = {
+            slot: runs
+            for slot in np.flatnonzero(can_have_rows & ~is_plain).tolist()
+            if (runs := self._find_runs(slot))
+        }
+        self.has_rows = self.is_whole.copy()
+        self.has_rows[list(self.runs)] = True
+
+    def _note_outputs(self) -> None:
+        for slot, output in self.outputs.items():
+            if isinstance(output, FileView):
+                self.modes[slot], self.addresses[slot] = Mode.MAPPED, address_of(output.array)
+            elif isinstance(output, np.ndarray):
+                self.modes[slot], self.addresses[slot] = Mode.COPY, address_of(output)
+            else:
+                self.modes[slot], self.is_staged[slot] = Mode.COPY, True
+
+    def _file_id(self, file: File) -> int:
+        if file not in self.file_ids:
+            self.file_ids[file] = len(self.context.files)
+            self.context.files.append(file)
+        return self.file_ids[file]
+
+    def _find_runs(self, slot: int) -> list[tuple[int, ...]]:
+        """The rows of a slice or of a tensor in pieces; none unless each piece gives it one run of bytes."""
+        row, recipe = self.request.rows.item(slot), self.request.recipe(slot)
+        pieces = self.index.pieces(row)
+        if not recipe.result_bytes or any(each.decoder or each.swapped or each.transposed for each in pieces):
+            return []
+        box = boxes.box_at(None, self.index.kind(row).shape) if recipe.box is None else recipe.box
+        numbers, runs = {piece: number for number, piece in enumerate(pieces)}, list[tuple[int, ...]]()
+        with contextlib.suppress(CheckpointError):  # a PieceUnit meets that error again, and fails alone
+            for piece, in_piece, in_result in reading.find_parts(self.index, row, box):
+                stored = boxes.flat_span(in_piece, piece.shape)
+                result = boxes.flat_span(in_result, boxes.box_shape(box))
+                if not len(stored) == len(result) == math.prod(boxes.box_shape(in_piece)):
+                    return []
+                first, end = (each * recipe.source.itemsize for each in (stored.start, stored.stop))
+                runs += self._cut(piece, numbers[piece], first, end, result.start * recipe.type.itemsize)
+        return runs
+
+    def _cut(self, piece: Piece, number: int, first: int, end: int, start: int) -> Iterator[tuple[int, ...]]:
+        """File, offset, length, checksum, piece, start and whether it is kept, for a piece's rows.
+
+        A checksum covers a whole piece, so verifying also reads what lies around the wanted bytes.
+        """
+        expected = piece.checksum if self.options.verify and piece.checksum is not None else NO_CHECKSUM
+        for low, high, is_kept in ((0, first, False), (first, end, True), (end, piece.length, False)):
+            if low < high and (is_kept or expected != NO_CHECKSUM):
+                yield (
+                    self._file_id(piece.file),
+                    piece.offset + low,
+                    high - low,
+                    expected,
+                    number,
+                    start,
+                    is_kept,
+                )
+
+    def plan(self) -> Plan:
+        request, count = self.request, len(self.request.names)
+        classes = np.where(self.is_whole & ~self.is_staged, self.modes == Mode.MAPPED, -1)
+        order, opens = group_slots(
+            self.index, request.rows, self.sizes, classes, self.pace, self.context.read_bytes
+        )
+        has_guard = bool(self.options.verify and self.index.guards and count)
+        firsts = np.concatenate([[0] * has_guard, np.flatnonzero(opens), [count]]).astype(np.int64)
+        self.numbers, self.positions = np.empty(count, np.int64), np.empty(count, np.int64)
+        self.numbers[order] = np.cumsum(opens) - 1 + has_guard
+        self.positions[order] = np.arange(count) - firsts[self.numbers[order]]
+        slabs, places = self._allocate(order, firsts)
+        rows, row_units = self._split(*self._make_rows(order, has_guard))
+        first_rows = np.searchsorted(row_units, np.arange(len(firsts)))
+
+        outputs: dict[int, dict[int, Output]] = {}
+        for slot, output in self.outputs.items():
+            outputs.setdefault(self.numbers.item(slot), {})[self.positions.item(slot)] = output
+        units: list[Unit] = []
+        bounds = zip(
+            firsts.tolist(), firsts[1:].tolist(), first_rows.tolist(), first_rows[1:].tolist(), strict=False
+        )
+        for number, (first, end, first_row, end_row) in enumerate(bounds):
+            own: Mapping[int, Output] = outputs.get(number, {})
+            if first_row == end_row:
+                units.append(PieceUnit(self.context, order[first:end], own))
+            else:
+                slots, its_rows = order[first:end], rows[first_row:end_row]
+                units.append(
+                    RowUnit(self.context, slots, own, its_rows, first_row, slabs[number], places[first:end])
+                )
+        steps, first_steps = self._make_steps(units, firsts, first_rows, rows, row_units)
+        return Plan(
+            units, has_guard, rows, steps, first_steps, self.numbers, self.positions, self.context, self.pace
+        )
+
+    def _allocate(self, order: Column, firsts: Column) -> tuple[list[Slab | Array | None], Column]:
+        """Each unit's slab of fresh memory, and each result's place in its slab, in file order."""
+        is_fresh = (self.has_rows & (self.modes == Mode.FRESH))[order]
+        sizes = np.where(is_fresh, self.sizes[order] + -self.sizes[order] % ALIGNMENT, 0)
+        ends = np.concatenate([[0], np.cumsum(sizes)])
+        slab_bytes, fresh_counts = (
+            np.diff(ends[firsts]),
+            np.diff(np.concatenate([[0], np.cumsum(is_fresh)])[firsts]),
+        )
+        mapped_bytes = np.where(slab_bytes >= LEAST_MAPPED_BYTES, slab_bytes + -slab_bytes % mmap.PAGESIZE, 0)
+        bases = np.cumsum(mapped_bytes) - mapped_bytes
+        slabs: list[Slab | Array | None] = [None] * len(slab_bytes)
+        if (mapped := np.flatnonzero(mapped_bytes)).size:
+            arena = Arena.reserve(int(mapped_bytes.sum()))
+            for number, offset, nbytes in zip(
+                *(x.tolist() for x in (mapped, bases[mapped], slab_bytes[mapped])), strict=True
+            ):
+                slabs[number] = Slab(arena, offset, nbytes)
+            bases += arena.address
+        for number in np.flatnonzero((fresh_counts > 0) & (mapped_bytes == 0)).tolist():
+            slabs[number] = slab = aligned_empty(slab_bytes.item(number))
+            bases[number] = address_of(slab)
+        numbers = self.numbers[order]
+        places = ends[:-1] - ends[firsts[numbers]]
+        self.addresses[order[is_fresh]] = (bases[numbers] + places)[is_fresh]
+        return slabs, places
+
+    def _make_rows(self, order: Column, has_guard: bool) -> tuple[Array, Column]:
+        """A row for each run of bytes, however long, in order of unit; and each row's unit."""
+        slots = order[self.is_whole[order]]
+        rows = np.zeros(len(slots), ROW)
+        _, rows["file"], rows["offset"], rows["length"], checksums = self.index.table[
+            self.request.rows[slots]
+        ].T
+        rows["expected"] = checksums if self.options.verify else NO_CHECKSUM
+        self._direct(rows, slots)
+        parts = [(rows, self.numbers[slots])]
+        if self.runs:
+            slots = np.repeat(list(self.runs), list(map(len, self.runs.values())))
+            rows, is_kept = _table_of([run for runs in self.runs.values() for run in runs])
+            self._direct(rows, slots)
+            rows["mode"][~is_kept], rows["cast"][~is_kept], rows["float_type"][~is_kept] = Mode.CHECK, 0, 0
+            parts.append((rows, self.numbers[slots]))
+        if has_guard:
+            rows, _ = _table_of(
+                [
+                    (self._file_id(each.file), each.offset, each.length, each.checksum or 0, number, 0, False)
+                    for number, each in enumerate(self.index.guards)
+                ]
+            )
+            rows["mode"] = Mode.CHECK
+            parts.append((rows, np.zeros(len(rows), np.int64)))
+        if len(parts) == 1:
+            return parts[0]
+        rows, units = (np.concatenate(each) for each in zip(*parts, strict=True))
+        by_unit = np.argsort(units, kind="stable")
+        return rows[by_unit], units[by_unit]
+
+    def _direct(self, rows: Array, slots: Column) -> None:
+        """Tell each row where its slot's result lies, and how it is made."""
+        rows["address"], rows["mode"] = self.addresses[slots] + rows["start"], self.modes[slots]
+        rows["cast"], rows["float_type"] = self.casts[slots], self.float_types[slots]
+        rows["position"] = self.positions[slots]
+
+    def _split(self, rows: Array, units: Column) -> tuple[Array, Column]:
+        """Cut the long rows, so that several workers can share a tensor."""
+        size = self.pace.split_bytes
+        counts = np.maximum(1, -(-rows["length"] // size))
+        if counts.sum() == len(rows):
+            return rows, units
+        examples = np.zeros(len(self.numbers) + 1, np.int64)  # a long row's unit has one slot
+        examples[self.numbers] = self.request.recipe_ids
+        itemsizes = np.array([(x.source.itemsize, x.type.itemsize) for x in self.request.distinct_recipes])
+        skipped = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * size
+        rows, units = np.repeat(rows, counts), np.repeat(units, counts)
+        source_size, result_size = itemsizes[examples[units]].T
+        rows["offset"] += skipped
+        rows["length"] = np.minimum(rows["length"] - skipped, size)
+        for column in ("address", "start"):
+            rows[column] += skipped // source_size * result_size
+        return rows, units
+
+    def _make_steps(
+        self, units: list[Unit], firsts: Column, first_rows: Column, rows: Array, row_units: Column
+    ) -> tuple[Array, Column]:
+        """One step for a group of neighbours, and one for each row of any other unit."""
+        row_counts = np.diff(first_rows)
+        is_group = np.diff(firsts) > 1
+        counts = np.where(is_group, 1, row_counts)
+        for number in np.flatnonzero(row_counts == 0).tolist():
+            pieces = self.index.pieces(self.request.rows.item(units[number].slots[0]))
+            stored_bytes = sum(piece.length for piece in pieces)
+            counts[number] = min(_MOST_SEATS, max(1, len(pieces), -(-stored_bytes // self.pace.split_bytes)))
+        first_steps = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+        owners = np.repeat(np.arange(len(units)), counts)
+        steps = np.zeros(len(owners), STEP)
+        is_seat = row_counts[owners] == 0
+        steps["next_row"] = np.where(
+            is_seat, 0, first_rows[owners] + np.arange(len(owners)) - first_steps[owners]
+        )
+        steps["end_row"] = np.where(is_group[owners], first_rows[owners + 1], steps["next_row"] + ~is_seat)
+        needs_python = row_counts == 0
+        needs_python[row_units[np.minimum(rows["cast"], rows["float_type"]) == _ONLY_IN_PYTHON]] = True
+        needs_python[self.numbers[self.is_staged]] = True
+        steps["needs_python"] = needs_python[owners]
+        return steps, first_steps
+
+
+def _table_of(runs: list[tuple[int, ...]]) -> tuple[Array, Array]:
+    rows = np.zeros(len(runs), ROW)
+    *columns, is_kept = np.array(runs, np.int64).T
+    for name, column in zip(("file", "offset", "length", "expected", "piece", "start"), columns, strict=True):
+        rows[name] = column
+    return rows, is_kept.astype(bool)

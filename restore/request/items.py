@@ -1,0 +1,208 @@
+"""A request: the tensors that a restore is asked for, each with the recipe for its result."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from formats.checkpoint import opaque_problem
+from formats.dtypes import BY_NAME, Array, DType, Shape, StoredType, dtype_name, find_stored_type
+from formats.errors import (
+    CheckpointError,
+    MismatchError,
+    TensorNotFoundError,
+    UnsupportedError,
+    bulleted,
+    describe_unknown,
+)
+from formats.layout import boxes
+from formats.layout.boxes import Box
+from formats.layout.index import OPAQUE_TYPES, Column, Index
+from restore.errors import CastError, UnknownAndMismatchedError
+from restore.request.slice_specs import parse_shape_and_slice
+from restore.request.targets import as_target
+
+
+class Item(NamedTuple):
+    """One tensor of a request."""
+
+    name: str  # in the result
+    key: str  # in the checkpoint
+    dtype: DType | StoredType | None = None  # of the result; None is as stored
+    truncate: bool = False
+    shape_and_slice: str = ""  # TensorFlow's form of a slice
+    index: Any = None  # NumPy's form of one
+    stored_dtype: DType | None = None  # what the caller expects to find
+    shape: Shape | None = None  # what the caller expects of the result
+    target: Any = None
+    lazy: bool = False  # read on the first wait
+
+
+class Recipe(NamedTuple):
+    """How a result is made from a stored tensor. Tensors of one type and shape share one.
+
+    It names types and not dtypes, so that reading can start before `ml_dtypes` has been imported.
+    """
+
+    source: StoredType
+    type: StoredType
+    shape: Shape
+    nbytes: int  # as stored
+    result_bytes: int
+    truncate: bool = False
+    box: Box | None = None  # None is the whole tensor
+    dequantize: bool = False  # then `source` is the type of the real values
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def is_cast(self) -> bool:
+        return self.source.dtype_name != self.type.dtype_name
+
+
+@dataclass
+class Request:
+    """Columns with a slot per result."""
+
+    names: list[str]
+    rows: Column  # in the index
+    recipe_ids: Column
+    distinct_recipes: list[Recipe] = field(default_factory=list)
+    targets: dict[str, Array] = field(default_factory=dict)
+    lazy: set[int] = field(default_factory=set)
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return list(map(self.distinct_recipes.__getitem__, self.recipe_ids.tolist()))
+
+    def recipe(self, slot: int) -> Recipe:
+        return self.distinct_recipes[self.recipe_ids.item(slot)]
+
+    def add_recipe(self, recipe: Recipe) -> int:
+        self.distinct_recipes.append(recipe)
+        return len(self.distinct_recipes) - 1
+
+
+class Problems:
+    """Collects all that is wrong with a request, for one error."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self.unknown: list[str] = []
+        self._errors: list[CheckpointError] = []
+
+    def add(self, error: CheckpointError, tensor: str | None = None) -> None:
+        self._errors.append(type(error)(error.message, path=self._index.path, tensor=tensor))
+
+    def add_collisions(self, names: Sequence[str]) -> None:
+        if len(set(names)) < len(names):
+            for name, count in Counter(names).items():
+                if count > 1:
+                    self.add(MismatchError(f"{count} tensors would get the one name {name!r}."))
+
+    def raise_any(self) -> None:
+        unknown = list(dict.fromkeys(self.unknown))
+        if not unknown and len(self._errors) == 1:
+            raise self._errors[0]
+        lines = describe_unknown(unknown, self._index.names)
+        lines += [
+            f"tensor {each.tensor!r}: {each.message}" if each.tensor else each.message
+            for each in self._errors
+        ]
+        if not lines:
+            return
+        kinds = {type(error) for error in self._errors}
+        kind: type[CheckpointError] = kinds.pop() if len(kinds) == 1 else MismatchError
+        if unknown:
+            kind = UnknownAndMismatchedError if self._errors else TensorNotFoundError
+        error = kind(
+            f"the request does not fit the checkpoint:{bulleted(lines, most=None)}", path=self._index.path
+        )
+        error.tensor = unknown[0] if len(lines) == 1 else None
+        raise error
+
+
+def from_items(index: Index, items: Sequence[Item]) -> Request:
+    problems = Problems(index)
+    problems.add_collisions([item.name for item in items])
+    problems.unknown += [item.key for item in items if item.key not in index.rows]
+    items = [item for item in items if item.key in index.rows]
+    rows = np.array([index.rows[item.key] for item in items], np.int64)
+    request = Request([item.name for item in items], rows, np.zeros_like(rows))
+    for slot, item in enumerate(items):
+        fill_slot(request, slot, item, index, problems)
+    problems.raise_any()
+    return request
+
+
+def fill_slot(request: Request, slot: int, item: Item, index: Index, problems: Problems) -> None:
+    row = index.rows[item.key]
+    stored = index.kind(row).stored
+    faults: list[CheckpointError] = []
+    if item.stored_dtype is not None and item.stored_dtype != stored.dtype:
+        faults.append(
+            MismatchError(f"it is stored as {stored.name}, not as {dtype_name(item.stored_dtype)}.")
+        )
+    try:
+        recipe = make_recipe(index, row, item)
+        request.recipe_ids[slot] = request.add_recipe(recipe)
+        if item.shape is not None and item.shape != recipe.shape:
+            found = "its shape is" if recipe.box is None else "the slice has shape"
+            faults.append(MismatchError(f"{found} {recipe.shape}, but {item.name!r} has shape {item.shape}."))
+        if item.target is not None:
+            request.targets[item.name] = _checked_target(item.target, recipe)
+    except CheckpointError as error:
+        faults.append(error)
+    for fault in faults:
+        problems.add(fault, item.key)
+    if item.lazy:
+        request.lazy.add(slot)
+
+
+def make_recipe(index: Index, row: int, item: Item) -> Recipe:
+    source, shape, nbytes = index.kind(row)
+    if source.name in OPAQUE_TYPES:
+        raise UnsupportedError(opaque_problem(source.name))
+    result = _result_type(source, item.dtype)
+    dequantize = index.is_quantized(row) and result.is_floating and not source.is_floating
+    if dequantize:
+        source = BY_NAME["float64" if result.name == "float64" else "float32"]
+        shape = index.dequantizers[row].shape
+    if source.is_object:
+        nbytes = index.info(row).nbytes
+    box, whole_count = None, math.prod(shape)
+    if item.shape_and_slice:
+        box = parse_shape_and_slice(item.shape_and_slice, shape)
+        shape = boxes.box_shape(box)
+    elif item.index is not None:
+        box, shape = boxes.select(shape, item.index)
+    count = math.prod(shape)
+    nbytes = nbytes * count // whole_count if whole_count else 0
+    result_bytes = count * result.itemsize + (nbytes if result.is_object else 0)
+    return Recipe(source, result, shape, nbytes, result_bytes, item.truncate, box, dequantize)
+
+
+def _result_type(source: StoredType, wanted: DType | StoredType | None) -> StoredType:
+    if wanted is None:
+        return source
+    result = wanted if isinstance(wanted, StoredType) else find_stored_type(wanted)
+    if result is None or (source.is_object) != (result.is_object):
+        name = wanted.name if isinstance(wanted, StoredType) else dtype_name(wanted)
+        raise CastError(f"there is no cast from {dtype_name(source.dtype)} to {name}.")
+    return result
+
+
+def _checked_target(target: Any, recipe: Recipe) -> Array:
+    array = as_target(target)
+    if (array.dtype, array.shape) != (recipe.dtype, recipe.shape):
+        hint = " Pass dtype= to cast it." if array.shape == recipe.shape else ""
+        raise MismatchError(
+            f"the result is {dtype_name(recipe.dtype)} of shape {recipe.shape}, "
+            f"but its target is {array.dtype} of shape {array.shape}.{hint}"
+        )
+    return array

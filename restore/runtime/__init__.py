@@ -1,0 +1,1 @@
+"""Futures, and the threads behind them. Nothing here knows of files."""
