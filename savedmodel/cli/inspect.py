@@ -116,7 +116,7 @@ def _type_text(tensor: Tensor) -> str:
 def _shape_text(tensor: Tensor) -> str:
     """Quantized blocks show the shape of their real values."""
     quantization: dict[str, Any] = tensor["quantization"] or {}
-    return str(list(quantization.get("shape", tensor["shape"])))
+    return str(list((tensor | quantization)["shape"]))
 
 
 def _print_summary(report: dict[str, Any], dtype: str | None, *, is_saved_model: bool) -> None:

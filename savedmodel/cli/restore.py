@@ -32,6 +32,9 @@ def command(
     format: save.FormatOption = None,
     overwrite: OverwriteOption = False,
     metadata: save.MetadataOption = None,
+    mmap: Annotated[
+        bool, typer.Option("--mmap", help="Map the file, and copy only what must be copied.")
+    ] = False,
     trace_file: Annotated[
         Path | None, typer.Option("--trace", metavar="FILE", help="Write a timeline that Perfetto opens.")
     ] = None,
@@ -65,7 +68,7 @@ def command(
             # Opened first, to fail early, and written also after a failure, when a timeline helps most.
             file = cleanup.enter_context(trace_file.expanduser().open("w"))
             cleanup.callback(lambda: file.write(trace.to_json()))
-        options, started = Options(verify=not no_verify, trace=trace), time.perf_counter()
+        options, started = Options(verify=not no_verify, trace=trace, mmap=mmap), time.perf_counter()
         with formats.open(path) as whole:
             checkpoint = choice.view(whole, verify=options.verify)
             report: dict[str, Any] = {"path": checkpoint.path, "format": checkpoint.format}

@@ -1,6 +1,7 @@
 """save, diff and restore --out."""
 
 import json
+import mmap
 import os
 import shlex
 import subprocess
@@ -188,6 +189,21 @@ def test_restore_out():
     assert "saved to out" in run(f"{line} --overwrite").stdout
     assert zipfile.is_zipfile("out")
     run("diff model out --dtype float16")
+
+
+def test_restore_maps_the_file_on_request(monkeypatch):
+    formats.write("large.safetensors", {"w": np.ones(1 << 20)})
+    descriptors, real_mmap = [], mmap.mmap
+
+    class Recording(real_mmap):
+        def __new__(cls, descriptor, *arguments, **options):
+            descriptors.append(descriptor)
+            return real_mmap(descriptor, *arguments, **options)
+
+    monkeypatch.setattr(mmap, "mmap", Recording)
+    for option, maps_a_file in (("", False), ("--mmap", True)):
+        assert "1 verified" in run(f"restore large.safetensors {option}").stdout
+        assert any(each >= 0 for each in descriptors) == maps_a_file
 
 
 def test_memory_follows_the_largest_tensor():
