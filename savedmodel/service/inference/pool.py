@@ -103,18 +103,23 @@ class Pool:
         self._launcher.close()
 
     async def _run(self, image: ModelImage, call: Call) -> Answer:
-        version, timeout = self._versions[image], call.deadline - call.arrived
+        version = self._versions[image]
         self._share.admit(version, call)
+        timer = asyncio.get_running_loop().call_at(call.deadline, self._expire, call)
         try:
-            self._dispatch()
-            async with asyncio.timeout(None if timeout == math.inf else timeout):
-                return await call.answer
-        except TimeoutError:
-            raise TimeoutError(f"the call ran past its deadline of {timeout:g} s, and was stopped.") from None
+            if not version.joins_waiting_batch(call):
+                self._dispatch()
+            return await call.answer
         finally:
+            timer.cancel()
             self._share.leave(version, call)
             if call.answer.cancelled():
                 self._stop(call)
+
+    def _expire(self, call: Call) -> None:
+        timeout = call.deadline - call.arrived
+        call.fail(TimeoutError(f"the call ran past its deadline of {timeout:g} s, and was stopped."))
+        self._stop(call)
 
     def _stop(self, call: Call) -> None:
         for worker in self._workers:
@@ -203,6 +208,8 @@ class Pool:
             elif isinstance(outcome, messages.Deferral):
                 call.may_batch, call.may_write = False, outcome is messages.Deferral.WRITES
                 self._share.put_back(version, call)
+            elif isinstance(outcome, TimeoutError):
+                self._expire(call)
             else:
                 call.fail(outcome)
 

@@ -73,6 +73,11 @@ class HostedVersion:
     def lane_of(self, call: Call) -> deque[Call]:
         return self.writers if call.may_write else self.batched if call.may_batch else self.single
 
+    def joins_waiting_batch(self, call: Call) -> bool:
+        """Whether this new call neither begins a batch nor fills one, so that nothing more can start."""
+        batching = self.image.batching
+        return batching is not None and call.may_batch and 1 < len(self.batched) < batching.size
+
     @property
     def batch_due(self) -> float:
         """When the next batch is to run, full or not."""
