@@ -37,6 +37,7 @@ MissingOps: TypeAlias = Mapping[str, tuple[str, ...]]
 DEFAULT_CALL_MEMORY = 2 << 30
 _MOST_DEFAULT_WORKERS = 16
 _MOST_SPARE_WORKERS = 8  # for models that find all the others busy with other models
+_SPARE_IDLE_SECONDS = 30.0
 _MOST_BATCHED_BODY_BYTES = 1 << 20  # a longer one takes so long to parse that it would hold up its batch
 _GRACE_SECONDS = 0.5  # a call that ends by itself in this time saves the cost of a new worker
 _ATTACH_SECONDS = 600.0
@@ -69,7 +70,7 @@ class Pool:
         if self._is_closed:
             raise ServiceError("the server is shutting down.")
         self._versions[image] = version = HostedVersion(next(self._keys), image, blueprint)
-        self._adding[version] = added = asyncio.get_running_loop().create_future()
+        self._adding[version] = added = asyncio.Future[MissingOps]()
         self._fill()
         self._dispatch()
         return await added
@@ -99,7 +100,7 @@ class Pool:
     def close(self) -> None:
         self._is_closed = True
         for worker in list(self._workers):
-            worker.kill("shutdown")
+            worker.kill("unneeded")
         self._launcher.close()
 
     async def _run(self, image: ModelImage, call: Call) -> Answer:
@@ -132,7 +133,7 @@ class Pool:
             self._detach_removed()
         if self._is_closed:
             return
-        for version in list(self._adding):
+        for version in list(self._adding)[: self._size]:  # more at once would only start spares
             if not version.attaching:
                 self._attach(version)
         now = time.monotonic()
@@ -288,12 +289,18 @@ class Pool:
         self._workers.remove(worker)
         if loss is None:
             self._workers.append(worker)
-        elif worker.pid and not self._is_closed:  # one that never started is replaced only on demand
+            if len(self._workers) > self._size:
+                worker.set_timer(_SPARE_IDLE_SECONDS, functools.partial(self._end_if_spare, worker))
+        elif worker.pid and loss.reason != "unneeded":  # one that never started is replaced only on demand
             what = "died" if loss.reason == "died" else "was killed, since its job did not end in time"
             log.warning("call worker %d %s", worker.pid, what, extra={"event": "worker-lost"})
             self._metrics.worker_restarts.labels(loss.reason).inc()
             self._fill()
         self._dispatch()
+
+    def _end_if_spare(self, worker: Worker) -> None:
+        if len(self._workers) > self._size:
+            worker.kill("unneeded")
 
 
 def _forget(worker: Worker, versions: set[HostedVersion], _reply: object, _parts: list[Part]) -> None:

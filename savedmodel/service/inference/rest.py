@@ -1,6 +1,6 @@
 """The codec of TensorFlow Serving's REST API."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from savedmodel.errors import InputError
 from savedmodel.service.inference import bodies, classify, predict
@@ -10,7 +10,8 @@ from savedmodel.service.inference.signatures import Signatures
 METHODS = {"predict": predict.predict, "classify": classify.classify, "regress": classify.regress}
 
 
-class RestCodec(NamedTuple):
+@dataclass(frozen=True)
+class RestCodec:
     method: str
     like_tensorflow_serving: bool
     is_gzip: bool = False

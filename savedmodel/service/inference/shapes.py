@@ -13,7 +13,7 @@ from savedmodel.values.specs import TensorSpec, shape_fits
 
 
 def conform(
-    inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec], *, any_shape: bool, has_branches: bool
+    inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec], *, any_shape: bool, has_predicates: bool
 ) -> Mapping[str, Array]:
     """The inputs to run. That is `inputs` itself if none needs a change."""
     changed = {}
@@ -22,11 +22,11 @@ def conform(
         if declared is None or (array.ndim == len(declared) and shape_fits(array.shape[1:], declared[1:])):
             continue
         if not declared and (any_shape or not _without_ones(array.shape[1:])):
-            if array.size == 1 or has_branches or _broadcast(inputs):
+            if array.size == 1 or has_predicates or _broadcast(inputs):
                 changed[key] = _repeated_scalar(key, array)
         elif declared and (shape := _with_ones_as_declared(array.shape, declared)) is not None:
             changed[key] = array.reshape(shape)
-        elif not any_shape or (has_branches and array.ndim != len(declared)):
+        elif not any_shape or (has_predicates and array.ndim != len(declared)):
             raise InputError(f"input {key!r} must be {specs[key]}, but has shape {array.shape}.")
     return {**inputs, **changed} if changed else inputs
 

@@ -1,7 +1,7 @@
 """A version's signatures, called as TensorFlow Serving calls them. This runs in a worker."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from formats.dtypes import Array
@@ -32,18 +32,19 @@ class Signature:
             self.outputs = dict(trace.results or {})
         programs = [trace.program for trace in function.traces]
         self.writes = {resource for each in programs for resource in each.effects.writes}
-        self.has_branches = any(_has_branches(each.body, each.library, set()) for each in programs)
+        ops = {op for each in programs for op in _ops_in(each.body, each.library, set())}
+        self.has_loops = not ops.isdisjoint(WHILES)
+        self.has_predicates = self.has_loops or not ops.isdisjoint(IFS)
 
 
-def _has_branches(body: Body, library: Library, seen: set[str]) -> bool:
+def _ops_in(body: Body, library: Library, seen: set[str]) -> Iterator[str]:
+    """With those of the functions that it calls, unless they have been `seen`."""
     for node in body.order:
-        if node.op in IFS or node.op in WHILES:
-            return True
-        for name in set(library.callees(node)) - seen:
-            seen.add(name)
-            if _has_branches(library.body(name), library, seen):
-                return True
-    return False
+        yield node.op
+        for name in library.callees(node):
+            if name not in seen:
+                seen.add(name)
+                yield from _ops_in(library.body(name), library, seen)
 
 
 class Invocation(NamedTuple):
@@ -55,11 +56,12 @@ class Invocation(NamedTuple):
     def run(self, deadline: float | None, *, discard_writes: bool = False) -> Outputs:
         signature = self.signature
         inputs = shapes.conform(
-            self.inputs, signature.inputs, any_shape=self.any_shape, has_branches=signature.has_branches
+            self.inputs, signature.inputs, any_shape=self.any_shape, has_predicates=signature.has_predicates
         )
         as_sent: Outputs = {}
-        if inputs is not self.inputs and not signature.has_branches:
-            # A client that skips or adds an axis expects the outputs to follow. Only this run's shapes count.
+        if inputs is not self.inputs and not signature.has_loops:
+            # A client that skips or adds an axis expects the outputs to follow, and this run shows how. Its
+            # values may be wrong, and a loop in it might never end.
             with contextlib.suppress(CheckpointError):
                 as_sent = self._call(self.inputs, deadline, discard_writes=True)
         return shapes.shaped_like(self._call(inputs, deadline, discard_writes=discard_writes), as_sent)

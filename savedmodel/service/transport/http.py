@@ -3,8 +3,9 @@
 import functools
 import logging
 import time
+import urllib.parse
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aiohttp import web
@@ -47,8 +48,8 @@ class Exchange:
     """One request. Its handler adds what the answer's headers, the metrics and the access log need."""
 
     request: web.BaseRequest
+    fields: Mapping[str, str]  # of the path
     headers: dict[str, str]
-    fields: Mapping[str, str] = field(default_factory=dict)  # of the path
     version: int | None = None  # that answers
     run_seconds: float | None = None
 
@@ -106,8 +107,10 @@ class Http:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         started = time.perf_counter()
-        exchange = Exchange(request, dict(_CORS_HEADERS) if self._settings.cors else {})
-        exchange.fields = match = await self._router.resolve(request)  # type: ignore[arg-type]
+        match = await self._router.resolve(request)  # type: ignore[arg-type]
+        exchange = Exchange(
+            request, _names_in(request, match), dict(_CORS_HEADERS) if self._settings.cors else {}
+        )
         route = self._routes.get(match.route)
         status, failure = _ABANDONED, None
         try:
@@ -125,11 +128,12 @@ class Http:
             self._record(route, exchange, status, failure, time.perf_counter() - started)
 
     async def _answer(self, route: Route | None, exchange: Exchange) -> web.StreamResponse:
-        request, only_400 = exchange.request, self._settings.like_tensorflow_serving
+        request, like_tensorflow_serving = exchange.request, self._settings.like_tensorflow_serving
         is_preflight = request.method == "OPTIONS" and self._settings.cors
         self._guard.check(request.headers, is_probe=is_preflight or (route is not None and route.is_probe))
-        if route is None or (request.method == "POST" and route.name == "status" and ":" in request.raw_path):
-            status = 400 if only_400 and request.path.lower().startswith("/v1/") else 404
+        # To the router, `m:explain` is the status of a model of that name.
+        if route is None or (route.name == "status" and ":" in request.rel_url.raw_path):
+            status = 400 if like_tensorflow_serving and request.path.lower().startswith("/v1/") else 404
             raise Rejection(
                 status, "there is no such route. Try /v1/models/MODEL, with :predict or /metadata."
             )
@@ -139,7 +143,9 @@ class Http:
             return exchange.json({})
         if route.method != ("GET" if request.method == "HEAD" else request.method):
             raise Rejection(
-                400 if only_400 else 405, f"this route takes {route.method}.", {"Allow": route.method}
+                400 if like_tensorflow_serving else 405,
+                f"this route takes {route.method}.",
+                {"Allow": route.method},
             )
         if not route.holds_up_drain:
             return await route.handler(exchange)
@@ -168,6 +174,14 @@ class Http:
                 model=model,
                 version=exchange.version,
             )
+
+
+def _names_in(request: web.BaseRequest, match: Mapping[str, str]) -> Mapping[str, str]:
+    """The router leaves bytes that are not UTF-8 escaped, though a directory's name may have them."""
+    path = request.rel_url.raw_path
+    if "%" not in path or "%25" in path:  # then a percent sign stands for itself
+        return match
+    return {key: urllib.parse.unquote(text, errors="surrogateescape") for key, text in match.items()}
 
 
 def _explain(error: Exception, exchange: Exchange) -> web.Response:

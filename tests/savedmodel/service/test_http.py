@@ -3,6 +3,7 @@
 import json
 import math
 import socket
+import urllib.parse
 
 import numpy as np
 import pytest
@@ -104,12 +105,20 @@ def test_the_monitoring_path(drop_in):
 
 
 def test_the_list_of_models_and_the_access_log(server):
-    assert server.json("/v1/models") == {"models": {"same": server.json("/v1/models/same")}}
+    assert server.json("/v1/models")["models"]["same"] == server.json("/v1/models/same")
     path = "/v1/models/same/versions/1:predict"
     server.json(path, {"inputs": [1]})
     [line] = until(lambda: server.logged("request", path=path))
     assert line.items() >= {"method": "POST", "status": 200, "model": "same", "version": 1}.items()
     assert line["peer"] == "127.0.0.1" and line["seconds"] > 0
+
+
+@pytest.mark.parametrize("model", ["a:b", "50%41 é", "caf\udce9"])
+def test_a_model_may_have_any_name_that_a_directory_has(server, model):
+    publish(server.root, model, 1, server.root / "same" / "1")
+    path = "/v1/models/" + urllib.parse.quote(model, errors="surrogateescape")
+    until(lambda: server.request(f"{path}:predict", {"inputs": [1]}).status == 200)
+    server.json(path)
 
 
 def test_the_front_does_not_parse_a_clients_request_of_any_size(server):

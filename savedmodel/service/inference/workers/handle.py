@@ -46,14 +46,23 @@ class Worker:
         descriptors: Sequence[int] = (),
     ) -> None:
         """`on_reply` gets the worker's message and its parts, or else a `Loss`."""
+        self._cancel_timer()
         self._on_reply = on_reply
         self._channel.send(message, parts, descriptors)
 
     def limit_job(self, seconds: float, reason: str) -> None:
         """Kill it, unless its present job ends within this time."""
+        self.set_timer(seconds, lambda: self.kill(reason))
+
+    def set_timer(self, seconds: float, action: Callable[[], None]) -> None:
+        """It has one timer, which the start or the end of a job cancels."""
+        self._cancel_timer()
+        self._timer = asyncio.get_running_loop().call_later(seconds, action)
+
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(seconds, self.kill, reason)
+        self._timer = None
 
     def kill(self, reason: str) -> None:
         self._channel.close()
@@ -76,8 +85,7 @@ class Worker:
         self._on_end(self, loss)
 
     def _end_job(self, reply: object, parts: list[Part]) -> None:
-        if self._timer:
-            self._timer.cancel()
-        on_reply, self._on_reply, self._timer, self.calls = self._on_reply, None, None, ()
+        self._cancel_timer()
+        on_reply, self._on_reply, self.calls = self._on_reply, None, ()
         if on_reply:
             on_reply(reply, parts)

@@ -135,7 +135,8 @@ def portable(error: Exception) -> CheckpointError:
         copy = reraisable(error)
         if len(copy.message) > _MOST_MESSAGE_CHARACTERS:
             copy.message = copy.message[:_MOST_MESSAGE_CHARACTERS] + " ..."
-        copy.args, copy.__cause__ = (copy.message,), None
+            copy.args = (copy.message,)
+        copy.__cause__ = None
         return copy
     log.error("a call worker met an unexpected error", exc_info=error)
     return CheckpointError(f"the server met an unexpected {type(error).__name__}. Its log has the details.")

@@ -42,7 +42,7 @@ class Launcher:
             command = [sys.executable, "-P", "-m", _MODULE, "json" if logs.is_json() else "text"]
             with theirs:
                 # In a group of its own, so that Ctrl-C reaches only the front, which then drains.
-                process = subprocess.Popen(command, stdin=theirs, env=environment, process_group=0)
+                process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, process_group=0)
             self._running = process, ours
         return self._running[1]
 

@@ -73,6 +73,10 @@ class HostedVersion:
     def lane_of(self, call: Call) -> deque[Call]:
         return self.writers if call.may_write else self.batched if call.may_batch else self.single
 
+    @property
+    def is_warming_up(self) -> bool:
+        return bool(self.writers) and self.writers[0].is_warm_up
+
     def joins_waiting_batch(self, call: Call) -> bool:
         """Whether this new call neither begins a batch nor fills one, so that nothing more can start."""
         batching = self.image.batching
@@ -111,7 +115,8 @@ class FairShare:
     """Shares the workers, and the places in the queue, among the models that want them.
 
     A free worker goes to the model that has the fewest. A model that has none may go beyond the number of
-    workers, so that it never waits for another model's slow call.
+    workers, so that it never waits for another model's slow call. So may a warm-up, because a version should
+    not fail for the server being busy.
     """
 
     def __init__(self, workers: int, most_calls: int) -> None:
@@ -122,7 +127,7 @@ class FairShare:
 
     def admit(self, version: HostedVersion, call: Call) -> None:
         """In a full queue, the call displaces one of a model that has more than its share, or is refused."""
-        if not call.is_warm_up:  # a version should not fail because the server is busy
+        if not call.is_warm_up:
             self._make_room(version)
         self._calls[version.image.model] += 1
         version.lane_of(call).append(call)
@@ -165,7 +170,8 @@ class FairShare:
         ready = [
             each
             for each in self._turns
-            if not (is_full and self._busy[each.image.model]) and each.count_jobs(now)
+            if (not is_full or not self._busy[each.image.model] or each.is_warming_up)
+            and each.count_jobs(now)
         ]
         return sorted(ready, key=lambda each: self._busy[each.image.model])
 
