@@ -20,12 +20,13 @@ def may_use_hdf5(path: str) -> bool:
     if (file := locate(path, prefer_directory=True)) is None:
         return False
     with contextlib.closing(file):
-        reader = table.reader_for(file)
-        if reader is table.SHARD_INDEX:
+        row = table.format_of(file)
+        if row is table.SHARD_INDEX:
             from formats.codecs import shards
 
-            return not all(name.endswith(".safetensors") for name in shards.read_weight_map(file).shards)
-        return reader is table.ZIP or (reader is not None and "hdf5" in reader.module)
+            names = shards.read_weight_map(file).shards
+            return not all(name.endswith((".safetensors", ".bin")) for name in names)
+        return row is not None and row.name in ("hdf5", "keras")
 
 
 def probe(path: str, least_seconds: float = _LEAST_SECONDS) -> None:
