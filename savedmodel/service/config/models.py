@@ -49,9 +49,8 @@ def _model(entry: Message) -> ModelConfig:
         log.warning(
             "model %s: logging_config is ignored. For a log of requests, see --access-log.", entry.name
         )
-    return ModelConfig(
-        checked_directory(entry.base_path), _policy(entry.model_version_policy), dict(entry.version_labels)
-    )
+    labels = dict(sorted(entry.version_labels.items()))
+    return ModelConfig(checked_directory(entry.base_path), _policy(entry.model_version_policy), labels)
 
 
 def checked_directory(path: str) -> str:

@@ -1,5 +1,7 @@
 """From a config file to its message."""
 
+import io
+
 from google.protobuf import text_format
 
 from formats import storage
@@ -20,7 +22,7 @@ def read_config(path: str) -> bytes:
 def parse_config(data: bytes, kind: Message, *, is_secret: bool = False) -> Message:
     """The parser's errors quote the line at fault, so for a secret only its number is given."""
     try:
-        return text_format.Parse(data.decode("utf-8-sig"), kind())
+        return text_format.Parse(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read(), kind())
     except UnicodeDecodeError as error:
         raise ConfigError(f"it is not UTF-8 text, at byte {error.start:,}. Save it as UTF-8.") from None
     except text_format.ParseError as error:
