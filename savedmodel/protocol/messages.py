@@ -80,6 +80,13 @@ _classes |= define(
             ("output_filter", 3, "string[]"),
         ],
         "PredictResponse": [("outputs", 1, "string->tensorflow.TensorProto"), ("model_spec", 2, "ModelSpec")],
+        # A TensorProto's lists of floats. On the wire they are the values' own bytes, so these skip Python.
+        "FloatLists": [
+            ("float_val", 5, "bytes"),
+            ("double_val", 6, "bytes"),
+            ("scomplex_val", 9, "bytes"),
+            ("dcomplex_val", 12, "bytes"),
+        ],
         "ExampleList": [("examples", 1, "bytes[]"), ("context", 2, "bytes")],
         "Input": [
             ("example_list", 1, "ExampleList", "kind"),
@@ -149,6 +156,7 @@ BatchingParameters = _classes["BatchingParameters"]
 ClassificationResponse = _classes["ClassificationResponse"]
 Envelope = _classes["Envelope"]
 ExamplesRequest = _classes["ExamplesRequest"]
+FloatLists = _classes["FloatLists"]
 GetModelMetadataRequest = _classes["GetModelMetadataRequest"]
 GetModelMetadataResponse = _classes["GetModelMetadataResponse"]
 GetModelStatusResponse = _classes["GetModelStatusResponse"]

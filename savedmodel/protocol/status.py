@@ -50,7 +50,7 @@ _CODES_OF_ERRORS = (
 
 def code_of(error: BaseException | None) -> str:
     """The status of a call that ended with this error, or with none."""
-    return next((code for kind, code in _CODES_OF_ERRORS if isinstance(error, kind)), "OK")
+    return "OK" if error is None else next(code for kind, code in _CODES_OF_ERRORS if isinstance(error, kind))
 
 
 def code_of_load(error: errors.CheckpointError | None) -> str:

@@ -1,5 +1,6 @@
 """What `/metrics` reports. Labels come from the names of what is served, never from a request."""
 
+import functools
 from collections.abc import Iterator
 
 import prometheus_client as prometheus
@@ -60,6 +61,8 @@ class Metrics:
             "savedmodel_batch_rows", "Rows in a batch.", ["model"], registry=registry, buckets=_ROWS
         )
         self._version_requests = histogram("version_request_seconds", "Calls, by version.", *_VERSION_LABELS)
+        # `labels` checks its arguments and takes a lock, which is much of a small call's time in the front.
+        self._child = functools.cache(lambda metric, *labels: metric.labels(*labels))
         self._version_series: dict[tuple[str, int], set[tuple[object, ...]]] = {}
 
         def in_microseconds(name: str, text: str, last_label: str) -> prometheus.Histogram:
@@ -88,14 +91,14 @@ class Metrics:
         """A request to run a model. `model` is "" unless it is served; `entrypoint` is REST or GRPC."""
         name, status = printable(model), code_of(error)
         api = method.title().replace("_", "")
-        self._calls.labels(name, status).inc()
+        self._child(self._calls, name, status).inc()
         if error is None:
-            self._call_latency.labels(name, api, entrypoint).observe(seconds * 1e6)
+            self._child(self._call_latency, name, api, entrypoint).observe(seconds * 1e6)
         if run_seconds:
-            self._runtime_latency.labels(name, api, "TF1").observe(run_seconds * 1e6)
+            self._child(self._runtime_latency, name, api, "TF1").observe(run_seconds * 1e6)
         if version is not None and (series := self._version_series.get((model, version))) is not None:
             series.add(labels := (name, version, method, entrypoint, status))
-            self._version_requests.labels(*labels).observe(seconds)
+            self._child(self._version_requests, *labels).observe(seconds)
 
     def add_version(self, model: str, version: int) -> None:
         self._version_series.setdefault((model, version), set())
@@ -104,6 +107,7 @@ class Metrics:
         """Drop its series, or the page would grow with every version."""
         for labels in self._version_series.pop((model, version), ()):
             self._version_requests.remove(*labels)
+        self._child.cache_clear()
 
     def render(self) -> tuple[bytes, str]:
         """The page, and its content type."""

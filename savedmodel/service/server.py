@@ -20,6 +20,8 @@ from savedmodel.service.transport import sockets
 from savedmodel.service.transport.access import Guard
 from savedmodel.service.transport.caller import Caller
 from savedmodel.service.transport.connections import Connections, tcp_listeners
+from savedmodel.service.transport.grpc.server import GrpcServer
+from savedmodel.service.transport.grpc.services import Services
 from savedmodel.service.transport.http import Http
 from savedmodel.service.transport.routes import Routes
 from savedmodel.service.transport.sessions import Sessions
@@ -77,6 +79,10 @@ class _Service:
             stall_seconds=self._stall_seconds,
         )
         self._http = Http(settings, routes.table(), guard, self._connections, manager, metrics, active)
+        self._grpc = None
+        if settings.grpc:
+            services = Services(settings, metrics, manager, finder, self._configurator, caller)
+            self._grpc = GrpcServer(settings, guard, services)
         self._stop, self._hang_up = asyncio.Event(), asyncio.Event()
 
     async def run(self, local_listener: socket.socket | None) -> None:
@@ -109,6 +115,8 @@ class _Service:
         finally:
             self._manager.close()
             self._sessions.ended.set()
+            if self._grpc:
+                await self._grpc.stop(0)
             self._pool.close()
             http.pre_shutdown()
             await http.shutdown(_LAST_WRITES_SECONDS)
@@ -119,6 +127,8 @@ class _Service:
         if settings.listen_when_ready:
             await self._configurator.first_loads()
         addresses: dict[str, str | None] = {"url": None, "socket": settings.socket}
+        if self._grpc:
+            addresses |= await self._grpc.start()
         if settings.port is not None:
             listeners = tcp_listeners(settings.host, settings.port)
             host, port, *_ = listeners[0].getsockname()
@@ -133,7 +143,9 @@ class _Service:
                 local_listener, lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), answer)
             )
         what = settings.root or settings.config_file or ", ".join(settings.models)
-        where = " and ".join(filter(None, addresses.values()))
+        where = " and ".join(
+            f"{each} (gRPC)" if "grpc" in kind else each for kind, each in addresses.items() if each
+        )
         log.info("serving %s on %s", what, where, extra={"event": "listening", **addresses})
 
     async def _reload_on_signal(self) -> None:
@@ -150,4 +162,6 @@ class _Service:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._stall_seconds + 1):
                 await asyncio.sleep(0.05)  # for connections that were accepted, and have not yet been read
+                if self._grpc:
+                    await self._grpc.stop(self._stall_seconds)
                 await self._active.ended()

@@ -6,21 +6,9 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from formats import errors
 from formats.dtypes import OBJECT, dtype_name
-from savedmodel.errors import ExecutionError
+from savedmodel.protocol.status import code_of_load
 from savedmodel.service.versions.models import Load, Status
-
-_ERROR_CODES = (
-    (errors.CheckpointNotFoundError | errors.TensorNotFoundError, "NOT_FOUND"),
-    (errors.CorruptCheckpointError, "DATA_LOSS"),
-    (errors.LimitError, "RESOURCE_EXHAUSTED"),
-    (errors.UnsupportedError, "UNIMPLEMENTED"),
-    (errors.StorageError, "UNAVAILABLE"),
-    (errors.MismatchError, "INVALID_ARGUMENT"),
-    (ExecutionError, "FAILED_PRECONDITION"),
-    (errors.CheckpointError, "UNKNOWN"),
-)
 
 
 def status(statuses: Iterable[Status]) -> dict[str, Any]:
@@ -29,12 +17,7 @@ def status(statuses: Iterable[Status]) -> dict[str, Any]:
             {
                 "version": str(version),
                 "state": state,
-                "status": {
-                    "error_code": next(
-                        (code for kind, code in _ERROR_CODES if isinstance(error, kind)), "OK"
-                    ),
-                    "error_message": str(error or ""),
-                },
+                "status": {"error_code": code_of_load(error), "error_message": str(error or "")},
             }
             for version, state, _, error in statuses
         ]

@@ -39,6 +39,11 @@ class Contents(NamedTuple):
         return UnsupportedError(f"none of its signatures can run, for lack of: {', '.join(ops)}.")
 
 
+def needs_counts(settings: Settings) -> bool:
+    """Whether a load has to count the values that are not finite."""
+    return not settings.allow_nan or Requirement.FINITE in settings.required
+
+
 def describe_tensors(tensors: Tensors) -> dict[str, str]:
     return {name: f"{dtypes.dtype_name(each.dtype)} {list(each.shape)}" for name, each in tensors.items()}
 

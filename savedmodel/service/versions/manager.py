@@ -200,7 +200,7 @@ class Manager:
                 )
         checks.check(servable.contents, reference, self._settings, is_rollback=is_rollback)
         if servable.image:
-            await warm_up.run(self._pool, servable.image, self._settings)
+            await warm_up.run(self._pool, servable.image, load.version.number, self._settings)
         # Where there are no checksums, only this shows that what was read is what the scans saw.
         now = await scan_version(found.version.number, found.path)
         if now and now.problem:

@@ -79,8 +79,10 @@ class Model:
         self.sightings: dict[int, Sighting] = {}
         self.refusals: dict[int, Refusal] = {}
         self.history: deque[tuple[str, int]] = deque(maxlen=_MOST_REMEMBERED)
-        """The name and version of each load that has been the default, in the order of its last turn."""
+        """Each change of the default: a unique name, which watchers go on from, and the version."""
         self.unloaded: deque[int] = deque(maxlen=_MOST_REMEMBERED)
+        self.is_scanned = False
+        """Whether a scan has looked for the versions of its present directory and policy."""
         self.absent_since: float | None = None
 
     @property
@@ -91,11 +93,12 @@ class Model:
     def configure(self, config: ModelConfig) -> None:
         if config.directory != self.config.directory:
             self.sightings, self.refusals = {}, {}
+        self.is_scanned &= (config.directory, config.policy) == (self.config.directory, self.config.policy)
         self.config = config
 
     def see(self, scan: ModelScan, started: float, ended: float, interval: float) -> None:
         """A version is unchanged once two scans that are `interval` apart have seen the same files."""
-        before, self.sightings = self.sightings, {}
+        before, self.sightings, self.is_scanned = self.sightings, {}, True
         for number, found in scan.found.items():
             sighting = before.get(number)
             if sighting and sighting.found.version == found.version:
@@ -117,7 +120,10 @@ class Model:
             for each in self.sightings.values()
         ]
         live, loading = {each.version for each in self.live.values()}, self.loading and self.loading.version
-        return policy.decide(self.config.policy, candidates, live, loading, self.config.labels.values())
+        labelled = self.config.labels.values()
+        return policy.decide(
+            self.config.policy, candidates, live, loading, labelled, is_scanned=self.is_scanned
+        )
 
     def choose_default(self) -> None:
         """The highest live version, unless that is live only for the sake of a label."""
@@ -126,10 +132,8 @@ class Model:
             return
         numbers = [each for each in self.live if not chosen or each in chosen or each not in labelled]
         if numbers and (load := self.live[max(numbers)]) is not self.default:
-            self.default, entry = load, (load.name, load.version.number)
-            if entry in self.history:
-                self.history.remove(entry)
-            self.history.append(entry)
+            self.default = load
+            self.history.append((secrets.token_hex(12), load.version.number))
 
     def _chosen(self) -> list[int]:
         return policy.chosen(self.config.policy, self.sightings, self.live)
@@ -154,7 +158,9 @@ class Model:
         found = {number: Status(number, State.END) for number in self.unloaded}
         for number in (self.config.policy.only or frozenset()).difference(self.sightings):
             error = ModelNotFoundError(f"version {number} is pinned, but is not in {self.config.directory}.")
-            found[number] = Status(number, State.END, error=error)
+            found[number] = (
+                Status(number, State.END, error=error) if self.is_scanned else Status(number, State.START)
+            )
         found |= {each.version.number: Status(each.version.number, State.UNLOADING) for each in in_memory}
         found |= {number: Status(number, State.START) for number in self.waiting}
         found |= {

@@ -49,17 +49,22 @@ def decide(
     live: Collection[Version],
     loading: Version | None,
     labelled: Collection[int] = (),
+    *,
+    is_scanned: bool = True,
 ) -> Action | None:
-    """No action makes a request fail: a version leaves only once another answers, and no label names it."""
+    """No action makes a request fail: a version leaves only once another answers, and no label names it.
+
+    `is_scanned` is false while the candidates are those that a scan found for an earlier policy.
+    """
     kept = chosen(policy, {each.version.number for each in candidates}, (each.number for each in live))
     wanted = [each for each in candidates if is_wanted(policy, each.version.number, kept)]
     if loading and all(each.version != loading for each in wanted):
         return Abandon()
-    # A higher version does not interrupt a load, or a quick publisher could keep every one from finishing.
-    ready = (each.version for each in wanted if each.is_unchanged and not each.has_failed)
-    upcoming = loading or max((each for each in ready if each not in live), default=None)
+    upcoming = [each for each in wanted if each.version not in live and not each.has_failed]
     # While a successor is on its way, unloading would send the default's requests to an older version.
-    if kept and (len(kept) == policy.count or upcoming is None):
+    if kept and (len(kept) == policy.count or (is_scanned and not upcoming and not loading)):
         for number in sorted({each.number for each in live}.difference(kept, labelled)):
             return Unload(number)
-    return Start(upcoming) if upcoming and not loading else None
+    # A higher version does not interrupt a load, or a quick publisher could keep every one from finishing.
+    best = max((each.version for each in upcoming if each.is_unchanged), default=None)
+    return Start(best) if best and not loading else None

@@ -17,10 +17,13 @@ from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
 from savedmodel.loading.request import request_items
 from savedmodel.protocol.wire import Payload
+from savedmodel.service.config.server import read_batching
 from savedmodel.service.inference.image import ModelImage, Placed
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import checks, hdf5_probe
 from savedmodel.service.versions.shared_memory import Region, lay_out
+
+_BATCHING_FILE = "batching_params.pbtxt"
 
 
 class Servable:
@@ -37,6 +40,7 @@ class Servable:
         self.manifest = Payload.of_bytes(b"")
         self.is_complete = self.is_capped = False
         self.restore: Restore | None = None
+        self._batching = settings.batching
         self._region: Region | None = None
         self._placed: dict[str, Placed] = {}
         self._opened: tuple[Checkpoint, Request] | None = None
@@ -59,6 +63,8 @@ class Servable:
                 raise CheckpointNotFoundError("the SavedModel is incomplete: saved_model.pb is missing.")
             elif hdf5_probe.may_use_hdf5(self.path):
                 hdf5_probe.probe(self.path)
+            if self._settings.per_model_batching and _BATCHING_FILE in present:
+                self._batching, _ = read_batching(storage.join(self.path, _BATCHING_FILE))
             checkpoint = on_failure.enter_context(formats.open(self.path + "/"))
             request = self._request(checkpoint)
             self._opened = checkpoint, request
@@ -103,7 +109,12 @@ class Servable:
         self.is_capped = rate is not None
         # A bucket needs its many workers to hide latency, and they spend their time waiting.
         workers = 1 if rate and not storage.is_url(self.path) else None
-        options = Options(workers=workers, max_bytes_per_second=rate, overflow="error")
+        options = Options(
+            workers=workers,
+            max_bytes_per_second=rate,
+            overflow="error",
+            count_non_finite=checks.needs_counts(self._settings),
+        )
         self.restore = Restore(checkpoint, request, options, Targets(targets))
         self.tensors = self.restore.start()
 
@@ -112,8 +123,9 @@ class Servable:
         self._close_files()
         if error := self.tensors.exception():
             raise error
+        assert self.restore
         self.is_complete = True
-        self.contents = checks.Contents(checks.describe_tensors(self.tensors))
+        self.contents = checks.Contents(checks.describe_tensors(self.tensors), self.restore.non_finite)
         if self.parsed is None:
             return
         self.contents = self.contents._replace(signatures=checks.describe_signatures(self.parsed))
@@ -123,7 +135,7 @@ class Servable:
             parsed=self.parsed,
             descriptors=[] if self.descriptor is None else [self.descriptor],
             tensors={name: shared.get(name) or future.result() for name, future in self.tensors.items()},
-            batching=self._settings.batching,
+            batching=self._batching,
         )
 
     def _close_files(self) -> None:

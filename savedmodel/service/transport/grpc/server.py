@@ -1,0 +1,154 @@
+"""Listens for gRPC, and does what every method needs: the token, the timeouts, the status and the log."""
+
+import functools
+import math
+import os
+import socket
+import time
+import urllib.parse
+from collections.abc import AsyncIterator
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from formats.errors import CheckpointError
+from formats.extras import require
+from savedmodel.protocol.errors import ModelNotFoundError, ServiceError
+from savedmodel.protocol.status import code_of
+from savedmodel.service import logs
+from savedmodel.service.settings import DEFAULT_TIMEOUT, MAX_REQUEST_BYTES, Settings
+from savedmodel.service.transport import sockets
+from savedmodel.service.transport.access import Guard, Rejection
+from savedmodel.service.transport.grpc.rpc import Access, Method, Rpc
+from savedmodel.service.transport.grpc.services import Services
+
+_MOST_DETAIL_BYTES = 2000  # a status travels escaped in a header, and clients take only 8 KiB of those
+_REJECTIONS = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
+
+
+class GrpcServer:
+    def __init__(self, settings: Settings, guard: Guard, services: Services) -> None:
+        assert settings.grpc
+        self._settings, self._options = settings, settings.grpc
+        self._guard, self._services = guard, services
+        self._stall_seconds = (
+            settings.grpc.timeout if math.isfinite(settings.grpc.timeout) else DEFAULT_TIMEOUT
+        )
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log has another format than ours
+        self._grpc = require("grpc", "grpc", "serving gRPC")
+        self._server: Any = None
+
+    async def start(self) -> dict[str, str]:
+        """Returns where it listens, as the fields of a log record."""
+        host, port, path = self._settings.host, self._options.port, self._options.socket
+        self._server = self._grpc.aio.server(options=list(self._channel_arguments().items()))
+        for service, methods in self._services.methods().items():
+            # As streams, so that a request is read only after its token, and both ways have a timeout.
+            handlers = {
+                name: self._grpc.stream_stream_rpc_method_handler(
+                    functools.partial(self._handle, f"/{service}/{name}", method)
+                )
+                for name, method in methods.items()
+            }
+            generic = self._grpc.method_handlers_generic_handler(service, handlers)
+            self._server.add_generic_rpc_handlers([generic])
+        fields = {}
+        if port is not None:
+            _check_port(host, port)
+            spelled = f"[{host or '::'}]" if ":" in host or not host else host
+            fields["grpc"] = f"{spelled}:{self._bind(f'{spelled}:{port}')}"
+        if path:
+            with sockets.bound_socket(path, None):
+                pass  # the library would replace even a socket that is in use
+            self._bind(f"unix:{urllib.parse.quote(path)}")
+            fields["grpc_socket"] = path
+        await self._server.start()
+        return fields
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Refuse new calls at once, and give those that are running this long."""
+        if self._server:
+            await self._server.stop(grace_seconds)
+
+    def _channel_arguments(self) -> dict[str, int | str]:
+        stall_ms = min(int(self._stall_seconds * 1000), 2**31 - 1)
+        return {
+            "grpc.so_reuseport": 0,  # or a second server would silently share the port
+            "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+            "grpc.server_handshake_timeout_ms": stall_ms,
+            "grpc.max_connection_idle_ms": stall_ms,  # a client connects again by itself
+            **self._options.channel_arguments,
+        }
+
+    def _bind(self, address: str) -> int:
+        try:
+            if (tls := self._options.tls) is None:
+                return int(self._server.add_insecure_port(address))
+            credentials = self._grpc.ssl_server_credentials(
+                [(tls.key, tls.certificate)], tls.client_authority, tls.client_authority is not None
+            )
+            return int(self._server.add_secure_port(address, credentials))
+        except RuntimeError:
+            hint = " The TLS key and certificates must be PEM, and belong together." * bool(self._options.tls)
+            raise ServiceError(f"cannot listen for gRPC on {address}.{hint}") from None
+
+    async def _handle(self, path: str, method: Method, _: AsyncIterator[bytes], context: Any) -> None:
+        started, status = time.perf_counter(), "CANCELLED"
+        rpc = Rpc(context, self._stall_seconds)
+        try:
+            self._authorize(method.access, context)
+            await method.answer(rpc)
+            status = "OK"
+        except Exception as error:
+            status, details = _explain(error)
+            details = details.encode(errors="backslashreplace")[:_MOST_DETAIL_BYTES].decode(errors="ignore")
+            await context.abort(self._grpc.StatusCode[status], details)
+        finally:
+            if self._settings.access_log:
+                logs.log_request(
+                    peer=_peer_host(context),
+                    method="GRPC",
+                    path=path,
+                    status=status,
+                    seconds=time.perf_counter() - started,
+                    model=rpc.model,
+                    version=rpc.version,
+                )
+
+    def _authorize(self, access: Access, context: Any) -> None:
+        if access is Access.PROBE:
+            return
+        authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
+        self._guard.check_token(authorization)
+        has_certificate = self._options.tls is not None and self._options.tls.client_authority is not None
+        if access is Access.CHANGE and not has_certificate:
+            self._guard.check_change(_peer_host(context), authorization)
+
+
+def _check_port(host: str, port: int) -> None:
+    """The library does not say why it cannot bind, so we try first."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ServiceError(f"cannot listen for gRPC on {host}, port {port}: {cause}.") from None
+
+
+def _peer_host(context: Any) -> str:
+    """From the likes of `ipv6:%5B::1%5D:5000`. A Unix socket's peer is on this host."""
+    kind, _, address = urllib.parse.unquote(context.peer()).partition(":")
+    return "localhost" if kind == "unix" else address.rpartition(":")[0].strip("[]")
+
+
+def _explain(error: Exception) -> tuple[str, str]:
+    """The status code's name, and its details."""
+    if isinstance(error, Rejection):
+        return _REJECTIONS[error.status], str(error)
+    if isinstance(error, DecodeError):
+        return "INVALID_ARGUMENT", "the request is not a valid message for this method."
+    if isinstance(error, ModelNotFoundError):  # deployment scripts wait on these words
+        return "NOT_FOUND", f"Servable not found for request: {error}"
+    if isinstance(error, CheckpointError | TimeoutError):
+        return code_of(error), str(error) or "the answer was not read in time."
+    logs.log.error("a request met an unexpected error", exc_info=error)
+    return "INTERNAL", f"the server met an unexpected {type(error).__name__}. Its log has the details."
