@@ -102,3 +102,13 @@ def test_an_unknown_type_fails_alone(path):
     assert tensors["blk.2.weight"].result().tolist() == TENSORS["blk.2.weight"].tolist()
     with pytest.raises(formats.UnsupportedError, match="type is unknown"):
         tensors["blk.1.weight"].result()
+
+
+def test_a_floating_dtype_dequantizes_and_slices_go_by_real_values(path):
+    blocks = gguf.quantize(np.random.default_rng(0).normal(size=(8, 64)).astype("f4"), Type.Q4_0)
+    write_gguf(path, {"w": (blocks, Type.Q4_0), "ids": np.arange(3)})
+    real = gguf.dequantize(blocks, Type.Q4_0)
+    assert_same(restore.load(path).result(), {"w": blocks, "ids": np.arange(3)})
+    assert_same(restore.load(path, dtype="float16").result(), {"w": real.astype("f2"), "ids": np.arange(3)})
+    part = restore.load(path, dtype="float32", slices={"w": np.s_[2:4, 40:]})["w"].result()
+    assert exact(part) == exact(real[2:4, 40:])

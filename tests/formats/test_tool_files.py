@@ -84,3 +84,8 @@ def test_files_of_the_installed_tools(oracle, tmp_path):
     oracle(tool_files.write_all, tmp_path)
     for name in WHOLE:
         assert records(read_all(tmp_path / name)) == expected(name, tmp_path), name
+
+
+def test_a_subtree_of_a_training_checkpoint():
+    found = restore.load(DIRECTORY / "training.ckpt", subtree="state_dict").result()
+    assert records(found) == expected("module.pt")
