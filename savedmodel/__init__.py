@@ -6,6 +6,8 @@ Names are imported on first use, so that the command line starts fast.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import formats.forking  # noqa: F401 (first, since a fork may fall in the middle of any later import)
+
 if TYPE_CHECKING:
     from formats.errors import CheckpointError as CheckpointError
     from formats.errors import CheckpointExistsError as CheckpointExistsError

@@ -15,6 +15,8 @@ import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeAlias, TypeVar
 
+from formats.forking import hold_across_fork
+
 LOCK = threading.RLock()
 log = logging.getLogger("restore")
 
@@ -95,7 +97,7 @@ def call_soon(callback: Task) -> None:
 def _after_fork() -> None:
     global _callbacks
     _callbacks = queue.SimpleQueue()
-    LOCK.release()
 
 
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork)
+hold_across_fork(LOCK)
+os.register_at_fork(after_in_child=_after_fork)

@@ -133,6 +133,8 @@ def _start_or_run(thread: threading.Thread) -> None:
     try:
         thread.start()
     except RuntimeError:  # Python 3.12 starts none once it is exiting
+        if thread.ident is not None:
+            raise
         thread.run()
 
 

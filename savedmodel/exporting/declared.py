@@ -109,7 +109,7 @@ class _Builder:
         saved.function_spec.input_signature.CopyFrom(structures.encode(None))
 
     def add_signature(self, key: str, signature: Function) -> None:
-        (trace,) = signature.traces
+        trace = signature.traces[0]
         results = trace.results or dict([pieces.DONE])
         name, bound = self._add_concrete(signature, trace, results)
         self.objects.add(

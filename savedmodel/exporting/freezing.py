@@ -129,7 +129,7 @@ def _check_size(snapshot: Snapshot, frozen: Iterable[Resource]) -> None:
 
 def _add_signatures(meta_graph: Message, nodes: Nodes, parsed: ParsedModel) -> None:
     for key, signature in parsed.signatures.items():
-        definition, (trace,) = meta_graph.signature_def[key], signature.traces
+        definition, trace = meta_graph.signature_def[key], signature.traces[0]
         body = trace.program.body
         if key in parsed.meta_graph.signature_def and parsed.meta_graph.signature_def[key].outputs:
             definition.CopyFrom(parsed.meta_graph.signature_def[key])

@@ -8,6 +8,7 @@ import pytest
 
 import formats
 import restore
+from formats.native import native
 
 _PRELUDE = """
 import os, sys, threading, traceback
@@ -116,3 +117,87 @@ def test_ml_dtypes_is_imported_only_for_a_tensor_that_needs_it(tmp_path, name):
         print("ml_dtypes" in sys.modules, restore.load("{name}")["w"].result().dtype)
     """
     assert run(code, tmp_path, prelude="") == "False bfloat16"
+
+
+@pytest.mark.parametrize("module", ["h5py", "h5py.h5t", "h5py._hl.files", "formats.codecs.hdf5.reader"])
+def test_a_fork_during_a_first_import_leaves_a_child_that_works(tmp_path, module):
+    formats.write(tmp_path / "model.h5", {"w": [1.5]})
+    code = f"""
+        inside, forking = threading.Event(), threading.Event()
+
+        class Gate:
+            def find_spec(self, name, path, target=None):
+                if name == {module!r} and not inside.is_set():
+                    inside.set()
+                    _imp.release_lock()  # which a finder holds, and a module's own code does not
+                    forking.wait()
+                    _imp.acquire_lock()
+
+        def check():
+            signal.alarm(30)
+            assert restore.load("model.h5")["w"].result() == [1.5]
+
+        import _imp, signal
+        sys.meta_path.insert(0, Gate())
+        os.register_at_fork(before=forking.set)
+        loading = threading.Thread(target=lambda: restore.load("model.h5").result())
+        loading.start()
+        inside.wait()
+        in_child(check)
+        loading.join()
+        print("both work")
+    """
+    assert run(code, tmp_path) == "both work"
+
+
+def test_an_iterator_that_was_made_before_a_fork_goes_on_in_the_child(tmp_path):
+    code = """
+        arrivals = restore.load("model").as_completed()
+        stuck.wait()
+        in_child(lambda: print(sorted(name for name, _ in arrivals), flush=True))
+        gate.set()
+    """
+    assert run(code, tmp_path) == "['a', 'b']"
+
+
+def test_forks_beside_native_workers(tmp_path):
+    code = """
+        import signal
+        LocalFile.read_into = read_into
+        formats.write("big", {str(n): np.full(1 << 19, n) for n in range(8)})
+
+        def check():
+            signal.alarm(60)
+            assert [int(each.sum()) >> 19 for each in tensors.result().values()] == list(range(8))
+
+        for done in range(10):
+            tensors = restore.load("big")
+            while tensors.progress.tensors_done < done - 1:
+                pass
+            in_child(check)
+            check()
+    """
+    run(code, tmp_path)
+
+
+@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
+def test_reading_starts_before_ml_dtypes_is_imported(tmp_path, stored):
+    if native is None:
+        pytest.skip("the Python runner casts with it")
+    formats.write(tmp_path / "model", {"w": restore.cast([1.5] * 100, stored)})
+    code = """
+        import sys, threading, restore
+        gate = threading.Event()
+
+        class Gate:
+            def find_spec(self, name, path, target=None):
+                assert name != "ml_dtypes" or gate.wait(60)
+
+        sys.meta_path.insert(0, Gate())
+        tensors = restore.load("model", dtype="bfloat16")
+        while tensors.progress.bytes_done < tensors.progress.bytes_total:
+            pass
+        gate.set()
+        print(tensors["w"].result().sum(dtype=float))
+    """
+    assert run(code, tmp_path, prelude="") == "150.0"
