@@ -13,14 +13,14 @@ def cast_elements(cast: int, out: Buffer, values: Buffer, /) -> int:
 def count_non_finite(float_type: int, values: Buffer, /) -> tuple[int, int]:
     """How many NaNs, and how many infinities."""
 
-def run_elementwise(terms: bytes, out: Buffer, /, *inputs: Buffer) -> bool:
-    """Evaluate float32 terms, each an opcode and two operands, into the contiguous `out`.
 
-    `out` may be one of the inputs. False, with nothing written, if they are not aligned floats that
-    broadcast to it.
-    """
+# The graph kernels fill a contiguous `out`, on at most `threads` threads. They return False, with nothing
+# written, unless every array is of aligned float32, is not empty, and has a shape that fits.
+def run_elementwise(threads: int, terms: bytes, out: Buffer, /, *inputs: Buffer) -> bool:
+    """Evaluate terms, each an opcode and two operands. `out` may be one of the inputs."""
 
 def convolve_depthwise(
+    threads: int,
     out: Buffer,
     x: Buffer,
     filters: Buffer,
@@ -29,10 +29,10 @@ def convolve_depthwise(
     before: Sequence[int],
     /,
 ) -> bool:
-    """Fill `out` from contiguous NHWC images and HWC filters. `before` is the padding above and to the left.
+    """Convolve contiguous NHWC images with HWC filters. `before` is the padding above and to the left."""
 
-    False, with nothing written, if the arrays are not aligned floats whose shapes agree.
-    """
+def multiply_matrices(threads: int, out: Buffer, a: Buffer, b: Buffer, /) -> bool:
+    """Multiply (*batch, *rows, *depth) by (*batch, depth, columns). Also False on a CPU without AVX2."""
 
 def kernels_in_use() -> str: ...
 def use_kernels(name: str, /) -> bool:

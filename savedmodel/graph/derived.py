@@ -18,7 +18,7 @@ from savedmodel.ops.op import Kernel
 READ, WIDEN = "ReadVariableOp", "Widen"
 """The `Operation.op` of reading a variable as it is held, and of casting that to its declared dtype."""
 
-_MOST_KEPT_BYTES = 64 << 10
+_MOST_VECTOR_BYTES, _MOST_MATRIX_BYTES = 64 << 10, 1 << 10
 
 
 class Memo:
@@ -50,15 +50,17 @@ class Memo:
 
 
 def _is_small(value: Any) -> bool:
-    is_numeric = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
-    return is_numeric and value.nbytes <= _MOST_KEPT_BYTES
+    """A value for each channel is small. A matrix of weights is not, unless it is tiny."""
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.hasobject:
+        return False
+    return value.nbytes <= (_MOST_VECTOR_BYTES if value.size in value.shape else _MOST_MATRIX_BYTES)
 
 
 def memoize(
     operations: Sequence[Operation], constants: Mapping[int, Any], results: Sequence[int]
 ) -> tuple[list[Operation], list[Memo]]:
     """The operations, with a memo in place of each group that depends only on variables and constants."""
-    steady, derived, feeds_derived = set(constants), set(), set()
+    steady, derived, feeds_derived = set(constants), set[int](), set[int]()
     for each in operations:
         if each.op == READ:
             steady.update(each.outputs)

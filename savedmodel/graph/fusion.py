@@ -4,7 +4,8 @@ A fused kernel writes over one of its inputs where nothing else can see that arr
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,31 @@ _ALLOCATING = frozenset(
     {"BatchMatMul", "BatchMatMulV2", "MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative"}
     | {"ConcatV2", "GatherV2", "Mean", "Shape", "Softmax", "Sum"}
 )
+
+
+def absorb_pads(operations: Sequence[Operation], constants: Mapping[int, Any]) -> Iterator[Operation]:
+    """Have a depthwise convolution take the input of the Pad before it, and skip that padding itself."""
+    pads = {each.outputs[0]: each.inputs for each in operations if each.op == "Pad" and len(each.inputs) == 2}
+    for each in operations:
+        if (
+            each.op == "DepthwiseConv2dNative"
+            and each.inputs[0] in pads
+            and each.node.attr("padding") == b"VALID"
+        ):
+            x, widths = pads[each.inputs[0]]
+            if _is_float32_with_channels_last(each) and _are_spatial(constants.get(widths)):
+                kernel = ops.OPS[each.op].bind(
+                    strides=each.node.attr("strides"),
+                    dilations=each.node.attr("dilations", ()),
+                    padding=b"EXPLICIT",
+                    explicit_paddings=constants[widths].ravel().tolist(),
+                )
+                each = each._replace(kernel=kernel, inputs=[x, *each.inputs[1:]])
+        yield each
+
+
+def _are_spatial(widths: Any) -> bool:
+    return np.shape(widths) == (4, 2) and widths.min() >= 0 and not widths[[0, 3]].any()
 
 
 def split_batch_norms(

@@ -1,4 +1,4 @@
-"""Convolutions, as matrix products over blocks of patches that fit in cache."""
+"""Convolutions, as matrix products. For BLAS, windows are copied in blocks that fit in cache."""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +8,9 @@ import numpy as np
 
 from formats.native import native
 from savedmodel.ops.common import FLOAT32, Value, choose, widened
-from savedmodel.ops.linear_algebra import matrix_product
+from savedmodel.ops.linear_algebra import matrix_product, multiplied_natively
 from savedmodel.ops.op import Kernel, Op, row
+from savedmodel.ops.threads import threads_for
 from savedmodel.ops.windows import Geometry
 
 _BLOCK_ELEMENTS = 1 << 18
@@ -38,7 +39,7 @@ def _correlate(windows: Value, filters: Value) -> Value:
     positions, width = windows.shape[: filters.ndim - 1], math.prod(filters.shape[:-1])
     matrix = filters.reshape(width, filters.shape[-1])
     result = np.empty((*positions, filters.shape[-1]), windows.dtype)
-    if result.size:
+    if result.size and not multiplied_natively(result, windows, matrix):
         runs = _as_runs(windows)
         for block in _blocks(positions, width):
             target = result[block].reshape(-1, filters.shape[-1])
@@ -73,8 +74,8 @@ def _depthwise(geometry: Geometry, x: Value, filters: Value) -> Value:
     if native is not None and x.dtype == filters.dtype == FLOAT32:
         out = np.empty((len(x), *placement.counts, channels), FLOAT32)
         arrays = map(np.ascontiguousarray, (x, filters.reshape(*window, channels)))
-        before = [width for width, _ in placement.widths]
-        if native.convolve_depthwise(out, *arrays, geometry.strides, geometry.dilations, before):
+        before, threads = [width for width, _ in placement.widths], threads_for(out.size * math.prod(window))
+        if native.convolve_depthwise(threads, out, *arrays, geometry.strides, geometry.dilations, before):
             return out
     windows = geometry.windows(np.ascontiguousarray(geometry.padded(x, placement)), window, placement)
     if geometry.strides[1] > 1:

@@ -6,6 +6,7 @@
 #include "float_functions.h"
 
 #define TILE 512      /* floats */
+#define TASK_TILES 32
 #define MOST_VALUES 32 /* inputs and terms together */
 #define MOST_AXES 8
 
@@ -28,7 +29,8 @@ typedef struct {
     const Term *terms;
     int term_count, input_count, axes;
     Input inputs[MOST_VALUES];
-    Py_ssize_t shape[MOST_AXES], size;
+    Py_ssize_t shape[MOST_AXES];
+    Py_ssize_t row_count, tile_rows, tiles_across, tile_count;
     float *out;
 } Expression;
 
@@ -82,36 +84,43 @@ INLINE const float *gather(const Expression *e, const Input *input, Py_ssize_t r
 }
 
 /* A tile is some whole rows, or a piece of one long row. */
-INLINE void evaluate(const Expression *e) {
+static void divide_into_tiles(Expression *e, Py_ssize_t size) {
+    Py_ssize_t length = e->shape[e->axes - 1];
+    e->row_count = size / length;
+    e->tile_rows = Py_MIN(Py_MAX(TILE / length, 1), e->row_count);
+    e->tiles_across = divide_up(length, TILE);
+    e->tile_count = divide_up(e->row_count, e->tile_rows) * e->tiles_across;
+}
+
+INLINE void evaluate(const Expression *e, Py_ssize_t task) {
     _Alignas(64) float scratch[MOST_VALUES][TILE];
     const float *values[MOST_VALUES];
-    Py_ssize_t length = e->shape[e->axes - 1], row_count = e->size / length;
-    int tile_rows = length < TILE ? TILE / length : 1;
-    for (Py_ssize_t row = 0; row < row_count; row += tile_rows) {
-        for (Py_ssize_t column = 0; column < length; column += TILE) {
-            int rows = Py_MIN(tile_rows, row_count - row), width = Py_MIN(TILE, length - column);
-            Py_ssize_t offset = row * length + column;
-            for (int n = 0; n < e->input_count; n++) {
-                const Input *input = &e->inputs[n];
-                if (input->is_flat) values[n] = input->data + offset;
-                else if (!input->repeats || offset == 0) values[n] = gather(e, input, row, column, rows, width, scratch[n]);
-            }
-            for (int n = 0; n < e->term_count; n++) {
-                Term term = e->terms[n];
-                float *result = n == e->term_count - 1 ? e->out + offset : scratch[n + e->input_count];
-                apply(term.opcode, result, values[term.first], values[term.second], rows * width);
-                values[n + e->input_count] = result;
-            }
+    Py_ssize_t length = e->shape[e->axes - 1];
+    for (int n = 0; n < e->input_count; n++)
+        if (e->inputs[n].repeats) values[n] = gather(e, &e->inputs[n], 0, 0, e->tile_rows, Py_MIN(TILE, length), scratch[n]);
+    for (Py_ssize_t tile = task * TASK_TILES; tile < Py_MIN((task + 1) * TASK_TILES, e->tile_count); tile++) {
+        Py_ssize_t row = tile / e->tiles_across * e->tile_rows, column = tile % e->tiles_across * TILE, offset = row * length + column;
+        int rows = Py_MIN(e->tile_rows, e->row_count - row), width = Py_MIN(TILE, length - column);
+        for (int n = 0; n < e->input_count; n++) {
+            const Input *input = &e->inputs[n];
+            if (input->is_flat) values[n] = input->data + offset;
+            else if (!input->repeats) values[n] = gather(e, input, row, column, rows, width, scratch[n]);
+        }
+        for (int n = 0; n < e->term_count; n++) {
+            Term term = e->terms[n];
+            float *result = n == e->term_count - 1 ? e->out + offset : scratch[n + e->input_count];
+            apply(term.opcode, result, values[term.first], values[term.second], rows * width);
+            values[n + e->input_count] = result;
         }
     }
 }
 
-static void evaluate_plain(const Expression *e) { evaluate(e); }
-FOR_AVX2 static void evaluate_avx2(const Expression *e) { evaluate(e); }
+static void evaluate_plain(const void *expression, Py_ssize_t task) { evaluate(expression, task); }
+FOR_AVX2 static void evaluate_avx2(const void *expression, Py_ssize_t task) { evaluate(expression, task); }
 
 /* Whether an input broadcasts to the output's shape. If so, this sets its strides. */
 static bool broadcast(Input *input, const Py_buffer *view, const Py_buffer *out) {
-    if (!holds_floats(view) || view->ndim > out->ndim) return false;
+    if (view->ndim > out->ndim) return false;
     *input = (Input){.data = view->buf};
     for (int axis = 0, missing = out->ndim - view->ndim; axis < view->ndim; axis++) {
         if (view->shape[axis] == 1) continue;
@@ -161,33 +170,30 @@ static bool has_valid_terms(const Expression *e) {
 }
 
 /* Evaluates into views[0]. False, with nothing written, if the inputs that follow it do not suit this kernel. */
-static bool run(Expression *e, const Py_buffer *views) {
-    if (!holds_floats(views) || views->ndim >= MOST_AXES || views->len == 0) return false;
+static bool run(Expression *e, const Py_buffer *views, int threads) {
+    if (!hold_floats(views, e->input_count + 1) || views->ndim >= MOST_AXES) return false;
     for (int n = 0; n < e->input_count; n++)
         if (!broadcast(&e->inputs[n], &views[n + 1], views)) return false;
     e->out = views->buf;
-    e->size = views->len / sizeof(float);
     join_axes(e, views);
     for (int n = 0; n < e->input_count; n++) classify(e, &e->inputs[n]);
-    PyThreadState *state = e->size >= LEAST_FLOATS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
-    (uses_avx2() ? evaluate_avx2 : evaluate_plain)(e);
-    if (state) PyEval_RestoreThread(state);
+    divide_into_tiles(e, views->len / sizeof(float));
+    run_tasks(uses_avx2() ? evaluate_avx2 : evaluate_plain, e, divide_up(e->tile_count, TASK_TILES), threads);
     return true;
 }
 
 PyObject *run_elementwise(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count < 3 || count > MOST_VALUES || !PyBytes_Check(args[0]) || PyBytes_GET_SIZE(args[0]) > MOST_VALUES * (int)sizeof(Term))
-        return PyErr_Format(PyExc_TypeError, "expected terms, an output and inputs");
+    if (count < 4 || count > MOST_VALUES || !PyBytes_Check(args[1]) || PyBytes_GET_SIZE(args[1]) > MOST_VALUES * (int)sizeof(Term))
+        return PyErr_Format(PyExc_TypeError, "expected a number of threads, terms, an output and inputs");
     Expression e;
-    e.terms = (const Term *)PyBytes_AS_STRING(args[0]);
-    e.term_count = PyBytes_GET_SIZE(args[0]) / sizeof(Term);
-    e.input_count = count - 2;
+    e.terms = (const Term *)PyBytes_AS_STRING(args[1]);
+    e.term_count = PyBytes_GET_SIZE(args[1]) / sizeof(Term);
+    e.input_count = count - 3;
     if (!has_valid_terms(&e)) return PyErr_Format(PyExc_ValueError, "the terms are not valid");
-
     Py_buffer views[MOST_VALUES];
-    int held = 0;
-    while (held <= e.input_count && !PyObject_GetBuffer(args[held + 1], &views[held], held ? PyBUF_RECORDS_RO : PyBUF_CONTIG | PyBUF_FORMAT)) held++;
-    PyObject *result = held > e.input_count ? PyBool_FromLong(run(&e, views)) : NULL;
-    while (held--) PyBuffer_Release(&views[held]);
-    return result;
+    int threads = PyLong_AsLong(args[0]);
+    if (PyErr_Occurred() || !hold_buffers(args + 2, views, e.input_count + 1)) return NULL;
+    bool is_done = run(&e, views, threads);
+    release_buffers(views, e.input_count + 1);
+    return PyBool_FromLong(is_done);
 }

@@ -10,6 +10,7 @@ from formats.dtypes import Shape
 from formats.native import native
 from savedmodel.ops.common import FLOAT32, Value
 from savedmodel.ops.op import Kernel
+from savedmodel.ops.threads import threads_for
 
 MOST_OPS = 15
 """With their inputs, that many fill fused.c's scratch space."""
@@ -51,7 +52,7 @@ def elementwise(terms: Sequence[Term], reusable: Sequence[int], unfused: Kernel)
                 break
         else:
             out = np.empty(shape, FLOAT32)
-        return out if run_natively(encoded, out, *inputs) else unfused(*inputs)
+        return out if run_natively(threads_for(out.size), encoded, out, *inputs) else unfused(*inputs)
 
     return run
 

@@ -8,23 +8,46 @@ import numpy as np
 
 from formats.dtypes import DType
 from formats.errors import UnsupportedError
-from savedmodel.ops.common import Value, widened, zeros
+from formats.native import native
+from savedmodel.ops.common import FLOAT32, Value, widened, zeros
 from savedmodel.ops.op import Kernel, plain, row
+from savedmodel.ops.threads import threads_for
 
 # In multiplications. OpenBLAS shares any product above the first among threads, and on a busy machine waiting
 # for one takes milliseconds: many times what a product below the second takes on one thread.
 _UNSHARED, _WORTH_SHARING = (1 << 19) - 1, 1 << 25
 _LEAST_ROWS = 16  # with fewer, packing `b` for each block would cost too much
+_LEAST_NATIVE_SIZE = (
+    4  # rows and columns; a product with a vector is bound by memory, and BLAS copies nothing
+)
+
+
+def multiplied_natively(out: Value, a: Value, b: Value) -> bool:
+    """Have products.c fill `out`, if it can and that pays. The rows and depth of `a` may span many axes."""
+    if native is None or not a.dtype == b.dtype == FLOAT32:
+        return False
+    rows, (depth, columns) = math.prod(out.shape[b.ndim - 2 : -1]), b.shape[-2:]
+    if min(rows, columns) < _LEAST_NATIVE_SIZE or rows * depth * columns <= _UNSHARED // 8:
+        return False
+    # Some 32 multiplications take as long as one element of an elementwise op.
+    return bool(native.multiply_matrices(threads_for(out.size * depth // 32), out, a, b))
 
 
 def matrix_product(a: Value, b: Value, out: Value = None) -> Value:
-    """`a @ b` for two matrices. A middling product goes in blocks of rows, which stay on this thread."""
+    """`a @ b` for two matrices. BLAS gets a middling product in blocks, which stay on this thread."""
     count, work = len(a), len(a) * b.size
-    if not _UNSHARED < work < _WORTH_SHARING or b.size * _LEAST_ROWS > _UNSHARED:
+    if work <= _UNSHARED or a.shape[1] != len(b):
+        return np.matmul(a, b, out)
+    out = np.empty((count, b.shape[1]), a.dtype) if out is None else out
+    if multiplied_natively(out, a, b):
+        return out
+    if work < _WORTH_SHARING // 8 and count < _LEAST_NATIVE_SIZE:
+        step = max(_UNSHARED // 2 // out.size, 1)
+        return np.sum([a[:, k : k + step] @ b[k : k + step] for k in range(0, len(b), step)], 0, out=out)
+    if work >= _WORTH_SHARING or b.size * _LEAST_ROWS > _UNSHARED:
         return np.matmul(a, b, out)
     rows = _UNSHARED // b.size // _LEAST_ROWS * _LEAST_ROWS
     whole = count - count % rows
-    out = np.empty((count, b.shape[1]), a.dtype) if out is None else out
     np.matmul(a[:whole].reshape(-1, rows, a.shape[1]), b, out[:whole].reshape(-1, rows, b.shape[1]))
     if whole < count:
         np.matmul(a[whole:], b, out[whole:])
@@ -49,6 +72,10 @@ def _batch_product(a: Value, b: Value) -> Value:
     if b.ndim == 2:  # one large product, where NumPy would make one for each batch
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return matrix_product(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    if a.shape[:-2] == b.shape[:-2]:
+        out = np.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+        if multiplied_natively(out, a, b):
+            return out
     return _for_blas(a) @ _for_blas(b)
 
 
@@ -179,10 +206,6 @@ def _cross(a: Value, b: Value) -> Value:
     return np.cross(a, b)
 
 
-def _fourier(transform: Kernel) -> Kernel:
-    return lambda x, length=None: transform(x, None if length is None else length.item())
-
-
 OPS = {
     "MatMul": row(_matmul, "product", "T grad_a grad_b"),
     "BatchMatMul": row(_batch_matmul, ignores="T grad_x grad_y"),
@@ -196,8 +219,4 @@ OPS = {
     "Diag": plain(lambda x: np.diagflat(x).reshape(x.shape * 2)),
     "DiagPart": plain(_diagonal_part, "diagonal"),
     "Cross": plain(widened(_cross), "product"),
-    "FFT": plain(_fourier(lambda x, n: np.fft.fft(x, n)), ignores="Tcomplex"),
-    "IFFT": plain(_fourier(lambda x, n: np.fft.ifft(x, n)), ignores="Tcomplex"),
-    "RFFT": plain(_fourier(lambda x, n: np.fft.rfft(x, n)), ignores="Treal Tcomplex"),
-    "IRFFT": plain(_fourier(lambda x, n: np.fft.irfft(x, n)), ignores="Treal Tcomplex"),
 }

@@ -1,10 +1,36 @@
-/* Adds the graph kernels to the extension module. */
+/* Adds the graph kernels to the extension module, and gives them their arrays. */
 #include "op_kernels.h"
+
+#include <pthread.h>
+
+bool hold_buffers(PyObject *const *arrays, Py_buffer *views, int count) {
+    for (int n = 0; n < count; n++) {
+        if (PyObject_GetBuffer(arrays[n], &views[n], n ? PyBUF_RECORDS_RO : PyBUF_CONTIG | PyBUF_FORMAT)) {
+            release_buffers(views, n);
+            return false;
+        }
+    }
+    return true;
+}
+
+void release_buffers(Py_buffer *views, int count) {
+    while (count--) PyBuffer_Release(&views[count]);
+}
+
+bool hold_floats(const Py_buffer *views, int count) {
+    for (int n = 0; n < count; n++)
+        if (strcmp(views[n].format, "f") || !views[n].len) return false; /* NumPy calls unaligned ones "=f" */
+    return true;
+}
 
 static PyMethodDef methods[] = {
     {"run_elementwise", (PyCFunction)(void (*)(void))run_elementwise, METH_FASTCALL, NULL},
     {"convolve_depthwise", convolve_depthwise, METH_VARARGS, NULL},
+    {"multiply_matrices", multiply_matrices, METH_VARARGS, NULL},
     {NULL},
 };
 
-int add_op_kernels(PyObject *module) { return PyModule_AddFunctions(module, methods); }
+int add_op_kernels(PyObject *module) {
+    if (pthread_atfork(NULL, NULL, forget_helpers)) return PyErr_NoMemory(), -1;
+    return PyModule_AddFunctions(module, methods);
+}

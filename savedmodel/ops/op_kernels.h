@@ -1,6 +1,6 @@
-/* The graph kernels that NumPy cannot match. formats/native/_native.pyi documents each function.
+/* The graph kernels that NumPy cannot match. formats/native/_native.pyi documents those that Python calls.
  *
- * They are plain loops that the compiler vectorizes, built once for any CPU and once for AVX2.
+ * Each is written once, and compiled for every instruction set that it runs on.
  */
 #pragma once
 #include "module.h"
@@ -9,8 +9,21 @@
 
 #include "dispatch.h"
 
-PyObject *run_elementwise(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *convolve_depthwise(PyObject *module, PyObject *args);
+PyObject *run_elementwise(PyObject *module, PyObject *const *args, Py_ssize_t count); /* fused.c */
+PyObject *convolve_depthwise(PyObject *module, PyObject *args);                       /* depthwise.c */
+PyObject *multiply_matrices(PyObject *module, PyObject *args);                        /* products.c */
+
+/* tasks.c: runs task(context, 0) to task(context, count - 1) on at most `threads` threads. Call it with the GIL. */
+typedef void Task(const void *context, Py_ssize_t index);
+void run_tasks(Task *task, const void *context, Py_ssize_t count, int threads);
+/* For a forked child, which has none of its parent's threads. */
+void forget_helpers(void);
+
+/* Gets the buffers of `arrays`, of which the first is a contiguous output. False, holding none, on an error. */
+bool hold_buffers(PyObject *const *arrays, Py_buffer *views, int count);
+void release_buffers(Py_buffer *views, int count);
+/* Whether all hold aligned floats in this machine's byte order, and none is empty. */
+bool hold_floats(const Py_buffer *views, int count);
 
 #ifdef __x86_64__
 #define FOR_AVX2 __attribute__((target("avx2,fma")))
@@ -20,8 +33,4 @@ static inline bool uses_avx2(void) { return !strncmp(kernels_in_use(), "AVX", 3)
 static inline bool uses_avx2(void) { return false; }
 #endif
 
-/* NumPy gives the format "f" only to aligned floats in this machine's byte order. */
-static inline bool holds_floats(const Py_buffer *view) { return !strcmp(view->format, "f"); }
-
-/* Getting the GIL back can cost more than a small tensor does. */
-#define LEAST_FLOATS_WITHOUT_GIL (16 << 10)
+static inline Py_ssize_t divide_up(Py_ssize_t total, Py_ssize_t part) { return (total + part - 1) / part; }

@@ -48,7 +48,7 @@ def _qr(*, full_matrices: bool = False) -> Kernel:
 def _svd(*, compute_uv: bool = True, full_matrices: bool = False) -> Kernel:
     def run(x: Value) -> tuple[Value, ...]:
         if not compute_uv:
-            return np.linalg.svdvals(x).astype(x.dtype), np.empty(0, x.dtype), np.empty(0, x.dtype)
+            return np.linalg.svdvals(x).astype(x.dtype), x.dtype.type(0), x.dtype.type(0)
         u, s, vh = np.linalg.svd(x, full_matrices)
         return s.astype(x.dtype), u, _adjoint(vh)
 
@@ -57,7 +57,7 @@ def _svd(*, compute_uv: bool = True, full_matrices: bool = False) -> Kernel:
 
 def _eigh(*, compute_v: bool = True) -> Kernel:
     def run(x: Value) -> tuple[Value, Value]:
-        values, vectors = np.linalg.eigh(x) if compute_v else (np.linalg.eigvalsh(x), np.empty(0, x.dtype))
+        values, vectors = np.linalg.eigh(x) if compute_v else (np.linalg.eigvalsh(x), x.dtype.type(0))
         return values.astype(x.dtype), vectors
 
     return run

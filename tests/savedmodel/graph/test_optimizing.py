@@ -2,28 +2,33 @@
 
 import gc
 import math
+import os
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import savedmodel
 from formats.native import native
 from savedmodel.ops import OPS, convolution, fused
 from savedmodel.ops.fused import Term
+from savedmodel.ops.linear_algebra import matrix_product
 from tests.savedmodel.graphs import FLOAT, Model
 from tests.savedmodel.ops.harness import assert_same, run, sample
 
 needs_native = pytest.mark.skipif(native is None, reason="the C extension is not built")
 
 
-@pytest.fixture(params=["best", "plain C"])
+@pytest.fixture(params=["best", "AVX2", "plain C"])
 def each_instruction_set(request):
     before = native.kernels_in_use()
-    assert request.param == "best" or native.use_kernels(request.param)
-    yield
+    if request.param != "best":
+        native.use_kernels(request.param)  # a CPU that lacks them tests its best again
+    with threadpoolctl.threadpool_limits(3):
+        yield
     native.use_kernels(before)
 
 
@@ -52,8 +57,11 @@ def test_random_expressions_equal_numpys_for_any_broadcast_and_layout(each_instr
         x = random.choice(np.float32([-7, -0.3, 0, 0.7, 2, 9, np.inf, np.nan]), shape)
         return [x, np.asarray(x, order="F"), np.flip(x)][random.integers(3)]
 
-    for _ in range(400):
-        shape = [*random.choice([1, 2, 3, 5], random.integers(4)), random.choice([1, 3, 24, 512, 513, 1100])]
+    for _ in range(150):
+        shape = [
+            *random.choice([1, 2, 3, 5], random.integers(4)),
+            random.choice([1, 3, 24, 512, 513, 1100, 9000]),
+        ]
         inputs = [operand(shape) for _ in range(random.integers(1, 5))]
         values, terms = list(inputs), []
         for op in random.choice(exact, random.integers(1, fused.MOST_OPS + 1)):
@@ -103,6 +111,54 @@ def test_the_native_depthwise_convolution_equals_numpys(each_instruction_set, mo
         assert_same(kernel(*inputs), expected)
 
 
+def whole_numbers(random, *shape):
+    """Their products are exact in any order."""
+    return random.integers(-4, 5, shape).astype(FLOAT)
+
+
+@needs_native
+def test_native_products_are_exact_for_any_size_and_layout(each_instruction_set):
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        batch = random.integers(1, 3, random.integers(3))
+        rows, depth, columns = (random.choice([1, 7, 24, 65, 130, 300]) for _ in range(3))
+        a, b = (
+            whole_numbers(random, *batch, rows, 2, depth, 2),
+            whole_numbers(random, *batch, depth * 2, columns),
+        )
+        a, b = ([x, np.asfortranarray(x), np.flip(x)][random.integers(3)] for x in (a, b))
+        out = np.full((*batch, rows, 2, columns), np.nan, FLOAT)
+        is_done = native.multiply_matrices(3, out, a, b)
+        assert is_done == native.kernels_in_use().startswith("AVX")
+        expected = (a.reshape(*batch, rows * 2, -1) @ b).reshape(out.shape)
+        np.testing.assert_array_equal(out, expected if is_done else np.nan)
+        assert not native.multiply_matrices(3, out, a, b[..., 1:, :])
+
+
+@pytest.mark.parametrize("rows", [1, 3, 50])
+def test_large_products_work_on_many_threads_and_after_a_fork(rows):
+    random = np.random.default_rng(0)
+    a, b = whole_numbers(random, rows, 1100), whole_numbers(random, 1100, 500)
+    expected = np.einsum("ij,jk", a, b)
+    with threadpoolctl.threadpool_limits(3), ThreadPoolExecutor(4) as pool:
+        assert all((each == expected).all() for each in pool.map(matrix_product, [a] * 20, [b] * 20))
+        if not (child := os.fork()):
+            os._exit(int((matrix_product(a, b) != expected).any()))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("padding", [b"VALID", b"SAME"])
+@pytest.mark.parametrize("widths", [[[0, 0], [0, 1], [2, 1], [0, 0]], [[1, 0], [0, 1], [0, 0], [0, 0]]])
+def test_padding_before_a_depthwise_convolution(tmp_path, padding, widths):
+    model, x, filters = Model(), sample(2, 5, 6, 3), sample(3, 3, 3, 2)
+    options = {"strides": (1, 2, 2, 1), "padding": padding}
+    model.add("padded", "Pad", model.input("x"), model.const("widths", np.int32(widths)), T=FLOAT)
+    model.add("y", "DepthwiseConv2dNative", "padded", model.const("filters", filters), T=FLOAT, **options)
+    model.signature("f", ["x"], y="y")
+    (expected,) = run("DepthwiseConv2dNative", np.pad(x, widths), filters, **options)
+    assert_same(model.load(tmp_path).signatures["f"](x=x)["y"], expected)
+
+
 def normalizer(channels=3):
     """`relu(batch_norm(x @ w))`."""
     model = Model()
@@ -137,12 +193,12 @@ def test_derived_values_follow_their_variables_and_are_counted(tmp_path, dtype):
     assert program.derived_bytes == 0
 
 
-def test_a_large_derived_value_is_not_kept(tmp_path):
+def test_a_derived_matrix_is_not_kept(tmp_path):
     model = Model()
-    model.add("twice", "AddV2", *[model.read(model.variable("w", np.ones((200, 200), FLOAT)))] * 2, T=FLOAT)
+    model.add("twice", "AddV2", *[model.read(model.variable("w", np.ones((20, 20), FLOAT)))] * 2, T=FLOAT)
     model.signature("f", [model.input("x")], y=model.add("y", "MatMul", "x", "twice", T=FLOAT))
     function = model.load(tmp_path).signatures["f"]
-    assert (function(x=np.ones((1, 200)))["y"] == 400).all()
+    assert (function(x=np.ones((1, 20)))["y"] == 40).all()
     assert function.traces[0].program.derived_bytes == 0
 
 

@@ -312,6 +312,21 @@ def linear_algebra():
         failing("DiagPart", sample(2, 3)),
     )
     yield from (case("Cross", sample(2, 3), sample(2, 3, low=0)), failing("Cross", sample(2), sample(2)))
+    for dtype in ("float32", "float64", "complex64"):
+        square, rhs = sample(2, 3, 3, dtype=dtype) + 9 * np.eye(3, dtype=dtype), sample(2, 3, 2, dtype=dtype)
+        definite = square @ square.mT.conj()
+        yield from (case(op, definite) for op in ("Cholesky", "MatrixDeterminant", "LogMatrixDeterminant"))
+        for options in grid(adjoint=BOTH):
+            yield from (case("MatrixInverse", square, **options), case("MatrixSolve", square, rhs, **options))
+            yield from (case("MatrixTriangularSolve", square, rhs, lower=each, **options) for each in BOTH)
+        diagonal = np.diag([2, 5, 3]).astype(dtype)  # whose vectors have no doubtful signs
+        yield from (case("Svd", diagonal), case("SelfAdjointEigV2", diagonal))
+    yield from (case("Qr", sample(2, 4, 3), full_matrices=each) for each in BOTH)
+    yield from (failing("MatrixInverse", np.zeros((2, 2))), case("Cholesky", [[[-1.0]], [[4.0]]]))
+    for rank, sizes in (("2D", [4, 6]), ("3D", [2, 3, 4])):
+        spectrum = np.fft.rfftn(sample(2, *sizes), axes=range(-len(sizes), 0))
+        yield from (case(op + rank, sample(2, 3, 4, 5, dtype="complex64")) for op in ("FFT", "IFFT"))
+        yield from (case(f"RFFT{rank}", sample(2, 3, 4, 6), sizes), case(f"IRFFT{rank}", spectrum, sizes))
     yield from (case("RFFT", sample(2, 8), [n]) for n in (4, 8))
     yield case("IRFFT", np.fft.rfft(sample(2, 8)), [8])
 
