@@ -7,6 +7,7 @@ from formats.errors import CorruptCheckpointError
 from formats.protos.graph import decode_attr
 from formats.protos.large_constants import LargeConstants
 from formats.protos.schema import Message
+from savedmodel.values.caching import cached
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall", "BatchFunction"})
 """A BatchFunction is a plain call here: gathering requests into batches is the service's job."""
@@ -123,16 +124,10 @@ class Body:
         targets: Sequence[str] = (),
     ) -> None:
         self.graph, self.inputs, self.outputs, self.targets = graph, inputs, outputs, targets
-        self._order: list[Node] | None = None
 
-    @property
+    @cached
     def order(self) -> list[Node]:
         """Each node comes after its inputs and control inputs, but for the back edges of TF1 loops."""
-        if self._order is None:
-            self._order = self._sorted()
-        return self._order
-
-    def _sorted(self) -> list[Node]:
         fed, fed_nodes = set(self.inputs), {edge.node for edge in self.inputs}
 
         def needs(edges: Iterable[Edge], controls: Iterable[str]) -> Iterator[str]:

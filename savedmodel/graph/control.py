@@ -1,12 +1,14 @@
 """Branches and loops, as kernels that run plans of their own."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from savedmodel.graph.executor import Frame, Plan
 from savedmodel.ops.op import Kernel
+
+Test: TypeAlias = Callable[[Any], bool]
 
 
 def is_true(predicate: Any) -> bool:
@@ -14,14 +16,21 @@ def is_true(predicate: Any) -> bool:
     return bool(predicate.size if isinstance(predicate, np.ndarray) and predicate.ndim else predicate)
 
 
+def is_true_scalar(predicate: Any) -> bool:
+    """For what TensorFlow runs as a Switch: a TF1 loop, and any that `tf.cond` or `tf.while_loop` made."""
+    if getattr(predicate, "ndim", 0):
+        raise ValueError(f"a condition must be a scalar, but has shape {predicate.shape}")
+    return bool(predicate)
+
+
 def chosen_case(index: Any, count: int) -> int:
     """An index out of range chooses the last branch."""
     return int(index) if 0 <= index < count else count - 1
 
 
-def if_kernel(otherwise: Plan, then: Plan) -> Kernel:
+def if_kernel(otherwise: Plan, then: Plan, *, holds: Test) -> Kernel:
     def run(frame: Frame, predicate: Any, *arguments: Any) -> Sequence[Any]:
-        return (then if is_true(predicate) else otherwise).run(frame, arguments)
+        return (then if holds(predicate) else otherwise).run(frame, arguments)
 
     return run
 
@@ -33,10 +42,10 @@ def case_kernel(*branches: Plan) -> Kernel:
     return run
 
 
-def while_kernel(condition: Plan, body: Plan) -> Kernel:
+def while_kernel(condition: Plan, body: Plan, *, holds: Test) -> Kernel:
     def run(frame: Frame, *initial: Any) -> Sequence[Any]:
         state: Sequence[Any] = initial
-        while is_true(condition.run(frame, state)[0]):
+        while holds(condition.run(frame, state)[0]):
             frame.time_left()
             state = body.run(frame, state)
         return state
@@ -49,7 +58,7 @@ def loop_kernel(condition: Plan, body: Plan, count: int) -> Kernel:
 
     def run(frame: Frame, *inputs: Any) -> Sequence[Any]:
         state: Sequence[Any] = inputs[:count]
-        while is_true(condition.run(frame, arguments := (*state, *inputs[count:]))[0]):
+        while is_true_scalar(condition.run(frame, arguments := (*state, *inputs[count:]))[0]):
             frame.time_left()
             state = body.run(frame, arguments)
         return state

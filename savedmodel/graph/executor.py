@@ -10,6 +10,7 @@ from formats.errors import CheckpointError, LimitError
 from savedmodel.errors import ExecutionError
 from savedmodel.graph.body import Node
 from savedmodel.graph.resources import Resource
+from savedmodel.graph.row_update import RowUpdate
 from savedmodel.ops.op import Kernel
 
 FRAME_SLOT = 0
@@ -36,6 +37,13 @@ class Frame:
         self.written: set[Resource] = set()
 
     def read(self, resource: Resource) -> Any:
+        value = self.peek(resource)
+        if type(value) is RowUpdate:
+            value = self.values[resource] = value.materialize()
+        return value
+
+    def peek(self, resource: Resource) -> Any:
+        """Like `read`, but a variable that this call has scattered into stays a `RowUpdate`."""
         value = self.values.get(resource)
         if value is None:
             if resource not in self.snapshot:

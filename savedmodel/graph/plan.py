@@ -30,7 +30,7 @@ from savedmodel.graph.branches import ALWAYS, Condition
 from savedmodel.graph.derived import READ, WIDEN, Memo, memoize
 from savedmodel.graph.effects import STATEFUL_OPS
 from savedmodel.graph.executor import FRAME_SLOT, KERNEL_ERRORS, Frame, Plan
-from savedmodel.graph.fusion import fuse, split_batch_norms
+from savedmodel.graph.fusion import absorb_pads, fuse, split_batch_norms
 from savedmodel.graph.layout import Operation, lay_out, pruned
 from savedmodel.graph.loops import Loop, collapse_loops
 from savedmodel.graph.resources import DECLARATIONS, REFERENCE_VARIABLES, declared_by
@@ -122,7 +122,8 @@ class _Builder:
 
     def plan(self, results: Sequence[int]) -> Plan:
         """Optimize what has been added, and lay it out."""
-        operations = list(split_batch_norms(pruned(self.operations, results), results, self._slot_count))
+        operations = pruned(list(absorb_pads(self.operations, self.constants)), results)
+        operations = list(split_batch_norms(operations, results, self._slot_count))
         operations, memos = memoize(operations, self.constants, results)
         self.compiler.memos += memos
         return lay_out(fuse(operations, results), self.constants, self.arguments, results)
@@ -249,12 +250,13 @@ class _Builder:
     def _call(self, node: Node, callees: Sequence[str], inputs: list[int]) -> Sequence[int]:
         if self.library.is_call(node):
             return self.inline(self.library.body(callees[0]), inputs)
+        holds = control.is_true_scalar if node.attr("_lower_using_switch_merge", False) else control.is_true
         if node.op in WHILES:
-            make: Any = control.while_kernel
+            make: Any = partial(control.while_kernel, holds=holds)
         elif not inputs:
             raise node.damaged("has no inputs")
         else:
-            make = control.if_kernel if node.op in IFS else control.case_kernel
+            make = partial(control.if_kernel, holds=holds) if node.op in IFS else control.case_kernel
         kernel = make(*map(self.compiler.function, callees))
         count = len(self.library.body(callees[-1]).outputs)
         return self._emit(node, kernel, [FRAME_SLOT, *inputs], count, plural=True, needed=True)

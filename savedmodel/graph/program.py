@@ -11,6 +11,7 @@ from savedmodel.graph.effects import NO_HANDLES, Analysis
 from savedmodel.graph.executor import KERNEL_ERRORS, Plan
 from savedmodel.graph.plan import Compiler
 from savedmodel.graph.resources import Resource
+from savedmodel.values.caching import cached
 
 
 class Program:
@@ -22,7 +23,7 @@ class Program:
         handles = [NO_HANDLES] * self.argument_count + [frozenset([each]) for each in captures]
         with damage_reported():
             self.effects = analysis.effects(body, handles)
-        self._compiled: tuple[Plan | tuple[str, ...], Sequence[Memo]] | None = None
+        self._memos: list[Memo] = []
 
     @classmethod
     def of_function(
@@ -32,28 +33,21 @@ class Program:
         library = Library(functions)
         return cls(Analysis(library), library.body(name), captures)
 
-    @property
+    @cached
     def compiled(self) -> Plan | tuple[str, ...]:
-        """The plan, or else all the ops that it lacks.
-
-        Threads that ask at once may each compile it. With no lock, none waits and a fork is safe.
-        """
-        if self._compiled is None:
-            self._compiled = self._compile()
-        return self._compiled[0]
+        """The plan, or else all the ops that it lacks."""
+        if self.effects.missing:
+            return tuple(sorted(self.effects.missing))
+        compiler = Compiler(self.library)
+        with damage_reported():
+            plan = compiler.compile(self.body, self.captures)
+        self._memos += compiler.memos
+        return tuple(sorted(compiler.refused)) or plan
 
     @property
     def derived_bytes(self) -> int:
         """The size of the values that calls have derived from variables, and keep until those change."""
-        return sum(memo.nbytes for memo in self._compiled[1]) if self._compiled else 0
-
-    def _compile(self) -> tuple[Plan | tuple[str, ...], Sequence[Memo]]:
-        if self.effects.missing:
-            return tuple(sorted(self.effects.missing)), ()
-        compiler = Compiler(self.library)
-        with damage_reported():
-            plan = compiler.compile(self.body, self.captures)
-        return tuple(sorted(compiler.refused)) or plan, compiler.memos
+        return sum(memo.nbytes for memo in self._memos)
 
 
 @contextlib.contextmanager

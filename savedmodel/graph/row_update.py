@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 
 from formats.dtypes import Array, DType, Shape
+from restore.interface import Patch
 
 
-class RowUpdate:
+class RowUpdate(Patch):
     """`base` with some of its rows replaced. It belongs to one call, and never changes `base` itself."""
 
     __slots__ = ("_positions", "_values", "base")
@@ -52,10 +53,3 @@ class RowUpdate:
         """Write the changed rows into `out`, which is the base's memory or a copy of it."""
         count = len(self._positions)
         out[np.fromiter(self._positions, np.intp, count)] = self._values[:count]
-
-    def materialize(self) -> Array:
-        """The whole value, as a new read-only array."""
-        whole = self.base.copy()
-        self.apply(whole)
-        whole.flags.writeable = False
-        return whole

@@ -1,5 +1,6 @@
-"""The ops of resource variables and of TF1's reference variables. An update makes a new array."""
+"""The ops of resource variables and of TF1's reference variables. None changes an array in place."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,12 @@ from savedmodel.graph import kernels
 from savedmodel.graph.body import Node
 from savedmodel.graph.executor import Frame
 from savedmodel.graph.resources import Resource
+from savedmodel.graph.row_update import RowUpdate
 from savedmodel.graph.stateful import StatefulOp, fixed
+from savedmodel.ops.common import check_indices
 from savedmodel.ops.op import Kernel
+
+_ROW_OVERHEAD = 256  # keeping track of one changed row costs about as much as copying this many elements
 
 
 def widener(dtype: DType) -> Kernel:
@@ -34,6 +39,8 @@ def _gather(node: Node) -> Kernel:
 
     def run(frame: Frame, handle: Resource, indices: Array) -> Any:
         axis = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
+        if type(value := frame.peek(handle)) is RowUpdate and not axis:
+            return _rows_of(value, indices).reshape(indices.shape + value.shape[1:])
         return np.asarray(ops.gather(frame.read(handle), indices, axis, axis), dtype)
 
     return run
@@ -41,17 +48,30 @@ def _gather(node: Node) -> Kernel:
 
 def _gather_nd(node: Node) -> Kernel:
     gather = widening(ops.OPS["GatherNd"].bind(), node.attr("dtype"))
-    return lambda frame, handle, indices: gather(frame.read(handle), indices)
+
+    def run(frame: Frame, handle: Resource, indices: Array) -> Any:
+        if type(value := frame.peek(handle)) is not RowUpdate or not indices.size:
+            return gather(frame.read(handle), indices)
+        rows, renumbered = _rows_of(value, indices[..., 0]), indices.copy()
+        renumbered[..., 0] = np.arange(len(rows)).reshape(indices.shape[:-1])
+        return gather(rows, renumbered)
+
+    return run
+
+
+def _rows_of(update: RowUpdate, rows: Array) -> Array:
+    check_indices(rows, update.shape[0])
+    return update.take(rows.ravel())
 
 
 def _shape(node: Node) -> Kernel:
     dtype = node.attr("out_type", np.int32)
-    return lambda frame, handle: np.array(frame.read(handle).shape, dtype)
+    return lambda frame, handle: np.array(frame.peek(handle).shape, dtype)
 
 
 def _is_initialized(frame: Frame, handle: Resource) -> Any:
     try:
-        frame.read(handle)
+        frame.peek(handle)
     except (VariableNotFoundError, ValueError):
         return np.False_
     return np.True_
@@ -77,18 +97,38 @@ def _updating(combine: np.ufunc) -> Kernel:
 
 
 def _scattering(combine: np.ufunc | None, *, nd: bool = False) -> Kernel:
+    """A scatter into few rows leaves a `RowUpdate`, and any other a changed copy."""
+
     def run(frame: Frame, handle: Resource, indices: Array, updates: Any) -> None:
-        value = frame.read(handle).copy()
         if indices.size and indices.min() < 0:
             raise IndexError(f"index {indices.min()} is negative")
-        where: Any = tuple(np.moveaxis(indices, -1, 0)) if nd else indices
-        if combine is None:
-            value[where] = updates
+        value, where = frame.peek(handle), tuple(np.moveaxis(indices, -1, 0)) if nd else (indices,)
+        if where and _are_few(where[0].size, value):
+            check_indices(where[0], value.shape[0])
+            update = value if type(value) is RowUpdate else RowUpdate(value)
+            target, places = update.edit(where[0])
+            _scatter(combine, target, (places, *where[1:]), updates)
+            frame.write(handle, update)
         else:
-            combine.at(value, where, updates)
-        _store(frame, handle, value)
+            target = frame.read(handle).copy()
+            _scatter(combine, target, where, updates)
+            _store(frame, handle, target)
 
     return run
+
+
+def _are_few(row_count: int, value: Array | RowUpdate) -> bool:
+    cost = (row_count + 1) * (_ROW_OVERHEAD + 4 * math.prod(value.shape[1:]))
+    return cost < math.prod(value.shape) and not value.dtype.hasobject
+
+
+def _scatter(combine: np.ufunc | None, target: Array, where: tuple[Any, ...], updates: Any) -> None:
+    if combine is None:
+        target[where] = updates
+    elif target.ndim > len(where) > 0 and np.unique(where[0]).size == where[0].size:
+        target[where] = combine(target[where], updates)  # for whole rows, many times quicker than `at`
+    else:
+        combine.at(target, where, updates)
 
 
 def _assign_slice(node: Node) -> Kernel:
@@ -96,6 +136,15 @@ def _assign_slice(node: Node) -> Kernel:
     return lambda frame, handle, *inputs: _store(
         frame, handle, np.asarray(update(frame.read(handle), *inputs))
     )
+
+
+def _read_and_skip(frame: Frame, handle: Resource, _algorithm: Array, count: Array) -> Array:
+    """The state of a `tf.random.Generator`: a counter of 128 bits, which moves on, and then a key."""
+    state: Array = frame.read(handle)
+    counter = (int.from_bytes(state[:2].tobytes(), "little") + 256 * int(count)) % 2**128
+    moved = np.frombuffer(counter.to_bytes(16, "little"), state.dtype)
+    _store(frame, handle, np.concatenate([moved, state[2:]]))
+    return state
 
 
 _UPDATES = {"Add": np.add, "Sub": np.subtract}
@@ -111,14 +160,15 @@ VARIABLE_OPS = {
     "AssignVariableOp": StatefulOp(fixed(_assign), reads=False, writes=True),
     "Assign": StatefulOp(fixed(_assign), reads=False, writes=True, returns_handle=True),
     "ResourceStridedSliceAssign": StatefulOp(_assign_slice, writes=True),
+    "RngReadAndSkip": StatefulOp(fixed(_read_and_skip), writes=True, outputs=("value",)),
     "StridedSliceAssign": StatefulOp(_assign_slice, writes=True, returns_handle=True),
 }
 for _name, _combine in _UPDATES.items():
     _row = StatefulOp(fixed(_updating(_combine)), writes=True)
     VARIABLE_OPS |= {f"Assign{_name}VariableOp": _row, f"Assign{_name}": _row._replace(returns_handle=True)}
-for _name, _scatter in _SCATTERS.items():
+for _name, _combiner in _SCATTERS.items():
     for _form in ("Scatter", "ScatterNd"):
-        _row = StatefulOp(fixed(_scattering(_scatter, nd=_form == "ScatterNd")), writes=True)
+        _row = StatefulOp(fixed(_scattering(_combiner, nd=_form == "ScatterNd")), writes=True)
         VARIABLE_OPS |= {
             f"Resource{_form}{_name}": _row,
             f"{_form}{_name}": _row._replace(returns_handle=True),

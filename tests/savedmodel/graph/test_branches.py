@@ -109,3 +109,14 @@ def test_nested_conds_agree_with_tensorflow(tmp_path, oracle, use_resource):
     assert_same(oracle(in_tensorflow.run_session, tmp_path / "frozen", calls), expected)
     with pytest.raises(savedmodel.ExecutionError, match="assertion failed"):
         model.signatures["serving_default"](x=[1, 101])
+
+
+def test_the_condition_of_a_tf_cond_must_be_a_scalar(tmp_path):
+    model = Model()
+    branch = model.function("same", {"x": BOOL}, [], [("x", BOOL)])
+    attrs = {"then_branch": branch, "else_branch": branch, "_lower_using_switch_merge": True}
+    model.signature("f", [model.input("x", BOOL)], BOOL, y=model.add("y", "If", "x", "x", **attrs))
+    function = model.load(tmp_path).signatures["f"]
+    assert function(x=True)["y"]
+    with pytest.raises(savedmodel.ExecutionError, match=r"must be a scalar, but has shape \(2,\)"):
+        function(x=[False, False])
