@@ -24,6 +24,7 @@ from formats.protos.schema import POOL, Message
 from savedmodel.errors import TagsNotFoundError
 from savedmodel.graph.body import Edge, Graph, Node
 from savedmodel.graph.nodes import Nodes
+from savedmodel.loading.model_files import ModelFiles
 from savedmodel.loading.signatures import INIT_KEY
 
 BINARY_GRAPH, TEXT_GRAPH, CHUNKED_GRAPH = GRAPH_FILES
@@ -69,20 +70,22 @@ def check_graph_size(size: int) -> None:
 
 
 def decode_model(files: Mapping[str, bytes], path: str) -> Message:
+    """The message lacks the content of its large constants, which `ModelFiles` holds."""
     name = graph_name(files)
-    check_graph_size(len(files[name]))
+    serialized = ModelFiles.of(files).without_constants(name)
+    check_graph_size(len(serialized))
     message = SavedModel()
     damage: tuple[type[Exception], ...] = (DecodeError, ValueError, RecursionError)
     try:
         if name == BINARY_GRAPH:
-            message.ParseFromString(files[name])
+            message.ParseFromString(serialized)
         else:
             from google.protobuf import text_format
 
             damage += (text_format.Error,)
-            text_format.Parse(files[name].decode("utf-8-sig"), message, descriptor_pool=POOL)
+            text_format.Parse(serialized.decode("utf-8-sig"), message, descriptor_pool=POOL)
     except damage as error:
-        impostor = explain_impostor(storage.join(path, name), files[name][:HEAD_BYTES])
+        impostor = explain_impostor(storage.join(path, name), serialized[:HEAD_BYTES])
         raise impostor or CorruptCheckpointError(
             f"{name} is damaged or cut short ({str(error)[:300]}). Copy it again."
         ) from None

@@ -16,6 +16,7 @@ from savedmodel.graph.program import Program, damage_reported
 from savedmodel.graph.resources import Resource, text_attr
 from savedmodel.graph.tables import Table
 from savedmodel.loading import messages
+from savedmodel.loading.model_files import ModelFiles
 from savedmodel.loading.objects import SavedObjects
 from savedmodel.loading.parsed import ParsedFunction, ParsedModel, ParsedTable, ParsedVariable
 from savedmodel.loading.restore_graph import Restores, StoredTensor, trace_restore
@@ -30,14 +31,14 @@ def parse(
 ) -> ParsedModel:
     """`files` holds the graph and the assets by relative path. `path` only names the model."""
     with located(path), damage_reported():
-        return _parse(MappingProxyType(dict(files)), path, tags)
+        return _parse(ModelFiles.of(files), path, tags)
 
 
-def _parse(files: Mapping[str, bytes], path: str, tags: str | Iterable[str] | None) -> ParsedModel:
+def _parse(files: ModelFiles, path: str, tags: str | Iterable[str] | None) -> ParsedModel:
     message = messages.decode_model(files, path)
     meta_graph = messages.choose_meta_graph(message, tags)
     graph = Graph(meta_graph.graph_def.node)
-    analysis = Analysis(Library(meta_graph.graph_def.library.function))
+    analysis = Analysis(Library(meta_graph.graph_def.library.function, files.constants))
     assets = messages.feed_assets(meta_graph, graph, path, files)
     restore_op = messages.restore_op(meta_graph, graph)
     restores = trace_restore(analysis, graph, restore_op) if restore_op else Restores()

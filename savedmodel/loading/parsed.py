@@ -12,6 +12,7 @@ from savedmodel.graph.body import Graph, Library
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import Resource
 from savedmodel.graph.tables import Table
+from savedmodel.loading.model_files import ModelFiles
 from savedmodel.loading.restore_graph import Restores, StoredTensor
 from savedmodel.values.object_graph import ObjectGraph
 from savedmodel.values.specs import PartialShape
@@ -48,11 +49,13 @@ class ParsedFunction(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class ParsedModel:
     path: str
-    files: Mapping[str, bytes]
+    files: ModelFiles
     """The graph, the assets and whatever else is not the checkpoint, by relative path."""
 
     tags: frozenset[str]
     message: Message
+    """It lacks the content of large constants. `library.constants` can put that back in a copy."""
+
     meta_graph: Message
     graph: Graph
     library: Library

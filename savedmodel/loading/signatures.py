@@ -1,5 +1,6 @@
 """Turns a meta graph's SignatureDefs into functions over its top-level graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from savedmodel.values.specs import SparseSpec, TensorSpec
 
 INIT_KEY = "__saved_model_init_op"
 HIDDEN_KEYS = frozenset({INIT_KEY, "__saved_model_train_op"})
+_FED = PLACEHOLDERS | {"PlaceholderWithDefault"}
 
 
 def parse_signature(analysis: Analysis, graph: Graph, signature: Message) -> ParsedFunction:
@@ -35,9 +37,25 @@ def parse_signature(analysis: Analysis, graph: Graph, signature: Message) -> Par
     labels = _correct_dtypes(graph, signature, inputs)
     program = Program(analysis, Body(graph, feeds, fetches, targets))
     trace = Trace(program, kwargs=inputs, results=outputs, labels=labels)
+    traces = (trace, *_from_placeholders(analysis, signature, trace))
     return ParsedFunction(
-        (trace,), keyword_parameters(inputs, _defaults(analysis, graph, signature)), signature.method_name
+        traces, keyword_parameters(inputs, _defaults(analysis, graph, signature)), signature.method_name
     )
+
+
+def _from_placeholders(analysis: Analysis, signature: Message, trace: Trace) -> Iterator[Trace]:
+    """A trace that takes only the placeholders, if the signature's other inputs are computed from those.
+
+    An Estimator's `eval` signature lists its parsed features as inputs, and a session need not be fed them.
+    """
+    body = trace.program.body
+    fed = {key: edge for key in trace.kwargs if (edge := Edge.parse(signature.inputs[key].name)).node}
+    fed = {key: edge for key, edge in fed.items() if body.graph[edge.node].op in _FED}
+    if 0 < len(fed) < len(trace.kwargs):
+        shorter = Body(body.graph, list(fed.values()), body.outputs, body.targets)
+        program = Program(analysis, shorter)
+        if not program.effects.missing and not any(node.op in PLACEHOLDERS for node in shorter.order):
+            yield Trace(program, kwargs={key: trace.kwargs[key] for key in fed}, results=trace.results)
 
 
 def _defaults(analysis: Analysis, graph: Graph, signature: Message) -> dict[str, Array]:
