@@ -1,19 +1,22 @@
 """Running models beside TensorFlow: from process start to a first prediction, and warm calls."""
 
+import os
 import statistics
 import sys
-from functools import partial
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import savedmodel
-from benchmarks.harness import Process, Row, race, ratios, touch_free_memory, warm
+from benchmarks import call_models
+from benchmarks.harness import Process, Row, ratios, touch_free_memory, warm
 from benchmarks.latency import time_process
 from tests.savedmodel import keras_models
 
-_CALLS = {1: 1000, 32: 30}  # per run, by batch size
+THREADS = len(os.sched_getaffinity(0))
+_SETTLING_SECONDS = 0.1  # both libraries' idle threads spin for a while, and would slow the other's turn
 _FIRST_PREDICTION = """
 import sys
 sys.modules["jax"] = None  # TensorFlow would import it, and only Orbax put it here
@@ -23,29 +26,33 @@ model.signatures["serving_default"](user=np.ones((1, 1), "int32"), history=np.on
 """
 
 
+class Case(NamedTuple):
+    model: str
+    batch: int
+    calls: int  # in each round
+    at_most: float | None
+    label: str = ""
+
+
+CASES = [
+    Case("mlp", 1, 300, 1),
+    *(Case("recommender", batch, 300, 1) for batch in (1, 64)),
+    *(Case(model, 32, 10, 3) for model in ("resnet", "mobilenet", "transformer", "lstm")),
+    *(Case("MobileNetV2", batch, 8 // batch, 1.25) for batch in (1, 8)),
+    *(Case(model, batch, 1, 1.25) for model in ("ResNet50", "BERT-base") for batch in (1, 8)),
+    Case("scatter", 100, 300, 3, "100 rows scattered into a 501000x128 variable"),
+    Case("insert", 1, 300, None, "one key inserted into a table of 500,000"),
+]
+
+
 def run(directory: Path, repeats: int) -> list[Row]:
-    with Process() as process:
-        for name in keras_models.BUILDERS:
-            process(keras_models.export, "keras", name, directory / name)
-        process(keras_models.export, "keras", "recommender", directory / "table", rows=501_000, width=128)
-    rows = [_first_prediction(directory / "table", repeats)]
-    for name in keras_models.BUILDERS:
-        batch = 1 if name in ("mlp", "recommender") else 32
-        signature = savedmodel.load(directory / name).signatures["serving_default"]
-        inputs = keras_models.sample_inputs(signature, batch)
-        expected = signature(**inputs)
-        contenders = {
-            each: partial(_caller, each, directory / name, inputs, expected, _CALLS[batch])
-            for each in ("savedmodel", "tensorflow")
-        }
-        times = race(contenders, repeats)
-        note = ", ".join(
-            f"{statistics.median(each.seconds) / _CALLS[batch] * 1e6:,.0f} µs" for each in times.values()
-        )
-        samples = ratios(times["savedmodel"].seconds, times["tensorflow"].seconds)
-        case = f"a warm call, {name} at batch {batch}: time over TensorFlow"
-        rows.append(Row(case, samples, at_most=1 if batch == 1 else 3, note=note))
-    return rows
+    with Process() as ours, Process() as theirs:
+        ours(_limit_our_threads)
+        theirs(_limit_tensorflows_threads)
+        for name in dict.fromkeys([*(case.model for case in CASES), "table"]):
+            theirs(call_models.export, name, directory / name)
+        rows = [_warm_calls(case, directory / case.model, ours, theirs, repeats) for case in CASES]
+    return [_first_prediction(directory / "table", repeats), *rows]
 
 
 def _first_prediction(path: Path, repeats: int) -> Row:
@@ -65,20 +72,61 @@ def _first_prediction(path: Path, repeats: int) -> Row:
     return Row(case, ratios(theirs, ours), at_least=10, note=note)
 
 
-def _caller(library: str, path: Path, inputs: dict[str, Any], expected: dict[str, Any], calls: int) -> Any:
+def _warm_calls(case: Case, path: Path, ours: Process, theirs: Process, repeats: int) -> Row:
+    inputs = ours(_sample_inputs, path, case.batch)
+    found, expected = ours(_prepare, "savedmodel", path, inputs), theirs(_prepare, "tensorflow", path, inputs)
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, rtol=1e-3, atol=1e-4)
+    rounds = [[process(_time_calls, case.calls) for process in (ours, theirs)] for _ in range(repeats)]
+    times = list(zip(*rounds, strict=True))
+    note = ", ".join(f"{statistics.median(each) * 1000:,.4g} ms" for each in times)
+    label = case.label or f"a warm call, {case.model} at batch {case.batch}"
+    return Row(f"{label}: time over TensorFlow", ratios(*times), at_most=case.at_most, note=note)
+
+
+# What follows runs in the two processes, each of which holds one model at a time.
+_held: dict[str, Any] = {}
+
+
+def _limit_our_threads() -> None:
+    import threadpoolctl
+
+    threadpoolctl.threadpool_limits(THREADS)
+
+
+def _limit_tensorflows_threads() -> None:
+    import tensorflow as tf
+
+    tf.config.threading.set_intra_op_parallelism_threads(THREADS)
+    tf.config.threading.set_inter_op_parallelism_threads(THREADS)
+
+
+def _sample_inputs(path: Path, batch: int) -> dict[str, Any]:
+    with savedmodel.load(path) as model:
+        return keras_models.sample_inputs(model.signatures["serving_default"], batch)
+
+
+def _prepare(library: str, path: Path, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Load the model unless it is held already, and return the results of a first call."""
+    load: Any = savedmodel.load
     if library == "tensorflow":
         import tensorflow as tf
 
-        model = tf.saved_model.load(str(path))
-        inputs = {name: tf.constant(value) for name, value in inputs.items()}
-    else:
-        model = savedmodel.load(path)
-    for name, value in model.signatures["serving_default"](**inputs).items():
-        np.testing.assert_allclose(value, expected[name], rtol=1e-3, atol=1e-4)
+        load, inputs = tf.saved_model.load, {name: tf.constant(value) for name, value in inputs.items()}
+    if _held.get("path") != path:
+        _held.clear()
+        _held.update(path=path, model=load(str(path)))
+    _held["inputs"] = inputs
+    return {
+        name: np.asarray(each)
+        for name, each in _held["model"].signatures["serving_default"](**inputs).items()
+    }
 
-    def run() -> None:
-        signature = model.signatures["serving_default"]
-        for _ in range(calls):
-            signature(**inputs)
 
-    return run
+def _time_calls(count: int) -> float:
+    signature, inputs = _held["model"].signatures["serving_default"], _held["inputs"]
+    time.sleep(_SETTLING_SECONDS)
+    started = time.perf_counter()
+    for _ in range(count):
+        signature(**inputs)
+    return (time.perf_counter() - started) / count
