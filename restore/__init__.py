@@ -14,6 +14,7 @@ from formats.errors import (
     TensorNotFoundError,
     UnsupportedError,
 )
+from formats.moved import forward as _forward
 from restore.api import load, load_async
 from restore.engine.casts import cast
 from restore.errors import CastError, RestoreCancelledError, VariableExistsError, VariableNotFoundError
@@ -50,6 +51,10 @@ __all__ = [
     "restore_variables",
     "start_restore",
 ]
+
+_forward("restore.cells", "restore.variables.cells")
+_forward("restore.handles", "restore.variables.handles")
+_forward("restore.tensors", "restore.runtime.tensors")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -6,7 +6,8 @@ Names are imported on first use, so that the command line starts fast.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import formats.forking  # noqa: F401 (first, since a fork may fall in the middle of any later import)
+import formats.forking
+import formats.moved
 
 if TYPE_CHECKING:
     from formats.errors import CheckpointError as CheckpointError
@@ -75,6 +76,9 @@ _EXPORTS = {
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
 
 __all__ = sorted(_HOMES)
+
+for _moved in ("core.function", "core.module", "core.variable", "values.object_graph", "values.specs"):
+    formats.moved.forward(f"savedmodel.{_moved.partition('.')[2]}", f"savedmodel.{_moved}")
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,6 @@ def cast_elements(cast: int, out: Buffer, values: Buffer, /) -> int:
 def count_non_finite(float_type: int, values: Buffer, /) -> tuple[int, int]:
     """How many NaNs, and how many infinities."""
 
-
 # The graph kernels fill a contiguous `out`, on at most `threads` threads. They return False, with nothing
 # written, unless every array is of aligned float32, is not empty, and has a shape that fits.
 def run_elementwise(threads: int, terms: bytes, out: Buffer, /, *inputs: Buffer) -> bool:

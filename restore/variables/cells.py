@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from formats.dtypes import Array
 from restore.runtime.future import Future, TensorFuture
 from restore.runtime.threads import LOCK, Task, holds_lock, uninterrupted
+from restore.variables.handles import VarHandle
 
 _T = TypeVar("_T")
 
@@ -43,14 +44,19 @@ class Cell:
     def __reduce__(self) -> tuple[Any, ...]:
         """Only its array, which this waits for: a future may hold a whole restore."""
         future = self.future
-        return _unpickled, (self.name, None if future is None else future.result())
+        return _rebuilt, (self.name, None if future is None else future.result())
 
     def __repr__(self) -> str:
         return f"<Cell {self.name!r}>"
 
 
-def _unpickled(name: str, array: Array | None) -> Cell:
+def _rebuilt(name: str, array: Array | None) -> Cell:
     return Cell(name, None if array is None else TensorFuture.ready(name, array))
+
+
+def _unpickled(handle: VarHandle, array: Array | None) -> tuple[VarHandle, Cell]:
+    """The first release's pickles call this. A cell held its variable's handle then."""
+    return handle, _rebuilt(handle.name, array)
 
 
 class _Afterwards(threading.local):

@@ -7,16 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from formats.errors import MismatchError
-from restore.interface import STORE, Cell, Future, Patch, Snapshot
+from restore.interface import STORE, Cell, Future, Snapshot
 from savedmodel.core.variable import Variable
 from savedmodel.graph.effects import Effects
 from savedmodel.graph.executor import Frame, Pending
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.row_update import RowUpdate
 from savedmodel.values.specs import TensorSpec, shape_fits
 
 _Key = TypeVar("_Key")
-Patch.register(RowUpdate)
 
 
 def snapshot(cells: Mapping[_Key, Cell]) -> dict[_Key, Any]:
