@@ -38,7 +38,7 @@ def failing(share, seed=0):
 class Proxy(socketserver.ThreadingTCPServer):
     """`rule(request)` may block, and returns what happens to the request:
 
-    None: it is passed on. A status, or a status and a body: that is the answer.
+    None: it is passed on. A status, or a tuple of it, a body and any headers: that is the answer.
     "reset": the connection is reset first. "lost": it is reset once the server has acted.
     "short": the answer's body is cut.
     """
@@ -99,8 +99,10 @@ class _Connection(socketserver.StreamRequestHandler):
             self._reset()
             return False
         if isinstance(fault, int | tuple):
-            status, text = fault if isinstance(fault, tuple) else (fault, b"")
-            head = b"HTTP/1.1 %d Fault\r\nContent-Length: %d\r\n\r\n" % (status, len(text))
+            status, text, *more = fault if isinstance(fault, tuple) else (fault, b"")
+            answer = {"Content-Length": len(text)} | dict(*more)
+            fields = "".join(f"{name}: {value}\r\n" for name, value in answer.items())
+            head = f"HTTP/1.1 {status} Fault\r\n{fields}\r\n".encode()
             self.wfile.write(head + (b"" if request.method == "HEAD" else text))
             return True
         if not self._upstream:

@@ -24,7 +24,7 @@ _URL = re.compile(
 )
 
 
-class _UnreachableError(StorageError):
+class HubUnreachableError(StorageError):
     """The Hub gave no answer, or the client is in offline mode."""
 
 
@@ -93,7 +93,7 @@ class HubStorage:
         top = place._replace(file="")
         try:
             sizes = _sizes_on_hub(top)
-        except _UnreachableError:
+        except HubUnreachableError:
             if not (sizes := _sizes_in_cache(top)):
                 raise
         start = f"{place.file}/" if place.file else ""
@@ -147,16 +147,16 @@ def _explain(error: Exception) -> CheckpointError:
     if isinstance(error, errors.RevisionNotFoundError):
         return CheckpointNotFoundError("the repository has no such branch, tag or commit.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
-        return CheckpointNotFoundError(f"the Hub has no such model. If it is private, {log_in}.")
+        return CheckpointNotFoundError(f"the Hub has no such model or revision. If it is private, {log_in}.")
     if status in (401, 403):
         return AccessDeniedError(f"the Hub denies access (status {status}). Check the name, and {log_in}.")
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return StorageError(f"cannot write to the Hub's cache (HF_HOME): {error.strerror}.")
     if status:
-        return _UnreachableError(
+        return HubUnreachableError(
             f"the Hub answers with status {status}, and its cache lacks this. Try later."
         )
     if require("huggingface_hub", "hub", "an hf:// URL").is_offline_mode():
-        return _UnreachableError("it is not in the Hub's cache, and HF_HUB_OFFLINE forbids a download.")
+        return HubUnreachableError("it is not in the Hub's cache, and HF_HUB_OFFLINE forbids a download.")
     cause = type(error.__cause__ or error).__name__
-    return _UnreachableError(f"it is not in the Hub's cache, and the request for it failed ({cause}).")
+    return HubUnreachableError(f"it is not in the Hub's cache, and the request for it failed ({cause}).")

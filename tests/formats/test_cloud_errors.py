@@ -2,6 +2,7 @@
 
 import base64
 import importlib.util
+import json
 import subprocess
 import sys
 import traceback
@@ -50,6 +51,12 @@ def test_a_denial_is_not_retried_and_repeats_nothing_of_the_answer(server):
         ((404, b"<Code>NoSuchBucket</Code>"), "the bucket does not exist", False),
         (401, "access is denied", False),
         (301, "another region", False),
+        ((400, b"<Region>eu-west-1</Region>"), "Set AWS_REGION=eu-west-1", False),
+        ((400, b"<Code>ExpiredToken</Code>"), "credentials have expired", False),
+        ((403, b"<Code>InvalidObjectState</Code>"), "archive tier", False),
+        ((403, b"<Code>RequestTimeTooSkewed</Code>"), "clock", False),
+        (409, "cannot open it: status 409", False),
+        ((200, b"<html>"), "not the range that was asked for", False),
         (503, r"status 503, after \d+ attempts", True),
         ("reset", r"connection was reset, after \d+ attempts", True),
     ],
@@ -59,6 +66,110 @@ def test_only_passing_faults_are_retried(server, fault, words, is_retried):
     with pytest.raises(formats.CheckpointError, match=f"{URL}: .*{words}"):
         storage.open_file(URL)
     assert (len(server.requests) > 1) == is_retried
+
+
+def accepting_writes(*faults):
+    """A store that is empty, and gives these answers to the first uploads."""
+    waiting = list(faults)
+
+    def rule(request):
+        if request.method == "PUT":
+            return waiting.pop(0) if waiting else (200, b"", {"ETag": '"1"'})
+        return (200, b"<ListBucketResult/>") if "list-type" in request.target else 404
+
+    return rule
+
+
+def uploads(server):
+    return [each for each in server.requests if each.method == "PUT"]
+
+
+@pytest.mark.parametrize(("status", "code"), [(400, b"RequestTimeout"), (409, b"ConditionalRequestConflict")])
+def test_an_upload_that_stalls_or_races_is_sent_again(server, monkeypatch, status, code):
+    monkeypatch.setenv("SAVEDMODEL_RETRY_SECONDS", "60")
+    server.rule = accepting_writes((status, b"<Code>%s</Code>" % code))
+    formats.write(URL, {"w": np.zeros(1)})
+    assert [each.headers["If-None-Match"] for each in uploads(server)] == ["*", "*"]
+
+
+def test_a_store_without_conditional_writes(server, monkeypatch):
+    server.rule = accepting_writes(*[501] * 30)
+    with pytest.raises(formats.StorageError, match="set AWS_CONDITIONAL_PUT=disabled"):
+        formats.write(URL, {"w": np.zeros(1)})
+    monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
+    server.rule = accepting_writes()
+    formats.write(URL, {"w": np.zeros(1)})
+    assert "If-None-Match" not in uploads(server)[-1].headers
+
+
+def test_a_key_that_spoils_a_listing_is_named(server):
+    entry = b"<Key>run//log</Key><Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified>"
+    server.rule = lambda request: (
+        200,
+        b"<ListBucketResult><Contents>%s</Contents></ListBucketResult>" % entry,
+    )
+    with pytest.raises(formats.StorageError, match="the key 'run//log' is no valid path"):
+        storage.list_directory("s3://models/run")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings", "words"),
+    [
+        ("s3", {"AWS_SECRET_ACCESS_KEY": ""}, "without AWS_SECRET_ACCESS_KEY"),
+        ("s3", {"AWS_ENDPOINT_URL": "127.0.0.1:9"}, "starts with https://"),
+        ("s3", {"AWS_SESSION_TOKEN": "token\n"}, "line break"),
+        ("az", {"AZURE_STORAGE_ACCOUNT_KEY": "eA=="}, "Set AZURE_STORAGE_ACCOUNT_NAME"),
+        ("az", {"AZURE_STORAGE_ACCOUNT_KEY": "!", "AZURE_STORAGE_ACCOUNT_NAME": "a"}, "not base64"),
+    ],
+)
+def test_a_wrong_setting_is_not_blamed_on_the_network(server, monkeypatch, scheme, settings, words):
+    for name, value in {"AZURE_STORAGE_ENDPOINT": server.endpoint, **settings}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(formats.StorageError, match=words) as caught:
+        storage.open_file(f"{scheme}://models/m")
+    assert "network" not in str(caught.value)
+
+
+def test_an_empty_variable_counts_as_unset(server, monkeypatch):
+    for name, value in {"REGION": "", "SESSION_TOKEN": "", "DEFAULT_REGION": "eu-north-1"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    with pytest.raises(formats.StorageError, match="status 403"):
+        storage.open_file(URL)
+    [request] = server.requests
+    assert "/eu-north-1/" in request.headers["Authorization"]
+    assert "x-amz-security-token" not in request.headers
+
+
+@pytest.mark.heavy
+def test_keys_in_the_environment_go_with_the_profile_s_region(server, monkeypatch, tmp_path):
+    (tmp_path / "config").write_text("[default]\nregion = eu-west-2\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_REGION")
+    with pytest.raises(formats.StorageError, match="status 403"):
+        storage.open_file(URL)
+    signature = server.requests[0].headers["Authorization"]
+    assert f"Credential={ACCESS_KEY}/" in signature and "/eu-west-2/" in signature
+
+
+@pytest.mark.heavy
+def test_google_takes_a_federated_identity(server, monkeypatch, tmp_path):
+    (tmp_path / "token").write_text("from-another-cloud")
+    # An audience with no project in it leaves google-auth nothing to look up.
+    account = {"type": "external_account", "audience": "tests", "subject_token_type": "jwt"}
+    account |= {
+        "token_url": f"{server.endpoint}/token",
+        "credential_source": {"file": str(tmp_path / "token")},
+    }
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    monkeypatch.setenv("GOOGLE_BASE_URL", server.endpoint)
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+    with pytest.raises(formats.StorageError, match="no credentials could be had"):
+        storage.open_file("gs://models/m")
+    granted = json.dumps({"access_token": "granted", "expires_in": 3600}).encode()
+    server.rule = lambda request: (200, granted) if request.target == "/token" else 403
+    with pytest.raises(formats.StorageError, match="status 403"):
+        storage.open_file("gs://models/m")
+    assert server.requests[-1].headers["Authorization"] == "Bearer granted"
 
 
 def test_a_denied_listing_is_not_an_empty_directory(server):

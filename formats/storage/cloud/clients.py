@@ -1,20 +1,23 @@
 """obstore's clients, set up from the environment and shared by the whole process."""
 
+import contextlib
 import functools
 import importlib.util
 import os
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from formats.errors import StorageError, UnsupportedError
+from formats.storage.cloud import credentials
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 _PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _RETRY_VARIABLE = "SAVEDMODEL_RETRY_SECONDS"
-_AWS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+_ARGUMENTS = {"s3": credentials.for_aws, "gs": credentials.for_google, "az": credentials.for_azure}
 _runtime_owner: int | None = None
 
 
@@ -37,6 +40,11 @@ def check_process() -> None:
         )
 
 
+def can_create_only(scheme: str) -> bool:
+    """Whether an upload may be told to fail if its object exists. Some copies of S3 cannot do that."""
+    return scheme != "s3" or os.environ.get("AWS_CONDITIONAL_PUT", "").strip() != "disabled"
+
+
 def connect(scheme: str, bucket: str, *, uploading: bool = False) -> "ObjectStore":
     """The same client, and so the same connections, until the environment changes."""
     if importlib.util.find_spec("obstore") is None:
@@ -54,13 +62,14 @@ def _client(
     from obstore import store
 
     settings = {name.removeprefix(_PREFIXES[scheme]): value for name, value in environment if value}
-    # A bulk delete would hide its failure in the body of a successful answer.
-    arguments = {"disable_bulk_delete": True, **_from_aws_profile(settings)} if scheme == "s3" else {}
+    arguments = _ARGUMENTS[scheme](settings)
+    if scheme == "s3":  # a bulk delete would hide its failure in the body of a successful answer
+        arguments["disable_bulk_delete"] = True
     endpoints = [value for name, value in settings.items() if "ENDPOINT" in name or name == "BASE_URL"]
     endpoints.append(arguments.get("endpoint", ""))
     # obstore's own timeout covers the body too, which fails a slow link. A silent one should fail.
     options: dict[str, Any] = {"timeout": "10m"} if uploading else {"timeout": "10m", "read_timeout": "30s"}
-    options["allow_http"] = _is_true(
+    options["allow_http"] = credentials.is_true(
         settings.get("ALLOW_HTTP") or settings.get("STORAGE_USE_EMULATOR")
     ) or any(endpoint.lower().startswith("http://") for endpoint in endpoints)
     if "CA_BUNDLE" in settings:
@@ -71,43 +80,18 @@ def _client(
     backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=15), "base": 2}
     retry = {"max_retries": 20, "retry_timeout": timedelta(seconds=deadline), "backoff": backoff}
     kind: Any = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}[scheme]
-    client: ObjectStore = kind(bucket, client_options=options, retry_config=retry, **arguments)
+    with _without([name for name, value in environment if not value]):
+        client: ObjectStore = kind(bucket, client_options=options, retry_config=retry, **arguments)
     return client
 
 
-def _is_true(text: str | None) -> bool:
-    return (text or "").lower() in ("1", "true", "on", "yes", "y")
-
-
-def _from_aws_profile(settings: dict[str, str]) -> dict[str, Any]:
-    """obstore reads no `~/.aws`, so boto3 does. As with AWS's tools, the environment comes first."""
-    has_files = any(
-        os.path.isfile(os.path.expanduser(os.environ.get(name, usual))) for name, usual in _AWS_FILES.items()
-    )
-    has_keys = "ACCESS_KEY_ID" in settings or _is_true(settings.get("SKIP_SIGNATURE"))
-    if has_keys or not (has_files or "PROFILE" in settings):
-        return {}
-    if importlib.util.find_spec("boto3") is None:
-        if "PROFILE" in settings:
-            raise UnsupportedError("AWS_PROFILE needs boto3. Install it, or set AWS_ACCESS_KEY_ID instead.")
-        return {}
-    import boto3
-    import botocore.session
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
+@contextlib.contextmanager
+def _without(variables: Sequence[str]) -> Iterator[None]:
+    """Hide empty variables from obstore, which would use them. To each cloud's own tools they are unset."""
     try:
-        session = botocore.session.get_session()
-        profile = session.get_scoped_config()
-        # boto3 renews credentials when they have 10 to 15 minutes left, so ours must not last longer.
-        provider = Boto3CredentialProvider(boto3.Session(botocore_session=session), ttl=timedelta(minutes=10))
-    except Exception as error:
-        name = settings.get("PROFILE", "default")
-        raise StorageError(
-            f"the AWS profile {name!r} gives no credentials ({type(error).__name__})."
-        ) from None
-    arguments: dict[str, Any] = {"credential_provider": provider}
-    if "REGION" in settings:
-        provider.config["region"] = settings["REGION"]
-    if "endpoint_url" in profile and not any(name.startswith("ENDPOINT") for name in settings):
-        arguments["endpoint"] = profile["endpoint_url"]
-    return arguments
+        for name in variables:
+            os.unsetenv(name)
+        yield
+    finally:
+        for name in variables:
+            os.putenv(name, "")

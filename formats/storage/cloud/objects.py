@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from formats.errors import CheckpointNotFoundError, StorageError
 from formats.storage.cloud import clients, urls
-from formats.storage.cloud.requests import EmptyRangeError, request
+from formats.storage.cloud.faults import EmptyRangeError
+from formats.storage.cloud.requests import request
 from formats.storage.ranges import check_range
 from formats.storage.seam import Pace
 from formats.storage.threads import map_concurrently

@@ -16,7 +16,7 @@ from formats.errors import (
     UnsupportedError,
     already_exists,
 )
-from formats.storage.cloud import urls
+from formats.storage.cloud import clients, urls
 from formats.storage.cloud.buckets import CloudStorage, ask
 from formats.storage.local import storage_error
 from formats.storage.ranges import read_bytes
@@ -94,6 +94,7 @@ def _put(url: str, staged: Path, *, replace: bool) -> None:
     """A file of several parts cannot be create-only. obstore aborts its upload if it fails."""
     size = staged.stat().st_size
     part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))
+    create_only = not replace and size <= part_bytes and clients.can_create_only(urls.parse(url).scheme)
     ask(
         "put",
         url,
@@ -101,7 +102,7 @@ def _put(url: str, staged: Path, *, replace: bool) -> None:
         lambda client, key: client.put(
             key,
             staged,
-            mode="overwrite" if replace or size > part_bytes else "create",
+            mode="create" if create_only else "overwrite",
             chunk_size=part_bytes,
             max_concurrency=_PARTS_AT_ONCE,
         ),
