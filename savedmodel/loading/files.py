@@ -1,7 +1,7 @@
 """Reads all of a SavedModel that is not its checkpoint, so that saving it again needs no old directory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from formats import storage
@@ -9,9 +9,10 @@ from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.discovery import hub_cache
 from formats.discovery.locate import GRAPH_FILES
 from formats.errors import CheckpointError, CheckpointNotFoundError, LimitError, StorageError, located
-from formats.limits import MAX_GRAPH_BYTES
+from formats.protos.large_constants import LEAST_GRAPH_BYTES
 from formats.storage import Entry, PathLike
 from savedmodel.loading import messages
+from savedmodel.loading.model_files import ModelFiles
 
 ATTEMPTS = 5
 """How often a load starts, if a save replaces the model each time."""
@@ -76,6 +77,7 @@ def _list_once(directory: str) -> Listing:
         storage.try_open(directory)  # tells of a broken link
         raise CheckpointNotFoundError("no such directory.")
     if top.keys().isdisjoint(GRAPH_FILES):
+        messages.refuse_keras_model(directory, top)
         if hub_cache.is_model_cache(directory, entries):
             return _list_once(hub_cache.find_snapshot(directory))
         if versions := [name for name, entry in top.items() if entry.is_directory and name.isdecimal()]:
@@ -102,23 +104,24 @@ def _below(directory: str, entries: list[Entry]) -> Iterator[tuple[str, Entry]]:
             yield name, entry
 
 
-def read_files(listing: Listing) -> dict[str, bytes]:
-    """By relative path. Empty if the model has been replaced, and a file is gone."""
+def read_files(listing: Listing, *, lazy: bool = False) -> Mapping[str, bytes]:
+    """By relative path, or empty if the model has been replaced and a file is gone.
+
+    With `lazy`, the graph's large constants stay in its file.
+    """
     with listing.unless_replaced():
-        return {
-            name: storage.read_file(storage.join(listing.directory, name), MAX_GRAPH_BYTES)
-            for name in listing.entries
-        }
+        return ModelFiles.read(listing.directory, listing.entries, lazy=lazy)
     return {}
 
 
-async def read_files_async(listing: Listing) -> dict[str, bytes]:
+async def read_files_async(listing: Listing) -> Mapping[str, bytes]:
     import asyncio
 
     import aiofiles
 
     # A pipe or a device has no size, and a plain read of it might never end.
-    is_plain = all(0 < entry.size <= MAX_GRAPH_BYTES for entry in listing.entries.values())
+    # A large graph is read in pieces.
+    is_plain = all(0 < entry.size < LEAST_GRAPH_BYTES for entry in listing.entries.values())
     if is_plain and not storage.is_url(listing.directory):
         with contextlib.suppress(OSError):  # the storage layer meets the fault again, and explains it
             files = {}
