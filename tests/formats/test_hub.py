@@ -99,7 +99,7 @@ def test_a_file_under_any_name_is_chosen_without_downloading_its_neighbours(hub,
         (tmp_path / "sub" / name).write_text("never read")
     hub.push(tmp_path)
     assert_same(read_all(f"{URL}/sub"), read_all(tool_files.DIRECTORY / names[0]))
-    assert hub.downloads == names
+    assert hub.downloads == [f"sub/{name}" for name in names]
 
 
 def test_each_way_to_name_a_revision(hub, tmp_path):
