@@ -20,7 +20,7 @@ import numpy as np
 
 MIB = 1 << 20
 _TIMEOUT_SECONDS = 600
-_TOUCHED_BYTES = 3 << 30
+_TOUCHED_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Row:
     at_most: float | None = None
     at_least: float | None = None
     note: str = ""
+    peer: str = ""
+    """If given, the figure is our speed over this peer's, and `case` is a column of the table of peers."""
 
     @property
     def median(self) -> float:
@@ -94,12 +96,20 @@ class _Run(NamedTuple):
 
 
 def race(
-    contenders: Mapping[str, Contender], repeats: int, before_each: Callable[[str], None] | None = None
+    contenders: Mapping[str, Contender],
+    repeats: int,
+    before_each: Callable[[str], None] | None = None,
+    process_of: Callable[[str], Process] | None = None,
 ) -> dict[str, Timings]:
-    """Time each contender `repeats` times, after a first round that only checks their values."""
+    """Time each contender `repeats` times, after a first round that only checks their values.
+
+    `process_of` gives each its process, for a caller that keeps those from one race to the next.
+    """
     timings = {name: Timings() for name in contenders}
     with contextlib.ExitStack() as stack:
-        processes = {name: stack.enter_context(Process()) for name in contenders}
+        processes = {
+            name: process_of(name) if process_of else stack.enter_context(Process()) for name in contenders
+        }
         for name, contender in contenders.items():
             processes[name](_set_up, contender)
         digests = {}
@@ -117,6 +127,8 @@ def race(
                     digests[name] = run.digest
             if len(set(digests.values())) > 1:
                 raise AssertionError(f"the contenders disagree on the values: {digests}")
+        for process in processes.values():
+            process(_set_up, dict)  # frees what the contender holds
     return timings
 
 

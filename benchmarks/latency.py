@@ -21,9 +21,9 @@ def run(directory: Path, repeats: int) -> list[Row]:
     path = directory / "large" / loaders.BUNDLE
     formats.write(path, workloads.large())
     with Process() as process:
-        waits, delays, slowdowns = (
+        waits, delays = (
             [process(_when_warm, measure, path) for _ in range(repeats + 1)][1:]
-            for measure in (_first_and_all, _loop_delay, _slowdown_when_busy)
+            for measure in (_first_and_all, _loop_delay)
         )
     commands = (
         [str(Path(sys.executable).with_name("savedmodel")), "inspect", str(path)],
@@ -34,7 +34,6 @@ def run(directory: Path, repeats: int) -> list[Row]:
     return [
         _first_tensor_share(*zip(*waits, strict=True)),
         Row("large: p99 delay of an event loop meanwhile", delays, " ms", at_most=5),
-        Row("large: time while the main thread runs Python without pause, over an idle one", slowdowns),
         Row(
             "large: `savedmodel inspect` over importing NumPy",
             ratios(inspect, baseline),
@@ -63,7 +62,7 @@ def _first_tensor_share(first: Sequence[float], whole: Sequence[float]) -> Row:
         "large: its last small tensor, awaited first, in the whole restore's time",
         [100 * share for share in ratios(first, whole)],
         "%",
-        at_most=5,
+        at_most=2,
         note=f"{statistics.median(first) * 1000:.1f} ms, {statistics.median(whole) * 1000:.0f} ms",
     )
 
@@ -95,19 +94,6 @@ def _loop_delay(path: Path) -> float:
         return 1000 * statistics.quantiles(delays, n=100, method="inclusive")[-1]
 
     return asyncio.run(measure())
-
-
-def _slowdown_when_busy(path: Path) -> float:
-    started = time.perf_counter()
-    tensors = restore.load(path)
-    tensors.result()
-    idle = time.perf_counter() - started
-    del tensors
-    started = time.perf_counter()
-    tensors = restore.load(path)
-    while not tensors.done():
-        sum(number for number in range(100_000))
-    return (time.perf_counter() - started) / idle
 
 
 def _growth(

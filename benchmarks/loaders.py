@@ -1,5 +1,6 @@
-"""Each loader on its own format, ending with every tensor in memory that it owns."""
+"""Each loader on its own format, ending with every tensor in memory that it owns, or mapped and touched."""
 
+import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -124,3 +125,42 @@ def orbax(directory: Path) -> Any:
 
     checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
     return lambda: checkpointer.restore(directory / ORBAX)
+
+
+def ours_while_busy(directory: Path, **options: Any) -> Any:
+    """The caller runs Python without pause until the restore is done."""
+
+    def run() -> Arrays:
+        tensors = restore.load(directory / BUNDLE, **options)
+        while not tensors.done():
+            sum(number for number in range(10_000))
+        return tensors.result()
+
+    return run
+
+
+def _touched(arrays: Arrays) -> Arrays:
+    """A mapping has read nothing until each of its pages has been touched."""
+    for array in arrays.values():
+        array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
+    return arrays
+
+
+def ours_mapped(directory: Path, verify: bool) -> Any:
+    return lambda: _touched(restore.load(directory / SAFETENSORS, mmap=True, verify=verify).result())
+
+
+def safetensors_torch(directory: Path) -> Any:
+    from safetensors.torch import load_file
+
+    return lambda: _touched({name: each.numpy() for name, each in load_file(directory / SAFETENSORS).items()})
+
+
+def ztensor(directory: Path) -> Any:
+    import ztensor
+
+    def run() -> Arrays:
+        source = ztensor.open(str(directory / SAFETENSORS))
+        return _touched({name: np.from_dlpack(source[name]) for name in source})
+
+    return run
