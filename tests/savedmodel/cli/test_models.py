@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import savedmodel
 from savedmodel.cli import app
+from tests import corpus
 from tests.savedmodel import graphs
 
 
@@ -67,6 +68,12 @@ def test_a_users_mistake_has_no_traceback(path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr == "error: function 'shift': input ('x',): expected float32[2], got shape (1,).\n"
+
+
+@pytest.mark.parametrize("case", ["keras3-zip", "h5-keras2.4-lstm"])
+def test_run_tells_a_keras_file_how_to_export_itself(case):
+    with pytest.raises(savedmodel.CheckpointNotFoundError, match=r"model\.export\("):
+        output_of("run", corpus.path(case))
 
 
 def test_inspect_shows_variables_functions_and_missing_ops(path):
