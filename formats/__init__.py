@@ -1,5 +1,6 @@
 """Weight files to and from NumPy arrays, with no TensorFlow."""
 
+import formats.forking  # noqa: F401 (first, since a fork may fall in the middle of any later import)
 from formats.checkpoint import Checkpoint
 from formats.errors import (
     CheckpointError,
