@@ -132,9 +132,11 @@ class _Header:
         """A vocabulary has hundreds of thousands, so this loop makes as few calls as it can."""
         unpack, data, position = struct.Struct(self.order + "Q").unpack_from, self._data, self.position
         for _ in range(count):
-            if position + 8 > len(data):
+            try:
+                position += 8 + unpack(data, position)[0]
+            except (struct.error, OverflowError):  # it is past what has been read
                 self.skip(position + 8 - self.position)
-            position += 8 + unpack(data, position)[0]
+                position += 8 + unpack(data, position)[0]
         self.skip(position - self.position)
 
 

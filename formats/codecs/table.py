@@ -70,10 +70,6 @@ class Format(NamedTuple):
     instead: str = ""  # what to save, if there is no writer
     nearly: Test = _never  # a file that no row matches gets its diagnosis from this reader
 
-    @property
-    def module(self) -> str:
-        return self.reader
-
 
 def _starts(pattern: bytes) -> Test:
     return lambda candidate: candidate.starts(pattern)
@@ -218,9 +214,6 @@ WRITERS = {row.name: row for row in FORMATS if row.writer}
 
 def format_of(file: File) -> Format | None:
     return _match(Candidate(file))
-
-
-reader_for, ZIP = format_of, WRITERS["npz"]
 
 
 def _match(candidate: Candidate) -> Format | None:

@@ -275,6 +275,8 @@ def _save_rank(directory, meeting, rank):
         "columns": distribute_tensor(whole.bfloat16(), mesh, [Replicate(), Shard(1)]),
         "fewer_rows_than_ranks": distribute_tensor(whole[:2], mesh, [Shard(0), Shard(0)]),
         "transposed": whole.T,
+        "dense": whole.T.contiguous() + 1,
+        "twin": whole.T.contiguous() + 2,
         "scalar": torch.tensor(7),
         "empty": torch.zeros(0, 2),
     }

@@ -1,7 +1,6 @@
 """Calls into the HDF5 library. No file stays open in it, so none is caught by a fork or by the exit."""
 
 import atexit
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import h5py
 
 from formats.errors import CheckpointError, ExitingError, clear_locals, located
+from formats.forking import hold_across_fork
 from formats.layout.decoding import corrupt
 from formats.storage.streams import Stream
 
@@ -33,7 +33,7 @@ _Result = TypeVar("_Result")
 # The library runs one call at a time anyway.
 _in_use = threading.RLock()
 _exiting = threading.Event()
-os.register_at_fork(before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release)
+hold_across_fork(_in_use)
 
 
 @atexit.register

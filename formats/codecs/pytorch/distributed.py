@@ -1,17 +1,15 @@
 """`torch.distributed.checkpoint`: a pickled `.metadata`, and files with a `torch.save` for each chunk."""
 
-import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from formats import dtypes, storage
-from formats.codecs import zips
 from formats.codecs.pytorch import pickles, tensors, zipped
 from formats.codecs.pytorch.pickles import Global, Object
 from formats.codecs.pytorch.storages import view_pieces
-from formats.codecs.pytorch.tensors import View, as_shape
+from formats.codecs.pytorch.tensors import as_shape
 from formats.codecs.siblings import open_siblings
 from formats.dtypes import Shape
 from formats.errors import located
@@ -19,7 +17,6 @@ from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, corrupt
 from formats.layout.index import Index, IndexBuilder, Piece, make_kind
 from formats.storage import File
-from formats.storage.streams import Window
 
 
 class _Place(NamedTuple):
@@ -60,9 +57,14 @@ def read_index(file: File, resources: ExitStack) -> Index:
         places = _read_places(metadata.get("storage_data"))
         found = list(_read_tensors(metadata.get("state_dict_metadata"), places))
         files = open_siblings(file, {place.file_name for place in places.values()}, resources)
-    work = [(tensor, chunk) for tensor in found if not tensor.problem for chunk in tensor.chunks]
-    load = functools.lru_cache(256)(pickles.load)  # chunks of one type and shape have the same pickle
-    pieces = iter(storage.overlapped(file.path, lambda each: _read_chunk(files, load, *each), work))
+    saves = zipped.TensorReader()
+    work = [
+        (files[chunk.place.file_name], tensor, chunk)
+        for tensor in found
+        if not tensor.problem
+        for chunk in tensor.chunks
+    ]
+    pieces = iter(storage.overlapped(file.path, lambda each: _chunk_pieces(saves, *each), work))
     for tensor in found:
         if problem := tensor.problem:
             add_unreadable(builder, file, tensor.name, tensor.type_name, tensor.shape, problem)
@@ -128,18 +130,14 @@ def _type_name(properties: Object) -> str:
     return dtype.name[:100] if isinstance(dtype, Global) else "unknown"
 
 
-def _read_chunk(
-    files: dict[str, File], load: Callable[[bytes], pickles.Loaded], tensor: _Tensor, chunk: _Chunk
-) -> list[Piece]:
-    file_name, offset, length, _ = chunk.place
-    file, stored = files[file_name], dtypes.BY_NAME[tensor.type_name]
+def _chunk_pieces(saves: zipped.TensorReader, file: File, tensor: _Tensor, chunk: _Chunk) -> list[Piece]:
+    stored = dtypes.BY_NAME[tensor.type_name]
     with located(file.path, tensor.name):
-        saved = zipped.read(zips.Archive(Window(file, offset, length)), file, offset, load)
-        view = tensors.describe(saved.value) if tensors.is_tensor(saved.value) else None
+        view, held = saves.read(file, chunk.place.offset, chunk.place.length)
         expected = (tensor.type_name, make_kind(stored, chunk.shape).shape, len(chunk.start))
-        if not isinstance(view, View) or (view.type_name, view.shape, len(view.shape)) != expected:
+        if (view.type_name, view.shape, len(view.shape)) != expected:
             raise corrupt(f"its chunk at {chunk.start} is not the one that .metadata describes")
-        pieces = view_pieces(saved.storage_of(view), view, stored)
+        pieces = view_pieces(held, view, stored)
     return [piece._replace(start=_moved(piece.start, chunk.start)) for piece in pieces]
 
 

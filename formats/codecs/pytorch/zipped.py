@@ -1,21 +1,24 @@
 """The zip that `torch.save` writes: a pickle, and a member for each storage."""
 
-from collections.abc import Callable
+import struct
 
 from formats.codecs import zips
 from formats.codecs.pytorch import pickles
 from formats.codecs.pytorch.storages import Saved, Storage
+from formats.codecs.pytorch.tensors import View, describe, is_tensor
 from formats.errors import LimitError, size_text
 from formats.layout.decoding import corrupt
-from formats.storage import File
+from formats.storage import File, read_bytes
+from formats.storage.streams import Window
 
 _PICKLE, _BYTE_ORDER, _STORAGES = "data.pkl", "byteorder", "data/"
+_DESCRIPTOR = struct.Struct("<4sI")  # follows a member's data: a signature, and the checksum
+_DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
+_MOST_HEAD_BYTES = 4096
 _FREE_INFLATED_BYTES, _MOST_INFLATION = 1 << 20, 100
 
 
-def read(
-    archive: zips.Archive, file: File, offset: int = 0, load: Callable[[bytes], pickles.Loaded] = pickles.load
-) -> Saved:
+def read(archive: zips.Archive, file: File, offset: int = 0) -> Saved:
     """The archive lies at `offset` in `file`, to which the storages refer."""
     root = (zips.find_member(archive.names, _PICKLE) or "").removesuffix(_PICKLE)
     prefixes = (root + _PICKLE, root + _BYTE_ORDER, root + _STORAGES)
@@ -32,7 +35,7 @@ def read(
         for name, each in members.items()
         if name.startswith(_STORAGES)
     }
-    return Saved(load(_read_record(archive, members[_PICKLE])).value, storages)
+    return Saved(pickles.load(_read_record(archive, members[_PICKLE])).value, storages)
 
 
 def _read_record(archive: zips.Archive, member: zips.Member) -> bytes:
@@ -44,3 +47,35 @@ def _read_record(archive: zips.Archive, member: zips.Member) -> bytes:
         )
     stored = iter([archive.stream.read_at(member.offset, member.length)])
     return b"".join(zips.inflate(archive.file, member, stored, verify=member.checksum != 0))
+
+
+class TensorReader:
+    """Reads many saves of one tensor each, as a distributed checkpoint has.
+
+    Parsing each zip and pickle would take longer than restoring its tensor. But saves of one type and shape
+    begin with the same bytes, so the first of them stands for the rest, and only their checksums are read.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, bytes], tuple[View, Storage, int]] = {}  # by length and first bytes
+        self._head_sizes: dict[int, int] = {}  # by length
+
+    def read(self, file: File, offset: int, length: int) -> tuple[View, Storage]:
+        window = Window(file, offset, length)
+        if known := self._known.get((length, read_bytes(window, 0, self._head_sizes.get(length, 0)))):
+            view, first, start = known
+            signature, checksum = _DESCRIPTOR.unpack(
+                read_bytes(window, start + first.member.length, _DESCRIPTOR.size)
+            )
+            if signature == _DESCRIPTOR_SIGNATURE:
+                member = first.member._replace(offset=offset + start, checksum=checksum)
+                return view, Storage(file, member, swapped=first.swapped)
+        saved = read(zips.Archive(window), file, offset)
+        found = describe(saved.value) if is_tensor(saved.value) else None
+        if not isinstance(found, View):
+            raise corrupt(f"there is no dense tensor at offset {offset:,}")
+        view, held = found, saved.storage_of(found)
+        start = held.member.offset - offset
+        if start <= _MOST_HEAD_BYTES and _PICKLE.encode() in (head := read_bytes(window, 0, start)):
+            self._known[length, head], self._head_sizes[length] = (view, held, start), start
+        return view, held
