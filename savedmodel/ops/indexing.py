@@ -178,6 +178,14 @@ def _dynamic_stitch(*inputs: Value) -> Value:
     return result
 
 
+def _update_slice(x: Value, update: Value, starts: Value) -> Value:
+    """As in XLA, the update is moved as far as it must be to lie inside `x`."""
+    if update.ndim != x.ndim or np.greater(update.shape, x.shape).any():
+        raise ValueError(f"an update of shape {update.shape} does not fit shape {x.shape}")
+    starts = starts.clip(0, np.subtract(x.shape, update.shape))
+    return _replaced(x, (*map(slice, starts, starts + update.shape), ...), update)
+
+
 def _update_rows(function: np.ufunc | None) -> Op:
     scatter = _scatter(function).bind()
     return plain(lambda x, rows, updates: scatter(x, rows[:, None], updates), "y")
@@ -198,6 +206,7 @@ OPS = {
     "TensorScatterMin": _scatter(np.minimum),
     "TensorScatterSub": _scatter(np.subtract),
     "TensorScatterUpdate": _scatter(None),
+    "XlaDynamicUpdateSlice": plain(_update_slice, ignores="T Tindices"),
     "InplaceAdd": _update_rows(np.add),
     "InplaceSub": _update_rows(np.subtract),
     "InplaceUpdate": _update_rows(None),

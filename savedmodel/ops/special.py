@@ -125,6 +125,7 @@ def _scaled_bessel(x: Value) -> Value:
 
 
 OPS = {
+    "BesselI0": plain(_in_blocks(np.i0), "y"),
     "BesselI0e": plain(_in_blocks(_scaled_bessel), "y"),
     "Digamma": plain(_in_blocks(_digamma), "y"),
     "Erfinv": plain(_in_blocks(_inverse_erf), "y"),

@@ -52,6 +52,7 @@ def _decode_frames(image: Any, channels: int, most: int | None) -> Array:
         frames[number] = pixels[..., :channels]
         if image.format == "GIF":
             frames[number][pixels[..., 3] == 0] = 0
+            image.dispose = None  # TensorFlow draws each frame over the last, whatever the file asks for
     return frames
 
 

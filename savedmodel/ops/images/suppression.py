@@ -111,6 +111,20 @@ def _with_overlaps(overlaps: Value, scores: Value, *limits: Value) -> Value:
     return _suppress(lambda first, second: overlaps[np.ix_(first, second)], scores, *limits)
 
 
+def _best_of_all(
+    boxes: Value, scores: Value, per_class: Value, total: int, threshold: Value, least_score: Value
+) -> Value:
+    """The numbers and classes of one image's best boxes. Suppression is within each class."""
+    best = np.empty((2, 0), np.intp)
+    for label in range(scores.shape[1]):
+        kept = _hard(boxes[:, label], scores[:, label], min(per_class, total), threshold, least_score)
+        best = np.hstack([best, [kept, np.full_like(kept, label)]])
+        best = best[:, np.argsort(-scores[best[0], best[1]], kind="stable")[:total]]
+        if best.shape[1] == total:  # later classes need only look at boxes that beat the worst so far
+            least_score = scores[best[0, -1], best[1, -1]]
+    return best
+
+
 def _combined(*, pad_per_class: bool = False, clip_boxes: bool = True) -> Kernel:
     def run(boxes: Value, scores: Value, per_class: Value, total: Value, *thresholds: Value) -> Value:
         if scores.ndim != 3 or boxes.shape not in [
@@ -128,19 +142,10 @@ def _combined(*, pad_per_class: bool = False, clip_boxes: bool = True) -> Kernel
         )
         counts = np.zeros(batch, INT32)
         for image in range(batch):
-            kept = [
-                _hard(boxes[image, :, c], scores[image, :, c], per_class, *thresholds)
-                for c in range(class_count)
-            ]
-            numbers, classes = np.concatenate(kept), np.repeat(np.arange(class_count), list(map(len, kept)))
-            best = np.argsort(-scores[image, numbers, classes], kind="stable")[:size]
-            found, filled = (image, numbers[best], classes[best]), (image, slice(len(best)))
-            best_boxes[filled], best_scores[filled], best_classes[filled] = (
-                boxes[found],
-                scores[found],
-                classes[best],
-            )
-            counts[image] = len(best)
+            numbers, classes = _best_of_all(boxes[image], scores[image], per_class, size, *thresholds)
+            counts[image] = count = len(numbers)
+            best_boxes[image, :count] = boxes[image, numbers, classes]
+            best_scores[image, :count], best_classes[image, :count] = scores[image, numbers, classes], classes
         return best_boxes.clip(0, 1) if clip_boxes else best_boxes, best_scores, best_classes, counts
 
     return run

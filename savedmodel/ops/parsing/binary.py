@@ -1,6 +1,8 @@
 """Ops that decode or encode binary data: raw numbers, base64, compressed bytes and serialized tensors."""
 
 import base64
+import gzip
+import io
 import math
 import zlib
 
@@ -13,8 +15,6 @@ from formats.limits import MAX_DECODED_BYTES
 from formats.protos.tensors import TensorProto, decode_tensor, encode_tensor
 from savedmodel.ops.common import Value, choose, for_each
 from savedmodel.ops.op import Kernel, plain, row
-
-_WINDOW_BITS = {b"": None, b"ZLIB": zlib.MAX_WBITS, b"GZIP": zlib.MAX_WBITS + 16}
 
 
 def _decode_raw(*, out_type: DType, little_endian: bool = True) -> Kernel:
@@ -55,31 +55,36 @@ def _check_decoded_size(size: int) -> None:
         raise LimitError(f"an input decodes to more than the limit of {MAX_DECODED_BYTES:,} bytes.")
 
 
+def _gunzip(data: bytes, most: int) -> bytes:
+    file, result = gzip.GzipFile(fileobj=io.BytesIO(data)), bytearray()
+    while len(result) < most and (piece := file.read1()):  # `read(most)` would allocate all of `most`
+        result += piece
+    return bytes(result)
+
+
+def _inflate(data: bytes, most: int) -> bytes:
+    stream = zlib.decompressobj()
+    result = stream.decompress(data, most)
+    if len(result) < most and not stream.eof:
+        raise EOFError("it is cut short")
+    return result
+
+
 def _decompress(*, compression_type: bytes = b"") -> Kernel:
-    bits = choose("compression_type", compression_type, _WINDOW_BITS)
-    if bits is None:
+    expand = choose("compression_type", compression_type, {b"": None, b"GZIP": _gunzip, b"ZLIB": _inflate})
+    if expand is None:
         return lambda x: x
 
     def run(x: Value) -> Value:
-        total = 0
-
-        def inflate(data: bytes) -> bytes:
-            nonlocal total
-            pieces = []
-            while data:  # a gzip file may have several members
-                stream = zlib.decompressobj(bits)
-                try:
-                    pieces.append(stream.decompress(data, MAX_DECODED_BYTES + 1 - total))
-                except zlib.error as error:
-                    raise ValueError(f"the input is not {compression_type.decode()} data: {error}") from None
-                total += len(pieces[-1])
-                _check_decoded_size(total)
-                if not stream.eof:
-                    raise ValueError("the compressed input is cut short")
-                data = stream.unused_data
-            return b"".join(pieces)
-
-        return for_each(inflate)(x)
+        results, total = [], 0
+        for data in x.ravel().tolist():
+            try:
+                results.append(expand(data, MAX_DECODED_BYTES + 1 - total))
+            except (zlib.error, gzip.BadGzipFile, EOFError) as error:
+                raise ValueError(f"the input is not {compression_type.decode()} data: {error}") from None
+            total += len(results[-1])
+            _check_decoded_size(total)
+        return np.array(results, OBJECT).reshape(x.shape)
 
     return run
 

@@ -103,26 +103,17 @@ def _parse_v2(
     return run
 
 
-def _parse_single(
-    *,
-    Tcontext_dense: Sequence[DType] = (),
-    context_sparse_types: Sequence[DType] = (),
-    context_dense_shapes: Sequence[Shape] = (),
-    feature_list_dense_types: Sequence[DType] = (),
-    feature_list_sparse_types: Sequence[DType] = (),
-    feature_list_dense_shapes: Sequence[Shape] = (),
-) -> Kernel:
-    """TF1's op, whose keys are each an input, and which gives no lengths."""
-    parse = _parse_v2(**locals())
-    kinds = context_sparse_types, Tcontext_dense, feature_list_sparse_types, feature_list_dense_types
-    edges = splits_of(list(map(len, kinds))).tolist()
+def _parse_single(**specs: Any) -> Kernel:
+    """TF1's op for one record, whose keys are each an input, and which gives no lengths."""
+    parse = _parse_v2(**specs)
+    kinds = "context_sparse_types", "Tcontext_dense", "feature_list_sparse_types", "feature_list_dense_types"
+    edges = splits_of([len(specs.get(kind, ())) for kind in kinds]).tolist()
 
     def run(serialized: Value, optional: Value, *inputs: Value) -> Value:
-        a, b, sparse, dense = (
-            [key.item() for key in inputs[start:stop]] for start, stop in itertools.pairwise(edges)
-        )
-        may_lack, defaults = [key in optional.tolist() for key in dense], inputs[edges[-1] : -1]
-        outputs = parse(serialized.reshape(()), None, a, b, (), sparse, dense, (), may_lack, *defaults)
+        keys, defaults = [key.item() for key in inputs[: edges[-1]]], inputs[edges[-1] : -1]
+        *context, sparse, dense = (keys[start:stop] for start, stop in itertools.pairwise(edges))
+        may_lack = [key in optional.tolist() for key in dense]
+        outputs = parse(serialized.reshape(()), None, *context, (), sparse, dense, (), may_lack, *defaults)
         return outputs[: len(outputs) - len(dense)]
 
     return run

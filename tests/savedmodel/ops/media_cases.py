@@ -57,6 +57,11 @@ def jpeg_files():
             case("DecodeJpeg", file, dct_method=b"INTEGER_ACCURATE"),
         )
         yield from (case("DecodeAndCropJpeg", file, window) for window in ([0, 0, 21, 35], [3, 17, 9, 8]))
+    # Pillow writes neither 4:4:0 nor 4:1:1, but at this size they have as many blocks as these.
+    for name, old, new in (("4:2:2", b"\x21", b"\x12"), ("4:2:0", b"\x22", b"\x41")):
+        file = encoded("JPEG", size=(32, 32), subsampling=name).replace(b"\3\1" + old, b"\3\1" + new, 1)
+        yield from (case("DecodeJpeg", file, ratio=ratio) for ratio in (1, 2))
+    yield case("DecodeJpeg", files[2] + b"trailer")
     for size in ((1, 1), (2, 4), (5, 5), (16, 32), (300, 201)):
         yield case("DecodeJpeg", encoded("JPEG", size=size))
     for file in (encoded("JPEG", "CMYK"), encoded("JPEG", progressive=True), encoded("JPEG", keep_rgb=True)):
@@ -90,6 +95,8 @@ def png_files():
         files.append(png(8, 1, depth, 3, [bytes(range(depth))], PLTE=random.bytes(3 << depth), **extra))
     files += [png(8, 1, depth, 0, [bytes(range(1, depth + 1))], tRNS=b"\0\1") for depth in (1, 2, 8)]
     files.append(png(2, 1, 8, 2, [bytes(range(6))], tRNS=b"\0\3\0\4\0\5"))
+    for chunk in ({"sRGB": b"\0"}, {"gAMA": struct.pack(">I", 60_000)}, {"gAMA": struct.pack(">I", 99_000)}):
+        files.append(png(64, 2, 8, 2, [random.bytes(192), bytes(sorted(random.bytes(64) * 3))], **chunk))
     for file, channels in itertools.product(files, (0, 1, 3, 4)):
         yield from (
             case("DecodePng", file, channels=channels),
@@ -112,6 +119,10 @@ def image_files():
             yield from (case("DecodeImage", file, channels=3, dtype=dtype) for dtype in (F32, U16))
     yield from (case(op, file) for op in ("DecodeJpeg", "DecodePng", "DecodeGif") for file in stills)
     yield from (case("DecodeBmp", file, channels=count) for file in bitmaps for count in (0, 3, 4))
+    for disposal in (1, 2, 3):
+        frames = [Image.fromarray(picture(channels=1)[..., 0] >> shift).convert("P") for shift in (6, 5)]
+        file = encoded("GIF", "P", save_all=True, append_images=frames, transparency=1, disposal=disposal)
+        yield case("DecodeGif", file)
     yield from (case("DecodeWebP", file) for file in webps)
     yield from (case("DecodeGif", animation("GIF")), failing("DecodePng", animation("GIF")))
     yield from (failing("DecodeBmp", stills[0]), failing("DecodeJpeg", bitmaps[1]))

@@ -1,5 +1,6 @@
 """Encoded inputs from callers: their limits, their damage, and the extras that decode them."""
 
+import gzip
 import random
 import struct
 import sys
@@ -60,15 +61,15 @@ def test_a_small_file_of_a_huge_image_is_refused_before_it_is_decoded(kind, tmp_
     assert peak < 8 << 20
 
 
-def test_compressed_inputs_share_one_limit(monkeypatch):
+@pytest.mark.parametrize(("kind", "compress"), [(b"ZLIB", zlib.compress), (b"GZIP", gzip.compress)])
+def test_compressed_inputs_share_one_limit(kind, compress, monkeypatch):
     monkeypatch.setattr(binary, "MAX_DECODED_BYTES", 1000)
-    packed = zlib.compress(bytes(500))
+    packed = compress(bytes(500))
     assert (
-        run("DecodeCompressed", tensor([packed] * 2), compression_type=b"ZLIB")[0].tolist()
-        == [bytes(500)] * 2
+        run("DecodeCompressed", tensor([packed] * 2), compression_type=kind)[0].tolist() == [bytes(500)] * 2
     )
     with pytest.raises(LimitError, match="1,000 bytes"):
-        run("DecodeCompressed", tensor([packed] * 3), compression_type=b"ZLIB")
+        run("DecodeCompressed", tensor([packed] * 3), compression_type=kind)
 
 
 def test_a_serialized_tensor_cannot_fill_a_huge_shape():

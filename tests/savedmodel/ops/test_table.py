@@ -81,8 +81,8 @@ def definition_mismatches():
         if name == FROM_CONTRIB:
             continue
         definition, taken = op_def_registry.get(name), inspect.signature(row.bind).parameters
-        if "specs" in taken:  # the op hands them to its newer version
-            newer = inspect.signature(OPS[f"{name}V2"].bind).parameters
+        if "specs" in taken:  # the older ops for sequences hand these to the newest
+            newer = inspect.signature(OPS["ParseSequenceExampleV2"].bind).parameters
             taken = {key: each for key, each in (newer | taken).items() if not re.search("specs|ragged", key)}
         if sorted([*taken, *row.ignores]) != sorted(each.name for each in definition.attr):
             found.append(f"{name}: attributes")

@@ -124,6 +124,8 @@ def core():
     yield from (use("Embedding", 10, 4, on=IDS), use("Embedding", 10, 4, on=IDS, call=ragged, only=KERAS_2))
     yield use("ReversibleEmbedding", 10, 4, on=IDS, call=lambda layer, x: layer(layer(x), reverse=True))
     yield from (use("Lambda", lambda x: x * x + 1), use("RandomFourierFeatures", 5), use("LinearModel", 2))
+    for start in ([0, 2], [0, 5]):
+        yield use("Lambda", Made(functools.partial(_cache_update, start)), only=KERAS_3)
     yield use("WideDeepModel", layer("LinearModel", 2), layer("Dense", 2))
     for name in ("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "Subtract"):
         yield use(name, on=(STEPS, STEPS[::-1]), call=listed)
@@ -151,6 +153,10 @@ def core():
             call=lambda layer, x: layer(x, x, use_causal_mask=True, return_attention_scores=True),
         )
     yield use("MultiHeadAttention", 2, 3, attention_axes=(1, 2), on=(MAPS, MAPS))
+
+
+def _cache_update(start, keras, _tf):
+    return lambda x: keras.ops.slice_update(x, start, -x[:, :2])
 
 
 def precisions():
@@ -214,6 +220,9 @@ def spatial():
             )
         yield from (use(f"{name}{rank}D", 1, on=x) for name in ("Cropping", "ZeroPadding"))
         yield from (use(f"UpSampling{rank}D", on=x), use(f"SpatialDropout{rank}D", 0.3, on=x))
+    for name in ("Conv2D", "Conv2DTranspose", "MaxPooling2D", "AveragePooling2D", "UpSampling2D"):
+        sizes = (3, 2) if "Conv" in name else (2,)
+        yield use(name, *sizes, data_format="channels_first", on=MAPS, only=KERAS_3)
     yield use("Conv1D", 3, 3, padding="causal", dilation_rate=2, on=STEPS)
     yield use("Conv2DTranspose", 3, 2, dilation_rate=2, on=MAPS, only=KERAS_2)
     yield use("Conv2DTranspose", 3, 3, 2, output_padding=1, on=MAPS)
@@ -289,6 +298,7 @@ def categorical():
     for kinds, mode in (
         (("string_categorical", "integer_hashed", "float_normalized"), "concat"),
         (("string_hashed", "integer_categorical", "float_discretized"), "dict"),
+        (("string_hashed", "integer_hashed", "float_rescaled"), "concat"),
     ):
         features, data = dict(zip("abc", kinds, strict=True)), dict(zip("abc", row, strict=True))
         yield use("FeatureSpace", features, mode, [("a", "b")], on=row, call=named, adapt=data)
@@ -396,6 +406,11 @@ def augmentation():
     for name, args, options in layers:
         yield use(name, *args, on=PHOTOS, call=not_training, **options)
         yield use(name, *args, on=PHOTOS, only=KERAS_3, **options)
+    yield from (use("RandomFlip", mode, on=PHOTOS, only=KERAS_3) for mode in ("horizontal", "vertical"))
+    for options in grid(
+        fill_mode=("constant", "nearest", "reflect", "wrap"), interpolation=("bilinear", "nearest")
+    ):
+        yield use("RandomTranslation", 0.2, 0.3, on=PHOTOS, only=KERAS_3, **options)
 
 
 GROUPS = {
