@@ -98,6 +98,13 @@ def _bucketize(*, boundaries: tuple[float, ...]) -> Kernel:
     )
 
 
+def _bucketize_features(*inputs: Value) -> list[Value]:
+    """A value on a boundary goes below it, and one past the last boundary goes in the last bucket."""
+    half = len(inputs) // 2
+    pairs = zip(inputs[:half], inputs[half:], strict=True)
+    return [np.searchsorted(edges[:-1], values).astype(INT32) for values, edges in pairs]
+
+
 def _invert_permutation(x: Value) -> Value:
     inverse = np.argsort(x)
     if x.ndim != 1 or (x[inverse] != np.arange(x.size)).any():
@@ -106,9 +113,12 @@ def _invert_permutation(x: Value) -> Value:
 
 
 OPS = {
+    "BoostedTreesBucketize": row(
+        lambda: _bucketize_features, lambda given: {"buckets": given["num_features"]}, "num_features"
+    ),
     "Bucketize": row(_bucketize),
     # From TF1's contrib, which tf.Transform used for quantile buckets.
-    "BucketizeWithInputBoundaries": plain(lambda x, edges: _bucketize(boundaries=edges)(x)),
+    "BucketizeWithInputBoundaries": plain(lambda x, edges: _bucketize(boundaries=edges.ravel())(x)),
     "InTopK": row(lambda *, k: functools.partial(_in_top_k, k=k), "precision"),
     "InTopKV2": plain(_in_top_k, "precision"),
     "InvertPermutation": plain(_invert_permutation, "y"),

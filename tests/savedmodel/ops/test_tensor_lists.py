@@ -37,6 +37,8 @@ def exercise(runner):
     ]
     results = [popped, call("TensorListGather", made, [2, 2, 0], UNKNOWN, **FLOAT)]
     results += [call("TensorListGetItem", each, 1, WIDTH, **FLOAT) for each in (made, reserved)]
+    pieces = call("TensorListSplit", ROWS, [-1, 2], np.int64([1, 0, 2]))
+    results += [call("TensorListLength", pieces), *call("TensorListConcat", pieces, **FLOAT)]
     for each in lists:
         results += [call("TensorListStack", each, UNKNOWN, **FLOAT), call("TensorListLength", each)]
         results += [call("TensorListElementShape", each, shape_type=np.dtype("int32"))]

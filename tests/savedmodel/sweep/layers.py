@@ -220,7 +220,7 @@ def spatial():
             )
         yield from (use(f"{name}{rank}D", 1, on=x) for name in ("Cropping", "ZeroPadding"))
         yield from (use(f"UpSampling{rank}D", on=x), use(f"SpatialDropout{rank}D", 0.3, on=x))
-    for name in ("Conv2D", "Conv2DTranspose", "MaxPooling2D", "AveragePooling2D", "UpSampling2D"):
+    for name in ("Conv2D", "SeparableConv2D", "MaxPooling2D", "AveragePooling2D", "UpSampling2D"):
         sizes = (3, 2) if "Conv" in name else (2,)
         yield use(name, *sizes, data_format="channels_first", on=MAPS, only=KERAS_3)
     yield use("Conv1D", 3, 3, padding="causal", dilation_rate=2, on=STEPS)
@@ -255,13 +255,8 @@ def categorical():
         yield use("Hashing", 7, on=words, **options)
         yield use("Discretization", [-1.0, 0.0, 1.5], on=VECTORS[:, column], **options)
         if mode != "int":
-            yield use(
-                "CategoryEncoding",
-                10,
-                on=ids,
-                **options,
-                only=KERAS_2 if as_sparse and mode != "one_hot" else None,
-            )
+            only = KERAS_2 if as_sparse and mode != "one_hot" else None  # Keras 3 itself fails on those
+            yield use("CategoryEncoding", 10, on=ids, only=only, **options)
         if mode in ("int", "one_hot"):
             pair = WORDS[:, :1], IDS[:, :1]
             yield use("HashedCrossing", 11, on=pair, call=lambda layer, *xs: layer(xs), **options)
