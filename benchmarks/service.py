@@ -25,7 +25,7 @@ from tests.savedmodel.service.harness import Line, Server, children, until
 _CLIENTS, _CALL_WORKERS = 8, 4
 _SWAPS, _WARM_SWAPS = 100, 10
 _QUIET_SECONDS = 1.5
-_MOST_TIMED_SWAPS = 3
+_MOST_TIMED_SWAPS = 2
 _REQUEST_GAP_SECONDS = 0.002
 _BODY = json.dumps({"instances": list(range(0, 32_000, 1000))}).encode()
 

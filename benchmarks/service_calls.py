@@ -25,7 +25,7 @@ from tests.savedmodel.service.harness import Line, Server, publish
 
 _RELEASE = "83322cd"  # the last one that ran calls in the front process
 _CLIENTS = 16
-_SECONDS = 0.5
+_SECONDS = 0.4
 _ROW = {"instances": [{"user": [7], "history": list(range(1, 21))}]}
 
 

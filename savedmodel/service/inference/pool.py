@@ -61,6 +61,7 @@ class Pool:
         self._keys = itertools.count()
         self._adding: dict[HostedVersion, asyncio.Future[MissingOps]] = {}
         self._removing: dict[HostedVersion, asyncio.Event] = {}
+        self._detaching: set[Worker] = set()
         self._batch_timer: asyncio.TimerHandle | None = None
         self._is_closed = False
 
@@ -227,7 +228,8 @@ class Pool:
     def _attach(self, version: HostedVersion) -> bool:
         """Start attaching it to the worker that is least in demand. False if none is to be had."""
         worker = next((each for each in self._workers if each.is_idle), None)
-        if worker is None and len(self._workers) >= self._size + _MOST_SPARE_WORKERS:
+        # One that is detaching will be free sooner than a spare could start.
+        if worker is None and (self._detaching or len(self._workers) >= self._size + _MOST_SPARE_WORKERS):
             return False
         try:
             worker = worker or self._launch()
@@ -268,11 +270,17 @@ class Pool:
     def _detach_removed(self) -> None:
         for worker in self._workers:
             if worker.is_idle and (versions := worker.attached.keys() & self._removing.keys()):
-                on_reply = functools.partial(_forget, worker, versions)
+                on_reply = functools.partial(self._on_detached, worker, versions)
+                self._detaching.add(worker)
                 worker.ask(messages.Detach([each.key for each in versions]), on_reply)
         for version in list(self._removing):
             if not version.attaching and not any(version in each.attached for each in self._workers):
                 self._removing.pop(version).set()
+
+    def _on_detached(self, worker: Worker, versions: set[HostedVersion], *_: object) -> None:
+        self._detaching.remove(worker)
+        for version in versions:
+            del worker.attached[version]
 
     def _launch(self) -> Worker:
         self._workers.insert(0, Worker(self._launcher.launch(), self._on_job_end))
@@ -301,11 +309,6 @@ class Pool:
     def _end_if_spare(self, worker: Worker) -> None:
         if len(self._workers) > self._size:
             worker.kill("unneeded")
-
-
-def _forget(worker: Worker, versions: set[HostedVersion], _reply: object, _parts: list[Part]) -> None:
-    for version in versions:
-        del worker.attached[version]
 
 
 def _new_call(codec: Codec, body: Part, timeout: float, may_batch: bool) -> Call:
