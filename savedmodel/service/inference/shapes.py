@@ -22,7 +22,7 @@ def conform(
         if declared is None or (array.ndim == len(declared) and shape_fits(array.shape[1:], declared[1:])):
             continue
         if not declared and (any_shape or not _without_ones(array.shape[1:])):
-            if array.size == 1 or has_predicates or _broadcast(inputs):
+            if array.size == 1 or has_predicates or not _rows_line_up(inputs):
                 changed[key] = _repeated_scalar(key, array)
         elif declared and (shape := _with_ones_as_declared(array.shape, declared)) is not None:
             changed[key] = array.reshape(shape)
@@ -45,9 +45,9 @@ def _without_ones(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _broadcast(inputs: Mapping[str, Array]) -> bool:
-    """Whether an op that takes two of these would have to line up axes that differ."""
-    return len({array.shape for array in inputs.values() if array.size != 1}) > 1
+def _rows_line_up(inputs: Mapping[str, Array]) -> bool:
+    """Whether broadcasting would pair each one's rows with the others' rows, and not with their columns."""
+    return len({(array.ndim, len(array)) for array in inputs.values() if array.size != 1}) <= 1
 
 
 def _repeated_scalar(key: str, array: Array) -> Array:

@@ -11,7 +11,6 @@ import resource
 import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.logs import log
@@ -57,6 +56,17 @@ class _Accepted(socket.socket):
         super().close()
 
 
+async def _start(
+    connection: socket.socket, make_protocol: Callable[[], asyncio.BaseProtocol]
+) -> asyncio.Transport | None:
+    try:
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(make_protocol, connection)
+    except OSError:  # the peer has already reset it
+        connection.close()
+        return None
+    return transport
+
+
 class Connections:
     """A connection is busy while a request of its own is being answered, and otherwise idle.
 
@@ -70,7 +80,7 @@ class Connections:
         self._most = math.inf if limit < 0 else limit - min(limit // 3, _MOST_RESERVED_DESCRIPTORS)
         self._listeners: dict[socket.socket, Callable[[], asyncio.BaseProtocol]] = {}
         # By descriptor:
-        self._open: dict[int, asyncio.Task[tuple[asyncio.Transport, Any]]] = {}  # each gives its transport
+        self._open: dict[int, asyncio.Task[asyncio.Transport | None]] = {}  # each gives its transport
         self._idle_since: dict[int, float] = {}  # the longest idle comes first
         self._warned_at = -math.inf
 
@@ -108,8 +118,8 @@ class Connections:
         if time.monotonic() - since < least_seconds or not self._open[descriptor].done():
             return False
         del self._idle_since[descriptor]
-        transport, _ = self._open[descriptor].result()
-        transport.abort()
+        if transport := self._open[descriptor].result():
+            transport.abort()
         return True
 
     def _forget(self, descriptor: int) -> None:
@@ -133,10 +143,9 @@ class Connections:
                 self._make_room(listener)
                 return
             connection.on_close = self._forget
-            starting = asyncio.get_running_loop().connect_accepted_socket(
-                self._listeners[listener], connection
+            self._open[connection.fileno()] = asyncio.create_task(
+                _start(connection, self._listeners[listener])
             )
-            self._open[connection.fileno()] = asyncio.create_task(starting)
             self._idle_since[connection.fileno()] = time.monotonic()
 
     def _make_room(self, listener: socket.socket) -> None:

@@ -9,8 +9,11 @@ import pytest
 import savedmodel
 from savedmodel import TensorSpec, Variable
 from savedmodel.service.inference import batching
+from savedmodel.service.inference.image import ModelImage
 from savedmodel.service.inference.signatures import Invocation, Signature
+from savedmodel.service.inference.workers.queues import Call, FairShare, HostedVersion
 from savedmodel.service.settings import Batching
+from savedmodel.service.traffic import OverloadedError
 from tests.savedmodel.service.harness import Server
 
 SIZE = 4
@@ -109,3 +112,14 @@ def test_a_batch_is_padded_to_an_allowed_size(tmp_path):
     first, second = batching.run_joined(invocations, [1, 2], Batching(size=8, allowed_sizes=(2, 5, 8)), None)
     assert (first["value"].tolist(), second["value"].tolist()) == ([10], [20, 30])
     assert first["rows"].tolist() == [5]
+
+
+def test_the_queue_of_batches_has_a_limit():
+    image = ModelImage(
+        model="m", parsed=None, descriptors=(), tensors={}, batching=Batching(size=2, max_queued=2)
+    )
+    version, share = HostedVersion(0, image, ()), FairShare(workers=1, most_calls=100)
+    for _ in range(4):
+        share.admit(version, Call(None, (), 0, 1, None, may_batch=True))
+    with pytest.raises(OverloadedError, match="2 batches"):
+        share.admit(version, Call(None, (), 0, 1, None, may_batch=True))

@@ -106,7 +106,8 @@ def test_one_state_outlives_every_worker_and_their_launcher(server, name):
         assert sorted(pool.map(count, range(40))) == [*range(1, 41)]
     kill(server.workers())
     assert count() == 41
-    kill([*server.workers(), *children(server.process.pid)])
+    until(lambda: len(server.workers()) >= 2)
+    kill([*children(server.process.pid), *server.workers()])
     assert count() == 42
 
 
@@ -143,6 +144,25 @@ def test_workers_map_the_weights_and_fit_their_blas_threads(server):
     assert {line.split()[1] for line in maps.splitlines() if "memfd:savedmodel:line/1" in line} == {"r--s"}
     threads = os.environ.get("OMP_NUM_THREADS", max(1, len(os.sched_getaffinity(0)) // 2))
     assert f"OMP_NUM_THREADS={threads}\0" in Path(f"/proc/{server.workers()[0]}/environ").read_text()
+
+
+class WithBriefSpares(Server):
+    program = (
+        "-c",
+        "from savedmodel.service.inference import pool; pool._SPARE_IDLE_SECONDS = 1\n"
+        "import savedmodel.__main__",
+    )
+
+
+def test_a_spare_worker_ends_once_it_is_idle(tmp_path):
+    with WithBriefSpares(tmp_path, "--call-workers", 1, "--timeout", 3600) as server:
+        server.serve("costly", 1, Costly())
+        with begin(server, "costly", SPIN):
+            [busy] = until(lambda: spinning(server))
+            os.kill(busy, signal.SIGSTOP)  # which spares the test's cores
+            server.serve("line", 1, Line(1))
+            assert server.answer("line") == 1
+            until(lambda: server.workers() == [busy])
 
 
 def test_a_call_that_ignores_its_deadline_is_killed_and_workers_end_with_the_server(tmp_path):
