@@ -54,6 +54,7 @@ class Pool:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._settings, self._metrics = settings, metrics
         self._size = settings.call_workers or min(max(2, cores), _MOST_DEFAULT_WORKERS)
+        self._most_workers = self._size + _MOST_SPARE_WORKERS
         self._launcher = Launcher(blas_threads=max(1, cores // self._size))
         self._share = FairShare(self._size, settings.max_requests)
         self._workers: list[Worker] = []  # the one that has been idle for longest comes first
@@ -218,9 +219,11 @@ class Pool:
     def _resend_or_fail(self, version: HostedVersion, calls: list[Call], loss: Loss) -> None:
         """Only a call that its worker was running by itself can be blamed for the loss."""
         for call in calls:
-            is_blameless = len(calls) > 1 or (loss.was_unread and not call.was_resent)
+            call.lost_workers += 1
+            # Every worker may have died at once, unnoticed. Any further loss is this call's doing.
+            is_blameless = len(calls) > 1 or (loss.was_unread and call.lost_workers <= self._most_workers)
             if is_blameless and not call.answer.done() and not self._is_closed:
-                call.may_batch, call.was_resent = False, len(calls) == 1
+                call.may_batch = False
                 self._share.put_back(version, call)
             else:
                 call.fail(WorkerDiedError("the worker that ran the call died, perhaps for lack of memory."))
@@ -229,7 +232,7 @@ class Pool:
         """Start attaching it to the worker that is least in demand. False if none is to be had."""
         worker = next((each for each in self._workers if each.is_idle), None)
         # One that is detaching will be free sooner than a spare could start.
-        if worker is None and (self._detaching or len(self._workers) >= self._size + _MOST_SPARE_WORKERS):
+        if worker is None and (self._detaching or len(self._workers) >= self._most_workers):
             return False
         try:
             worker = worker or self._launch()
@@ -250,7 +253,8 @@ class Pool:
         self._share.vacate(version)
         if isinstance(reply, Loss):
             version.failed_attachments += 1
-            if reply.reason != "died" or version.failed_attachments >= _ATTACH_ATTEMPTS:
+            attempts = self._most_workers if reply.was_unread else _ATTACH_ATTEMPTS
+            if reply.reason != "died" or version.failed_attachments >= attempts:
                 problem = "died" if reply.reason == "died" else "had to be stopped"
                 self._give_up(version, WorkerDiedError(f"a worker {problem} while it compiled the model."))
         elif reply.error:

@@ -37,7 +37,7 @@ class Call:
     may_batch: bool
     may_write: bool = False
     is_warm_up: bool = False
-    was_resent: bool = False
+    lost_workers: int = 0
 
     def fail(self, error: Exception) -> None:
         if not self.answer.done():
