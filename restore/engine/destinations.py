@@ -11,9 +11,10 @@ import numpy as np
 from formats.dtypes import Array
 from formats.errors import CheckpointError
 from formats.layout import boxes
-from formats.layout.index import Index
+from formats.layout.index import NO_FILE, Index
 from formats.storage import File
 from formats.storage.local import LocalFile
+from restore.engine.memory import address_of
 from restore.request.items import Request
 
 
@@ -33,7 +34,9 @@ class Stream(Protocol):
 class FileView(NamedTuple):
     """A result that is the file's own pages, so that its reads only fetch and check them."""
 
-    array: Array
+    mapping: mmap.mmap
+    offset: int
+    address: int
 
 
 Output: TypeAlias = Array | Stream | FileView
@@ -80,30 +83,31 @@ class Mapped(Destination):
         self._access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
 
     def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
-        views, mappings = {}, dict[File, mmap.mmap | None]()
-        for slot, (row, recipe) in enumerate(zip(request.rows.tolist(), request.recipes, strict=True)):
-            if row in index.irregular or recipe.is_cast or recipe.dequantize or not recipe.result_bytes:
+        views, mappings = {}, dict[int, FileView | None]()
+        _, files, offsets, _, _ = index.table[request.rows].T.tolist()
+        for slot, (file, offset, recipe) in enumerate(zip(files, offsets, request.recipes, strict=True)):
+            if file == NO_FILE or recipe.is_cast or recipe.dequantize or not recipe.result_bytes:
                 continue
-            file, offset = index.files[index.file_ids[row]], index.offsets.item(row)
             if recipe.box is not None:
-                span = boxes.flat_span(recipe.box, index.kind(row).shape)
+                span = boxes.flat_span(recipe.box, index.kind(request.rows.item(slot)).shape)
                 if len(span) != math.prod(recipe.shape):
                     continue
                 offset += span.start * recipe.type.itemsize
             if offset % recipe.type.itemsize:
                 continue
             if file not in mappings:
-                mappings[file] = self._map(file)
-            if (mapping := mappings[file]) is not None:
-                views[slot] = FileView(np.frombuffer(mapping, np.uint8, recipe.result_bytes, offset))
+                mappings[file] = self._map(index.files[file])
+            if whole := mappings[file]:
+                views[slot] = FileView(whole.mapping, offset, whole.address + offset)
         return views
 
-    def _map(self, file: File) -> mmap.mmap | None:
+    def _map(self, file: File) -> FileView | None:
         """None for a file that cannot be mapped, which is then read as usual."""
         if not isinstance(file, LocalFile):
             return None
         try:
             descriptor = file.descriptor()
-            return mmap.mmap(descriptor.number, file.size, access=self._access)
+            mapping = mmap.mmap(descriptor.number, file.size, access=self._access)
         except (OSError, ValueError, CheckpointError):
             return None
+        return FileView(mapping, 0, address_of(np.frombuffer(mapping, np.uint8, 1)))

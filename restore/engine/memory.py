@@ -60,5 +60,4 @@ def is_private(array: Array) -> bool:
 
 
 def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    return array.ctypes.data

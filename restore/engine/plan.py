@@ -32,6 +32,7 @@ from restore.request.options import Options
 
 RATE_SLICES_PER_SECOND = 50
 _MOST_SEATS = 16
+_MOST_SMALL_SLABS = 512
 _ONLY_IN_PYTHON = -1  # in place of a CAST_ or FLOAT_ constant
 
 
@@ -125,13 +126,12 @@ class _Planner:
         self.has_rows[list(self.runs)] = True
 
     def _note_outputs(self) -> None:
-        for slot, output in self.outputs.items():
-            if isinstance(output, FileView):
-                self.modes[slot], self.addresses[slot] = Mode.MAPPED, address_of(output.array)
-            elif isinstance(output, np.ndarray):
-                self.modes[slot], self.addresses[slot] = Mode.COPY, address_of(output)
-            else:
-                self.modes[slot], self.is_staged[slot] = Mode.COPY, True
+        views = {slot: x.address for slot, x in self.outputs.items() if isinstance(x, FileView)}
+        arrays = {slot: address_of(x) for slot, x in self.outputs.items() if isinstance(x, np.ndarray)}
+        self.modes[list(self.outputs)], self.is_staged[list(self.outputs)] = Mode.COPY, True
+        self.modes[list(views)] = Mode.MAPPED
+        for addresses in (views, arrays):
+            self.addresses[list(addresses)], self.is_staged[list(addresses)] = list(addresses.values()), False
 
     def _file_id(self, file: File) -> int:
         if file not in self.file_ids:
@@ -220,7 +220,10 @@ class _Planner:
             np.diff(ends[firsts]),
             np.diff(np.concatenate([[0], np.cumsum(is_fresh)])[firsts]),
         )
-        mapped_bytes = np.where(slab_bytes >= LEAST_MAPPED_BYTES, slab_bytes + -slab_bytes % mmap.PAGESIZE, 0)
+        # A small slab is quicker to place in the arena too, but very many would waste much of their pages.
+        is_mapped = slab_bytes >= LEAST_MAPPED_BYTES
+        is_mapped |= is_mapped.any() and np.count_nonzero(~is_mapped) <= _MOST_SMALL_SLABS
+        mapped_bytes = np.where(is_mapped, slab_bytes + -slab_bytes % mmap.PAGESIZE, 0)
         bases = np.cumsum(mapped_bytes) - mapped_bytes
         slabs: list[Slab | Array | None] = [None] * len(slab_bytes)
         if (mapped := np.flatnonzero(mapped_bytes)).size:

@@ -237,7 +237,7 @@ class RowUnit(Unit):
 
 def _result(output: Output, recipe: Recipe, writable: bool) -> Any:
     if isinstance(output, FileView):
-        return np.ndarray(recipe.shape, recipe.dtype, output.array)
+        return np.ndarray(recipe.shape, recipe.dtype, output.mapping, output.offset)
     if not isinstance(output, np.ndarray):
         return output.close()
     view = output.view()

@@ -66,15 +66,19 @@ typedef struct {
 
 /* ---- Waking the collector, which is the Python thread that settles the finished units' futures ---- */
 
+/* Unless a reader waits for one, units are gathered for this long: waking for each would cost 5% of a restore. */
+#define GATHERING_NANOSECONDS 8000000
+
 static pthread_mutex_t bell_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t bell = PTHREAD_COND_INITIALIZER;
-static bool has_rung;
+static enum { SILENT, RUNG, RUNG_URGENTLY } bell_state;
 
-static void ring_bell(void) {
+static void ring_bell(bool is_urgent) {
     pthread_mutex_lock(&bell_lock);
-    has_rung = true;
+    bool is_news = bell_state < (is_urgent ? RUNG_URGENTLY : RUNG);
+    if (is_news) bell_state = is_urgent ? RUNG_URGENTLY : RUNG;
     pthread_mutex_unlock(&bell_lock);
-    pthread_cond_signal(&bell);
+    if (is_news) pthread_cond_signal(&bell);
 }
 
 static void reset_bell_in_child(void) {
@@ -85,8 +89,13 @@ static void reset_bell_in_child(void) {
 static PyObject *wait_for_finished_units(PyObject *module, PyObject *unused) {
     Py_BEGIN_ALLOW_THREADS
     pthread_mutex_lock(&bell_lock);
-    while (!has_rung) pthread_cond_wait(&bell, &bell_lock);
-    has_rung = false;
+    while (bell_state == SILENT) pthread_cond_wait(&bell, &bell_lock);
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    end.tv_nsec += GATHERING_NANOSECONDS;
+    end.tv_sec += end.tv_nsec / 1000000000, end.tv_nsec %= 1000000000;
+    if (bell_state == RUNG) pthread_cond_timedwait(&bell, &bell_lock, &end);
+    bell_state = SILENT;
     pthread_mutex_unlock(&bell_lock);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
@@ -266,9 +275,9 @@ static int64_t work(Worker *worker) {
         StepEnd end = run_step(worker, (Step *)queue->steps.buf + step);
         if (end == FOR_PYTHON) return step;
         pthread_mutex_lock(&queue->lock);
-        bool has_finished = end_step(queue, unit, step, end == FINISHED);
+        bool has_finished = end_step(queue, unit, step, end == FINISHED), is_urgent = queue->units[unit].is_urgent;
         pthread_mutex_unlock(&queue->lock);
-        if (has_finished) ring_bell();
+        if (has_finished) ring_bell(is_urgent);
     }
     return NO_STEP;
 }
@@ -290,7 +299,9 @@ static PyObject *queue_add(Queue *queue, PyObject *args) {
     unit->is_added = true;
     unit->is_urgent |= is_urgent;
     offer(queue, number);
+    bool has_finished = !unit->running && !has_step(queue, number);
     pthread_mutex_unlock(&queue->lock);
+    if (is_urgent && has_finished) ring_bell(true);
     Py_RETURN_NONE;
 }
 
