@@ -96,6 +96,7 @@ class FrontEnd:
             sent = 0
         except OSError:
             self._unsent.clear()
+            self._loop.remove_reader(connection.fileno())  # its end of file would hide that this was unread
             self._loop.call_soon(self._lose, True)
             return
         if sent < len(chunk):
