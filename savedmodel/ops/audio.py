@@ -8,8 +8,8 @@ import numpy as np
 from formats.dtypes import OBJECT
 from savedmodel.ops.common import FLOAT32, INT32, INT64, Value, check_indices
 from savedmodel.ops.op import Kernel, plain, row
+from savedmodel.ops.rows import from_rows
 from savedmodel.ops.shapes import pad
-from savedmodel.ops.sparse.rows import from_rows
 
 _FULL_SCALE = 1 << 15
 

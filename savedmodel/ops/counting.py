@@ -8,7 +8,7 @@ import numpy as np
 from formats.dtypes import DType
 from savedmodel.ops.common import INT32, INT64, Value, check_indices
 from savedmodel.ops.op import Kernel, Op, plain, row
-from savedmodel.ops.sparse.rows import distinct, lengths_of, rows_of
+from savedmodel.ops.rows import distinct, lengths_of, rows_of
 
 
 class _Rows(NamedTuple):

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from formats.dtypes import DType
-from savedmodel.ops.common import Value, zeros
-from savedmodel.ops.op import Kernel, plain, row
+from savedmodel.ops.common import Value
+from savedmodel.ops.op import plain, row
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +19,7 @@ def _get_value(optional: _Optional) -> Value:
     return optional.tensors
 
 
-def _fake(*, dtype: DType) -> Kernel:
-    """Stands for a result of the other branch, which nothing reads."""
-    return lambda: zeros((0,), dtype)
-
-
 OPS = {
-    "FakeParam": row(_fake, ignores="shape"),
     "OptionalFromValue": plain(lambda *tensors: _Optional(tensors), "optional", "Toutput_types"),
     "OptionalGetValue": row(
         lambda: _get_value,

@@ -9,7 +9,7 @@ import numpy as np
 from formats.dtypes import DType
 from savedmodel.ops.common import INT64, Value, integers, zeros
 from savedmodel.ops.op import Kernel, plain, row
-from savedmodel.ops.sparse.rows import lengths_of, splits_of
+from savedmodel.ops.rows import lengths_of, splits_of
 
 _PartialShape: TypeAlias = tuple[int, ...] | None  # -1 is an unknown size, and None an unknown rank
 _Tree: TypeAlias = dict[int, Any]

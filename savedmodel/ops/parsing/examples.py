@@ -13,7 +13,7 @@ from formats.protos.example import Example
 from formats.protos.schema import Message
 from savedmodel.ops.common import FLOAT32, INT64, Value, by_part, for_each
 from savedmodel.ops.op import Kernel, plain, row
-from savedmodel.ops.sparse.rows import from_rows, splits_of
+from savedmodel.ops.rows import from_rows, splits_of
 
 _LISTS = {OBJECT: "bytes_list", FLOAT32: "float_list", INT64: "int64_list"}
 SPARSE_PARTS = ("sparse_indices", "sparse_values", "sparse_shapes")

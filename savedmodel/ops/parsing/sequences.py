@@ -21,7 +21,7 @@ from savedmodel.ops.parsing.examples import (
     parse_records,
     values_of,
 )
-from savedmodel.ops.sparse.rows import columns_of, from_rows, rows_of, splits_of
+from savedmodel.ops.rows import columns_of, from_rows, rows_of, splits_of
 
 
 class _FeatureLists:

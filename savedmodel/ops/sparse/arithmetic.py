@@ -5,7 +5,7 @@ import numpy as np
 from savedmodel.ops import linear_algebra
 from savedmodel.ops.common import FLOAT32, INT64, Value, axis_of, extremes, integers, widened
 from savedmodel.ops.op import Kernel, Op, plain, row
-from savedmodel.ops.sparse.rows import SPARSE_OUTPUTS, distinct, in_order, offsets_of
+from savedmodel.ops.rows import SPARSE_OUTPUTS, distinct, in_order, offsets_of
 
 
 def _reduce_groups(function: np.ufunc, values: Value, groups: Value, count: int) -> Value:

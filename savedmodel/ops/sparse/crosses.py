@@ -10,7 +10,7 @@ import numpy as np
 from formats.dtypes import OBJECT, DType
 from savedmodel.ops.common import INT64, Value, check_indices
 from savedmodel.ops.op import Kernel, row
-from savedmodel.ops.sparse.rows import SPARSE_OUTPUTS, from_rows, lengths_of, splits_of
+from savedmodel.ops.rows import SPARSE_OUTPUTS, from_rows, lengths_of, splits_of
 from savedmodel.ops.text.fingerprint import fingerprint, joined
 from savedmodel.ops.text.hashing import salted
 

@@ -11,7 +11,7 @@ from formats.dtypes import OBJECT, DType
 from formats.errors import UnsupportedError
 from savedmodel.ops.common import INT64, Value, check_indices
 from savedmodel.ops.op import Kernel, plain, row
-from savedmodel.ops.sparse.rows import columns_of, coordinates_of, lengths_of, rows_of, splits_of
+from savedmodel.ops.rows import columns_of, coordinates_of, lengths_of, rows_of, splits_of
 from savedmodel.ops.sparse.tensors import fill_empty_rows
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from formats.dtypes import DType
 from savedmodel.ops.common import INT32, INT64, Value, choose
 from savedmodel.ops.op import Kernel, Op, row
-from savedmodel.ops.sparse.rows import coordinates_of, from_rows, offsets_of
+from savedmodel.ops.rows import coordinates_of, from_rows, offsets_of
 
 _OPERATIONS = {
     b"a-b": operator.sub,

@@ -6,7 +6,7 @@ import numpy as np
 
 from savedmodel.ops.common import INT64, Value, axis_of, by_part, check_indices
 from savedmodel.ops.op import Kernel, plain, row
-from savedmodel.ops.sparse.rows import SPARSE_OUTPUTS, coordinates_of, in_order, offsets_of, splits_of
+from savedmodel.ops.rows import SPARSE_OUTPUTS, coordinates_of, in_order, offsets_of, splits_of
 
 
 def _to_dense(*, validate_indices: bool = True) -> Kernel:

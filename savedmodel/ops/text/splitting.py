@@ -7,7 +7,7 @@ from formats.dtypes import OBJECT
 from formats.errors import UnsupportedError
 from savedmodel.ops.common import Value
 from savedmodel.ops.op import Kernel, row
-from savedmodel.ops.sparse.rows import from_rows, lengths_of, splits_of
+from savedmodel.ops.rows import from_rows, lengths_of, splits_of
 
 _WIDEST = 4096  # tokens in an n-gram
 

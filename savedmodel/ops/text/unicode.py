@@ -9,7 +9,7 @@ from formats.dtypes import OBJECT, DType
 from formats.errors import UnsupportedError
 from savedmodel.ops.common import INT32, INT64, Value, choose
 from savedmodel.ops.op import Kernel, Op, row
-from savedmodel.ops.sparse.rows import lengths_of, splits_of
+from savedmodel.ops.rows import lengths_of, splits_of
 
 _ERRORS = {name.encode(): name for name in ("strict", "replace", "ignore")}
 _OUTPUT_CODECS = {b"UTF-8": "utf-8", b"UTF-16-BE": "utf-16-be", b"UTF-32-BE": "utf-32-be"}

@@ -24,6 +24,7 @@ AUDIO = sample(2, 700, low=-1, high=1)
 IDS = np.int64([[3, 1, 4, 0], [2, 9, 0, 0], [5, 5, 7, 1]])
 WORDS = tensor([["a", "b", ""], ["ça", "a", "a"], ["z", "b", "мир"]])
 TEXTS = tensor([["Привет, мир! The cat."], ["Ça va   bien, the CAT"], [""], ["a dog's 1 day"]])
+_BINS = 8  # Equalization unrolls a loop over them, and tracing the usual 256 takes many seconds
 ENCODINGS = ("one_hot", "multi_hot", "count")
 
 
@@ -361,7 +362,7 @@ def images():
     yield use("Resizing", 7, 20, crop_to_aspect_ratio=True, on=PHOTOS)
     yield use("Resizing", 7, 20, pad_to_aspect_ratio=True, on=PHOTOS, only=KERAS_3)
     yield use("Resizing", 7, 20, on=PHOTOS, call=ragged, only=KERAS_2)
-    yield from (use(name, on=PHOTOS) for name in ("AutoContrast", "Equalization"))
+    yield from (use("AutoContrast", on=PHOTOS), use("Equalization", bins=_BINS, on=PHOTOS))
     yield use("ContrastLimitedAdaptiveHistogramEqualization", tile_grid_size=(2, 2), on=PHOTOS)
     yield use("Pipeline", [layer("Rescaling", 0.5), layer("CenterCrop", 4, 4)], on=PHOTOS)
     yield use(
@@ -454,6 +455,8 @@ def _built(use, keras, classes):
     import tensorflow as tf
 
     made = _make(use.layer, keras, classes)
+    if hasattr(made, "equalization"):
+        made.equalization.bins = _BINS
     if use.adapt is not None:
         made.adapt(tf.data.Dataset.from_tensors(use.adapt))
     use.call(made, *map(tf.constant, use.inputs))
