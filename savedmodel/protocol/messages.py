@@ -115,9 +115,6 @@ _classes |= define(
             ("model_spec", 1, "ModelSpec"),
             ("metadata", 2, "string->google.protobuf.Any"),
         ],
-        # Enough of a request to find its model, without decoding its tensors. The tasks merge into one.
-        "Envelope": [("model_spec", 1, "ModelSpec")],
-        "MultiInferenceEnvelope": [("tasks", 1, "Envelope")],
         "LoggedCall": [("request", 1, "bytes")],
         "PredictionLog": [
             ("classify_log", 2, "LoggedCall", "kind"),
@@ -135,6 +132,7 @@ _classes |= define(
     {
         "StatusProto": [("error_code", 1, "tensorflow.error.Code"), ("error_message", 2, "string")],
         "ModelVersionStatus": [("version", 1, "int64"), ("state", 2, "State"), ("status", 3, "StatusProto")],
+        "GetModelStatusRequest": [("model_spec", 1, "ModelSpec")],
         "GetModelStatusResponse": [("model_version_status", 1, "ModelVersionStatus[]")],
         "ReloadConfigRequest": [("config", 1, "ModelServerConfig")],
         "ReloadConfigResponse": [("status", 1, "StatusProto")],
@@ -154,17 +152,18 @@ _classes |= define(
 
 BatchingParameters = _classes["BatchingParameters"]
 ClassificationResponse = _classes["ClassificationResponse"]
-Envelope = _classes["Envelope"]
 ExamplesRequest = _classes["ExamplesRequest"]
 FloatLists = _classes["FloatLists"]
 GetModelMetadataRequest = _classes["GetModelMetadataRequest"]
 GetModelMetadataResponse = _classes["GetModelMetadataResponse"]
+GetModelStatusRequest = _classes["GetModelStatusRequest"]
 GetModelStatusResponse = _classes["GetModelStatusResponse"]
 HealthCheckRequest = _classes["HealthCheckRequest"]
 HealthCheckResponse = _classes["HealthCheckResponse"]
+InferenceTask = _classes["InferenceTask"]
 ModelServerConfig = _classes["ModelServerConfig"]
+ModelSpec = _classes["ModelSpec"]
 MonitoringConfig = _classes["MonitoringConfig"]
-MultiInferenceEnvelope = _classes["MultiInferenceEnvelope"]
 MultiInferenceRequest = _classes["MultiInferenceRequest"]
 MultiInferenceResponse = _classes["MultiInferenceResponse"]
 PredictionLog = _classes["PredictionLog"]

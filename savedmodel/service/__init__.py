@@ -5,6 +5,7 @@
     transport   HTTP, gRPC and the socket that shares the weights
     versions    finds, loads, checks and frees versions
     inference   runs calls, in worker processes
+    config      reads TensorFlow Serving's flags and config files
 
 Unless a module says otherwise, its code runs on the front process's event loop and takes no locks.
 """

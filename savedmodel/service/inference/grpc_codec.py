@@ -83,12 +83,14 @@ class GrpcCodec:
     def _multi_inference(self, request: Message, signatures: Signatures) -> Decoded:
         examples = _examples(request.input)
         tasks: dict[str, tuple[str, Invocation]] = {}
-        choices = set()
         for task in request.tasks:
-            spec = task.model_spec
-            if spec.WhichOneof("choice"):
-                choices.add((spec.version.value, spec.version_label))
-            if spec.name != request.tasks[0].model_spec.name or len(choices) > 1:
+            spec, first = task.model_spec, request.tasks[0].model_spec
+            # The first task chose the version, and the others need not say it again.
+            is_another_version = spec.WhichOneof("choice") and (spec.version, spec.version_label) != (
+                first.version,
+                first.version_label,
+            )
+            if spec.name != first.name or is_another_version:
                 raise InputError("all tasks must name the same model and version.")
             if (method := _TASK_METHODS.get(task.method_name)) is None:
                 raise UnsupportedError(f"a task's method_name must be {' or '.join(_TASK_METHODS)}.")

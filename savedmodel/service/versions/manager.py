@@ -187,7 +187,7 @@ class Manager:
 
     async def _check(self, model: Model, load: Load, found: Found) -> None:
         live = model.live.get(load.version.number, model.default)
-        reference = live and live.servable.contents
+        reference = live.servable.contents if live else None
         is_rollback = live is not None and load.version.number < live.version.number
         servable = load.servable
         await off_loop(functools.partial(servable.finish, model.name), may_block=True)

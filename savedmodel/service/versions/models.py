@@ -119,7 +119,8 @@ class Model:
             Candidate(each.found.version, each.is_unchanged, each.found.version in failed)
             for each in self.sightings.values()
         ]
-        live, loading = {each.version for each in self.live.values()}, self.loading and self.loading.version
+        live = {each.version for each in self.live.values()}
+        loading = self.loading.version if self.loading else None
         labelled = self.config.labels.values()
         return policy.decide(
             self.config.policy, candidates, live, loading, labelled, is_scanned=self.is_scanned

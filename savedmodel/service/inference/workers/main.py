@@ -12,7 +12,7 @@ from typing import NoReturn
 import numpy as np
 
 from savedmodel.service import logs
-from savedmodel.service.inference import rest  # noqa: F401 (imported once here, and not in every worker)
+from savedmodel.service.inference import grpc_codec, rest  # noqa: F401 (here once, not in every worker)
 from savedmodel.service.inference.workers import messages
 from savedmodel.service.inference.workers.channel import Part, WorkerEnd
 from savedmodel.service.inference.workers.jobs import AttachedVersion, portable

@@ -16,6 +16,7 @@ from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.traffic import OverloadedError
 from savedmodel.service.transport.caller import Caller
+from savedmodel.service.transport.grpc.envelope import model_spec_of
 from savedmodel.service.transport.grpc.rpc import Access, Method, Rpc
 from savedmodel.service.versions.configuring import Configurator
 from savedmodel.service.versions.manager import Manager
@@ -87,10 +88,7 @@ class Services:
                 raise OverloadedError("as many requests as --max-requests allows are on their way")
             async with self._arriving:
                 body = await rpc.read()
-            if method == "multi_inference":
-                load = self._find(rpc, messages.MultiInferenceEnvelope.FromString(body).tasks.model_spec)
-            else:
-                load = self._find(rpc, messages.Envelope.FromString(body).model_spec)
+            load = self._find(rpc, model_spec_of(method, body))
             codec = GrpcCodec(method, load.model, load.version.number, self._options.tensor_content)
             timeout = min(rpc.seconds_left, self._options.timeout)
             async with self._caller.call(load, codec, [body], timeout=timeout) as answer:
@@ -124,7 +122,7 @@ class Services:
         await rpc.write(response.SerializeToString())
 
     async def _status(self, rpc: Rpc) -> None:
-        request = await rpc.read_message(messages.Envelope)
+        request = await rpc.read_message(messages.GetModelStatusRequest)
         response = messages.GetModelStatusResponse()
         for version, state, _, error in self._finder.statuses(*self._choice(rpc, request.model_spec)):
             status = {"error_code": code_of_load(error), "error_message": str(error or "")}

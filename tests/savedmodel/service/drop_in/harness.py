@@ -111,7 +111,7 @@ class Client(contextlib.AbstractContextManager):
         return response.model_spec.version.value
 
     def statuses(self, name, version=None):
-        request = messages.Envelope(model_spec=spec(name, version))
+        request = messages.GetModelStatusRequest(model_spec=spec(name, version))
         return self.call(
             MODELS + "GetModelStatus", request, messages.GetModelStatusResponse
         ).model_version_status

@@ -1,9 +1,11 @@
 """The gRPC services: their answers, their statuses, and who gets them."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -15,7 +17,10 @@ from formats.protos.example import Example
 from formats.protos.tensors import TensorProto, decode_tensor, encode_shape
 from savedmodel.protocol import messages
 from savedmodel.service.inference import grpc_codec
-from savedmodel.service.settings import MAX_REQUEST_BYTES
+from savedmodel.service.settings import MAX_REQUEST_BYTES, Grpc, Settings
+from savedmodel.service.transport.access import Guard, Rejection
+from savedmodel.service.transport.grpc.rpc import Access
+from savedmodel.service.transport.grpc.server import GrpcServer
 from tests import corpus
 from tests.savedmodel.service.drop_in.harness import (
     HEALTH,
@@ -24,6 +29,7 @@ from tests.savedmodel.service.drop_in.harness import (
     entry,
     fails,
     grpc_address,
+    predict_request,
     spec,
 )
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, publish, until
@@ -114,6 +120,40 @@ def test_a_missing_input_a_malformed_request_and_a_huge_one(client):
         with fails(code):
             client.call(PREDICTION + "Predict", body, messages.PredictResponse)
     assert client.answer("line") == 1
+
+
+def test_the_model_spec_may_follow_the_inputs(client):
+    parts = [{"inputs": predict_request("", ids=ZERO).inputs}, {"model_spec": spec("line")}]
+    body = b"".join(messages.PredictRequest(**each).SerializeToString() for each in parts)
+    assert client.call(PREDICTION + "Predict", body, messages.PredictResponse).outputs["y"].float_val == [
+        1001
+    ]
+
+
+@pytest.mark.parametrize(
+    ("peer", "token", "sent", "status"),
+    [
+        ("ipv4:127.0.0.1:5000", None, "", None),
+        ("ipv6:%5B::1%5D:5000", None, "", None),
+        ("unix:", None, "", None),
+        ("ipv4:192.0.2.1:5000", None, "", 403),
+        ("ipv6:%5B2001:db8::1%5D:5000", None, "Bearer guess", 403),
+        ("ipv4:192.0.2.1:5000", "secret", "", 401),
+        ("ipv4:192.0.2.1:5000", "secret", "Bearer secret", None),
+    ],
+)
+def test_a_reload_from_another_host_is_never_anonymous(peer, token, sent, status):
+    """Tests use loopback alone, so the peer is made up."""
+    settings = Settings(allow_anonymous=True, token=token, grpc=Grpc())
+    server = GrpcServer(settings, Guard(settings), None)
+    context = SimpleNamespace(peer=lambda: peer, invocation_metadata=lambda: [("authorization", sent)])
+    server._authorize(Access.READ, context)
+    with (
+        pytest.raises(Rejection, check=lambda each: each.status == status)
+        if status
+        else contextlib.nullcontext()
+    ):
+        server._authorize(Access.CHANGE, context)
 
 
 def test_a_call_ends_at_its_clients_deadline(server, client):
