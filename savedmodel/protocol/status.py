@@ -44,7 +44,8 @@ _CODES_OF_ERRORS = (
     (errors.StorageError | ServiceError, "UNAVAILABLE"),
     (errors.MismatchError | ExecutionError, "INVALID_ARGUMENT"),
     (errors.CheckpointError, "UNKNOWN"),
-    (BaseException, "INTERNAL"),
+    (Exception, "INTERNAL"),
+    (BaseException, "CANCELLED"),
 )
 
 

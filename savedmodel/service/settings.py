@@ -36,6 +36,10 @@ class ModelConfig:
     policy: VersionPolicy = VersionPolicy()
     labels: Mapping[str, int] = field(default_factory=dict)
 
+    def has_same_versions(self, other: "ModelConfig | None") -> bool:
+        """Whether they differ in their labels at most, so that a scan for one does for the other."""
+        return other is not None and (self.directory, self.policy) == (other.directory, other.policy)
+
 
 class Requirement(enum.StrEnum):
     """A check that `--require` adds to those that a version must pass."""

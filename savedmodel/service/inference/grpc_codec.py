@@ -18,8 +18,8 @@ from savedmodel.errors import InputError
 from savedmodel.protocol import messages
 from savedmodel.protocol.status import UnknownSignatureError
 from savedmodel.service.inference import classify
-from savedmodel.service.inference.codec import Decoded, Invocation, Outputs
-from savedmodel.service.inference.signatures import Signature, Signatures
+from savedmodel.service.inference.codec import Decoded
+from savedmodel.service.inference.signatures import Invocation, Outputs, Signature, Signatures
 from savedmodel.values.specs import TensorSpec
 
 _REQUESTS = {

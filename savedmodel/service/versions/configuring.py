@@ -108,7 +108,7 @@ class Configurator:
                 if (number != old.labels[label] if label in old.labels else not may_wait)
             }
             self._check_available(name, assigned, model.live if model else ())
-            if (config.directory, config.policy) != (old.directory, old.policy):
+            if not config.has_same_versions(old):
                 changed.add(name)
         self._poller.follow(configs)
         log.info("the config is applied", extra={"event": "config"})

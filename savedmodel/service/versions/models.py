@@ -93,7 +93,7 @@ class Model:
     def configure(self, config: ModelConfig) -> None:
         if config.directory != self.config.directory:
             self.sightings, self.refusals = {}, {}
-        self.is_scanned &= (config.directory, config.policy) == (self.config.directory, self.config.policy)
+        self.is_scanned &= config.has_same_versions(self.config)
         self.config = config
 
     def see(self, scan: ModelScan, started: float, ended: float, interval: float) -> None:

@@ -104,8 +104,11 @@ class Poller:
                 configs, scans = await self._read_root(self._root, problems)
             else:
                 configs, scans = followed, await self._read_models(followed, problems)
-            if self._configs is not followed:  # a new config came meanwhile, and brings its own scans
-                return
+            if self._configs is not followed:  # a config came meanwhile, and brings scans for what it changed
+                scans = {
+                    name: scans[name] if scans and config.has_same_versions(configs.get(name)) else None
+                    for name, config in self._configs.items()
+                }
             for problem in problems - self._problems:
                 log.warning("%s", problem, extra={"event": "scan"})
             self._problems, self.has_scanned = problems, True

@@ -17,8 +17,8 @@ import savedmodel
 from formats import storage
 from savedmodel.service.inference.pool import Pool
 from savedmodel.service.metrics import Metrics
-from savedmodel.service.settings import Settings
-from savedmodel.service.versions import hdf5_probe
+from savedmodel.service.settings import ModelConfig, Settings
+from savedmodel.service.versions import hdf5_probe, scanning
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.polling import Poller
 from tests import corpus
@@ -259,6 +259,26 @@ async def test_what_cannot_be_listed_stays_as_it_is(tmp_path, monkeypatch):
             await poller.rescan()
             assert {name: model.default for name, model in manager.models.items()} == live
         assert b"savedmodel_scan_failures_total 4.0" in metrics.render()[0]
+
+
+async def test_a_config_that_comes_during_a_scan_voids_it_only_for_what_it_changes(tmp_path, monkeypatch):
+    for model in ("a", "b"):
+        publish(tmp_path, model, 1, {"w": np.ones(1)})
+    configs = {"a": ModelConfig(str(tmp_path / "a")), "b": ModelConfig(str(tmp_path / "elsewhere"))}
+    scan_model = scanning.scan_model
+
+    async def scan_amid_a_change(directory, known):
+        poller.follow(dict(configs))
+        return await scan_model(directory, known)
+
+    async with in_process(tmp_path) as (manager, poller, _):
+        publish(tmp_path, "a", 2, {"w": np.ones(1)})
+        monkeypatch.setattr(scanning, "scan_model", scan_amid_a_change)
+        await poller.look()
+        assert {name: set(model.sightings) for name, model in manager.models.items()} == {
+            "a": {1, 2},
+            "b": set(),
+        }
 
 
 async def test_a_version_that_changes_while_it_is_read_does_not_go_live_between_polls(tmp_path, monkeypatch):

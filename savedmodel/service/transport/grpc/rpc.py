@@ -42,8 +42,11 @@ class Rpc:
         return kind.FromString(body)
 
     async def write(self, answer: bytes) -> None:
-        async with asyncio.timeout(self._stall_seconds):
+        """The library cannot take back an answer that is not read, so this waits, and it stays counted."""
+        try:
             await self._context.write(answer)
+        except Exception:  # the library's word for a client that left, if it has yet to cancel this task
+            raise asyncio.CancelledError from None
 
 
 class Access(enum.Enum):

@@ -1,6 +1,7 @@
 """Listens for gRPC, and does what every method needs: the token, the timeouts, the status and the log."""
 
 import functools
+import logging
 import math
 import os
 import socket
@@ -23,6 +24,7 @@ from savedmodel.service.transport.grpc.rpc import Access, Method, Rpc
 from savedmodel.service.transport.grpc.services import Services
 
 _MOST_DETAIL_BYTES = 2000  # a status travels escaped in a header, and clients take only 8 KiB of those
+_LEAST_PING_TIMEOUT_MS = 5000
 _REJECTIONS = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
 
 
@@ -35,6 +37,7 @@ class GrpcServer:
             settings.grpc.timeout if math.isfinite(settings.grpc.timeout) else DEFAULT_TIMEOUT
         )
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log has another format than ours
+        logging.getLogger("grpc").setLevel(logging.CRITICAL)  # it takes a client that left for a fault
         self._grpc = require("grpc", "grpc", "serving gRPC")
         self._server: Any = None
 
@@ -43,7 +46,7 @@ class GrpcServer:
         host, port, path = self._settings.host, self._options.port, self._options.socket
         self._server = self._grpc.aio.server(options=list(self._channel_arguments().items()))
         for service, methods in self._services.methods().items():
-            # As streams, so that a request is read only after its token, and both ways have a timeout.
+            # As streams, so that a request is read only after its token, and within a timeout.
             handlers = {
                 name: self._grpc.stream_stream_rpc_method_handler(
                     functools.partial(self._handle, f"/{service}/{name}", method)
@@ -77,6 +80,10 @@ class GrpcServer:
             "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
             "grpc.server_handshake_timeout_ms": stall_ms,
             "grpc.max_connection_idle_ms": stall_ms,  # a client connects again by itself
+            # During a call, a peer that has stopped reading is found by its silence after a ping.
+            "grpc.keepalive_time_ms": stall_ms,
+            "grpc.keepalive_timeout_ms": max(stall_ms, _LEAST_PING_TIMEOUT_MS),
+            "grpc.http2.ping_timeout_ms": max(stall_ms, _LEAST_PING_TIMEOUT_MS),
             **self._options.channel_arguments,
         }
 
@@ -93,7 +100,7 @@ class GrpcServer:
             raise ServiceError(f"cannot listen for gRPC on {address}.{hint}") from None
 
     async def _handle(self, path: str, method: Method, _: AsyncIterator[bytes], context: Any) -> None:
-        started, status = time.perf_counter(), "CANCELLED"
+        started, status, peer = time.perf_counter(), "CANCELLED", context.peer()
         rpc = Rpc(context, self._stall_seconds)
         try:
             self._authorize(method.access, context)
@@ -102,11 +109,13 @@ class GrpcServer:
         except Exception as error:
             status, details = _explain(error)
             details = details.encode(errors="backslashreplace")[:_MOST_DETAIL_BYTES].decode(errors="ignore")
-            await context.abort(self._grpc.StatusCode[status], details)
+            # `abort` would leave the request in a cycle of frames, until the next collection.
+            context.set_code(self._grpc.StatusCode[status])
+            context.set_details(details)
         finally:
             if self._settings.access_log:
                 logs.log_request(
-                    peer=_peer_host(context),
+                    peer=_peer_host(peer),
                     method="GRPC",
                     path=path,
                     status=status,
@@ -122,7 +131,7 @@ class GrpcServer:
         self._guard.check_token(authorization)
         has_certificate = self._options.tls is not None and self._options.tls.client_authority is not None
         if access is Access.CHANGE and not has_certificate:
-            self._guard.check_change(_peer_host(context), authorization)
+            self._guard.check_change(_peer_host(context.peer()), authorization)
 
 
 def _check_port(host: str, port: int) -> None:
@@ -134,9 +143,9 @@ def _check_port(host: str, port: int) -> None:
         raise ServiceError(f"cannot listen for gRPC on {host}, port {port}: {cause}.") from None
 
 
-def _peer_host(context: Any) -> str:
+def _peer_host(peer: str) -> str:
     """From the likes of `ipv6:%5B::1%5D:5000`. A Unix socket's peer is on this host."""
-    kind, _, address = urllib.parse.unquote(context.peer()).partition(":")
+    kind, _, address = urllib.parse.unquote(peer).partition(":")
     return "localhost" if kind == "unix" else address.rpartition(":")[0].strip("[]")
 
 
@@ -149,6 +158,6 @@ def _explain(error: Exception) -> tuple[str, str]:
     if isinstance(error, ModelNotFoundError):  # deployment scripts wait on these words
         return "NOT_FOUND", f"Servable not found for request: {error}"
     if isinstance(error, CheckpointError | TimeoutError):
-        return code_of(error), str(error) or "the answer was not read in time."
+        return code_of(error), str(error)
     logs.log.error("a request met an unexpected error", exc_info=error)
     return "INTERNAL", f"the server met an unexpected {type(error).__name__}. Its log has the details."

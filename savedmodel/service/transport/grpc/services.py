@@ -1,8 +1,10 @@
 """The methods of TensorFlow Serving's two services, and of the standard health service."""
 
 import asyncio
+import contextlib
 import functools
 import time
+from collections.abc import AsyncIterator
 
 from formats.errors import CheckpointNotFoundError
 from formats.protos.schema import Message
@@ -14,7 +16,7 @@ from savedmodel.service.config.models import models_of
 from savedmodel.service.inference.grpc_codec import GrpcCodec
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
-from savedmodel.service.traffic import OverloadedError
+from savedmodel.service.traffic import ByteBudget, OverloadedError
 from savedmodel.service.transport.caller import Caller
 from savedmodel.service.transport.grpc.envelope import model_spec_of
 from savedmodel.service.transport.grpc.rpc import Access, Method, Rpc
@@ -48,6 +50,7 @@ class Services:
         assert settings.grpc
         self._options, self._metrics, self._manager = settings.grpc, metrics, manager
         self._finder, self._configurator, self._caller = finder, configurator, caller
+        self._bodies = ByteBudget("gRPC requests")
         # A message's size is known only once it is all here, so those on their way are bounded by number.
         self._arriving = asyncio.Semaphore(settings.max_requests)
 
@@ -80,20 +83,30 @@ class Services:
         rpc.version = load.version.number
         return load
 
+    @contextlib.asynccontextmanager
+    async def _body(self, rpc: Rpc) -> AsyncIterator[bytes]:
+        """The request, which counts as held until the block ends."""
+        if self._arriving.locked():
+            raise OverloadedError("as many requests as --max-requests allows are on their way")
+        async with self._arriving:
+            body = await rpc.read()
+        self._bodies.resize(0, len(body))
+        try:
+            yield body
+        finally:
+            self._bodies.resize(len(body), 0)
+
     async def _call(self, method: str, rpc: Rpc) -> None:
         started, run_seconds = time.perf_counter(), None
         failure: BaseException | None = None
         try:
-            if self._arriving.locked():
-                raise OverloadedError("as many requests as --max-requests allows are on their way")
-            async with self._arriving:
-                body = await rpc.read()
-            load = self._find(rpc, model_spec_of(method, body))
-            codec = GrpcCodec(method, load.model, load.version.number, self._options.tensor_content)
-            timeout = min(rpc.seconds_left, self._options.timeout)
-            async with self._caller.call(load, codec, [body], timeout=timeout) as answer:
-                run_seconds = answer.run_seconds
-                await rpc.write(await answer.joined())
+            async with self._body(rpc) as body:
+                load = self._find(rpc, model_spec_of(method, body))
+                codec = GrpcCodec(method, load.model, load.version.number, self._options.tensor_content)
+                timeout = min(rpc.seconds_left, self._options.timeout)
+                async with self._caller.call(load, codec, [body], timeout=timeout) as answer:
+                    run_seconds = answer.run_seconds
+                    await rpc.write(await answer.joined())
         except BaseException as error:
             failure = error
             raise

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import struct
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,15 @@ class ConfiguredServer(Server):
     def arguments(self, options, poll):
         ports = ["--port", 0, "--grpc-port", 0, "--socket", self.socket]
         return ["serve", "--config", self.root / "models.config", *ports, "--poll", poll, "--json", *options]
+
+
+def make_certificate(directory):
+    """One that signs itself, and so is the server's, the client's and the authority's."""
+    key, certificate = directory / "key.pem", directory / "cert.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    return key, certificate
 
 
 def grpc_address(server):

@@ -40,7 +40,7 @@ def turns(seen):
     return [number for number, _ in itertools.groupby(seen)]
 
 
-@pytest.mark.parametrize("by", ["file", "grpc"])
+@pytest.mark.parametrize("by", ["file", pytest.param("grpc", marks=pytest.mark.heavy)])
 def test_a_canary_is_promoted_and_rolled_back_with_no_failed_request(server, client, name, by):
     for number in (1, 2, 3):
         publish(server.root, name, number, Line(number))
@@ -133,6 +133,7 @@ def test_a_model_moves_to_another_directory_with_no_gap(server, client, name):
     assert turns(seen) == [1, 5]
 
 
+@pytest.mark.heavy
 def test_with_polling_off_only_a_reload_looks(tmp_path):
     publish(tmp_path, "m", 1, Line(1))
     write_config(tmp_path, entry(tmp_path, "m", stable=1))

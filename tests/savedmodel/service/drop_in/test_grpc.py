@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 from types import SimpleNamespace
 
 import grpc
@@ -29,6 +28,7 @@ from tests.savedmodel.service.drop_in.harness import (
     entry,
     fails,
     grpc_address,
+    make_certificate,
     predict_request,
     spec,
 )
@@ -163,6 +163,18 @@ def test_a_call_ends_at_its_clients_deadline(server, client):
     assert client.predict("toy", signature="spin", turns=np.array(3)).outputs["left"].int64_val == [0]
 
 
+def test_a_client_that_leaves_before_it_reads_its_answer_is_no_fault(server):
+    many = TensorProto(dtype="DT_FLOAT", tensor_shape=encode_shape([2_000_000]), float_val=[1])
+    options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]  # so it takes in little unasked
+    before = len(server.logged("request", status="CANCELLED"))
+    with grpc.insecure_channel(grpc_address(server), options) as channel:
+        unread = channel.unary_stream(PREDICTION + "Predict")(
+            predict_request("toy", x=many).SerializeToString()
+        )
+        unread.initial_metadata()
+    until(lambda: len(server.logged("request", status="CANCELLED")) > before)
+
+
 def test_classify_regress_and_multi_inference(server, client):
     server.serve("half", 123, corpus.path("half-plus-two-tf2.14"))
 
@@ -227,18 +239,9 @@ def test_calls_are_counted_by_version_and_logged(server, client, name):
     assert series.encode() not in server.request("/metrics").data
 
 
-@pytest.fixture
-def certificate(tmp_path):
-    """One that signs itself, and so is the server's, the client's and the authority's."""
-    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
-    command += ["-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost", "-keyout", key, "-out", certificate]
-    subprocess.run(command, check=True, capture_output=True)
-    return key, certificate
-
-
-def test_tls_and_the_token_guard_all_but_health_which_follows_the_server_to_its_end(tmp_path, certificate):
-    (key, cert), root = certificate, tmp_path / "root"
+@pytest.mark.heavy
+def test_tls_and_the_token_guard_all_but_health_which_follows_the_server_to_its_end(tmp_path):
+    (key, cert), root = make_certificate(tmp_path), tmp_path / "root"
     root.mkdir()
     (tmp_path / "token").write_text("secret")
     options = ["--grpc-port", 0, "--grpc-key", key, "--grpc-cert", cert, "--grpc-client-ca", cert]
@@ -268,6 +271,7 @@ def test_tls_and_the_token_guard_all_but_health_which_follows_the_server_to_its_
         assert server.process.wait(PATIENCE) == 0
 
 
+@pytest.mark.heavy
 def test_a_peer_that_stalls_is_dropped(tmp_path):
     with (
         Server(tmp_path, "--grpc-port", 0, "--timeout", 0.5) as server,

@@ -6,18 +6,23 @@ import socket
 import subprocess
 import sys
 
+import grpc
 import numpy as np
 import pytest
 
 from savedmodel.protocol import messages
+from tests import corpus
 from tests.savedmodel.service.drop_in.harness import (
+    PREDICTION,
     Client,
     ModelServer,
     entry,
     fails,
     free_ports,
     grpc_address,
+    make_certificate,
     predict_request,
+    spec,
     tfrecords,
     write_config,
 )
@@ -91,6 +96,7 @@ def test_its_flags_take_effect(tmp_path):
         assert "record 2" in server.failure("m", 2)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("content", "change", "flags", "cause"),
     [
@@ -109,6 +115,7 @@ def test_a_first_load_that_fails_ends_the_process(tmp_path, content, change, fla
     assert process.returncode == 1 and cause in log.rpartition("error: ")[2] and "Traceback" not in log
 
 
+@pytest.mark.heavy
 def test_the_ports_stay_closed_while_a_model_is_retried(tmp_path, monkeypatch):
     publish(tmp_path, "good", 1, Line(1))
     late = publish(tmp_path, "late", 1, Line(1), damage)
@@ -132,6 +139,37 @@ def test_the_ports_stay_closed_while_a_model_is_retried(tmp_path, monkeypatch):
     assert process.returncode == 0 and not (tmp_path / "grpc.sock").exists()
 
 
+@pytest.mark.heavy
+def test_tls_method_names_and_a_versions_own_batching(tmp_path):
+    def with_batching(size):
+        return lambda directory: (directory / "batching_params.pbtxt").write_text(
+            f"max_batch_size {{ value: {size} }}"
+        )
+
+    publish(tmp_path, "m", 1, Line(1), with_batching(2))
+    publish(tmp_path, "half", 1, corpus.path("half-plus-two-tf2.14"))
+    key, cert = make_certificate(tmp_path)
+    (tmp_path / "ssl").write_text(
+        str(messages.SSLConfig(server_key=key.read_text(), server_cert=cert.read_text()))
+    )
+    config = write_config(tmp_path, entry(tmp_path, "m"), entry(tmp_path, "half"))
+    flags = [f"--model_config_file={config}", f"--ssl_config_file={tmp_path / 'ssl'}", "--enable_batching"]
+    flags += ["--enable_per_model_batching_parameters", "--enable_signature_method_name_check"]
+    with (
+        ModelServer(tmp_path, *flags) as server,
+        Client(grpc_address(server), grpc.ssl_channel_credentials(cert.read_bytes())) as client,
+    ):
+        assert client.answer("m") == 1
+        request = messages.ExamplesRequest(
+            model_spec=spec("half"), input={"example_list": {"examples": [b""]}}
+        )
+        with fails("INVALID_ARGUMENT", "method name"):
+            client.call(PREDICTION + "Classify", request, messages.ClassificationResponse)
+        publish(tmp_path, "m", 2, Line(2), with_batching(0))
+        assert "batching_params.pbtxt: max_batch_size" in server.failure("m", 2)
+
+
+@pytest.mark.heavy
 def test_sigterm_ends_the_wait_for_a_first_version(tmp_path):
     with start(f"--port={free_ports(1)[0]}", f"--model_base_path={tmp_path}") as process:
         read_until(process, "has no versions")
