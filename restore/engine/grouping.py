@@ -19,7 +19,7 @@ def group_slots(
 
     Only tensors of one class share a group, and those of a negative class never do.
     """
-    _, files, offsets, lengths, _ = index.table[rows].T
+    _, files, offsets, lengths, _ = index.table.take(rows, axis=0).T
     small_bytes = min(_REMOTE_SMALL_BYTES if pace.remote else _SMALL_BYTES, most_bytes)
     is_small = (classes >= 0) & (np.maximum(lengths, result_bytes) <= small_bytes)
     if index.irregular:
@@ -27,14 +27,16 @@ def group_slots(
         for slot in np.flatnonzero(files == NO_FILE).tolist():
             for piece in index.pieces(rows.item(slot))[:1]:
                 files[slot], offsets[slot] = file_ids.setdefault(piece.file, len(file_ids)), piece.offset
-    order = np.lexsort((lengths, offsets, files))
-    files, offsets, lengths, is_small, classes = (
-        each[order] for each in (files, offsets, lengths, is_small, classes)
-    )
+    order = np.arange(len(rows))
+    if (files[1:] != files[:-1]).any() or (offsets[1:] <= offsets[:-1]).any():  # most files are in order
+        order = np.lexsort((lengths, offsets, files))
+        files, offsets, lengths, is_small, classes, result_bytes = (
+            each[order] for each in (files, offsets, lengths, is_small, classes, result_bytes)
+        )
     gaps = offsets[1:] - (offsets + lengths)[:-1]
     joins = is_small[1:] & is_small[:-1] & (files[1:] == files[:-1]) & (classes[1:] == classes[:-1])
     joins &= (gaps >= 0) & (gaps < min(pace.gap_bytes, _SMALL_BYTES))
-    costs = np.where(joins, np.maximum(lengths[1:] + gaps, result_bytes[order][1:]) + ALIGNMENT, 0)
+    costs = np.where(joins, np.maximum(lengths[1:] + gaps, result_bytes[1:]) + ALIGNMENT, 0)
     windows = np.cumsum(costs) // min(_WINDOW_BYTES, most_bytes)
     opens = np.ones(len(rows), bool)
     opens[1:] = ~joins

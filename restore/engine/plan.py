@@ -245,9 +245,9 @@ class _Planner:
         """A row for each run of bytes, however long, in order of unit; and each row's unit."""
         slots = order[self.is_whole[order]]
         rows = np.zeros(len(slots), ROW)
-        _, rows["file"], rows["offset"], rows["length"], checksums = self.index.table[
-            self.request.rows[slots]
-        ].T
+        _, rows["file"], rows["offset"], rows["length"], checksums = self.index.table.take(
+            self.request.rows[slots], axis=0
+        ).T
         rows["expected"] = checksums if self.options.verify else NO_CHECKSUM
         self._direct(rows, slots)
         parts = [(rows, self.numbers[slots])]

@@ -6,28 +6,25 @@ import numpy as np
 
 ROW = np.dtype(
     [
-        (field, np.int64)
-        for field in (
-            # A range of one file, and what to do with it.
-            "file",
-            "offset",
-            "length",
-            "address",  # of its place in the result
-            "mode",
-            "cast",  # a CAST_ constant of kernels.h
-            "float_type",  # the FLOAT_ constant of the stored type, if non-finite values are counted
-            "expected",  # the checksum of its whole piece, or NO_CHECKSUM
-            # Whose bytes they are, for the Python side.
-            "position",  # of the tensor in its unit
-            "piece",
-            "start",  # in the result's bytes
-            # What running it has found.
-            "done",
-            "checksum",
-            "overflows",
-            "nans",
-            "infinities",
-        )
+        # A range of one file, and what to do with it.
+        ("offset", "i8"),
+        ("length", "i8"),
+        ("address", "i8"),  # of its place in the result
+        ("expected", "i8"),  # the checksum of its whole piece, or NO_CHECKSUM
+        ("file", "i4"),
+        ("mode", "i1"),
+        ("cast", "i1"),  # a CAST_ constant of kernels.h
+        ("float_type", "i2"),  # the FLOAT_ constant of the stored type, if non-finite values are counted
+        # Whose bytes they are, for the Python side.
+        ("start", "i8"),  # in the result's bytes
+        ("position", "i4"),  # of the tensor in its unit
+        ("piece", "i4"),
+        # What running it has found. A row is at most a few MiB.
+        ("done", "i8"),
+        ("checksum", "u4"),
+        ("overflows", "u4"),
+        ("nans", "u4"),
+        ("infinities", "u4"),
     ]
 )
 FINDINGS = ("done", "checksum", "overflows", "nans", "infinities")

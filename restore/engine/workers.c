@@ -31,9 +31,14 @@
 enum { FRESH, COPY, CHECK, MAPPED };
 
 typedef struct {
-    int64_t file, offset, length, address, mode, cast, float_type, expected, position, piece, start;
-    int64_t done, checksum;
-    uint64_t overflows, nans, infinities;
+    int64_t offset, length, address, expected;
+    int32_t file;
+    int8_t mode, cast;
+    int16_t float_type;
+    int64_t start;
+    int32_t position, piece;
+    int64_t done;
+    uint32_t checksum, overflows, nans, infinities;
 } Row;
 
 typedef struct {
@@ -204,7 +209,7 @@ static char *place_of(const Row *row) {
 /* Checksum the row's next `length` stored bytes, which are at `data`, and put them in their place. */
 static void consume(Worker *worker, Row *row, const char *data, int64_t length) {
     int algorithm = row->expected == NO_CHECKSUM ? CHECKSUM_NONE : worker->queue->algorithm;
-    uint32_t sum = (uint32_t)row->checksum;
+    uint32_t sum = row->checksum;
     size_t size = (size_t)length;
     char *out = place_of(row);
     if (row->mode == COPY && !row->cast) sum = checksum_copy(algorithm, sum, out, data, size);
@@ -212,10 +217,11 @@ static void consume(Worker *worker, Row *row, const char *data, int64_t length) 
     size_t overflows = row->cast ? cast_elements(row->cast, out, data, size / cast_source_size(row->cast)) : 0;
     if (row->mode == FRESH && !row->cast && data != out) memcpy(out, data, size);
     if (row->float_type) { /* in the stored bytes, since the result has bypassed the cache */
-        count_non_finite(row->float_type, data, size / float_size(row->float_type), &row->nans, &row->infinities);
-        row->infinities += overflows;
+        uint64_t nans = 0, infinities = overflows;
+        count_non_finite(row->float_type, data, size / float_size(row->float_type), &nans, &infinities);
+        row->nans += (uint32_t)nans, row->infinities += (uint32_t)infinities;
     }
-    row->overflows += overflows;
+    row->overflows += (uint32_t)overflows;
     row->checksum = sum;
     row->done += length;
     worker->spent += length;
