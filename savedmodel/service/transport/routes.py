@@ -13,6 +13,7 @@ from aiohttp import web
 from formats.dtypes import dtype_name
 from formats.errors import MismatchError, located, printable
 from formats.layout import boxes
+from restore.interface import off_loop
 from savedmodel.protocol import wire
 from savedmodel.service.inference.rest import METHODS, RestCodec
 from savedmodel.service.metrics import Metrics
@@ -154,7 +155,8 @@ class Routes:
     async def _tensors(self, exchange: Exchange) -> web.Response:
         load = self.finder.readable(*exchange.target)
         with self.manager.holding(load):
-            text = await asyncio.to_thread(lambda: json.dumps(descriptions.tensors(load)))
+            # `json.dumps` would keep the GIL until the whole list was written.
+            text = await off_loop(lambda: "".join(json.JSONEncoder().iterencode(descriptions.tensors(load))))
         return web.json_response(text=text, headers=exchange.headers)
 
     async def _tensor(self, exchange: Exchange) -> web.StreamResponse:

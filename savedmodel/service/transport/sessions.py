@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Mapping
 from types import NoneType
@@ -11,7 +12,7 @@ from formats.dtypes import OBJECT, Array
 from formats.errors import CheckpointError, printable
 from formats.layout import boxes
 from restore import TensorFuture
-from restore.interface import Interest, as_completed
+from restore.interface import Interest, as_completed, off_loop
 from savedmodel.protocol import wire
 from savedmodel.protocol.errors import ServiceError, encode_error
 from savedmodel.protocol.wire import Header, Payload
@@ -42,7 +43,7 @@ async def payload_of(array: Array, index: Any) -> Payload:
         array = array[boxes.as_slices(boxes.select(array.shape, index)[0])]
     if array.dtype != OBJECT and array.nbytes < INLINE_BYTES:
         return Payload(array)
-    return await asyncio.to_thread(Payload, array)
+    return await off_loop(lambda: Payload(array))
 
 
 class Sessions:
@@ -142,7 +143,9 @@ class Sessions:
         for content in files.values():
             is_small = len(content) < INLINE_BYTES
             payload = (
-                Payload.of_bytes(content) if is_small else await asyncio.to_thread(Payload.of_bytes, content)
+                Payload.of_bytes(content)
+                if is_small
+                else await off_loop(functools.partial(Payload.of_bytes, content))
             )
             await _send(peer, {}, payload)
 
@@ -205,7 +208,7 @@ async def _decode(frame: bytes) -> Header:
     prefix, text = wire.decode_prefix(frame[: wire.PREFIX_BYTES]), frame[wire.PREFIX_BYTES :]
     if prefix is None or wire.checksum(text) != prefix.header_checksum:
         raise ServiceError("the request is damaged.")
-    return bodies.parse(text) if len(text) < INLINE_BYTES else await asyncio.to_thread(bodies.parse, text)
+    return bodies.parse(text) if len(text) < INLINE_BYTES else await off_loop(lambda: bodies.parse(text))
 
 
 def _field(request: Header, name: str, *kinds: type) -> Any:

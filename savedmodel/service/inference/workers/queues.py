@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from restore.interface import off_loop
 from savedmodel.graph.resources import Resource
 from savedmodel.service.inference.codec import Codec
 from savedmodel.service.inference.image import ModelImage
@@ -23,7 +24,7 @@ class Answer(NamedTuple):
     async def joined(self) -> bytes:
         """A long join lets go of the GIL, so a thread keeps it from holding up the loop."""
         if len(self.chunks) > 2:
-            return await asyncio.to_thread(b"".join, self.chunks)
+            return await off_loop(lambda: b"".join(self.chunks))
         return b"".join(self.chunks)
 
 
