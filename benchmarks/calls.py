@@ -16,7 +16,8 @@ from benchmarks.latency import time_process
 from tests.savedmodel import keras_models
 
 THREADS = len(os.sched_getaffinity(0))
-_SETTLING_SECONDS = 0.1  # both libraries' idle threads spin for a while, and would slow the other's turn
+_MOST_LONG_ROUNDS = 3  # of those that take seconds
+_SETTLING_SECONDS = 0.05  # both libraries' idle threads spin for a while, and would slow the other's turn
 _FIRST_PREDICTION = """
 import sys
 sys.modules["jax"] = None  # TensorFlow would import it, and only Orbax put it here
@@ -66,7 +67,9 @@ def _first_prediction(path: Path, repeats: int) -> Row:
         touch_free_memory()
         return time_process(command)
 
-    ours, theirs = zip(*[list(map(time_warm, commands)) for _ in range(repeats + 1)][1:], strict=True)
+    time_warm(commands[0])  # TensorFlow's own files are warm from the other rows
+    rounds = [list(map(time_warm, commands)) for _ in range(min(repeats, _MOST_LONG_ROUNDS))]
+    ours, theirs = zip(*rounds, strict=True)
     note = f"{statistics.median(ours) * 1000:,.0f} ms, {statistics.median(theirs) * 1000:,.0f} ms"
     case = "process start to first prediction, 501000x128 table: speed over TensorFlow"
     return Row(case, ratios(theirs, ours), at_least=10, note=note)
@@ -77,6 +80,7 @@ def _warm_calls(case: Case, path: Path, ours: Process, theirs: Process, repeats:
     found, expected = ours(_prepare, "savedmodel", path, inputs), theirs(_prepare, "tensorflow", path, inputs)
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, rtol=1e-3, atol=1e-4)
+    repeats = min(repeats, _MOST_LONG_ROUNDS) if case.calls == 1 and case.batch > 1 else repeats
     rounds = [[process(_time_calls, case.calls) for process in (ours, theirs)] for _ in range(repeats)]
     times = list(zip(*rounds, strict=True))
     note = ", ".join(f"{statistics.median(each) * 1000:,.4g} ms" for each in times)

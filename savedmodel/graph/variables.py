@@ -100,11 +100,10 @@ def _scattering(combine: np.ufunc | None, *, nd: bool = False) -> Kernel:
     """A scatter into few rows leaves a `RowUpdate`, and any other a changed copy."""
 
     def run(frame: Frame, handle: Resource, indices: Array, updates: Any) -> None:
-        if indices.size and indices.min() < 0:
-            raise IndexError(f"index {indices.min()} is negative")
         value, where = frame.peek(handle), tuple(np.moveaxis(indices, -1, 0)) if nd else (indices,)
+        for axis, along in enumerate(where):
+            check_indices(along, value.shape[axis])
         if where and _are_few(where[0].size, value):
-            check_indices(where[0], value.shape[0])
             update = value if type(value) is RowUpdate else RowUpdate(value)
             target, places = update.edit(where[0])
             _scatter(combine, target, (places, *where[1:]), updates)
@@ -123,10 +122,15 @@ def _are_few(row_count: int, value: Array | RowUpdate) -> bool:
 
 
 def _scatter(combine: np.ufunc | None, target: Array, where: tuple[Any, ...], updates: Any) -> None:
+    """`target` must be contiguous."""
     if combine is None:
         target[where] = updates
-    elif target.ndim > len(where) > 0 and np.unique(where[0]).size == where[0].size:
-        target[where] = combine(target[where], updates)  # for whole rows, many times quicker than `at`
+    elif target.ndim > len(where) == 1:
+        # `at` is many times quicker on a vector than on rows, so each element gets an index of its own.
+        width = math.prod(target.shape[1:])
+        elements = where[0].reshape(-1, 1).astype(np.intp) * width + np.arange(width)
+        updates = np.broadcast_to(updates, where[0].shape + target.shape[1:])
+        combine.at(target.reshape(-1), elements.reshape(-1), updates.reshape(-1))
     else:
         combine.at(target, where, updates)
 

@@ -84,7 +84,7 @@ class _Load:
     def run(self) -> Module:
         for _ in range(files.ATTEMPTS):
             listing = files.list_model(self.path)
-            if module := self.finish(listing, files.read_files(listing)):
+            if module := self.finish(listing, files.read_files(listing, lazy=self.idle)):
                 return module
         raise files.kept_changing(self.path)
 

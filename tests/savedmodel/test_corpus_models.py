@@ -1,5 +1,6 @@
 """Real SavedModels: they load, run as in TensorFlow, and survive being saved again and frozen."""
 
+import shutil
 import struct
 
 import numpy as np
@@ -8,8 +9,11 @@ import pytest
 import formats
 import savedmodel
 from formats.dtypes import dtype_name
+from formats.protos.graph import make_node
+from formats.protos.saved_model import SavedModel
 from tests import corpus
-from tests.savedmodel import in_tensorflow
+from tests.savedmodel import graphs, in_tensorflow
+from tests.savedmodel.graphs import FLOAT, INT
 from tests.savedmodel.in_tensorflow import assert_same, run_here
 
 RUNNABLE = [
@@ -130,6 +134,68 @@ def test_a_custom_op_is_listed_before_anything_runs_and_the_variables_still_work
 def test_half_plus_models_do_their_arithmetic(name, key, inputs, expected):
     (result,) = savedmodel.load(corpus.path(name)).signatures[key](inputs).values()
     assert result.tolist() == expected
+
+
+TAXI_TRIPS = [
+    {"fare": 12.5, "trip_miles": 2.5, "pickup_latitude": 41.9, "dropoff_longitude": -87.6},
+    {"fare": 40.0, "trip_miles": 17.0, "pickup_latitude": 41.7, "pickup_longitude": -87.9},
+    {},
+]
+
+
+def with_core_bucketize(source, path):
+    """A copy for today's TensorFlow, which has dropped both bucketizers. Each becomes a search of one row."""
+    shutil.copytree(source, path, copy_function=shutil.copyfile)
+    message = SavedModel.FromString((source / "saved_model.pb").read_bytes())
+    nodes = message.meta_graphs[0].graph_def.node
+    searches = {"BucketizeWithInputBoundaries": "UpperBound", "BoostedTreesBucketize": "LowerBound"}
+    for node in [each for each in nodes if each.op in searches]:
+        (values, boundaries), name, row = node.input, node.name, f"{node.name}/row"
+        beyond = np.int32(node.op == "BoostedTreesBucketize")  # it has no bucket past the last boundary
+        nodes.extend(
+            [
+                graphs.const(row, np.int32([1, -1])),
+                graphs.const(f"{name}/beyond", beyond),
+                make_node(f"{name}/shape", "Shape", [values], T=FLOAT),
+                make_node(f"{name}/count", "Size", [boundaries], T=FLOAT),
+                make_node(f"{name}/last", "Sub", [f"{name}/count", f"{name}/beyond"], T=INT),
+                make_node(f"{name}/values", "Reshape", [values, row], T=FLOAT),
+                make_node(f"{name}/edges", "Reshape", [boundaries, row], T=FLOAT),
+                make_node(f"{name}/found", searches[node.op], [f"{name}/edges", f"{name}/values"], T=FLOAT),
+                make_node(f"{name}/bounded", "Minimum", [f"{name}/found", f"{name}/last"], T=INT),
+            ]
+        )
+        node.CopyFrom(make_node(name, "Reshape", [f"{name}/bounded", f"{name}/shape"], T=INT))
+    (path / "saved_model.pb").write_bytes(message.SerializeToString())
+    return path
+
+
+def test_the_served_taxi_model_agrees_with_tensorflow(tmp_path, oracle):
+    source, trips = (
+        corpus.path("taxi-two-shards-tf1.12"),
+        np.array([example(**each) for each in TAXI_TRIPS], object),
+    )
+    calls = [
+        ("predict", {"examples": trips}),
+        ("classification", {"inputs": trips}),
+        ("regression", {"inputs": trips}),
+    ]
+    expected = oracle(in_tensorflow.run_session, with_core_bucketize(source, tmp_path / "model"), calls)
+    assert_same(run_here(savedmodel.load(source), calls), expected, rtol=1e-4)
+
+
+def test_the_evaluated_taxi_model_needs_only_its_examples_and_agrees_with_tensorflow(tmp_path, oracle):
+    path = corpus.path("taxi-eval-sparse")
+    trips = [example(tips=tips, fare=fare, trip_miles=fare / 3) for tips, fare in ((0, 9), (5, 12), (1, 30))]
+    calls = [("eval", {"inputs/examples": np.array(trips, object)})] * 2
+    copy = with_core_bucketize(path, tmp_path / "model")
+    results = run_here(savedmodel.load(path), calls), oracle(in_tensorflow.run_session, copy, calls, ["eval"])
+    # In TensorFlow, a metric's value and its update race with each other.
+    ours, theirs = (
+        [{key: call[key] for key in call if "metrics" not in key} for call in each] for each in results
+    )
+    assert_same(ours, theirs, rtol=1e-4)
+    assert results[0][1]["metrics/label/mean/update_op"] == pytest.approx(1 / 3)
 
 
 def test_the_counter_counts():

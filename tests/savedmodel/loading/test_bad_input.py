@@ -207,3 +207,12 @@ def test_a_text_graph_as_windows_saves_it(tmp_path):
     (tmp_path / "saved_model.pbtxt").write_text(text, "utf-8-sig", newline="\r\n")
     with savedmodel.load(tmp_path) as model:
         assert model.signatures["shift"](x=[1, 1])["y"].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "step"), [("m.keras", "load_model"), ("m.h5", "load_model"), ("m.weights.h5", "load_weights")]
+)
+def test_a_keras_file_is_told_how_to_export_itself(tmp_path, name, step):
+    (tmp_path / name).write_bytes(b"\x89HDF\r\n\x1a\n")
+    with pytest.raises(savedmodel.CheckpointNotFoundError, match=rf"{step}\(.*{name}.*model\.export\("):
+        savedmodel.load(tmp_path / name)
