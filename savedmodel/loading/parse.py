@@ -7,11 +7,12 @@ from types import MappingProxyType
 import numpy as np
 
 from formats.dtypes import Array
-from formats.errors import CorruptCheckpointError, located
+from formats.errors import CorruptCheckpointError, UnsupportedError, located
 from formats.protos.schema import Message
 from savedmodel.core.calling import Trace
-from savedmodel.graph.body import IDENTITIES, Body, Graph, Library, Node
+from savedmodel.graph.body import Body, Graph, Library, Node
 from savedmodel.graph.effects import Analysis
+from savedmodel.graph.executor import Frame, Plan
 from savedmodel.graph.program import Program, damage_reported
 from savedmodel.graph.resources import Resource, text_attr
 from savedmodel.graph.tables import Table
@@ -176,9 +177,13 @@ def _variable(
 
 def _constant_inputs(node: Node, analysis: Analysis, graph: Graph) -> list[Array]:
     """The values of a declaration's inputs, which are a dense table's empty and deleted keys."""
+    if not node.inputs:
+        return []
     graph = analysis.library.body(node.scope).graph if node.scope else graph
-    sources = (Body(graph, outputs=[edge]).order for edge in node.inputs)
-    return [first.attr("value") for first, *rest in sources if all(each.op in IDENTITIES for each in rest)]
+    plan = Program(Analysis(analysis.library), Body(graph, outputs=node.inputs)).compiled
+    if not isinstance(plan, Plan):
+        raise UnsupportedError(f"the empty key of {node} needs {', '.join(plan)}.")
+    return list(plan.run(Frame({}), ()))
 
 
 def _tables(analysis: Analysis, graph: Graph, restores: Restores) -> dict[Resource, ParsedTable]:

@@ -1,4 +1,4 @@
-"""TensorFlow's "stateless" random ops, whose results are a function of their seeds, and here the same one.
+"""TensorFlow's "stateless" random ops, which give the same numbers for the same seed here as there.
 
 Keras 3's random layers use them. The generator is Philox 4x32-10, which turns a key and a counter into four
 32-bit words. NumPy's Philox is the 64-bit kind, and gives other numbers.
@@ -33,10 +33,8 @@ class _Stream(NamedTuple):
         highs = (lows < low) + np.uint64(high)
         a, b, c, d = lows & _WORD, lows >> 32, highs & _WORD, highs >> 32
         for number in range(10):
-            first, second = (
-                (self.key + number * 0x9E3779B9) & _WORD,
-                (self.key >> 32) + number * 0xBB67AE85 & _WORD,
-            )
+            first = (self.key + number * 0x9E3779B9) & _WORD
+            second = ((self.key >> 32) + number * 0xBB67AE85) & _WORD
             a, c = a * 0xD2511F53, c * 0xCD9E8D57
             a, b, c, d = c >> 32 ^ b ^ first, c & _WORD, a >> 32 ^ d ^ second, a & _WORD
         return np.stack([a, b, c, d], 1).astype("<u4").reshape(-1)[:count]
@@ -53,13 +51,10 @@ class _Stream(NamedTuple):
 
     def normal(self, count: int, dtype: DType) -> Value:
         """The Box-Muller transform."""
-        first, second = (
-            self.uniform(count + count % 2, dtype if dtype.itemsize == 8 else FLOAT32).reshape(-1, 2).T
-        )
-        radius, angle = np.sqrt(-2 * np.log(first.clip(1e-7))), 2 * np.pi * second
-        return (
-            (np.stack([np.sin(angle), np.cos(angle)], 1) * radius[:, None]).reshape(-1)[:count].astype(dtype)
-        )
+        draws = self.uniform(count + count % 2, dtype if dtype.itemsize == 8 else FLOAT32)
+        radius, angle = np.sqrt(-2 * np.log(draws[::2].clip(1e-7))), 2 * np.pi * draws[1::2]
+        pairs = np.stack([radius * np.sin(angle), radius * np.cos(angle)], 1)
+        return pairs.reshape(-1)[:count].astype(dtype)
 
 
 def _from_seed(seed: Value) -> _Stream:

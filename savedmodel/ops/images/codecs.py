@@ -18,7 +18,7 @@ from savedmodel.ops.op import Kernel, Op, row
 
 _UINT8 = np.dtype(np.uint8)
 _MAGIC = {"JPEG": b"\xff\xd8\xff", "PNG": b"\x89PNG\r\n\x1a\n", "GIF": b"GIF8", "BMP": b"BM", "WebP": b"RIFF"}
-_INTERCHANGEABLE = ("JPEG", "PNG", "GIF", "WebP")
+_INTERCHANGEABLE = ("JPEG", "PNG", "GIF", "WebP")  # the op for any of these takes the others too
 _IS_ACCURATE = {b"": False, b"INTEGER_FAST": False, b"INTEGER_ACCURATE": True}
 _DEFAULT_JPEG = JpegOptions()
 
@@ -64,7 +64,7 @@ def _decode_gif(data: bytes, channels: int, most: int | None) -> Array:
 
 
 def _decode_webp(data: bytes, channels: int, most: int | None) -> Array:
-    if data[12:16] == b"VP8X":  # the only header that can claim a huge canvas, which opening allocates
+    if data[12:16] == b"VP8X":  # this header can claim a canvas of any size, which opening allocates
         check_size(*(int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27)))
     image = pillow("WebPImagePlugin").WebPImageFile(io.BytesIO(data))
     stored = 4 if image.is_animated else len(image.mode)
@@ -115,9 +115,8 @@ def _decoder(
             elif kind == "BMP":
                 x = _decode_bmp(data, channels)
             else:
-                x = (_decode_gif if kind == "GIF" else _decode_webp)(
-                    data, channels, 1 if first_frame else None
-                )
+                decode = _decode_gif if kind == "GIF" else _decode_webp
+                x = decode(data, channels, 1 if first_frame else None)
         if dtype == FLOAT32:
             return x * np.float32(1 / np.iinfo(x.dtype).max)
         return x if x.dtype == dtype else x * np.uint16(256)

@@ -35,7 +35,10 @@ def decode_jpeg(data: bytes, channels: int, options: JpegOptions) -> Array:
     size = tuple(-(-each // options.ratio) for each in header.size)
 
     def pixels(mode: str, *, draft: bool) -> Array:
-        image = pillow().frombytes(mode, size, data, "jpeg", mode, "", options.ratio, draft)
+        try:
+            image = pillow().frombytes(mode, size, data, "jpeg", mode, "", options.ratio, draft)
+        except ValueError as error:
+            raise OSError(error) from None  # as Pillow's other readers report damage
         return np.asarray(image).reshape(*size[::-1], -1)
 
     fast = not options.accurate

@@ -40,11 +40,8 @@ def _samples(image: Any, data: bytes) -> tuple[Value, Value, int]:
     key = image.info.get("transparency")
     if colour_type in _CHANNELS:
         count = _CHANNELS[colour_type]
-        x = (
-            _deep_samples(data, count)
-            if depth == 16
-            else np.atleast_3d(image.convert("L") if depth == 1 else image)
-        )
+        image = image.convert("L") if depth == 1 else image
+        x = _deep_samples(data, count) if depth == 16 else np.atleast_3d(image)
     else:
         count = 3 if key is None else 4
         x = np.asarray(image.convert("RGB" if key is None else "RGBA"))
@@ -53,7 +50,8 @@ def _samples(image: Any, data: bytes) -> tuple[Value, Value, int]:
     if key is None:
         # TensorFlow fills in alpha with the greatest stored sample, even where samples are widened to 8 bits.
         return x, np.broadcast_to(x.dtype.type(2**depth - 1), (*x.shape[:2], 1)), count
-    key = np.array(key) * (255 // (2**depth - 1) if depth in (2, 4) else 1)
+    if depth < 8:  # Pillow widens the samples, but the transparent one only in some versions
+        key = min(key * 255 // (2**depth - 1), 255)
     return x, (x != key).any(-1, keepdims=True) * x.dtype.type(np.iinfo(x.dtype).max), count
 
 

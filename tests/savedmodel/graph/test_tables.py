@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import savedmodel
 from savedmodel.graph.tables import Table
 from tests.savedmodel import in_tensorflow
+from tests.savedmodel.graphs import Model
 from tests.savedmodel.in_tensorflow import assert_same, run_here
 from tests.savedmodel.ops.harness import tensor
 
@@ -54,6 +55,19 @@ def test_a_table_shares_no_writable_array():
     keys[:] = 7
     assert (table.keys.tolist(), table.values.tolist()) == ([1, 2], [1, 2])
     assert not table.keys.flags.writeable and not table.values.flags.writeable
+
+
+def test_the_empty_key_of_a_dense_table_may_be_computed(tmp_path):
+    model, dtype = Model(), KEYS.dtype
+    empty = model.add("empty", "Neg", model.const("one", np.int64(1)), T=dtype)
+    markers = empty, model.const("deleted", np.int64(-2))
+    table = model.add("table", "MutableDenseHashTableV2", *markers, key_dtype=dtype, value_dtype=dtype)
+    found = model.add("found", "LookupTableFindV2", table, model.input("keys", dtype), "one")
+    model.signature("find", ["keys"], dtype, found=found)
+    find = model.load(tmp_path).signatures["find"]
+    assert find(keys=[5])["found"].tolist() == [1]
+    with pytest.raises(savedmodel.ExecutionError, match="empty key"):
+        find(keys=[-1])
 
 
 # For each kind of key: the two markers, then keys that collide in a small table.

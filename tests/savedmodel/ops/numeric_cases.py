@@ -61,9 +61,6 @@ def rarer():
     for shapes in (([2, 1], [3]), ([1, 2], [1, 2]), ([1, 4, 1], [1, 1, 3]), ([], [1])):
         yield case("BroadcastGradientArgs", *shapes)
     yield case("BesselI0", x)
-    yield case(
-        "BoostedTreesBucketize", ([0.0, 1.0, 1.5, 9.0], [3.0]), ([1.0, 2.0, 3.0], [5.0]), num_features=2
-    )
     yield from (case("NthElement", x, 1, reverse=each) for each in BOTH)
     yield from (failing("NthElement", x, 5), case("InTopK", x, [0, 1, 2, 3, 4, 0], k=2))
     yield from (case(f"Inplace{kind}", x, [4, 0], x[:2]) for kind in ("Add", "Sub", "Update"))

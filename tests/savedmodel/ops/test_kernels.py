@@ -149,3 +149,8 @@ def test_a_surplus_input_is_not_overwritten():
     with pytest.raises(TypeError):
         run("AddV2", x, x, x)
     assert x.tolist() == [1, 1]
+
+
+def test_the_buckets_of_boosted_trees_put_a_boundary_in_the_lower_one():
+    (buckets,) = run("BoostedTreesBucketize", *tensor(([0.0, 1.0, 1.5, 9.0], [1.0, 2.0, 3.0])))
+    assert buckets.tolist() == [0, 0, 1, 2]

@@ -111,7 +111,7 @@ def test_every_op_has_a_case():
     tested = {case.op for family in FAMILIES.values() for case in family()}
     # These give or take values that are no arrays, or are random, so other tests run them.
     elsewhere = "TensorList|TensorArray|Xla|Optional|Variant|^(Random|TruncatedNormal|Multinomial)"
-    tested.add(FROM_CONTRIB)
+    tested |= {FROM_CONTRIB, "BoostedTreesBucketize"}  # TensorFlow no longer has their kernels
     assert {name for name in OPS.keys() - tested if not re.search(elsewhere, name)} == set()
 
 
