@@ -1,7 +1,6 @@
 """The rows of the `service` section that time calls: throughput, latency, and harm from other requests."""
 
 import contextlib
-import functools
 import gzip
 import json
 import selectors
@@ -11,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from tests.savedmodel.service.harness import Line, Server, publish
 
 _RELEASE = "83322cd"  # the last one that ran calls in the front process
 _CLIENTS = 16
+_BATCH_SIZE = 8  # so that the front reads one batch while a worker runs the other
 _SECONDS = 0.4
 _ROW = {"instances": [{"user": [7], "history": list(range(1, 21))}]}
 
@@ -47,7 +48,7 @@ def rows(directory: Path, repeats: int) -> list[Row]:
         process(keras_models.export, "keras", "recommender", root / "recommender" / "1")
     with (
         _ready(Server(root, poll=1)) as server,
-        _ready(Server(root, "--batch-size", _CLIENTS, poll=1)) as batching,
+        _ready(Server(root, "--batch-size", _BATCH_SIZE, poll=1)) as batching,
         _ready(_released(directory / "release")(root, poll=1)) as released,
     ):
         found = [*_throughput(server, batching, repeats), _over_release(server, released, repeats)]
@@ -162,31 +163,19 @@ def _beside_a_slow_model(server: Server, repeats: int) -> Row:
 
 
 def _under_harmful_requests(server: Server) -> list[Row]:
-    """Huge answers, a body that is nearly all lists, with gzip and without, a loop, and stalled peers."""
-    path, zipped = "/v1/models/costly:predict", {"Content-Encoding": "gzip"}
-    lists = b'{"signature_name": "spin", "instances":[' + b"[]," * (21 << 20) + b"[]]}"
-    numbers = {"signature_name": "numbers", "inputs": 8_000_000}
-    harms: list[Callable[[], Any]] = [
-        lambda: server.request(path, numbers | {"inputs": 40_000_000}),
-        lambda: server.request(path, numbers),
-        functools.partial(server.request, path, gzip.compress(lists, 1), zipped),
-        lambda: server.request(path, lists),
-        lambda: server.request(path, {"signature_name": "spin", "inputs": 2**62}),
-        lambda: _stall(server, _request("costly", numbers | {"inputs": 2_000_000})),
-    ]
-    slowest = front = worker = 0.0
-    with ThreadPoolExecutor(1) as pool:
-        for harm in harms:
-            harming = pool.submit(harm)
-            while not harming.done():
-                started = time.perf_counter()
-                server.json("/healthz")
-                slowest = max(slowest, time.perf_counter() - started)
-                for pid in server.workers():
-                    with contextlib.suppress(OSError, ValueError):  # it has just been killed
-                        worker = max(worker, status_bytes("VmHWM", pid))
-                time.sleep(0.01)
-            harming.result()
+    slowest = worker = 0.0
+    # In a process of their own, whose GIL the probe does not wait for.
+    with Process() as process, ThreadPoolExecutor(1) as pool:
+        harming = pool.submit(process, _harm, server.port)
+        while not harming.done():
+            started = time.perf_counter()
+            server.json("/healthz")
+            slowest = max(slowest, time.perf_counter() - started)
+            for pid in server.workers():
+                with contextlib.suppress(OSError, ValueError):  # it has just been killed
+                    worker = max(worker, status_bytes("VmHWM", pid))
+            time.sleep(0.01)
+        harming.result()
     front = status_bytes("VmHWM", server.process.pid)
     case = "during requests for huge answers, huge bodies, endless loops and stalled peers"
     return [
@@ -196,10 +185,23 @@ def _under_harmful_requests(server: Server) -> list[Row]:
     ]
 
 
-def _stall(server: Server, unread: bytes) -> None:
-    """Returns once the server has dropped the last of these peers, which is a silent one."""
+def _harm(port: int) -> None:
+    """Huge answers, a body that is nearly all lists, with gzip and without, a loop, and stalled peers."""
+    lists = b'{"signature_name": "spin", "instances":[' + b"[]," * (21 << 20) + b"[]]}"
+    numbers = {"signature_name": "numbers"}
+    calls = [
+        numbers | {"inputs": 40_000_000},
+        numbers | {"inputs": 8_000_000},
+        {"signature_name": "spin", "inputs": 2**62},
+    ]
+    requests = [(json.dumps(call).encode(), "identity") for call in calls]
+    for body, encoding in [*requests, (lists, "identity"), (gzip.compress(lists, 1), "gzip")]:
+        with contextlib.closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", "/v1/models/costly:predict", body, {"Content-Encoding": encoding})
+            connection.getresponse().read()
+    unread = _request("costly", numbers | {"inputs": 2_000_000})
     with contextlib.ExitStack() as stack:
         for data in [unread] * 4 + [b"GET /healthz HTTP/1.1\r\nHo", b""] * 130:
-            peer = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            peer = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
             peer.sendall(data)
-        assert not peer.recv(1)
+        assert not peer.recv(1)  # the last one, which is silent, has been dropped
