@@ -127,8 +127,9 @@ class _Service:
         if settings.listen_when_ready:
             await self._configurator.first_loads()
         addresses: dict[str, str | None] = {"url": None, "socket": settings.socket}
+        # No wait comes between the ports, since a probe of one stands for all.
         if self._grpc:
-            addresses |= await self._grpc.start()
+            addresses |= self._grpc.listen()
         if settings.port is not None:
             listeners = tcp_listeners(settings.host, settings.port)
             host, port, *_ = listeners[0].getsockname()
@@ -142,6 +143,8 @@ class _Service:
             self._connections.listen(
                 local_listener, lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), answer)
             )
+        if self._grpc:
+            await self._grpc.start()
         what = settings.root or settings.config_file or ", ".join(settings.models)
         where = " and ".join(
             f"{each} (gRPC)" if "grpc" in kind else each for kind, each in addresses.items() if each

@@ -25,6 +25,7 @@ from savedmodel.service.transport.grpc.services import Services
 
 _MOST_DETAIL_BYTES = 2000  # a status travels escaped in a header, and clients take only 8 KiB of those
 _LEAST_PING_TIMEOUT_MS = 5000
+_NEVER_MS = 2**31 - 1
 _REJECTIONS = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
 
 
@@ -41,8 +42,8 @@ class GrpcServer:
         self._grpc = require("grpc", "grpc", "serving gRPC")
         self._server: Any = None
 
-    async def start(self) -> dict[str, str]:
-        """Returns where it listens, as the fields of a log record."""
+    def listen(self) -> dict[str, str]:
+        """Open its addresses, and return them as the fields of a log record. Connections wait for `start`."""
         host, port, path = self._settings.host, self._options.port, self._options.socket
         self._server = self._grpc.aio.server(options=list(self._channel_arguments().items()))
         for service, methods in self._services.methods().items():
@@ -65,8 +66,10 @@ class GrpcServer:
                 pass  # the library would replace even a socket that is in use
             self._bind(f"unix:{urllib.parse.quote(path)}")
             fields["grpc_socket"] = path
-        await self._server.start()
         return fields
+
+    async def start(self) -> None:
+        await self._server.start()
 
     async def stop(self, grace_seconds: float) -> None:
         """Refuse new calls at once, and give those that are running this long."""
@@ -74,12 +77,14 @@ class GrpcServer:
             await self._server.stop(grace_seconds)
 
     def _channel_arguments(self) -> dict[str, int | str]:
-        stall_ms = min(int(self._stall_seconds * 1000), 2**31 - 1)
+        stall_ms = min(int(self._stall_seconds * 1000), _NEVER_MS)
+        # TensorFlow Serving never closes an idle channel, so its clients may not expect that.
+        idle_ms = _NEVER_MS if self._settings.like_tensorflow_serving else stall_ms
         return {
             "grpc.so_reuseport": 0,  # or a second server would silently share the port
             "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
             "grpc.server_handshake_timeout_ms": stall_ms,
-            "grpc.max_connection_idle_ms": stall_ms,  # a client connects again by itself
+            "grpc.max_connection_idle_ms": idle_ms,
             # During a call, a peer that has stopped reading is found by its silence after a ping.
             "grpc.keepalive_time_ms": stall_ms,
             "grpc.keepalive_timeout_ms": max(stall_ms, _LEAST_PING_TIMEOUT_MS),
@@ -137,10 +142,11 @@ class GrpcServer:
 def _check_port(host: str, port: int) -> None:
     """The library does not say why it cannot bind, so we try first."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind((host, port))
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise ServiceError(f"cannot listen for gRPC on {host}, port {port}: {cause}.") from None
+        raise ServiceError(f"cannot listen for gRPC on {host}, port {port}: {error.strerror}.") from None
 
 
 def _peer_host(peer: str) -> str:

@@ -33,7 +33,7 @@ def predict(address, model, calls):
 
 
 def infer(address, model, examples, classify, regress):
-    """The scores and the values for serialized examples, which MultiInference must also give."""
+    """The labels, scores and values for serialized examples, which MultiInference must also give."""
     import tensorflow as tf
     from tensorflow_serving.apis import classification_pb2, inference_pb2, regression_pb2
     from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
@@ -58,7 +58,8 @@ def infer(address, model, examples, classify, regress):
     assert (both[0].classification_result, both[1].regression_result) == (first.result, second.result)
     assert (both[0].model_spec, both[1].model_spec) == (first.model_spec, second.model_spec)
     scores = [[each.score for each in row.classes] for row in first.result.classifications]
-    return scores, [each.value for each in second.result.regressions]
+    labels = [[each.label.encode() for each in row.classes] for row in first.result.classifications]
+    return labels, scores, [each.value for each in second.result.regressions]
 
 
 def has_its_signatures(address, model, path):

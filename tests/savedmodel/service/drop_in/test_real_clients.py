@@ -23,6 +23,8 @@ from tests.savedmodel.service.harness import publish
 from tests.savedmodel.test_corpus_models import RUNNABLE, example, seeded_calls
 
 HALF_PLUS_TWO, HALF_PLUS_THREE = "half-plus-two-tf2.14", "half-plus-three-tf1.0"
+TAXI = "taxi-two-shards-tf1.12"  # TensorFlow 2 lacks one of its ops
+MODELS = sorted({*RUNNABLE, "mly-string-tables"})
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,7 @@ def server_for(tmp_path_factory):
         tags = ",".join(corpus.EXPECTED[name]["tags"])
         if tags not in servers:
             root = tmp_path_factory.mktemp("root")
-            names = [each for each in RUNNABLE if ",".join(corpus.EXPECTED[each]["tags"]) == tags]
+            names = [each for each in {*MODELS, TAXI} if ",".join(corpus.EXPECTED[each]["tags"]) == tags]
             for each in names:
                 publish(root, each, 1, corpus.path(each))
             config = write_config(root, *(entry(root, each) for each in names))
@@ -58,7 +60,7 @@ def from_json(value, like):
     return np.vectorize(str.encode, [object])(np.array(value, object))
 
 
-@pytest.mark.parametrize("name", RUNNABLE)
+@pytest.mark.parametrize("name", MODELS)
 def test_both_protocols_give_tensorflows_values(name, server_for, oracle):
     path, server = corpus.path(name), server_for(name)
     calls = seeded_calls(name, savedmodel.load(path))
@@ -81,7 +83,16 @@ def test_classify_regress_and_multi_inference(server_for, oracle):
         in_tensorflow.run_session, path, [(key, {"inputs": examples}) for key in keys]
     )
     found = oracle(stubs.infer, grpc_address(server_for(HALF_PLUS_TWO)), HALF_PLUS_TWO, examples, *keys)
-    assert found == (classified["scores"].tolist(), regressed["outputs"].ravel().tolist())
+    assert found == ([[b""], [b""]], classified["scores"].tolist(), regressed["outputs"].ravel().tolist())
+
+
+def test_an_estimators_classes_keep_their_labels(server_for, oracle):
+    trips, keys = [example(fare=12.5, trip_miles=3), example(fare=40)], ["classification", "regression"]
+    classified, regressed = (savedmodel.load(corpus.path(TAXI)).signatures[key](inputs=trips) for key in keys)
+    labels, scores, values = oracle(stubs.infer, grpc_address(server_for(TAXI)), TAXI, trips, *keys)
+    assert labels == [[b"0", b"1"]] * 2
+    np.testing.assert_allclose(scores, classified["scores"], rtol=1e-5)
+    np.testing.assert_allclose(values, regressed["outputs"].ravel(), rtol=1e-5)
 
 
 def test_a_warmed_up_version_is_promoted_under_load(tmp_path, oracle):
