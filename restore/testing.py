@@ -174,7 +174,7 @@ class _HeldFile(DelayedFile):
         self._last_byte = piece.offset + piece.length - 1
         self.available = hold.released
         self.path, self.size = piece.file.path, piece.file.size
-        self.version, self.pace = piece.file.version, piece.file.pace
+        self.version, self.read_sizes = piece.file.version, piece.file.read_sizes
 
     def _begin_read(self) -> None:
         self.available.result()  # only `Checkpoint.read` ever waits here: the engine asks first

@@ -92,7 +92,7 @@ def _is_hdf5(candidate: Candidate) -> bool:
     """HDF5 may also begin at any power of two from 512 on, after bytes that are not its own."""
     file = candidate.file
     end = file.size - len(_HDF5_MAGIC)
-    end = min(end, _MOST_REMOTE_USER_BLOCK_BYTES) if file.pace.remote else end
+    end = min(end, _MOST_REMOTE_USER_BLOCK_BYTES) if file.read_sizes.remote else end
     offsets = (1 << power for power in range(9, max(0, end).bit_length()))
     return candidate.head.startswith(_HDF5_MAGIC) or (
         not candidate.is_zip

@@ -93,7 +93,7 @@ def add_unreadable(
 
 
 def read_chunks(file: File, offset: int, length: int, multiple: int = 1) -> Iterator[bytes]:
-    step = max(1, file.pace.chunk_bytes // multiple) * multiple
+    step = max(1, file.read_sizes.chunk_bytes // multiple) * multiple
     for done in range(0, length, step):
         yield read_bytes(file, offset + done, min(step, length - done))
 

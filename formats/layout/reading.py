@@ -72,18 +72,18 @@ class Read:
     def _fill_bytes(self, target: memoryview, offset: int, is_fresh: bool) -> None:
         """The OS is quickest at filling pages that it has just cleared. Our own copy suits any others."""
         file, copy = self.piece.file, self.index.algorithm.copy_and_update
-        if is_fresh or copy is None or file.pace.remote:
+        if is_fresh or copy is None or file.read_sizes.remote:
             self._fetch(target, offset)
             return
-        for done in range(0, len(target), file.pace.chunk_bytes):
-            part = target[done : done + file.pace.chunk_bytes]
+        for done in range(0, len(target), file.read_sizes.chunk_bytes):
+            part = target[done : done + file.read_sizes.chunk_bytes]
             chunk = scratch(len(part)).data
             file.read_into(chunk, offset + done)
             self.checksum = copy(part, chunk, self.checksum)
 
     def _fill_sink(self, start: int, end: int) -> None:
         piece, itemsize = self.piece, self.dtype.itemsize
-        step = max(1, piece.file.pace.chunk_bytes // itemsize)
+        step = max(1, piece.file.read_sizes.chunk_bytes // itemsize)
         for first in range(start, end, step):
             chunk = scratch(min(step, end - first) * itemsize)
             self._fetch(chunk.data, piece.offset + first * itemsize)
@@ -172,8 +172,8 @@ def plan_piece(
     starts: Sequence[int] = (0,)
     count = total
     if placement and not verify:
-        starts, count = placement.runs(piece.file.pace.gap_bytes // dtype.itemsize)
-    share = max(1, (split_bytes or piece.file.pace.split_bytes) // dtype.itemsize)
+        starts, count = placement.runs(piece.file.read_sizes.gap_bytes // dtype.itemsize)
+    share = max(1, (split_bytes or piece.file.read_sizes.split_bytes) // dtype.itemsize)
     if count > share:
         return [
             Read(index, piece, dtype, placement, (start + done,), min(share, count - done), verify)
@@ -202,7 +202,7 @@ def check_reads(reads: Sequence[Read]) -> None:
 
 
 def run_reads(reads: Sequence[Read]) -> None:
-    is_remote = bool(reads) and reads[0].piece.file.pace.remote
+    is_remote = bool(reads) and reads[0].piece.file.read_sizes.remote
     map_concurrently(Read.run, reads, 16 if is_remote else 1)
     check_reads(reads)
 
@@ -224,7 +224,7 @@ def read_neighbours(index: Index, rows: Column, buffer: Array, *, verify: bool) 
     try:
         file.read_into(memory, offsets.item(0))
     except CheckpointError:
-        if file.pace.remote:  # it has been retried already
+        if file.read_sizes.remote:  # it has been retried already
             raise
         # One bad sector must not fail the tensors beside it.
         for position, (start, end) in enumerate(zip(starts, ends, strict=True)):

@@ -15,10 +15,10 @@ from formats.storage.cloud.uploads import cloud_stage
 from formats.storage.commit import local_stage
 from formats.storage.local import LocalStorage
 from formats.storage.ranges import read_bytes
-from formats.storage.seam import AccessDeniedError, BrokenLinkError, Entry, File, Pace, Stage, Storage
+from formats.storage.seam import AccessDeniedError, BrokenLinkError, Entry, File, ReadSizes, Stage, Storage
 from formats.storage.threads import map_concurrently
 
-__all__ = ["Entry", "File", "Pace", "PathLike", "Stage", "Storage", "read_bytes"]
+__all__ = ["Entry", "File", "PathLike", "ReadSizes", "Stage", "Storage", "read_bytes"]
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -9,9 +9,9 @@ import stat
 from collections.abc import Sequence
 
 from formats.errors import CheckpointNotFoundError, StorageError
-from formats.storage.seam import BrokenLinkError, Entry, Pace
+from formats.storage.seam import BrokenLinkError, Entry, ReadSizes
 
-LOCAL_PACE = Pace(remote=False, chunk_bytes=2 << 20, split_bytes=4 << 20, gap_bytes=4096)
+LOCAL_READ_SIZES = ReadSizes(remote=False, chunk_bytes=2 << 20, split_bytes=4 << 20, gap_bytes=4096)
 
 UNSUPPORTED_CALL = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.ESPIPE, 524)
 """How mounts refuse a call that they lack. 524 is the kernel's own ENOTSUPP, which NFS and Lustre let out."""
@@ -50,7 +50,7 @@ def _version(status: os.stat_result) -> str:
 def _read_some(descriptor: int, buffer: memoryview, offset: int) -> int:
     if hasattr(os, "preadv"):
         return os.preadv(descriptor, [buffer], offset)
-    data = os.pread(descriptor, min(len(buffer), LOCAL_PACE.chunk_bytes), offset)
+    data = os.pread(descriptor, min(len(buffer), LOCAL_READ_SIZES.chunk_bytes), offset)
     buffer[: len(data)] = data
     return len(data)
 
@@ -73,7 +73,7 @@ class LocalFile:
     Once such files take half of the process's descriptors, further ones are reopened for each read.
     """
 
-    pace = LOCAL_PACE
+    read_sizes = LOCAL_READ_SIZES
 
     def __init__(self, path: str, *, keep_open: bool = False) -> None:
         try:
@@ -94,7 +94,7 @@ class LocalFile:
         within_budget = allowed == resource.RLIM_INFINITY or len(_open_descriptors) <= allowed // 2
         self._descriptor = descriptor if within_budget or keep_open else None
         self._closed = False
-        if self.size > LOCAL_PACE.chunk_bytes and hasattr(os, "posix_fadvise"):
+        if self.size > LOCAL_READ_SIZES.chunk_bytes and hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):
                 os.posix_fadvise(descriptor.number, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 

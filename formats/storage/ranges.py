@@ -26,7 +26,7 @@ class MemoryFile:
     """Bytes that stand in for `origin`, so that parsing them costs no further requests."""
 
     def __init__(self, origin: File, data: bytes) -> None:
-        self.path, self.version, self.pace = origin.path, origin.version, origin.pace
+        self.path, self.version, self.read_sizes = origin.path, origin.version, origin.read_sizes
         self.size = len(data)
         self._data = memoryview(data)
 

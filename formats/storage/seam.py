@@ -14,7 +14,7 @@ class BrokenLinkError(CheckpointNotFoundError):
     """A symbolic link leads nowhere. Unlike an absent file, it is never passed over for another."""
 
 
-class Pace(NamedTuple):
+class ReadSizes(NamedTuple):
     """Read sizes that suit a kind of storage."""
 
     remote: bool
@@ -35,7 +35,7 @@ class File(Protocol):
     path: str
     size: int
     version: str
-    pace: Pace
+    read_sizes: ReadSizes
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill all of `buffer` or raise. Any number of threads may call at once."""

@@ -22,7 +22,7 @@ class Window:
 
     def __init__(self, file: File, offset: int, size: int) -> None:
         check_range(file, offset, size)
-        self.path, self.version, self.pace, self.size = file.path, file.version, file.pace, size
+        self.path, self.version, self.read_sizes, self.size = file.path, file.version, file.read_sizes, size
         self._file, self._offset = file, offset
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -39,7 +39,7 @@ class Stream(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self.file = file
         self.fault: CheckpointError | None = None  # kept, because libraries reword or swallow exceptions
-        self._block_bytes = _REMOTE_BLOCK_BYTES if file.pace.remote else _LOCAL_BLOCK_BYTES
+        self._block_bytes = _REMOTE_BLOCK_BYTES if file.read_sizes.remote else _LOCAL_BLOCK_BYTES
         self._blocks: dict[int, bytes] = {}
         self._position = 0
 
@@ -55,7 +55,7 @@ class Stream(io.RawIOBase):
 
     def expect_headers(self, offsets: Sequence[int]) -> None:
         """In a bucket, fetch the start of each of these at once, and not a round trip after another."""
-        if not self.file.pace.remote:
+        if not self.file.read_sizes.remote:
             return
         if self.file.size > len(offsets) * _REMOTE_BLOCK_BYTES:
             self._block_bytes, self._blocks = _SPARSE_BLOCK_BYTES, {}

@@ -5,7 +5,7 @@ import numpy as np
 from formats.dtypes import Array
 from formats.layout.buffers import ALIGNMENT
 from formats.layout.index import NO_FILE, Column, Index
-from formats.storage import Pace
+from formats.storage import ReadSizes
 
 _WINDOW_BYTES = 1 << 20  # a group ends within one small tensor of this, so its slab stays under 2 MiB
 _SMALL_BYTES = 256 << 10
@@ -13,14 +13,14 @@ _REMOTE_SMALL_BYTES = 768 << 10
 
 
 def group_slots(
-    index: Index, rows: Column, result_bytes: Column, classes: Column, pace: Pace, most_bytes: int
+    index: Index, rows: Column, result_bytes: Column, classes: Column, read_sizes: ReadSizes, most_bytes: int
 ) -> tuple[Column, Array]:
     """The positions in `rows` in file order, and whether each of those opens a group.
 
     Only tensors of one class share a group, and those of a negative class never do.
     """
     _, files, offsets, lengths, _ = index.table.take(rows, axis=0).T
-    small_bytes = min(_REMOTE_SMALL_BYTES if pace.remote else _SMALL_BYTES, most_bytes)
+    small_bytes = min(_REMOTE_SMALL_BYTES if read_sizes.remote else _SMALL_BYTES, most_bytes)
     is_small = (classes >= 0) & (np.maximum(lengths, result_bytes) <= small_bytes)
     if index.irregular:
         file_ids = {file: number for number, file in enumerate(index.files)}
@@ -35,7 +35,7 @@ def group_slots(
         )
     gaps = offsets[1:] - (offsets + lengths)[:-1]
     joins = is_small[1:] & is_small[:-1] & (files[1:] == files[:-1]) & (classes[1:] == classes[:-1])
-    joins &= (gaps >= 0) & (gaps < min(pace.gap_bytes, _SMALL_BYTES))
+    joins &= (gaps >= 0) & (gaps < min(read_sizes.gap_bytes, _SMALL_BYTES))
     costs = np.where(joins, np.maximum(lengths[1:] + gaps, result_bytes[1:]) + ALIGNMENT, 0)
     windows = np.cumsum(costs) // min(_WINDOW_BYTES, most_bytes)
     opens = np.ones(len(rows), bool)

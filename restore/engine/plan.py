@@ -16,8 +16,8 @@ from formats.errors import CheckpointError, LimitError, size_text
 from formats.layout import boxes, reading
 from formats.layout.buffers import ALIGNMENT, aligned_empty
 from formats.layout.index import NO_CHECKSUM, NO_FILE, Column, Index, Piece
-from formats.storage import File, Pace
-from formats.storage.local import LOCAL_PACE
+from formats.storage import File, ReadSizes
+from formats.storage.local import LOCAL_READ_SIZES
 from restore.engine import headroom
 from restore.engine.casts import native_cast
 from restore.engine.destinations import Destination, FileView, Output
@@ -48,7 +48,7 @@ class Plan:
     unit_numbers: Column  # by slot
     positions: Column  # by slot, within its unit
     context: Context
-    pace: Pace
+    read_sizes: ReadSizes
 
 
 def make_plan(index: Index, request: Request, options: Options, destination: Destination) -> Plan:
@@ -84,9 +84,9 @@ class _Planner:
 
     def __init__(self, index: Index, request: Request, options: Options, destination: Destination) -> None:
         self.index, self.request, self.options = index, request, options
-        self.pace = index.files[0].pace if index.files else LOCAL_PACE
+        self.read_sizes = index.files[0].read_sizes if index.files else LOCAL_READ_SIZES
         self.file_ids = {file: number for number, file in enumerate(index.files)}
-        read_bytes = self.pace.split_bytes
+        read_bytes = self.read_sizes.split_bytes
         if rate := options.max_bytes_per_second:  # short reads keep the rate even
             read_bytes = int(min(read_bytes, max(4096, rate / RATE_SLICES_PER_SECOND))) // 4096 * 4096
         self.context = Context(
@@ -179,7 +179,7 @@ class _Planner:
         request, count = self.request, len(self.request.names)
         classes = np.where(self.is_whole & ~self.is_staged, self.modes == Mode.MAPPED, -1)
         order, opens = group_slots(
-            self.index, request.rows, self.sizes, classes, self.pace, self.context.read_bytes
+            self.index, request.rows, self.sizes, classes, self.read_sizes, self.context.read_bytes
         )
         has_guard = bool(self.options.verify and self.index.guards and count)
         firsts = np.concatenate([[0] * has_guard, np.flatnonzero(opens), [count]]).astype(np.int64)
@@ -208,7 +208,15 @@ class _Planner:
                 )
         steps, first_steps = self._make_steps(units, firsts, first_rows, rows, row_units)
         return Plan(
-            units, has_guard, rows, steps, first_steps, self.numbers, self.positions, self.context, self.pace
+            units,
+            has_guard,
+            rows,
+            steps,
+            first_steps,
+            self.numbers,
+            self.positions,
+            self.context,
+            self.read_sizes,
         )
 
     def _allocate(self, order: Column, firsts: Column) -> tuple[list[Slab | Array | None], Column]:
@@ -280,7 +288,7 @@ class _Planner:
 
     def _split(self, rows: Array, units: Column) -> tuple[Array, Column]:
         """Cut the long rows, so that several workers can share a tensor."""
-        size = self.pace.split_bytes
+        size = self.read_sizes.split_bytes
         counts = np.maximum(1, -(-rows["length"] // size))
         if counts.sum() == len(rows):
             return rows, units
@@ -306,7 +314,9 @@ class _Planner:
         for number in np.flatnonzero(row_counts == 0).tolist():
             pieces = self.index.pieces(self.request.rows.item(units[number].slots[0]))
             stored_bytes = sum(piece.length for piece in pieces)
-            counts[number] = min(_MOST_SEATS, max(1, len(pieces), -(-stored_bytes // self.pace.split_bytes)))
+            counts[number] = min(
+                _MOST_SEATS, max(1, len(pieces), -(-stored_bytes // self.read_sizes.split_bytes))
+            )
         first_steps = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
         owners = np.repeat(np.arange(len(units)), counts)
         steps = np.zeros(len(owners), STEP)

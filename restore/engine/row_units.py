@@ -96,7 +96,7 @@ class RowUnit(Unit):
                     file.read_into(out.data, offset)
                     self._account(row, out, out)
             else:
-                stored = scratch(min(length, file.pace.chunk_bytes))
+                stored = scratch(min(length, file.read_sizes.chunk_bytes))
                 turn.fetch(file, stored.data, offset)
                 self._consume(row, stored)
 
@@ -107,7 +107,7 @@ class RowUnit(Unit):
         try:
             turn.fetch(file, span.data, first)
         except CheckpointError:
-            if file.pace.remote:  # it has been retried already
+            if file.read_sizes.remote:  # it has been retried already
                 raise
             is_fetched = False  # one bad sector must not fail the tensors beside it
         if is_fetched and self._copy_plainly(rows, span):

@@ -59,7 +59,7 @@ class Job:
         context = plan.context
         self._path, self._options, self._close_files = context.index.path, context.options, close_files
         self._destination: Destination = destination
-        self._is_remote, self._read_bytes = plan.pace.remote, context.read_bytes
+        self._is_remote, self._read_bytes = plan.read_sizes.remote, context.read_bytes
         self._pool = REMOTE_POOL if self._is_remote else LOCAL_POOL
         self._workers = int(self._options.workers or self._pool.default_size)
         self._steps, self._first_steps = plan.steps, plan.first_steps

@@ -10,7 +10,7 @@ import restore
 from formats.codecs.bundle import entries, sorted_table
 from formats.codecs.bundle.names import piece_key
 from formats.storage import open_file
-from formats.storage.local import LOCAL_PACE, LocalFile
+from formats.storage.local import LOCAL_READ_SIZES, LocalFile
 from tests.arrays import assert_all_identical, assert_identical, indexes, random_array
 from tests.formats import tensorflow_files as written
 from tests.formats.handmade import Bundle, flip_bit
@@ -107,7 +107,7 @@ def test_any_slice_of_any_partition_in_any_chunks(tmp_path_factory, data, shape,
     prefix, index = bundle.write(), data.draw(indexes(shape))
     sizes = {name: data.draw(st.integers(1, 64)) for name in ("chunk_bytes", "split_bytes", "gap_bytes")}
     with pytest.MonkeyPatch.context() as patch, formats.open(prefix) as checkpoint:
-        patch.setattr(LocalFile, "pace", LOCAL_PACE._replace(**sizes))
+        patch.setattr(LocalFile, "read_sizes", LOCAL_READ_SIZES._replace(**sizes))
         assert_identical(checkpoint.read("w", index, verify=verify), array[index])
         cast = restore.load(prefix, dtype="float64", slices={"w": index}, verify=verify)
         assert_identical(cast["w"].result(), array[index].astype(np.float64))

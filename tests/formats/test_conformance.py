@@ -148,7 +148,9 @@ def tensors_of(draw, layout):
 @pytest.fixture
 def small_reads(monkeypatch):
     """Makes small tensors cross the boundaries of chunks and of workers' shares."""
-    monkeypatch.setattr(local.LocalFile, "pace", local.LOCAL_PACE._replace(chunk_bytes=100, split_bytes=256))
+    monkeypatch.setattr(
+        local.LocalFile, "read_sizes", local.LOCAL_READ_SIZES._replace(chunk_bytes=100, split_bytes=256)
+    )
 
 
 @layouts()

@@ -227,7 +227,7 @@ def test_no_file_lock_is_needed(path, monkeypatch):
 def test_metadata_is_fetched_in_blocks_from_remote_storage(path, monkeypatch):
     samples.write_keras(path, {f"layers/{number}/vars/0": np.ones(4) for number in range(200)})
     read_some, reads = local._read_some, []
-    monkeypatch.setattr(local.LocalFile, "pace", local.LOCAL_PACE._replace(remote=True))
+    monkeypatch.setattr(local.LocalFile, "read_sizes", local.LOCAL_READ_SIZES._replace(remote=True))
     monkeypatch.setattr(local, "_read_some", lambda *arguments: reads.append(1) or read_some(*arguments))
     with formats.open(path) as checkpoint:
         assert len(checkpoint.tensors) == 200

@@ -30,7 +30,7 @@ def decode_strings(piece: Piece, verify: bool) -> Iterator[Array]:
     offset = piece.offset + position + 4
     # A second pass over the lengths keeps memory constant.
     for lengths, _ in _read_lengths(piece):
-        for group in _groups(lengths, piece.file.pace.chunk_bytes):
+        for group in _groups(lengths, piece.file.read_sizes.chunk_bytes):
             data = read_bytes(piece.file, offset, sum(group))
             offset += len(data)
             checksum = CRC32C.update(data, checksum)

@@ -58,7 +58,7 @@ class Storage:
     def _compute_checksum(self) -> int:
         """Workers that arrive together share the segments, and then wait for one another's."""
         if self._found is None:
-            size, step = self.member.size, self.file.pace.chunk_bytes
+            size, step = self.member.size, self.file.read_sizes.chunk_bytes
             segments = [(start, min(step, size - start)) for start in range(0, size, step)]
             for wait in (False, True):
                 for start, length in segments:

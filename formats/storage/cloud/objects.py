@@ -8,13 +8,13 @@ from formats.storage.cloud import clients, urls
 from formats.storage.cloud.faults import EmptyRangeError
 from formats.storage.cloud.requests import request
 from formats.storage.ranges import check_range
-from formats.storage.seam import Pace
+from formats.storage.seam import ReadSizes
 from formats.storage.threads import map_concurrently
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
 
-CLOUD_PACE = Pace(remote=True, chunk_bytes=8 << 20, split_bytes=8 << 20, gap_bytes=1 << 20)
+CLOUD_READ_SIZES = ReadSizes(remote=True, chunk_bytes=8 << 20, split_bytes=8 << 20, gap_bytes=1 << 20)
 
 _COPY_BYTES = 512 << 10  # stays in cache, and is copied too quickly for holding the GIL to matter
 _READ_WHOLE = re.compile(r"\.(index|json|pb|pbtxt)\Z")
@@ -28,15 +28,15 @@ def version_of(meta: "ObjectMeta") -> str:
 
 def _head_bytes(key: str) -> int:
     """How much to fetch on opening: all of an index, the header of a single file, little of a shard."""
-    return (
-        CLOUD_PACE.chunk_bytes if _READ_WHOLE.search(key) else 4096 if _DATA_SHARD.search(key) else 256 << 10
-    )
+    if _READ_WHOLE.search(key):
+        return CLOUD_READ_SIZES.chunk_bytes
+    return 4096 if _DATA_SHARD.search(key) else 256 << 10
 
 
 class CloudFile:
     """Opening is one request, which also brings the first bytes."""
 
-    pace = CLOUD_PACE
+    read_sizes = CLOUD_READ_SIZES
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -64,7 +64,7 @@ class CloudFile:
         check_range(self, offset, len(buffer))
         known = head[offset : offset + len(buffer)]
         buffer[: len(known)] = known
-        step = self.pace.chunk_bytes
+        step = self.read_sizes.chunk_bytes
         map_concurrently(
             lambda start: self._fetch(buffer[start : start + step], offset + start),
             range(len(known), len(buffer), step),
