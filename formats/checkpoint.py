@@ -34,7 +34,7 @@ class Checkpoint:
     def read_stored(self, name: str, index: Any = None, *, verify: bool = True) -> Array:
         """Like `read`, but gives a variant's elements as opaque bytes, so that they can be copied."""
         row = self.index.row(name)
-        kind = self.index.kind(row)
+        kind, verify = self.index.kind(row), verify or self.index.must_verify
         with located(self.path, name):
             box, shape = boxes.select(kind.shape, index)
             parts = reading.find_parts(self.index, row, box)

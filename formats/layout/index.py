@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -140,6 +140,7 @@ class Index:
     damage_advice: str = "Copy the file again, or restore another save."
     metadata: dict[str, str] = field(default_factory=dict)  # what a conversion should carry along
     dequantizers: dict[int, Dequantizer] = field(default_factory=dict)
+    must_verify: ClassVar[bool] = False  # whether checksums are checked even with verify=False
 
     def __post_init__(self) -> None:
         check_count(len(self.names), self.path)

@@ -45,6 +45,11 @@ def scan_entries(
 def write_pieces(file: BinaryIO, pieces: tuple[tuple[int, bytes | memoryview], ...], /) -> list[int]:
     """Write each piece at its offset, past the file's own buffer, and return each one's CRC-32C."""
 
+def apply_changes(
+    out: Buffer, records: Buffer, bounds: Buffer, unit: int, segment_units: int, skipped: int, /
+) -> None:
+    """`formats.codecs.delta.patches.apply_changes`."""
+
 # restore/engine/workers.c
 def Queue(rows: Buffer, steps: Buffer, first_steps: Buffer, descriptors: Buffer, algorithm: int, /) -> Any:
     """A `restore.engine.step_queue.StepQueue`."""

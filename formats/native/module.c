@@ -117,6 +117,7 @@ static PyMethodDef methods[] = {
     {"use_kernels", py_use_kernels, METH_VARARGS, NULL},
     {"scan_entries", scan_entries, METH_VARARGS, NULL},
     {"write_pieces", write_pieces, METH_VARARGS, NULL},
+    {"apply_changes", apply_changes, METH_VARARGS, NULL},
     {NULL},
 };
 

@@ -1,0 +1,117 @@
+"""Finds what differs between a tensor and the base's, by their bytes, and the least way to store that."""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from formats.checkpoint import Checkpoint
+from formats.codecs.delta.contents import ArrayFile, Span, bytes_of
+from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, record_type, segment_units
+from formats.dtypes import OBJECT, Array
+from formats.layout.buffers import scratch
+from formats.layout.checksums import CRC32C
+from formats.layout.index import Piece, TensorInfo
+from formats.layout.reading import checksum_error
+from formats.storage.local import LOCAL_PACE
+from formats.storage.threads import map_concurrently
+
+_LOCAL_BAND_BYTES = 1 << 20  # compared while it is in cache
+_LOCAL_THREADS, _REMOTE_THREADS = min(4, os.cpu_count() or 1), 16
+_RUN_ELEMENTS = 1024  # the most in a "row" of a tensor whose own rows are too long
+
+
+class _Band(NamedTuple):
+    """What a comparison has found in one range of bytes."""
+
+    start: int
+    base_bytes: int
+    base_checksum: int
+    kept: int
+    checksum: int
+    counts: dict[int, int]  # of changed units, by the unit's size; empty if nothing has changed
+    marks: dict[int, Array]  # a bit for each unit, likewise
+
+
+class Comparison:
+    """Reads and verifies the base's tensor of the same name and type, and compares it with `data`."""
+
+    def __init__(self, base: Checkpoint, info: TensorInfo, data: Array) -> None:
+        self._data, self._units = data, _unit_sizes(info)
+        piece = _read_base(base, info.name)
+        self.base_bytes = piece.length
+        self.kept = min(len(data), piece.length) // self._units[-1] * self._units[-1]
+        pace = piece.file.pace
+        step = (pace.chunk_bytes if pace.remote else _LOCAL_BAND_BYTES) // self._units[-1] * self._units[-1]
+        self._bands = map_concurrently(
+            functools.partial(self._compare, Span(piece.file, piece.offset), step),
+            range(0, piece.length, step),
+            _REMOTE_THREADS if pace.remote else _LOCAL_THREADS,
+        )
+        self.base_checksum = checksum = 0
+        for band in self._bands:
+            self.base_checksum = CRC32C.combine(self.base_checksum, band.base_checksum, band.base_bytes)
+            checksum = CRC32C.combine(checksum, band.checksum, band.kept)
+        if piece.checksum not in (None, self.base_checksum):
+            raise checksum_error(piece, self.base_checksum, base.index.damage_advice)
+        self.checksum = CRC32C.update(data[self.kept :].data, checksum)
+        sizes = {
+            unit: (POSITION_BYTES + unit) * sum(band.counts.get(unit, 0) for band in self._bands)
+            for unit in self._units
+        }
+        self.unit = min(sizes, key=sizes.__getitem__)
+        self.patch_bytes = sizes[self.unit]
+
+    def _compare(self, base: Span, step: int, start: int) -> _Band:
+        old = scratch(min(step, self.base_bytes - start))
+        base.file.read_into(old.data, base.offset + start)
+        base_checksum = CRC32C.update(old.data, 0)
+        new = self._data[start : min(start + step, self.kept)]
+        checksum = CRC32C.update(new.data, 0)
+        size = min(self._units[0], 8)
+        changed = new.view(f"u{size}") != old[: len(new)].view(f"u{size}")
+        counts, marks = {}, {}
+        for unit in self._units if changed.any() else ():
+            if unit > size:
+                changed, size = changed.reshape(-1, unit // size).any(axis=1), unit
+            counts[unit], marks[unit] = int(np.count_nonzero(changed)), np.packbits(changed)
+        return _Band(start, len(old), base_checksum, len(new), checksum, counts, marks)
+
+    def records(self) -> Iterator[tuple[Array, Array]]:
+        """The patch in parts: some records, and the segment of each."""
+        unit, per_segment = self.unit, segment_units(self.unit)
+        dtype = record_type(unit)
+        values = self._data[: self.kept].view(dtype["value"])
+        for band in self._bands:
+            if band.marks:
+                changed = np.flatnonzero(np.unpackbits(band.marks[unit]).view(bool)) + band.start // unit
+                records, segments = np.empty(len(changed), dtype), changed // per_segment
+                records["position"], records["value"] = changed - segments * per_segment, values.take(changed)
+                yield records, segments
+
+
+def _unit_sizes(info: TensorInfo) -> list[int]:
+    """In bytes: an element, and then a row along the last axis, the last two, and so on."""
+    if info.dtype == OBJECT:
+        return [1]
+    itemsize = info.dtype.itemsize
+    rows = itertools.accumulate(reversed(info.shape[1:]), lambda size, axis: size * axis, initial=itemsize)
+    sizes = sorted({size for size in rows if 0 < size <= MOST_UNIT_BYTES})
+    if len(sizes) == 1 and (run := math.gcd(math.prod(info.shape), _RUN_ELEMENTS)) > 1:
+        sizes.append(run * itemsize)
+    return sizes
+
+
+def _read_base(base: Checkpoint, name: str) -> Piece:
+    """The tensor's bytes as a plain piece, whose checksum, if it has one, is a CRC-32C yet to be checked."""
+    index, row = base.index, base.index.rows[name]
+    if row not in index.irregular and not index.guards:
+        [piece] = index.pieces(row)
+        if index.algorithm is CRC32C or piece.checksum is None:
+            return piece
+    data = bytes_of(base.read_stored(name))
+    return Piece(ArrayFile(data, base.path, LOCAL_PACE), 0, len(data), data.shape)

@@ -1,0 +1,128 @@
+"""A delta's header, and the list of its tensors that ends the file."""
+
+import json
+import math
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, segment_units
+from formats.dtypes import BY_NAME, Shape
+from formats.errors import LimitError, UnsupportedError, size_text
+from formats.layout.checksums import CRC32C
+from formats.layout.decoding import corrupt
+from formats.layout.index import check_written_index
+from formats.limits import MAX_INDEX_BYTES
+from formats.storage import File, read_bytes
+from formats.storage.ranges import check_range
+
+SUFFIX = ".delta"
+MAGIC = b"\x89SMDELTA"
+VERSION = 1
+HEADER = struct.Struct("<8sIIQQ")  # magic, version, and the manifest's CRC-32C, offset and length
+
+
+class Entry(NamedTuple):
+    """How to rebuild one tensor's `nbytes` bytes: take `kept` from the base, patch them, and add the rest.
+
+    The patch's records lie at `offset`, and the rest follows them.
+    """
+
+    name: str
+    type: str
+    shape: Shape
+    nbytes: int
+    checksum: int  # of the rebuilt bytes
+    offset: int = 0
+    kept: int = 0
+    base_bytes: int = 0  # the size and the checksum of the whole of the base's tensor
+    base_checksum: int = 0
+    unit: int = 0  # the bytes that one record replaces: an element, or a row
+    counts: Sequence[int] = ()  # of the records in each segment
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(self.counts) * (POSITION_BYTES + self.unit) + self.nbytes - self.kept
+
+    @property
+    def encoding(self) -> str:
+        if not self.kept:
+            return "whole"
+        if self.kept == self.nbytes and not self.counts:
+            return "unchanged"
+        stored = BY_NAME[self.type]
+        return "elements" if stored.is_object or self.unit == stored.itemsize else "rows"
+
+
+class Manifest(NamedTuple):
+    base: str  # relative to the delta's directory
+    metadata: dict[str, str]
+    tensors: list[Entry]
+
+
+def encode(manifest: Manifest, offset: int) -> tuple[bytes, bytes]:
+    """The header, and the bytes that go at `offset`."""
+    text = json.dumps(manifest._asdict(), separators=(",", ":")).encode()
+    check_written_index(len(text))
+    data = zlib.compress(text)
+    return HEADER.pack(MAGIC, VERSION, CRC32C.update(data, 0), offset, len(data)), data
+
+
+def read(file: File) -> Manifest:
+    _, version, checksum, offset, length = HEADER.unpack(read_bytes(file, 0, HEADER.size))
+    if version != VERSION:
+        raise UnsupportedError(
+            f"it is a delta of version {version}, and this release reads version {VERSION}. "
+            "Upgrade savedmodel; or else the file is damaged."
+        )
+    check_range(file, offset, length)
+    if length > MAX_INDEX_BYTES:
+        raise _too_large()
+    data = read_bytes(file, offset, length)
+    if CRC32C.update(data, 0) != checksum:
+        raise corrupt("the delta's list of tensors fails its checksum")
+    try:
+        manifest = _parse(json.loads(_inflate(data)))
+    except (zlib.error, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise corrupt("the delta's list of tensors cannot be decoded") from None
+    for entry in manifest.tensors:
+        _check(entry, file)
+    return manifest
+
+
+def _too_large() -> LimitError:
+    return LimitError(f"its index is larger than {size_text(MAX_INDEX_BYTES)}, which is the limit.")
+
+
+def _inflate(data: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    text = inflater.decompress(data, MAX_INDEX_BYTES)
+    if inflater.unconsumed_tail:
+        raise _too_large()
+    return text
+
+
+def _parse(document: Any) -> Manifest:
+    base, metadata, rows = (document[field] for field in Manifest._fields)
+    entries = [Entry(name, type, tuple(shape), *rest) for name, type, shape, *rest in rows]
+    texts = [base, *metadata.values(), *(text for each in entries for text in (each.name, each.type))]
+    numbers = [number for each in entries for number in (*each.shape, *each[3:-1], *each.counts)]
+    if set(map(type, texts)) - {str} or set(map(type, numbers)) - {int}:
+        raise TypeError
+    if not 0 <= min(numbers, default=0) <= max(numbers, default=0) < 1 << 62:
+        raise ValueError
+    return Manifest(base, metadata, entries)
+
+
+def _check(entry: Entry, file: File) -> None:
+    if entry.type not in BY_NAME:
+        raise UnsupportedError(f"its type {entry.type!r} is unknown to this release.", tensor=entry.name)
+    stored, count = BY_NAME[entry.type], math.prod(entry.shape)
+    fits = entry.nbytes >= count if stored.is_object else entry.nbytes == count * stored.itemsize
+    if entry.counts:
+        fits &= 0 < entry.unit <= MOST_UNIT_BYTES and entry.kept % entry.unit == 0
+        fits = fits and len(entry.counts) == -(-entry.kept // entry.unit // segment_units(entry.unit))
+    if not fits or entry.kept > min(entry.nbytes, entry.base_bytes):
+        raise corrupt("its sizes do not fit one another", entry.name)
+    check_range(file, entry.offset, entry.stored_bytes, entry.name)

@@ -1,0 +1,115 @@
+"""Patches, and the file that a tensor's base and patches add up to.
+
+A patch replaces some of a tensor's units, which are its elements or its rows. The units are grouped into
+segments, and each record holds a unit's position in its segment and then its new bytes. So any range of a
+tensor needs one range of records.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from formats.dtypes import Array, DType
+from formats.native import native
+from formats.storage import File
+from formats.storage.threads import map_concurrently
+
+POSITION_BYTES = 2
+MOST_UNIT_BYTES = 1 << 20
+_SEGMENT_BYTES = 256 << 10
+
+
+def segment_units(unit: int) -> int:
+    return min(1 << 8 * POSITION_BYTES, max(1, _SEGMENT_BYTES // unit))
+
+
+def record_type(unit: int) -> DType:
+    return np.dtype([("position", f"<u{POSITION_BYTES}"), ("value", f"V{unit}")])
+
+
+class Changes(NamedTuple):
+    """The records of a run of segments, for a buffer that starts `skipped` bytes into the first of them."""
+
+    records: Array
+    bounds: Array  # the number of each segment's first record in the patch, and then the end
+    unit: int
+    segment_units: int
+    skipped: int
+
+
+def apply_changes(out: memoryview, changes: Changes) -> None:
+    """What falls outside `out` is left out."""
+    if native:
+        return native.apply_changes(out, *changes)
+    data, bounds, unit, per_segment, skipped = changes
+    records = data.view(record_type(unit))
+    positions = np.repeat(np.arange(len(bounds) - 1) * per_segment, np.diff(bounds)) + records["position"]
+    units = np.empty(-(-(skipped + len(out)) // unit), records.dtype["value"])
+    window, is_inside = units.view(np.uint8)[skipped : skipped + len(out)], positions < len(units)
+    window[:] = out
+    units[positions[is_inside]] = records["value"][is_inside]
+    out[:] = window.data
+
+
+class Patch:
+    """What one delta stores for a tensor: records for its first `kept` bytes, and the others as they are."""
+
+    def __init__(self, file: File, offset: int, kept: int, nbytes: int, unit: int, counts: Sequence[int]):
+        self.file, self.kept, self.nbytes = file, kept, nbytes
+        self._offset, self._unit, self._record_bytes = offset, unit, POSITION_BYTES + unit
+        self._bounds = np.cumsum([0, *counts], dtype=np.int64)
+
+    def read_changes(self, start: int, end: int) -> Changes | None:
+        end = min(end, self.kept)
+        if start >= end or len(self._bounds) == 1:
+            return None
+        per_segment = segment_units(self._unit)
+        size = per_segment * self._unit
+        bounds = self._bounds[start // size : -(-end // size) + 1]
+        first, stop = bounds.item(0), bounds.item(-1)
+        if first == stop:
+            return None
+        records = np.empty((stop - first) * self._record_bytes, np.uint8)
+        self.file.read_into(records.data, self._offset + first * self._record_bytes)
+        return Changes(records, bounds, self._unit, per_segment, start % size)
+
+    def read_tail(self, buffer: memoryview, start: int) -> None:
+        low, high = max(start, self.kept), min(start + len(buffer), self.nbytes)
+        if low < high:
+            tail = self._offset + self._bounds.item(-1) * self._record_bytes
+            self.file.read_into(buffer[low - start : high - start], tail + low - self.kept)
+
+
+class PatchedFile:
+    """A tensor's rebuilt bytes, as a file, so that it is sliced, cast and checked like any plain tensor.
+
+    A chain is flat here: a read fetches the oldest bytes once, and applies each patch to them in place.
+    """
+
+    def __init__(self, origin: File, offset: int, patch: Patch) -> None:
+        older = origin if isinstance(origin, PatchedFile) else None
+        self._origin: File = older._origin if older else origin
+        self._offset: int = older._offset if older else offset
+        self._kept: int = min(older._kept, patch.kept) if older else patch.kept
+        self._patches: tuple[Patch, ...] = (*older._patches, patch) if older else (patch,)
+        self.path, self.pace, self.size = patch.file.path, patch.file.pace, patch.nbytes
+        self.version = patch.file.version
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        def read_origin() -> None:
+            if offset < self._kept:
+                self._origin.read_into(buffer[: self._kept - offset], self._offset + offset)
+
+        reads: list[Callable[[], Changes | None]] = [
+            functools.partial(patch.read_changes, offset, offset + len(buffer)) for patch in self._patches
+        ]
+        found = map_concurrently(lambda read: read(), [*reads, read_origin], 16 if self.pace.remote else 1)
+        for patch, changes in zip(self._patches, found, strict=False):
+            if changes:
+                apply_changes(buffer, changes)
+            patch.read_tail(buffer, offset)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,193 @@
+"""Opens a delta as the whole checkpoint that it stands for.
+
+`read_index` reads the delta alone. `resolve` then finds each tensor's bytes, in the chain of bases or in an
+array that the caller already has, so that a swap need not touch a base. Either way a tensor is a plain row
+with the checksum of its rebuilt bytes.
+"""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from formats.checkpoint import Checkpoint
+from formats.codecs.delta import manifest
+from formats.codecs.delta.bases import Chain, find_base
+from formats.codecs.delta.contents import ArrayFile, DecodedFile, Span, decode_objects
+from formats.codecs.delta.manifest import Entry
+from formats.codecs.delta.patches import Patch, PatchedFile
+from formats.dtypes import BY_NAME, Array, StoredType
+from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, StorageError, located
+from formats.layout.checksums import CRC32C
+from formats.layout.index import Index, IndexBuilder, Piece
+from formats.storage import File
+
+_MOST_NAMED_BASES = 12
+
+
+class LiveValue(NamedTuple):
+    """The bytes of an array that nobody changes, and that may be a tensor of a delta's chain."""
+
+    data: Array
+    checksum: int
+
+    def matches(self, nbytes: int, checksum: int | None) -> bool:
+        return (len(self.data), self.checksum) == (nbytes, checksum)
+
+
+class Delta:
+    """One link of a chain. Its base is opened on first use, and is closed with it."""
+
+    def __init__(self, file: File, chain: Chain) -> None:
+        self.file, self._chain = file, chain.through(file.path)
+        self.manifest = manifest.read(file)
+        self.entries = {entry.name: entry for entry in self.manifest.tensors}
+        self.base_path = find_base(file.path, self.manifest.base, chain.within)
+        self._lock = threading.Lock()
+        self._base: Checkpoint | None = None
+        self._is_closed = False
+
+    def base(self) -> Checkpoint:
+        with self._lock:
+            if self._is_closed:
+                raise StorageError("the checkpoint is closed.", path=self.file.path)
+            try:
+                self._base = self._base or self._chain.open(self.base_path, self._chain)
+            except LimitError:
+                raise
+            except CheckpointError as error:
+                raise type(error)(f"its base cannot be opened: {error}", path=self.file.path) from None
+            return self._base
+
+    def bases(self) -> list[Checkpoint]:
+        """Opens the chain, from the nearest base to the whole checkpoint that ends it."""
+        chain = [self.base()]
+        while isinstance(index := chain[-1].index, DeltaIndex):
+            chain.append(index.delta.base())
+        return chain
+
+    def find(self, entry: Entry, live: LiveValue | None = None) -> Span:
+        """Where the tensor's rebuilt bytes can be read."""
+        if not entry.kept:
+            return Span(self.file, entry.offset)
+        if live and live.matches(entry.base_bytes, entry.base_checksum):
+            span = Span(ArrayFile(live.data, self.file.path, self.file.pace), 0)
+        else:
+            span = self._find_in_base(entry, live)
+        if entry.encoding == "unchanged":
+            return span
+        patch = Patch(self.file, entry.offset, entry.kept, entry.nbytes, entry.unit, entry.counts)
+        return Span(PatchedFile(*span, patch), 0)
+
+    def _find_in_base(self, entry: Entry, live: LiveValue | None) -> Span:
+        base = self.base()
+        index, row = base.index, base.index.rows.get(entry.name)
+        if row is None:
+            raise self._replaced(entry, "it lacks this tensor")
+        stored, shape, nbytes = index.kind(row)
+        if stored.name != entry.type or (nbytes != entry.base_bytes and not stored.is_object):
+            raise self._replaced(entry, f"this tensor is now {stored.name} of shape {shape}")
+        if isinstance(index, DeltaIndex):
+            older = index.delta.entries[entry.name]
+            if (older.nbytes, older.checksum) == (entry.base_bytes, entry.base_checksum):
+                return index.delta.find(older, live)
+        elif row in index.irregular:
+            return Span(DecodedFile(base, entry.name, entry.kept, self.file.pace), 0)
+        else:
+            [piece] = index.pieces(row)
+            if index.algorithm is not CRC32C or piece.checksum in (None, entry.base_checksum):
+                return Span(piece.file, piece.offset)
+        raise self._replaced(entry, "this tensor has another checksum")
+
+    def _replaced(self, entry: Entry, difference: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(
+            f"its base {self.base_path!r} has been replaced since the delta was written: {difference}. "
+            "Put the right base back.",
+            path=self.file.path,
+            tensor=entry.name,
+        )
+
+    def damage_advice(self) -> str:
+        """A rebuilt tensor's checksum cannot tell which file is at fault, so this names those in use."""
+        paths, delta = [self.base_path], self
+        while delta._base and isinstance(delta._base.index, DeltaIndex):
+            delta = delta._base.index.delta
+            paths.append(delta.base_path)
+        if len(paths) > _MOST_NAMED_BASES:
+            paths[_MOST_NAMED_BASES - 2 : -1] = ["..."]
+        return (
+            f"Either the delta {self.file.path} is damaged, or a base of it is damaged or has been replaced: "
+            f"{', '.join(paths)}. `savedmodel verify` checks each."
+        )
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._base:
+            self._base.close()
+
+
+class _UnresolvedFile:
+    """A tensor that draws on the base, before `resolve`. Reading it opens the base after all."""
+
+    def __init__(self, delta: Delta, entry: Entry) -> None:
+        self.delta, self.entry = delta, entry
+        self.path, self.pace, self.version = delta.file.path, delta.file.pace, delta.file.version
+        self.size = entry.nbytes
+        self._span: Span | None = None
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        span = self._span = self._span or self.delta.find(self.entry)
+        span.file.read_into(buffer, span.offset + offset)
+
+    def close(self) -> None:
+        pass
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DeltaIndex(Index):
+    delta: Delta = dataclasses.field(kw_only=True)
+    must_verify = True  # or a wrong base would give a mixture of two versions
+
+
+def read_index(file: File, resources: ExitStack, chain: Chain) -> DeltaIndex:
+    with located(file.path):
+        delta = Delta(file, chain)
+    resources.callback(delta.close)
+    tensors = []
+    for entry in delta.manifest.tensors:
+        span = Span(_UnresolvedFile(delta, entry), 0) if entry.kept else delta.find(entry)
+        piece = Piece(*span, entry.nbytes, entry.shape, entry.checksum)
+        tensors.append((entry.name, BY_NAME[entry.type], piece))
+    return _make_index(delta, tensors)
+
+
+def resolve(index: DeltaIndex, rows: Mapping[int, LiveValue | None]) -> DeltaIndex:
+    """The same index, with the bytes of these rows found. It opens only the bases that they need."""
+    tensors = []
+    for row, name in enumerate(index.names):
+        [piece] = index.pieces(row)
+        if row in rows and isinstance(piece.file, _UnresolvedFile):
+            file, offset = index.delta.find(piece.file.entry, rows[row])
+            piece = piece._replace(file=file, offset=offset)
+        tensors.append((name, index.kind(row).stored, piece))
+    return _make_index(index.delta, tensors)
+
+
+def resolve_all(index: DeltaIndex) -> DeltaIndex:
+    """The whole chain must open, also if no tensor needs it."""
+    index.delta.bases()
+    return resolve(index, dict.fromkeys(range(len(index.names))))
+
+
+def _make_index(delta: Delta, tensors: Iterable[tuple[str, StoredType, Piece]]) -> DeltaIndex:
+    builder, advice = IndexBuilder("delta", delta.file.path), delta.damage_advice()
+    decoder = functools.partial(decode_objects, advice)
+    for name, stored, piece in tensors:
+        builder.add(
+            name, stored, piece.shape, [piece._replace(decoder=decoder) if stored.is_object else piece]
+        )
+    built = builder.build()
+    columns = (built.format, built.path, built.names, built.kinds, built.files, built.table, built.irregular)
+    return DeltaIndex(*columns, damage_advice=advice, metadata=delta.manifest.metadata, delta=delta)

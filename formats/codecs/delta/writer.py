@@ -1,0 +1,126 @@
+"""Writes a delta, a few tensors at a time."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from formats import dtypes, storage
+from formats.checkpoint import Checkpoint
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
+from formats.codecs.delta import bases, manifest
+from formats.codecs.delta.comparing import Comparison
+from formats.codecs.delta.contents import bytes_of
+from formats.codecs.delta.manifest import Entry, Manifest
+from formats.codecs.delta.patches import segment_units
+from formats.codecs.delta.reader import DeltaIndex
+from formats.codecs.output import Output
+from formats.dtypes import Array
+from formats.errors import CheckpointExistsError, CorruptCheckpointError, located
+from formats.layout.buffers import ALIGNMENT
+from formats.layout.index import TensorInfo
+from formats.limits import MAX_DELTA_CHAIN
+
+_REMOTE_BATCH_BYTES = 32 << 20  # tensors are compared together, so that their requests overlap
+
+
+class Base(NamedTuple):
+    """What a delta is written over."""
+
+    checkpoint: Checkpoint
+    path: str  # by which the delta is to find it
+    may_be_damaged: bool = False  # then a damaged tensor is no error, and its new value is stored whole
+
+
+def refusal(info: TensorInfo) -> str | None:
+    if info.stored_type not in dtypes.BY_NAME or info.stored_type == "resource":
+        return f"a delta cannot hold {info.stored_type}"
+    return None
+
+
+def name_base(destination: str, base: Base) -> str:
+    """What the delta records. This refuses a chain that could not be opened."""
+    index = base.checkpoint.index
+    chain = [base.checkpoint, *(index.delta.bases() if isinstance(index, DeltaIndex) else ())]
+    if len(chain) > MAX_DELTA_CHAIN:
+        raise bases.chain_too_long(destination)
+    if bases.identity(destination) in {bases.identity(each.path) for each in chain}:
+        raise CheckpointExistsError("the delta would replace a base that it needs. Choose another name.")
+    return bases.name_base(destination, base.path)
+
+
+def write_file(
+    path: str,
+    infos: Sequence[TensorInfo],
+    arrays: Iterable[Array],
+    metadata: Mapping[str, str],
+    base: Base,
+    base_name: str,
+) -> None:
+    def compare(tensor: tuple[TensorInfo, Array]) -> Comparison | None:
+        return _compare(base, *tensor)
+
+    entries: list[Entry] = []
+    with Output(path) as output:
+        output.write(bytes(manifest.HEADER.size))
+        for batch in _batches(infos, iter(arrays), _REMOTE_BATCH_BYTES if storage.is_url(base.path) else 0):
+            comparisons = storage.overlapped(base.path, compare, batch)
+            entries += [
+                _append(output, *tensor, each) for tensor, each in zip(batch, comparisons, strict=True)
+            ]
+            del batch, comparisons  # or they would stay alive while the next are read
+        header, data = manifest.encode(Manifest(base_name, dict(metadata), entries), output.position)
+        output.write(data)
+        output.overwrite(0, header)
+
+
+def _batches(
+    infos: Sequence[TensorInfo], arrays: Iterator[Array], most_bytes: int
+) -> Iterator[list[tuple[TensorInfo, Array]]]:
+    batch: list[tuple[TensorInfo, Array]] = []
+    total = 0
+    for info in infos:
+        if batch and total + info.nbytes > most_bytes:
+            yield batch
+            batch, total = [], 0
+        batch.append((info, bytes_of(next(arrays))))
+        total += info.nbytes
+    yield batch
+
+
+def _compare(base: Base, info: TensorInfo, data: Array) -> Comparison | None:
+    """None if the base has nothing to offer. A swap needs the object graph, so that is never left to it."""
+    old = base.checkpoint.tensors.get(info.name)
+    if old is None or old.stored_type != info.stored_type or info.name == OBJECT_GRAPH_KEY:
+        return None
+    try:
+        with located(base.checkpoint.path, info.name):
+            return Comparison(base.checkpoint, info, data)
+    except CorruptCheckpointError as error:
+        if not base.may_be_damaged:
+            raise
+        warnings.warn(f"storing a tensor whole, since its base is damaged: {error}", RuntimeWarning, 1)
+        return None
+
+
+def _append(output: Output, info: TensorInfo, data: Array, found: Comparison | None) -> Entry:
+    entry = Entry(info.name, info.stored_type, info.shape, len(data), checksum=0)
+    if found is None or found.patch_bytes >= found.kept:
+        output.align(ALIGNMENT)
+        return entry._replace(offset=output.position, checksum=output.write_array(data))
+    entry = entry._replace(
+        checksum=found.checksum,
+        offset=output.position,
+        kept=found.kept,
+        base_bytes=found.base_bytes,
+        base_checksum=found.base_checksum,
+    )
+    if found.patch_bytes:
+        counts = np.zeros(-(-found.kept // found.unit // segment_units(found.unit)), np.int64)
+        for records, segments in found.records():
+            output.write(records.view(np.uint8).data)
+            counts[segments[0] : segments[-1] + 1] += np.bincount(segments - segments[0])
+        entry = entry._replace(unit=found.unit, counts=counts.tolist())
+    output.write(data[found.kept :].data)
+    return entry
