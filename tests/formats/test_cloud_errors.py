@@ -51,7 +51,7 @@ def test_a_denial_is_not_retried_and_repeats_nothing_of_the_answer(server):
         ((404, b"<Code>NoSuchBucket</Code>"), "the bucket does not exist", False),
         (401, "access is denied", False),
         (301, "another region", False),
-        ((400, b"<Region>eu-west-1</Region>"), "Set AWS_REGION=eu-west-1", False),
+        ((400, b"<Region>eu-west-1</Region>"), "Set AWS_REGION=eu-west-1", True),
         ((400, b"<Code>ExpiredToken</Code>"), "credentials have expired", False),
         ((403, b"<Code>InvalidObjectState</Code>"), "archive tier", False),
         ((403, b"<Code>RequestTimeTooSkewed</Code>"), "clock", False),
@@ -65,7 +65,22 @@ def test_only_passing_faults_are_retried(server, fault, words, is_retried):
     server.rule = lambda request: fault
     with pytest.raises(formats.CheckpointError, match=f"{URL}: .*{words}"):
         storage.open_file(URL)
-    assert (len(server.requests) > 1) == is_retried
+    assert (sum(each.target == URL[4:] for each in server.requests) > 1) == is_retried
+
+
+@pytest.mark.parametrize("refusal", [301, (400, b"<Region>eu-west-1</Region>")])
+def test_a_bucket_is_followed_to_its_region(server, refusal):
+    in_its_region = accepting_writes()
+
+    def rule(request):
+        if "Authorization" not in request.headers:
+            return 403, b"", {"x-amz-bucket-region": "eu-west-1"}
+        return in_its_region(request) if "/eu-west-1/" in request.headers["Authorization"] else refusal
+
+    server.rule = rule
+    formats.write(URL, {"w": np.zeros(1)})
+    assert len(uploads(server)) == 1
+    assert server.faults.count(refusal) == 1
 
 
 def accepting_writes(*faults):
@@ -110,6 +125,9 @@ def test_a_key_that_spoils_a_listing_is_named(server):
     )
     with pytest.raises(formats.StorageError, match="the key 'run//log' is no valid path"):
         storage.list_directory("s3://models/run")
+    listing = server.rule
+    server.rule = lambda request: 404 if request.method == "HEAD" else listing(request)
+    assert storage.stat("s3://models/run").is_directory
 
 
 @pytest.mark.parametrize(

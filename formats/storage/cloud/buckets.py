@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from formats.errors import CheckpointNotFoundError
 from formats.storage.cloud import clients, urls
+from formats.storage.cloud.faults import OddKeyError
 from formats.storage.cloud.objects import CloudFile, version_of
 from formats.storage.cloud.requests import request
 from formats.storage.seam import Entry
@@ -33,6 +34,15 @@ def _entries(prefix: str, objects: Sequence["ObjectMeta"]) -> list[Entry]:
     return [entry for entry in entries if entry.name]
 
 
+def _has_keys_below(url: str) -> bool:
+    try:
+        return bool(
+            ask("list", url, "list it", lambda client, key: next(client.list(key, chunk_size=1), None))
+        )
+    except OddKeyError:
+        return True
+
+
 class CloudStorage:
     def open(self, path: str) -> CloudFile:
         return CloudFile(path)
@@ -48,8 +58,7 @@ class CloudStorage:
         is_top = not urls.parse(path).key
         if not is_top and (file := self.stat_file(path)):
             return file
-        below = ask("list", path, "list it", lambda client, key: next(client.list(key, chunk_size=1), None))
-        return Entry(posixpath.basename(path), True, 0, "") if below or is_top else None
+        return Entry(posixpath.basename(path), True, 0, "") if _has_keys_below(path) or is_top else None
 
     def list(self, path: str, prefix: str = "") -> Sequence[Entry]:
         found = ask("list", path, "list it", lambda client, key: client.list_with_delimiter(key))

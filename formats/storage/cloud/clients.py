@@ -16,9 +16,13 @@ if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 _PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
+_AMAZON = "https://s3.amazonaws.com"
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _RETRY_VARIABLE = "SAVEDMODEL_RETRY_SECONDS"
 _ARGUMENTS = {"s3": credentials.for_aws, "gs": credentials.for_google, "az": credentials.for_azure}
 _runtime_owner: int | None = None
+_Environment = tuple[tuple[str, str], ...]
+_regions: dict[tuple[str, _Environment], str] = {}  # as S3 has corrected them, by bucket
 
 
 def retry_seconds() -> float:
@@ -51,13 +55,34 @@ def connect(scheme: str, bucket: str, *, uploading: bool = False) -> "ObjectStor
         raise UnsupportedError(
             'buckets need the cloud extra. In your clone of savedmodel, run: pip install ".[cloud]"'
         )
-    settings = tuple(item for item in os.environ.items() if item[0].startswith(_PREFIXES[scheme]))
-    return _client(scheme, bucket, uploading, retry_seconds(), settings)
+    environment = _environment(scheme)
+    region = _regions.get((bucket, environment)) if scheme == "s3" else None
+    return _client(scheme, bucket, uploading, retry_seconds(), environment, region)
+
+
+def use_region(bucket: str, region: str) -> None:
+    """Later clients of this S3 bucket go to `region`, until the environment changes."""
+    _regions[bucket, _environment("s3")] = region
+
+
+def bucket_address(bucket: str) -> str:
+    """The HTTP URL of an S3 bucket."""
+    settings = dict(_environment("s3"))
+    config: Any = connect("s3", bucket).config
+    named = [config.get("endpoint"), *map(settings.get, _ENDPOINT_VARIABLES)]
+    endpoint = next(filter(None, named), None)
+    if endpoint and credentials.is_true(settings.get("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")):
+        return str(endpoint)
+    return f"{(endpoint or _AMAZON).rstrip('/')}/{bucket}"
+
+
+def _environment(scheme: str) -> _Environment:
+    return tuple(item for item in os.environ.items() if item[0].startswith(_PREFIXES[scheme]))
 
 
 @functools.lru_cache(maxsize=64)
 def _client(
-    scheme: str, bucket: str, uploading: bool, deadline: float, environment: tuple[tuple[str, str], ...]
+    scheme: str, bucket: str, uploading: bool, deadline: float, environment: _Environment, region: str | None
 ) -> "ObjectStore":
     from obstore import store
 
@@ -65,6 +90,8 @@ def _client(
     arguments = _ARGUMENTS[scheme](settings)
     if scheme == "s3":  # a bulk delete would hide its failure in the body of a successful answer
         arguments["disable_bulk_delete"] = True
+    if region:
+        arguments["region"] = region
     endpoints = [value for name, value in settings.items() if "ENDPOINT" in name or name == "BASE_URL"]
     endpoints.append(arguments.get("endpoint", ""))
     # obstore's own timeout covers the body too, which fails a slow link. A silent one should fail.

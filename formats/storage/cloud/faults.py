@@ -29,6 +29,7 @@ _OTHER_CODES = """AccessDenied AuthenticationFailed AuthorizationHeaderMalformed
     InvalidBucketName KeyTooLongError NoSuchBucket NotImplemented ServerBusy SignatureDoesNotMatch SlowDown"""
 _CODE = re.compile(f"<Code>({'|'.join([*_STATE_BY_CODE, *_PASSING_CODES, *_OTHER_CODES.split()])})</Code>")
 
+REGION_NAME = "[a-z0-9-]{1,32}"
 _CHECK_NETWORK = "Check the network and the endpoint"
 # For a failure with no status: the first mark that is in its text gives the cause and the advice.
 _SYMPTOMS = {
@@ -67,6 +68,10 @@ class EmptyRangeError(StorageError):
     """The object has no byte in the range."""
 
 
+class OddKeyError(StorageError):
+    """A listing met a key that obstore takes for no path, and so gave none of the others."""
+
+
 class Fault(NamedTuple):
     """A failed request, as obstore tells of it."""
 
@@ -75,6 +80,12 @@ class Fault(NamedTuple):
     status: int | None
     code: str | None
     retries: int  # those that obstore made itself
+
+    @property
+    def region(self) -> str | None:
+        """The bucket's region, if the answer names it."""
+        found = re.search(f"<Region>({REGION_NAME})</Region>", self.text)
+        return found[1] if found else None
 
     @property
     def is_worth_retrying(self) -> bool:
@@ -110,11 +121,11 @@ def explain(fault: Fault, kind: str, url: str, doing: str, attempts: int) -> Che
         return CheckpointNotFoundError(f"the bucket does not exist ({status}).")
     if fault.code in _STATE_BY_CODE:
         return StorageError(f"cannot {doing} ({status}): {_STATE_BY_CODE[fault.code]}.")
-    if region := re.search(r"<Region>([a-z0-9-]{1,32})</Region>", fault.text):
-        return StorageError(f"cannot {doing}: the bucket is in another region. Set AWS_REGION={region[1]}.")
+    if region := fault.region:
+        return StorageError(f"cannot {doing}: the bucket is in another region. Set AWS_REGION={region}.")
     if fault.kind == "InvalidPathError":
         key = re.search(r'Path "(.{0,1024}?)" contained', fault.text, re.DOTALL)
-        return StorageError(
+        return OddKeyError(
             f"cannot {doing}: the key {repr(key[1]) if key else 'of an object'} is no valid path: it has "
             "'//', a '.' or '..' part, or a control character. Rename it, or give a checkpoint's own URL."
         )

@@ -1,4 +1,4 @@
-"""Makes a request to a bucket, counts it, and retries it where obstore does not."""
+"""Makes a request to a bucket, counts it, and retries it where obstore does not or in the right region."""
 
 import random
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from formats.errors import CheckpointError, located
-from formats.storage.cloud import clients, faults
+from formats.storage.cloud import clients, faults, regions, urls
 
 _Result = TypeVar("_Result")
 
@@ -35,7 +35,16 @@ def request(kind: str, url: str, doing: str, send: Callable[[], _Result]) -> _Re
                     raise
                 fault = faults.diagnose(error)
             attempts += 1
+            if attempts == 1 and _correct_region(kind, url, fault):
+                continue
             is_late = attempts == _ATTEMPTS or time.monotonic() - started >= clients.retry_seconds()
             if is_late or not fault.is_worth_retrying:
                 raise faults.explain(fault, kind, url, doing, attempts + fault.retries)
             time.sleep(random.uniform(0, 0.1 * 2**attempts))
+
+
+def _correct_region(kind: str, url: str, fault: faults.Fault) -> bool:
+    scheme, bucket, _ = urls.parse(url)
+    if region := scheme == "s3" and regions.find_region(bucket, kind, fault):
+        clients.use_region(bucket, region)
+    return bool(region)
