@@ -64,7 +64,11 @@ def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
 def _add(builder: IndexBuilder, stream: Stream, member: Member, *, checksummed: bool) -> None:
     file, name = stream.file, member.name.removesuffix(_SUFFIX)
     with located(file.path, name):
-        header = _read_header(stream, member)
+        try:
+            header = _read_header(stream, member)
+        except UnsupportedError as error:
+            add_unreadable(builder, file, name, "unknown", (), error.message.removesuffix("."))
+            return
         dtype, skipped = header.dtype, len(header.raw)
         if dtype.hasobject:
             problem = "it is an array of pickled objects, and loading a pickle would run its code"
@@ -129,6 +133,8 @@ def _parse_header(raw: bytes) -> _Header:
         MemoryError,
         tokenize.TokenError,
     ) as error:
+        if str(error).startswith("descr is not a valid dtype"):  # as `numpy.save` records a float8_e5m2
+            raise UnsupportedError(f"NumPy does not know its dtype ({str(error)[:100]}).") from None
         raise corrupt(f"its .npy header cannot be parsed ({str(error)[:200]})") from None
     # This is all that `numpy.save` records of a bfloat16 array.
     is_bfloat16 = dtype == np.dtype("V2")
@@ -162,7 +168,7 @@ def _as_tensor(values: Array) -> Array:
 
 def refusal(info: TensorInfo) -> str | None:
     if info.dtype == object:
-        return f"npz cannot hold a {info.stored_type} tensor exactly, except as a pickle"
+        return f"npz cannot hold a {info.stored_type} tensor exactly, except as a pickle (a bundle can)"
     if "\0" in info.name or not is_unicode(info.name) or len(info.name.encode()) + len(_SUFFIX) >= 1 << 16:
         return "npz needs names that are valid UTF-8, have no NUL, and are under 64 KiB"
     return None

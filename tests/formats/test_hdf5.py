@@ -147,6 +147,40 @@ def virtual_dataset(root, other):
     root.create_virtual_dataset("w", layout)
 
 
+def growing_virtual_dataset(root, other):
+    layout = h5py.VirtualLayout(CUBE.shape, CUBE.dtype, maxshape=(None, 6, 5))
+    source = h5py.VirtualSource(other, "w", CUBE.shape, maxshape=(None, 6, 5))
+    layout[: h5py.h5s.UNLIMITED] = source[: h5py.h5s.UNLIMITED]
+    root.create_virtual_dataset("w", layout)
+
+
+def dangling_links(root, other):
+    root["a"], root["b"] = h5py.SoftLink("/gone/w"), h5py.SoftLink("good/w/below")
+
+
+@pytest.mark.parametrize(
+    ("build", "causes"),
+    [
+        (external_link, {"z/out": "'z/out' is an external link", "a": "'a' leads to an external link"}),
+        (external_storage, {"w": "'w'.*external storage"}),
+        (virtual_dataset, {"w": "'w'.*virtual dataset"}),
+        (growing_virtual_dataset, {"w": "'w'.*virtual dataset"}),
+        (dangling_links, {"a": "leads nowhere", "b": "leads nowhere"}),
+    ],
+)
+def test_what_is_not_in_the_file_fails_alone(build, causes, path, tmp_path):
+    samples.write_hdf5(tmp_path / "other.h5", {"w": CUBE})
+    with h5py.File(path, "w") as root:
+        root["good/w"], root["good/soft"] = CUBE, h5py.SoftLink(".//w")
+        build(root, str(tmp_path / "other.h5"))
+    tensors = restore.load(path)
+    assert set(tensors) == {"good/w", "good/soft", *causes}
+    assert tensors["good/w"].result().tolist() == tensors["good/soft"].result().tolist() == CUBE.tolist()
+    for name, cause in causes.items():
+        with pytest.raises(formats.UnsupportedError, match=cause):
+            tensors[name].result()
+
+
 def hard_cycle(root, other):
     root["a/b/up"] = root.create_group("a")
 
@@ -176,9 +210,6 @@ def vast_and_unwritten(root, other):
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (external_link, "'z/out' is an external link"),
-        (external_storage, "'w'.*external storage"),
-        (virtual_dataset, "'w'.*virtual dataset"),
         (hard_cycle, "'a/b/up'.*cycle"),
         (soft_cycle, "cycle"),
         (soft_link_to_the_root, "'a/up'.*cycle"),
@@ -307,7 +338,8 @@ def test_no_h5py_object_outlives_the_lock(path, fault):
             with formats.open(sys.argv[1]) as checkpoint:
                 if sys.argv[2] == "storage":
                     local._read_some = failing
-                checkpoint.read("a/w")
+                for name in checkpoint.tensors:
+                    checkpoint.read(name)
             print("read", left)
         except formats.CheckpointError:
             print("failed", left)

@@ -90,8 +90,6 @@ def test_a_member_that_expands_past_its_declared_size(name, tmp_path):
         (20, 150, "<I", "overlap"),
         (42, 1, "<I", "not where the zip directory says"),
         (32, 300, "<H", "runs into the next"),
-        (8, 1, "<H", "encrypted"),
-        (10, zipfile.ZIP_LZMA, "<H", "another method"),
     ],
 )
 def test_a_lying_zip_directory(offset, value, code, cause, tmp_path):
@@ -100,6 +98,28 @@ def test_a_lying_zip_directory(offset, value, code, cause, tmp_path):
     patch_directory(path, offset, value, code)
     with pytest.raises(formats.CheckpointError, match=cause):
         formats.open(path)
+
+
+@pytest.mark.parametrize(
+    ("offset", "value", "cause"), [(8, 1, "encrypted"), (10, zipfile.ZIP_LZMA, "another method")]
+)
+def test_a_member_that_cannot_be_unpacked_fails_alone(offset, value, cause, tmp_path):
+    members = {"a.npy": npy_bytes(np.ones(9)), "b.npy": npy_bytes(np.ones(2))}
+    write_zip(path := tmp_path / "m.npz", members, zipfile.ZIP_DEFLATED)
+    patch_directory(path, offset, value, "<H")
+    tensors = restore.load(path)
+    assert tensors["b"].result().tolist() == [1, 1]
+    with pytest.raises(formats.CheckpointError, match=cause):
+        tensors["a"].result()
+
+
+def test_a_dtype_that_numpy_cannot_read_back_fails_alone(tmp_path):
+    odd = npy_bytes(np.ones(2, "i1")).replace(b"'|i1'", b"'<f1'")
+    write_zip(tmp_path / "m.npz", {"odd.npy": odd, "w.npy": npy_bytes(np.ones(2))})
+    tensors = restore.load(tmp_path / "m.npz")
+    assert tensors["w"].result().tolist() == [1, 1]
+    with pytest.raises(formats.UnsupportedError, match="'odd'.*<f1"):
+        tensors["odd"].result()
 
 
 def test_a_lying_shape(tmp_path):

@@ -15,11 +15,12 @@ from formats import dtypes
 from formats.codecs.bundle.names import encode_name
 from formats.codecs.hdf5 import conventions, library, walk
 from formats.dtypes import Array, DType, Shape, StoredType
-from formats.errors import UnsupportedError, located
+from formats.errors import located
 from formats.layout import boxes
 from formats.layout.checksums import CRC32C
 from formats.layout.decoding import (
     STALE_CHECKSUM_ADVICE,
+    add_unreadable,
     check_disjoint,
     check_expansion,
     corrupt,
@@ -50,6 +51,15 @@ def _build_index(file: File, checksums: bool, root: Any) -> Index:
     types: dict[bytes, _Type] = {}
     ranges: dict[int, tuple[int, int, str]] = {}
     for path, dataset in walk.datasets(root["/"].id):
+        if isinstance(dataset, walk.DeadEnd):
+            add_unreadable(builder, file, path, "link", (), dataset.problem)
+            continue
+        creation = dataset.get_create_plist()
+        # Before its shape is asked for: the library opens a virtual dataset's sources to find that.
+        if creation.get_external_count() or creation.get_layout() == h5d.VIRTUAL:
+            problem = f"it is a virtual dataset or has external storage, and {walk.STAYS_INSIDE}"
+            add_unreadable(builder, file, path, "external", (), problem)
+            continue
         if (shape := dataset.shape) is None:  # a placeholder, with no shape and no values
             continue
         attributes = _read_attributes(dataset)
@@ -60,7 +70,7 @@ def _build_index(file: File, checksums: bool, root: Any) -> Index:
         with located(file.path, name):
             found = _read_type(dataset, types)
             stored = _stored_type(found.dtype, attributes)
-            pieces = _pieces(file, path, dataset, found, make_kind(stored, shape), checksum)
+            pieces = _pieces(file, path, dataset, creation, found, make_kind(stored, shape), checksum)
         builder.add(name, stored, shape, pieces)
         if pieces[0].decoder is None:
             ranges[hash(dataset)] = pieces[0].offset, pieces[0].length, name
@@ -127,16 +137,9 @@ def _stored_type(dtype: DType | None, attributes: dict[bytes, Any]) -> StoredTyp
 
 
 def _pieces(
-    file: File, path: str, dataset: Any, found: _Type, kind: Kind, checksum: int | None
+    file: File, path: str, dataset: Any, creation: Any, found: _Type, kind: Kind, checksum: int | None
 ) -> list[Piece]:
     stored, shape, nbytes = kind
-    creation = dataset.get_create_plist()
-    layout = creation.get_layout()
-    if creation.get_external_count() or layout == h5d.VIRTUAL:
-        raise UnsupportedError(
-            "it is a virtual dataset or has external storage, and nothing outside the file is read. "
-            "Copy the data into the file."
-        )
     length = dataset.get_storage_size()
     if found.dtype is None or stored.name not in dtypes.BY_NAME:
         check_expansion(nbytes, min(length, file.size))
@@ -146,7 +149,7 @@ def _pieces(
             return [Piece(file, 0, 0, shape, checksum)]
         # The checksum is of little-endian values, so it does not vouch for bytes that are to be swapped.
         is_verbatim = found.is_standard and (found.dtype.isnative or checksum is None)
-        if layout == h5d.CONTIGUOUS and length and is_verbatim:
+        if creation.get_layout() == h5d.CONTIGUOUS and length and is_verbatim:
             return [
                 Piece(file, dataset.get_offset(), length, shape, checksum, swapped=not found.dtype.isnative)
             ]
