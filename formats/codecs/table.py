@@ -10,6 +10,8 @@ from typing import NamedTuple
 from formats.codecs import zips
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.bundle.sorted_table import MAGIC
+from formats.codecs.delta import manifest
+from formats.codecs.delta.bases import Chain
 from formats.codecs.hdf5 import conventions
 from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.errors import (
@@ -130,6 +132,13 @@ NPY = Format(
     (".npy",),
     instead="A .npy file has no names and no checksum: save a .npz.",
 )
+DELTA = Format(
+    "delta",
+    _starts(manifest.MAGIC),
+    "formats.codecs.delta.reader",
+    (manifest.SUFFIX,),
+    instead="A delta needs a base: pass base=, or use `savedmodel delta`.",
+)
 SHARD_INDEX = Format(
     "shards",
     _is_shard_index,
@@ -140,6 +149,7 @@ SHARD_INDEX = Format(
 )
 # The first row that matches wins, so weak tests and those that read more of the file come last.
 FORMATS = (
+    DELTA,
     Format(
         "tflite",
         _starts(rb".{4}TFL3"),
@@ -235,8 +245,11 @@ def explain_unknown(file: File) -> CheckpointError:
     )
 
 
-def read_index(file: File, resources: ExitStack) -> Index:
-    """Whatever else the reader opens goes into `resources`, which closes with the checkpoint."""
+def read_index(file: File, resources: ExitStack, chain: Chain | None = None) -> Index:
+    """Whatever else the reader opens goes into `resources`, which closes with the checkpoint.
+
+    Only a file that has a `chain`, through which to open a base, may be a delta.
+    """
     candidate = Candidate(file)
     row = _match(candidate) or next((row for row in FORMATS if row.nearly(candidate)), None)
     if row is None:
@@ -245,6 +258,10 @@ def read_index(file: File, resources: ExitStack) -> Index:
     if hasattr(reader, "read_archive") and candidate.is_zip:
         with located(file.path):
             index: Index = reader.read_archive(candidate.archive or zips.Archive(file), resources)
+    elif row is DELTA:
+        if chain is None:
+            raise UnsupportedError("a delta cannot be a part of another checkpoint.", path=file.path)
+        index = reader.read_index(file, resources, chain)
     elif row is SHARD_INDEX:
         index = reader.read_index(file, resources, _read_shard)
     else:
