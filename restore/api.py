@@ -1,10 +1,11 @@
 """`restore.load`: the short way, by stored name."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
 
 from restore.engine.restore import Restore, Source
+from restore.frameworks.placement import Framework, place
 from restore.request.options import Options, RestoreOptions
 from restore.request.selection import DTypes, Rename, Selection
 from restore.runtime.combinators import off_loop
@@ -22,18 +23,20 @@ def load(
     into: Mapping[str, Any] | None = None,
     writable: bool = False,
     subtree: str | None = None,
+    framework: Framework | None = None,
+    device: Any = None,
     **options: Unpack[RestoreOptions],
 ) -> Tensors:
     """Read the index, check the whole request, and return a future per tensor while the reads go on.
 
     One `dtype` applies to floating tensors and to those with quantization scales. `names`, `slices` and a
     mapping of dtypes use stored names; `into` and the result use those that `rename` gives.
-    `subtree` applies before them all.
+    `subtree` applies before them all. With a `framework`, futures give its tensors, on `device`.
     """
     selection = Selection(
         names=names, dtype=dtype, truncate=truncate, slices=slices, rename=rename, into=into
     )
-    return Restore(path, selection, Options(writable=writable, **options), subtree=subtree).start()
+    return _preparer(path, selection, subtree, writable, framework, device, options)().start()
 
 
 async def load_async(
@@ -47,13 +50,29 @@ async def load_async(
     into: Mapping[str, Any] | None = None,
     writable: bool = False,
     subtree: str | None = None,
+    framework: Framework | None = None,
+    device: Any = None,
     **options: Unpack[RestoreOptions],
 ) -> Tensors:
     """`load`, with the index read off the loop. If it is cancelled, no tensor is read."""
     selection = Selection(
         names=names, dtype=dtype, truncate=truncate, slices=slices, rename=rename, into=into
     )
-    prepare = functools.partial(
-        Restore, path, selection, Options(writable=writable, **options), subtree=subtree
-    )
+    prepare = _preparer(path, selection, subtree, writable, framework, device, options)
     return (await off_loop(prepare, discard=Restore.abandon)).start()
+
+
+def _preparer(
+    path: Source,
+    selection: Selection,
+    subtree: str | None,
+    writable: bool,
+    framework: Framework | None,
+    device: Any,
+    options: RestoreOptions,
+) -> Callable[[], Restore]:
+    """Checks the arguments on the caller's thread, and returns the part that blocks."""
+    convert, destination = place(framework, device, selection.into or {})
+    # PyTorch has no read-only tensors.
+    settings = Options(writable=writable or framework == "torch", convert=convert, **options)
+    return functools.partial(Restore, path, selection, settings, destination, subtree=subtree)

@@ -12,6 +12,11 @@ from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
 from restore.engine.restore import Control, Restore, verify
 from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
+from restore.frameworks.exiting import framework_call
+from restore.frameworks.jax_arrays import JaxForm, JaxSpec, Shards, copy_from_jax, is_jax
+from restore.frameworks.placement import Framework, converter
+from restore.frameworks.pytorch import TorchDevices, find_device, is_wrapper, memory_identity, to_torch
+from restore.frameworks.staging import Staged
 from restore.request.items import Item, Request, from_items, make_recipe
 from restore.request.options import Options, RestoreOptions
 from restore.request.selection import Rename, Selection
@@ -34,10 +39,13 @@ __all__ = [
     "Claim",
     "Control",
     "Destination",
+    "Framework",
     "Future",
     "IfExists",
     "Interest",
     "Item",
+    "JaxForm",
+    "JaxSpec",
     "Nowhere",
     "Options",
     "Patch",
@@ -47,10 +55,13 @@ __all__ = [
     "Restore",
     "RestoreOptions",
     "Selection",
+    "Shards",
     "Snapshot",
     "Spec",
+    "Staged",
     "Stream",
     "Targets",
+    "TorchDevices",
     "Trace",
     "UnknownAndMismatchedError",
     "allocate",
@@ -60,16 +71,24 @@ __all__ = [
     "check_if_exists",
     "checked_copy",
     "claim",
+    "converter",
+    "copy_from_jax",
     "derive",
     "detached",
+    "find_device",
+    "framework_call",
     "from_items",
     "in_background",
+    "is_jax",
+    "is_wrapper",
     "make_recipe",
+    "memory_identity",
     "mixed_saves_hint",
     "no_value",
     "off_loop",
     "parse_shape_and_slice",
     "reraisable",
+    "to_torch",
     "uninterrupted",
     "verify",
     "when_all",

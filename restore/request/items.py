@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats.checkpoint import opaque_problem
-from formats.dtypes import BY_NAME, Array, DType, Shape, StoredType, dtype_name, find_stored_type
+from formats.dtypes import BY_NAME, DType, Shape, StoredType, dtype_name, find_stored_type
 from formats.errors import (
     CheckpointError,
     MismatchError,
@@ -73,7 +73,7 @@ class Request:
     rows: Column  # in the index
     recipe_ids: Column
     distinct_recipes: list[Recipe] = field(default_factory=list)
-    targets: dict[str, Array] = field(default_factory=dict)
+    targets: dict[str, Any] = field(default_factory=dict)  # arrays, or else `DeviceTarget`s
     lazy: set[int] = field(default_factory=set)
 
     @property
@@ -197,7 +197,7 @@ def _result_type(source: StoredType, wanted: DType | StoredType | None) -> Store
     return result
 
 
-def _checked_target(target: Any, recipe: Recipe) -> Array:
+def _checked_target(target: Any, recipe: Recipe) -> Any:
     array = as_target(target)
     if (array.dtype, array.shape) != (recipe.dtype, recipe.shape):
         hint = " Pass dtype= to cast it." if array.shape == recipe.shape else ""

@@ -1,0 +1,39 @@
+"""Keeps background threads out of PyTorch and JAX once the interpreter exits.
+
+Python ends such a thread where it next takes the GIL, and inside those libraries that aborts the process.
+"""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator
+
+from formats.errors import ExitingError
+from restore.runtime.combinators import when_all
+from restore.runtime.future import Future
+
+_calls: set[Future[None]] = set()
+_is_exiting = False
+
+
+@contextlib.contextmanager
+def framework_call() -> Iterator[None]:
+    """Marks a short call into either library. An exit waits for it, and refuses later ones."""
+    _calls.add(ended := Future())
+    try:
+        if _is_exiting:
+            raise ExitingError("the interpreter is exiting.")
+        yield
+    finally:
+        _calls.discard(ended)
+        ended.set_result(None)
+
+
+@atexit.register
+def _wait_for_calls() -> None:
+    global _is_exiting
+    _is_exiting = True
+    when_all(_calls.copy()).result()
+
+
+os.register_at_fork(after_in_child=_calls.clear)

@@ -1,0 +1,156 @@
+"""PyTorch's tensors and devices."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from formats.dtypes import OBJECT, Array, Shape, StoredType, as_dtype, dtype_name
+from formats.errors import LimitError, UnsupportedError
+from formats.extras import require
+from restore.engine.headroom import available_bytes
+from restore.engine.memory import allocate
+from restore.frameworks.exiting import framework_call
+from restore.frameworks.staging import Ring, Wait
+
+_PACKED_DIFFERENTLY = ("int2", "uint2", "int4", "uint4")
+
+
+@functools.cache
+def _torch() -> Any:
+    return require("torch", "torch", "framework='torch'")
+
+
+def torch_dtype(name: str) -> Any:
+    if name in _PACKED_DIFFERENTLY or not hasattr(_torch(), name):
+        raise UnsupportedError(f"PyTorch has no dtype for {name}. Pass dtype= to cast it.")
+    return getattr(_torch(), name)
+
+
+def to_torch(array: Any, device: Any = None) -> Any:
+    """A tensor over a writable array's memory, or its copy on `device`. Strings stay in NumPy."""
+    if not isinstance(array, np.ndarray) or array.dtype == OBJECT:
+        return array
+    dtype = torch_dtype(dtype_name(array.dtype))
+    with framework_call():
+        if array.dtype.isbuiltin == 1:
+            tensor = _torch().from_numpy(array)
+        else:  # one of ml_dtypes', which PyTorch takes only as integers
+            tensor = _torch().from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+        return tensor if device is None else tensor.to(device)
+
+
+def find_device(device: Any) -> Any:
+    """The `torch.device` that a name means, with its index. It must exist and have memory."""
+    try:
+        found = _torch().empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise UnsupportedError(f"PyTorch cannot use the device {device!r}: {reason}.") from None
+    if found.type == "meta":
+        raise UnsupportedError("the meta device holds no values. Restore to 'cpu' or 'cuda'.")
+    return found
+
+
+class TorchDevice:
+    """A `staging.Device` whose copies run on a side stream. PyTorch gives the CPU the same interface."""
+
+    def __init__(self, device: Any) -> None:
+        """Make it on the caller's thread, since each thread has a current stream of its own."""
+        self._device, self._is_cpu = device, device.type == "cpu"
+        self._backend = _torch().get_device_module(device)
+        self._callers_stream = self._backend.current_stream(device)
+        self._side_stream = self._backend.Stream(device)
+
+    def __str__(self) -> str:
+        return str(self._device)
+
+    def free_bytes(self) -> int:
+        if self._is_cpu:
+            return available_bytes()
+        backend, device = self._backend, self._device
+        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return int(backend.mem_get_info(device)[0] + cached)
+
+    def empty(self, stored: StoredType, shape: Shape) -> Any:
+        try:
+            with self._backend.stream(self._callers_stream):
+                return _torch().empty(shape, dtype=torch_dtype(stored.dtype_name), device=self._device)
+        except _torch().OutOfMemoryError:
+            raise LimitError(f"{self} has no room for it. Restore fewer tensors, or slices.") from None
+
+    def pinned(self, nbytes: int) -> Array:
+        memory = _torch().empty(nbytes, dtype=_torch().uint8, device="cpu", pin_memory=not self._is_cpu)
+        return np.asarray(memory.numpy())
+
+    def follow_caller(self) -> None:
+        self._side_stream.wait_stream(self._callers_stream)
+
+    def upload(self, buffer: Array, tensor: Any, start: int) -> Wait:
+        with self._copying() as wait:
+            _bytes_of(tensor, start, len(buffer)).copy_(_torch().from_numpy(buffer), non_blocking=True)
+        return wait
+
+    def download(self, buffer: Array, tensor: Any, start: int) -> Wait:
+        with self._copying() as wait:
+            _torch().from_numpy(buffer).copy_(_bytes_of(tensor, start, len(buffer)), non_blocking=True)
+        return wait
+
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[Wait]:
+        # Inference mode lets a worker write to a tensor that the caller made in that mode.
+        with framework_call(), _torch().inference_mode(), self._backend.stream(self._side_stream):
+            ended = self._backend.Event()
+            yield framework_call()(ended.synchronize)
+            ended.record(self._side_stream)
+
+
+def _bytes_of(tensor: Any, start: int, nbytes: int) -> Any:
+    return tensor.as_strided([tensor.numel()], [1]).view(_torch().uint8)[start : start + nbytes]
+
+
+class TorchDevices:
+    """The staged devices of one restore or snapshot."""
+
+    def __init__(self) -> None:
+        self._devices: dict[Any, TorchDevice] = {}
+        self._rings: dict[TorchDevice, Ring] = {}
+
+    def staged(self, device: Any) -> TorchDevice | None:
+        """None for a device that takes its tensors whole from the host."""
+        if not is_staged(device):
+            return None
+        if device not in self._devices:
+            self._devices[device] = TorchDevice(device)
+        return self._devices[device]
+
+    def copy_to_host(self, tensor: Any) -> Array:
+        """A C-contiguous copy in memory of our own."""
+        if tensor.is_meta or tensor.layout != _torch().strided or is_wrapper(tensor):
+            raise BufferError("only dense tensors that hold their own values are saved")
+        dtype, tensor = as_dtype(tensor.dtype), tensor.detach()
+        array = np.ndarray(tuple(tensor.shape), dtype, allocate(tensor.numel() * dtype.itemsize))
+        if device := self.staged(tensor.device):
+            if device not in self._rings:
+                self._rings[device] = Ring(device)
+            self._rings[device].download(tensor.resolve_conj().resolve_neg().contiguous(), array)
+        else:
+            to_torch(array).copy_(tensor)  # on all of PyTorch's threads
+        return array
+
+
+def is_staged(device: Any) -> bool:
+    return bool(device.type == "cuda")
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is a subclass that keeps its values in other tensors, such as a `DTensor`."""
+    return type(tensor).__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
+
+
+def memory_identity(tensor: Any) -> tuple[Any, ...]:
+    """Equal for tensors that are tied: they show the same memory in the same way."""
+    place = tensor.untyped_storage()._cdata, tensor.storage_offset()  # a meta tensor has no address
+    return place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
