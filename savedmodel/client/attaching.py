@@ -2,8 +2,7 @@
 
 import json
 import math
-import mmap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ from formats.dtypes import BY_NAME, OBJECT, Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, describe_unknown, located
 from formats.layout import boxes
 from restore import TensorFuture, Tensors
-from restore.interface import Spec
+from restore.interface import Spec, derive
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.client.fetching import Fetcher, Wanted
+from savedmodel.client.memory import PrivateViews, SharedMemory
 
 
 class ServedTensors(Tensors):
@@ -38,10 +38,21 @@ class ServedTensors(Tensors):
     def __contains__(self, name: Any) -> bool:
         return super().__contains__(self._aliases.get(name, name))
 
+    def converted(self, convert: Callable[[Array], Any]) -> "ServedTensors":
+        """The same futures, giving what `convert` makes of a writable view of each array."""
+        private = PrivateViews()
 
-class _SharedMemory(mmap.mmap):
-    lease: Channel
-    """Closes with the last array, in the last process that has one. So the server knows what is in use."""
+        def compute(array: Array) -> Any:
+            return convert(private.writable(array))
+
+        futures = {}
+        for name, source in self.items():
+            futures[name] = future = TensorFuture(name, source.spec)
+            if source.has_result():
+                future.set_result(compute(source.result()))
+            else:
+                derive(future, [source], compute)
+        return ServedTensors(futures, self._fetcher, self.version, self._aliases)
 
 
 class Attachment:
@@ -57,9 +68,7 @@ class Attachment:
         self.files = {name: channel.read()[1] for name in header["files"]}
         self._memory = None
         if channel.descriptor is not None:
-            self._memory = _SharedMemory(channel.descriptor, 0, access=mmap.ACCESS_READ)
-            self._memory.lease = channel
-            channel.close_descriptor()
+            self._memory = SharedMemory.of(channel, is_filled=not self._unready)
         channel.outlive_scope()
 
     def tensors(

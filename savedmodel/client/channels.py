@@ -93,8 +93,7 @@ class Channel:
         self._resources = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._resources.close)
         self.descriptor: int | None = None
-        """The shared memory that came with the answer. It is open until `close_descriptor`."""
-        self._received = self._resources.enter_context(contextlib.ExitStack())
+        """The shared memory that came with the answer. It closes with the channel."""
         self._read_into: Callable[[memoryview], int]
         with self._explained("cannot reach the server"):
             (self._open_http if address.is_http else self._open_socket)(wire.encode_head(request))
@@ -112,7 +111,7 @@ class Channel:
         connection.sendall(request)
         first, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
         for self.descriptor in descriptors:
-            self._received.callback(os.close, self.descriptor)
+            self._resources.callback(os.close, self.descriptor)
             os.set_inheritable(self.descriptor, False)
         self._unread, self._read_into = first, connection.recv_into
 
@@ -185,10 +184,6 @@ class Channel:
     def damaged(self, tensor: str | None = None) -> ChecksumError:
         problem = "the bytes that the server sent fail their checksum: they were damaged on the way."
         return ChecksumError(problem, path=self._address.location, tensor=tensor)
-
-    def close_descriptor(self) -> None:
-        self.descriptor = None
-        self._received.close()
 
     def outlive_scope(self) -> None:
         self._owner = None

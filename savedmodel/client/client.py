@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from formats import storage
 from formats.errors import CheckpointError, UnsupportedError
 from formats.storage import PathLike
-from restore.interface import Progress
+from restore.interface import Framework, Progress, converter
 from savedmodel.client.attaching import Attachment, ServedTensors
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.client.watching import Watch
@@ -75,12 +75,14 @@ class Client:
         names: Iterable[str] | None = None,
         slices: Mapping[str, Any] | None = None,
         lazy: bool = False,
+        framework: Framework | None = None,
     ) -> ServedTensors:
         """Futures for the live version, once there is one, or for a given one that is live or loading.
 
         With `lazy`, bytes that are not in shared memory are fetched only when they are waited for.
+        A `framework`'s tensors share that memory too, and a write to one gets private pages.
         """
-        return self._tensors(self._scope, model, version, names, slices, lazy)
+        return self._tensors(self._scope, model, version, names, slices, lazy, framework)
 
     async def tensors_async(
         self,
@@ -90,9 +92,10 @@ class Client:
         names: Iterable[str] | None = None,
         slices: Mapping[str, Any] | None = None,
         lazy: bool = False,
+        framework: Framework | None = None,
     ) -> ServedTensors:
         return await self._scope.off_loop(
-            lambda scope: self._tensors(scope, model, version, names, slices, lazy)
+            lambda scope: self._tensors(scope, model, version, names, slices, lazy, framework)
         )
 
     def model(self, model: str, version: int | None = None) -> "Module":
@@ -142,8 +145,11 @@ class Client:
         names: Iterable[str] | None,
         slices: Mapping[str, Any] | None,
         lazy: bool,
+        framework: Framework | None,
     ) -> ServedTensors:
-        return self._futures(self._attach(scope, model, version, graph=False), names, slices or {}, lazy)
+        convert = converter(framework)
+        tensors = self._futures(self._attach(scope, model, version, graph=False), names, slices or {}, lazy)
+        return tensors.converted(convert) if convert else tensors
 
     def _futures(
         self, attachment: Attachment, names: Iterable[str] | None, slices: Mapping[str, Any], lazy: bool
