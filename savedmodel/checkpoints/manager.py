@@ -5,22 +5,30 @@ import functools
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, Self, Unpack
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, Unpack
 
 import formats
 import restore
-from formats import storage
+from formats import Checkpoint, dlpack, storage
 from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, bulleted, located
+from formats.limits import MAX_NESTING
 from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
 from formats.storage import PathLike
 from restore.interface import Rename, RestoreOptions, off_loop
 from savedmodel.checkpoints import mappings
+from savedmodel.checkpoints.assembly import Assembly, Leeway, Resumption
 from savedmodel.checkpoints.background import SaveFuture, SaveQueue
+from savedmodel.checkpoints.containers import as_container
 from savedmodel.checkpoints.restoring import Restorer, Rules
 from savedmodel.checkpoints.snapshots import Snapshot, take_snapshot
+from savedmodel.checkpoints.stateful import state_of
 from savedmodel.checkpoints.stored import read_objects
 from savedmodel.core.module import Module
+from savedmodel.core.variable import Variable
+from savedmodel.errors import DeclarationError
+
+_T = TypeVar("_T")
 
 
 class CheckpointManager:
@@ -53,10 +61,12 @@ class CheckpointManager:
         """Those committed so far, in commit order, which "latest" and retention follow."""
         return [each.number for each in self._steps.steps()]
 
-    def save(self, source: Module | Mapping[Any, Any], step: int, *, overwrite: bool = False) -> SaveFuture:
+    def save(self, source: Any, step: int, *, overwrite: bool = False) -> SaveFuture:
         """Take a snapshot now, and write it in the background.
 
-        If an earlier save failed and nobody has seen that, its error is raised here and nothing is saved.
+        `source` is a module, an object with `state_dict()` and `load_state_dict()`, or any pytree of those
+        and of arrays. If an earlier save failed and nobody has seen that, its error is raised here and
+        nothing is saved.
         """
         number = check_step(step)
         return self._queue.submit(
@@ -71,7 +81,7 @@ class CheckpointManager:
 
     def restore(
         self,
-        module: Module | Mapping[str, Any],
+        module: Any,
         step: int | None = None,
         *,
         rename: Rename | None = None,
@@ -83,10 +93,13 @@ class CheckpointManager:
     ) -> int | None:
         """Verify a step and swap it in. Returns its number, or None if there is no step yet.
 
+        `module` is a `Module`, a stateful object, or a dict of either, whose other entries are replaced.
         With no `step`, damaged ones are passed over with a warning. An error changes nothing.
         """
         # A rename that is for an adopted step finds nothing to do in the steps saved since.
         rules = Rules(rename, allow_missing, allow_extra, narrow, truncate, allow_unused_renames=True)
+        if _is_training_state(module):
+            return _apply(self._resume(module, step, rules, options))
         restorer = Restorer(module, rules, options)
         self._queue.drain()
         search = _Search(self._steps, step)
@@ -98,7 +111,7 @@ class CheckpointManager:
 
     async def restore_async(
         self,
-        module: Module | Mapping[str, Any],
+        module: Any,
         step: int | None = None,
         *,
         rename: Rename | None = None,
@@ -110,6 +123,9 @@ class CheckpointManager:
     ) -> int | None:
         """`restore`, without blocking the loop. If it is cancelled before the swap, nothing changes."""
         rules = Rules(rename, allow_missing, allow_extra, narrow, truncate, allow_unused_renames=True)
+        if _is_training_state(module):
+            found_step = await off_loop(lambda: self._resume(module, step, rules, options), may_block=True)
+            return await off_loop(lambda: _apply(found_step))
         restorer = Restorer(module, rules, options)
         await self._queue.drain_async()
         search = _Search(self._steps, step)
@@ -122,15 +138,46 @@ class CheckpointManager:
                 return found.number
         return None
 
-    def load(self, step: int | None = None, **options: Unpack[RestoreOptions]) -> dict[Any, Any] | None:
-        """The step that `restore` would choose, as a nested mapping of writable arrays, or None."""
+    def _resume(
+        self, state: Any, step: int | None, rules: Rules, options: RestoreOptions
+    ) -> tuple[int, Resumption] | None:
+        if rules.rename is not None:
+            raise UnsupportedError("rename= is for savedmodel's own modules. Use savedmodel.torch.load.")
+        leeway = Leeway(rules.allow_missing, rules.allow_extra, rules.narrow, rules.truncate)
+        return self._read(step, lambda checkpoint: Resumption(checkpoint, state, leeway, options))
+
+    def load(
+        self,
+        step: int | None = None,
+        *,
+        like: Any = None,
+        allow_missing: bool = False,
+        allow_extra: bool = False,
+        narrow: bool = False,
+        **options: Unpack[RestoreOptions],
+    ) -> Any:
+        """The step that `restore` would choose, as a nested mapping of writable arrays, or None.
+
+        With `like`, a pytree of the same structure, it has that one's types, dtypes, devices and shardings.
+        """
+
+        def read(checkpoint: Checkpoint) -> Any:
+            if like is not None:
+                return Assembly(checkpoint, like, Leeway(allow_missing, allow_extra, narrow), options).build()
+            objects = read_objects(checkpoint, verify=options.get("verify", True))
+            with restore.load(checkpoint, writable=True, **options) as tensors, located(checkpoint.path):
+                return mappings.rebuild(objects, tensors.result())
+
+        found = self._read(step, read)
+        return found[1] if found else None
+
+    def _read(self, step: int | None, read: Callable[[Checkpoint], _T]) -> tuple[int, _T] | None:
+        """The number of the step that `read` first finds whole, and what it made of that."""
         self._queue.drain()
         search = _Search(self._steps, step)
         while found := search.next_step():
-            with search.passing_over_damage(found), formats.open(found.prefix) as checkpoint:
-                objects = read_objects(checkpoint, verify=options.get("verify", True))
-                with restore.load(checkpoint, writable=True, **options) as tensors, located(found.prefix):
-                    return mappings.rebuild(objects, tensors.result())
+            with search.passing_over_damage(found, depth=1), formats.open(found.prefix) as checkpoint:
+                return found.number, read(checkpoint)
         return None
 
     def wait(self, timeout: float | None = None) -> None:
@@ -159,6 +206,36 @@ class CheckpointManager:
 
     def __repr__(self) -> str:
         return f"<CheckpointManager of {self.directory!r}, keep={self._steps.keep}>"
+
+
+def _is_training_state(target: Any) -> bool:
+    """Whether it holds PyTorch tensors or stateful objects to restore into, and none of our variables."""
+    leaves = list(_leaves(target))
+    if any(isinstance(each, Module | Variable) for each in leaves):
+        return False
+    if not any(state_of(each) or dlpack.is_torch(each) for each in leaves):
+        return False
+    if not (
+        isinstance(target, dict | list) or all(state_of(each) or dlpack.is_torch(each) for each in leaves)
+    ):
+        raise DeclarationError(f"a {type(target).__name__} cannot be changed. Pass a dict, or use `load`.")
+    return True
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    is_whole = isinstance(value, Module) or state_of(value) or depth > MAX_NESTING
+    if container := None if is_whole else as_container(value):
+        for child in container.children.values():
+            yield from _leaves(child, depth + 1)
+    else:
+        yield value
+
+
+def _apply(found: tuple[int, Resumption] | None) -> int | None:
+    if found is None:
+        return None
+    found[1].apply()
+    return found[0]
 
 
 class _Search:
@@ -191,7 +268,8 @@ class _Search:
         return None
 
     @contextlib.contextmanager
-    def passing_over_damage(self, step: Step) -> Iterator[None]:
+    def passing_over_damage(self, step: Step, depth: int = 0) -> Iterator[None]:
+        """`depth` counts the calls between the public method and this."""
         try:
             yield
         except DAMAGE as error:
@@ -199,4 +277,4 @@ class _Search:
                 raise
             self._damage[step] = error.with_traceback(None)
             message = f"passing over step {step.number}, which is incomplete or damaged: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=4 + depth)

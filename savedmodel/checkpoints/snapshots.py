@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
     declared: Mapping[int, DType]  # of loaded variables, which may be held narrower
     tables: StoredTables
     entries: Mapping[Any, Future[Any]]
-    forms: list[Any] | None = None  # for a mapping without variables
+    flat: mappings.Flat | None = None  # for a tree without variables
     leaf_forms: Mapping[nest.IndexPath, str] | None = None  # for one with them
 
     def tensors(self, step: int) -> tuple[list[TensorInfo], Iterable[Array]]:
@@ -45,6 +45,8 @@ class Snapshot(NamedTuple):
         if SAVE_COUNTER not in self.graph.children[0]:
             # TensorFlow's manager numbers its next save from this, and so goes on after ours.
             tensors[SAVE_COUNTER_KEY] = np.array(step, np.int64)
+        if self.flat:
+            keys |= {node: keys[first] for node, first in self.flat.ties.items()}
         encoded = self.graph.to_checkpoint(keys, save_counter=True).item()
         if self.tables:
             tensors.update(self.tables.tensors(self.entries))
@@ -58,24 +60,25 @@ class Snapshot(NamedTuple):
         return infos, arrays if is_widened else list(arrays)
 
     def _note(self, keys: Mapping[Any, str]) -> bytes:
-        if self.forms:
-            return mappings.encode_note(forms=self.forms)
+        if self.flat:
+            return self.flat.note()
         if self.leaf_forms:
             leaves = {keys[self.graph.find(path)]: form for path, form in self.leaf_forms.items()}
             return mappings.encode_note(leaves=leaves)
         return b""
 
 
-def take_snapshot(source: Module | Mapping[Any, Any]) -> Snapshot:
+def take_snapshot(source: Any) -> Snapshot:
     """A snapshot keeps variables from changing, so only a mapping's own arrays are copied. Nothing waits."""
     tables = StoredTables(source)
     forms: dict[nest.IndexPath, str] = {}
-    if isinstance(source, Mapping) and not isinstance(source, Module):
-        flat = mappings.flatten(source)
-        if not any(isinstance(leaf, (Module, Variable)) for leaf in flat.leaves.values()):
+    if not isinstance(source, Module):
+        flat = mappings.Flat(source)
+        if not has_variables(flat) and (isinstance(source, Mapping) or _is_pytree(flat)):
             flat.copy_leaves()
-            return Snapshot(flat.graph, flat.leaves, {}, tables, {}, forms=flat.forms)
-        source = nest.map_with_paths(functools.partial(_as_member, forms), source)
+            return Snapshot(flat.graph, flat.leaves, {}, tables, {}, flat)
+        if isinstance(source, Mapping):
+            source = nest.map_with_paths(functools.partial(_as_member, forms), source)
     tree = variable_tree(source)
     cells: dict[int | Resource, Cell] = {node: each.cell for node, each in tree.leaves.items()}
     cells.update(tables.cells.items())
@@ -86,6 +89,16 @@ def take_snapshot(source: Module | Mapping[Any, Any]) -> Snapshot:
     declared = {node: each.spec.dtype for node, each in held.items() if each._is_loaded}
     values = {node: entries[node] for node in held}
     return Snapshot(tree.graph, values, declared, tables, entries, leaf_forms=forms)
+
+
+def has_variables(flat: mappings.Flat) -> bool:
+    return any(isinstance(leaf, Module | Variable) for leaf in flat.leaves.values())
+
+
+def _is_pytree(flat: mappings.Flat) -> bool:
+    """Whether it is a container of arrays. A bare array, or a list of numbers, is more likely a mistake."""
+    has_arrays = any(hasattr(leaf, "shape") for leaf in flat.leaves.values())
+    return 0 not in flat.leaves and (has_arrays or flat.has_objects)
 
 
 def _as_member(forms: dict[nest.IndexPath, str], path: nest.IndexPath, leaf: Any) -> Module | Variable:

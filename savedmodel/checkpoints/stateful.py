@@ -1,0 +1,53 @@
+"""Objects that give their state as plain data and take it back: models, optimizers, random generators."""
+
+import copy
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class State(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def state_of(value: Any) -> State | None:
+    """None for a value that is no such object."""
+    if type(value) in (np.ndarray, dict, list, tuple, int, float, str):  # the usual case
+        return None
+    if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+        value = getattr(value, "_orig_mod", value)  # `torch.compile` would add this to every name
+        return State(value.state_dict, value.load_state_dict)
+    if isinstance(value, random.Random):
+        return State(value.getstate, value.setstate)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return State(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if isinstance(value, np.random.RandomState):
+        return State(lambda: value.get_state(legacy=False), value.set_state)
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator):
+        return State(value.get_state, value.set_state)
+    return None
+
+
+def module_tensors(value: Any) -> Mapping[str, Any] | None:
+    """The state dict of a PyTorch module, with the parameters themselves. None for any other object."""
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module):
+        return dict(getattr(value, "_orig_mod", value).state_dict(keep_vars=True))
+    return None
+
+
+def in_types_of(current: Any, state: Any) -> Any:
+    """`state`, with each dict as the kind that `current` has there, such as a scheduler's `Counter`."""
+    if isinstance(current, list) and isinstance(state, list) and len(current) == len(state):
+        return list(map(in_types_of, current, state))
+    if not (isinstance(current, dict) and isinstance(state, dict)):
+        return state
+    result = copy.copy(current)  # with its attributes, where a module keeps its layers' versions
+    result.clear()
+    for key, item in state.items():
+        result[key] = in_types_of(current.get(key), item)
+    return result

@@ -1,0 +1,114 @@
+"""`swap`."""
+
+import threading
+import weakref
+from typing import Unpack
+
+import torch
+
+from formats.errors import MismatchError
+from restore import RestoreCancelledError, TensorFuture, Tensors
+from restore.interface import Rename, RestoreOptions, as_completed, detached, framework_call, in_background
+from savedmodel.checkpoints.sources import Source
+from savedmodel.torch import pending
+from savedmodel.torch.calls import between_calls
+from savedmodel.torch.matching import Settings, uncompiled
+from savedmodel.torch.reading import WeightReads, values_of
+
+_lock = threading.RLock()  # decides between a switch and a cancel
+_pending_swaps: "weakref.WeakKeyDictionary[torch.nn.Module, _Swap]" = weakref.WeakKeyDictionary()
+
+
+def swap(
+    model: torch.nn.Module,
+    source: Source,
+    subtree: str | None = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+    **options: Unpack[RestoreOptions],
+) -> Tensors:
+    """Read and verify new weights while the model serves, then put them all in between two forward calls.
+
+    Every future resolves after that switch. If any tensor fails, they all do, and the model is unchanged.
+    A later `swap` or `load` of the model cancels this one.
+    """
+    model = uncompiled(model)
+    reads = WeightReads(model, source, Settings(strict=strict), subtree, rename, options)
+    if reads.match.replacements:
+        reads.cancel()
+        raise MismatchError("the model is on the meta device, and has no weights to swap. Load it first.")
+    this = _Swap(reads)
+    with _lock:
+        earlier, _pending_swaps[model] = _pending_swaps.get(model), this
+    if earlier:
+        earlier.cancel()
+    in_background(lambda: this.run(model, reads))
+    return Tensors(this.futures, this.cancel)
+
+
+def cancel_swap(model: torch.nn.Module) -> None:
+    if earlier := _pending_swaps.get(model):
+        earlier.cancel()
+
+
+class _Swap:
+    """It is open until its thread switches or fails, or until a cancel."""
+
+    def __init__(self, reads: WeightReads) -> None:
+        self._is_open, self._cancel_reads = True, reads.cancel
+        self.futures: dict[str, TensorFuture] = {}
+        for weight in reads.match.weights:
+            read = reads.futures(weight)[0]
+            self.futures.update({name: TensorFuture(name, read.spec) for name in weight.names})
+
+    def cancel(self) -> None:
+        self._fail(RestoreCancelledError("the swap was cancelled."))
+
+    def _fail(self, error: BaseException) -> None:
+        with _lock:
+            was_open, self._is_open = self._is_open, False
+        if was_open:
+            self._cancel_reads()
+            TensorFuture.fail_all(list(self.futures.values()), error)
+
+    def run(self, model: torch.nn.Module, reads: WeightReads) -> None:
+        try:
+            self._switch(model, reads, self._verified_values(reads))
+        except BaseException as error:
+            self._fail(detached(error))
+            reads.tensors.exception()  # one error speaks for the swap, so the others are not to be logged
+        with _lock:
+            if _pending_swaps.get(model) is self:
+                del _pending_swaps[model]
+
+    def _verified_values(self, reads: WeightReads) -> list[torch.Tensor]:
+        futures = list(reads.tensors.values())
+        for positions in as_completed(futures):
+            for position in positions:
+                futures[position].result()  # the first failure ends the reads
+        with framework_call():
+            return [
+                values_of(weight, [each.result() for each in reads.futures(weight)])
+                for weight in reads.match.weights
+            ]
+
+    def _switch(self, model: torch.nn.Module, reads: WeightReads, values: list[torch.Tensor]) -> None:
+        weights, old = reads.match.weights, []
+
+        def switch() -> None:
+            with _lock, framework_call():
+                if self._is_open:
+                    self._is_open = False
+                    for weight, new in zip(weights, values, strict=True):
+                        for tensor in weight.tensors:
+                            # Kept, because freeing memory would make the calls wait longer.
+                            old.append(None if pending.arrival_of(tensor) else tensor.detach())
+                            pending.fill(tensor, new)
+
+        between_calls(model, switch, lambda: self._is_open)
+        if old:
+            with framework_call():
+                old.clear()
+            for weight in weights:
+                for name in weight.names:
+                    self.futures[name].set_result(weight.tensors[0])

@@ -1,0 +1,284 @@
+"""`savedmodel.torch`."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import formats
+import restore
+import savedmodel
+from restore.testing import held
+from savedmodel.torch import empty_parameters, load, swap
+from tests.frameworks.tensors import IDS, Net, assert_same
+from tests.savedmodel.service.harness import Server, publish, until
+
+PATIENCE = 60
+
+
+def empty_net():
+    with empty_parameters():
+        return Net().eval()
+
+
+def is_mapped(tensor, label):
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = (line.split()[0].split("-") for line in lines if label in line)
+    return any(int(low, 16) <= tensor.data_ptr() < int(high, 16) for low, high in spans)
+
+
+def test_an_empty_model_answers_at_once_and_ends_plain():
+    source, model = Net().eval(), empty_net()
+    assert all(each.is_meta for each in model.parameters()) and not model.positions.is_meta
+    torch.save(source.state_dict(), "model.pt")
+    parameters = list(model.parameters())
+    loading = load(model, "model.pt")
+    assert_same(model(IDS), source(IDS))
+    assert loading.result().keys() == source.state_dict().keys()
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert all(type(each) is nn.Parameter and not vars(each) and each.requires_grad for each in parameters)
+    assert all(type(each) is torch.Tensor for each in model.buffers())
+    assert model.head.weight is model.embed.weight
+    assert_same(model.state_dict(), source.state_dict())
+
+
+ROUTES = {
+    "call": lambda layer: layer(torch.eye(3)).T,
+    "state_dict": lambda layer: layer.state_dict()["weight"],
+    "data": lambda layer: layer.weight.data,
+    "list": lambda layer: torch.cat([layer.weight]),
+    "keyword": lambda layer: torch.add(torch.zeros(3, 3), other=layer.weight),
+    "copy_": lambda layer: torch.zeros(3, 3).copy_(layer.weight),
+    "foreach": lambda layer: torch._foreach_mul([layer.weight], 1)[0],
+    "tolist": lambda layer: torch.tensor(layer.weight.tolist()),
+    "tensor": lambda layer: torch.as_tensor(layer.weight).clone(),
+    "Parameter": lambda layer: nn.Parameter(layer.weight),
+    "deepcopy": lambda layer: copy.deepcopy(layer).weight,
+    "pickle": lambda layer: pickle.loads(pickle.dumps(layer)).weight,
+    "to": lambda layer: layer.double().weight.float(),
+    "compile": lambda layer: torch.compile(layer, backend="eager")(torch.eye(3)).T,
+    "trace": lambda layer: torch.jit.trace(layer, torch.eye(3), check_trace=False)(torch.eye(3)).T,
+}
+
+
+def test_every_route_waits():
+    weight = torch.randn(3, 3)
+    for name, route in ROUTES.items():
+        layer = nn.Linear(3, 3, bias=False)
+        with ThreadPoolExecutor() as pool, held({"weight": weight}) as source:
+            load(layer, source)
+            seen = pool.submit(route, layer)
+            source.wait_for("weight", PATIENCE)
+            assert not seen.done(), name
+            source.release()
+            assert_same(seen.result(PATIENCE), weight)
+
+
+def test_a_use_waits_for_its_parameter_alone():
+    source, model = Net().eval(), empty_net()
+    with held(source.state_dict()) as held_source:
+        loading = load(model, held_source, dtype=torch.float64)
+        assert (model.head.weight.shape, model.head.weight.dtype) == ((16, 8), torch.float64)
+        assert sum(each.numel() for each in model.parameters()) == sum(x.numel() for x in source.parameters())
+        held_source.release("embed.weight")
+        assert_same(model.embed(IDS), source.embed(IDS).double())
+        assert not loading.done()
+
+
+def test_an_optimizer_made_before_the_arrival_trains():
+    source, model = Net(), empty_net().train()
+    with held(source.state_dict()) as held_source:
+        load(model, held_source)
+        optimizers = [torch.optim.AdamW(each.parameters()) for each in (source, model)]
+        optimizers[1].zero_grad()
+    for each, optimizer in zip((source, model), optimizers, strict=True):
+        each(IDS).square().sum().backward()
+        optimizer.step()
+    assert_same(model.state_dict(), source.state_dict())
+
+
+def test_a_damaged_parameter_raises_until_the_next_load():
+    source, model = Net().eval(), Net(1).eval()
+    with held(source.state_dict()) as damaged:
+        loading = load(model, damaged)
+        damaged.corrupt("attention.out_proj.weight")
+        damaged.release()
+        for use in loading.result, model.state_dict, lambda: model(IDS):
+            with pytest.raises(restore.CorruptCheckpointError, match="out_proj.weight"):
+                use()
+    with held(Net(2).state_dict()) as overtaken:
+        earlier = load(model, overtaken)
+        formats.write("good", source.state_dict())
+        load(model, "good").result()
+        overtaken.release()
+        earlier.result()
+    assert_same(model(IDS), source(IDS))
+
+
+def test_what_cannot_be_filled_is_one_short_error():
+    model, state = Net(1), Net().state_dict()
+    before = copy.deepcopy(model.state_dict())
+    formats.write("nested", {f"model.{name}": each for name, each in state.items()})
+    with pytest.raises(restore.MismatchError, match="(?s)not in the checkpoint.*more.*subtree=") as caught:
+        load(model, "nested")
+    assert len(str(caught.value)) < 800
+    formats.write("reshaped", state | {"norm.bias": torch.zeros(9)})
+    with pytest.raises(restore.MismatchError, match=r"'norm.bias' is \(8,\), but stored as \(9,\)"):
+        load(model, "reshaped", strict=False)
+    assert_same(model.state_dict(), before)
+    with torch.device("meta"):
+        meta = Net()
+    with pytest.raises(restore.MismatchError, match="empty_parameters.*'positions'"):
+        load(meta, "nested", subtree="model")
+    formats.write("part", {"embed.weight": state["embed.weight"], "other": torch.ones(1)})
+    with pytest.raises(restore.MismatchError, match="empty in the model"):
+        load(empty_net(), "part", strict=False)
+    load(model, "part", strict=False).result()
+    assert_same(
+        model.state_dict(), before | dict.fromkeys(["embed.weight", "head.weight"], state["embed.weight"])
+    )
+    load(model, "nested", rename=lambda name: name.removeprefix("model.")).result()
+    assert_same(model.state_dict(), state)
+
+
+def test_either_name_fills_a_tie_and_both_must_agree():
+    state = {name: each.clone() for name, each in Net().state_dict().items()}
+    for left_out in "embed.weight", "head.weight", None:
+        safetensors.torch.save_file(
+            {k: v for k, v in state.items() if k != left_out}, f"{left_out}.safetensors"
+        )
+        load(model := empty_net(), f"{left_out}.safetensors").result()
+        assert model.head.weight is model.embed.weight
+        assert_same(model.state_dict(), state)
+    formats.write("untied", state | {"head.weight": torch.zeros(16, 8)})
+    with pytest.raises(restore.MismatchError, match="tied in the model"):
+        load(empty_net(), "untied").result()
+
+
+def test_declared_dtypes_and_memory_formats_are_kept():
+    formats.write("model", (source := nn.Conv2d(3, 4, 2)).state_dict())
+    with torch.inference_mode():
+        model = nn.Conv2d(3, 4, 2, dtype=torch.bfloat16).to(memory_format=torch.channels_last)
+        load(model.requires_grad_(False), "model").result()
+    assert model.weight.is_contiguous(memory_format=torch.channels_last) and not model.weight.requires_grad
+    assert_same(model.state_dict(), source.bfloat16().state_dict())
+
+
+def test_a_mapped_model_shares_the_file_until_it_writes():
+    formats.write("mapped.safetensors", state := nn.Linear(100, 100).state_dict())
+    load(model := nn.Linear(100, 100, device="meta"), "mapped.safetensors", mmap=True).result()
+    assert is_mapped(model.weight, "mapped.safetensors")
+    model.weight.data.zero_()
+    assert_same(restore.load("mapped.safetensors", framework="torch").result(), state)
+
+
+def test_models_share_the_services_memory_until_they_write():
+    state, root = nn.Linear(100, 100).state_dict(), Path("root").absolute()
+    root.mkdir()
+    publish(root, "layer", 1, {name: each.numpy() for name, each in state.items()})
+    with Server(root) as server, savedmodel.connect(server.socket, timeout=PATIENCE) as client:
+        served = client.tensors("layer")
+        first, second, third = (nn.Linear(100, 100, device="meta") for _ in range(3))
+        load(first, served).result()
+        load(second, served).result()
+        load(third, client.tensors("layer", framework="torch"), dtype="bfloat16").result()
+        tensors = client.tensors("layer", framework="torch").result()
+        for written in first.weight.data, tensors["weight"]:
+            assert is_mapped(written, "memfd")
+            assert not written.zero_().any()
+        assert_same(second.state_dict(), state)
+        assert_same(third.weight, state["weight"].bfloat16())
+
+
+class Pausing(nn.Sequential):
+    """Stops between its two layers, the first time."""
+
+    def __init__(self, value):
+        super().__init__(*(nn.Linear(1, 1, bias=False) for _ in range(2)))
+        for layer in self:
+            nn.init.constant_(layer.weight, value)
+        self.halfway, self.go_on = threading.Event(), threading.Event()
+
+    def forward(self):
+        x = self[0](torch.ones(1))
+        self.halfway.set()
+        assert self.go_on.wait(PATIENCE)
+        return self[1](x).item()
+
+
+def test_a_swap_waits_for_a_call_that_began_before_it():
+    model = Pausing(2)
+    formats.write("new", Pausing(3).state_dict())
+    with ThreadPoolExecutor() as pool:
+        early = pool.submit(model)
+        assert model.halfway.wait(PATIENCE)
+        swapping = swap(model, "new")
+        until(lambda: "_compiled_call_impl" in vars(model[1]))
+        late = pool.submit(model)
+        assert not swapping.done()
+        model.go_on.set()
+        assert early.result() == 4 and late.result() in (4, 9)
+    swapping.result(PATIENCE)
+    assert model() == 9 and vars(model).keys() == vars(Pausing(0)).keys()
+
+
+def test_calls_see_one_version_through_many_swaps():
+    versions, model, is_done = [Net(seed).eval() for seed in range(2)], Net(0).eval(), False
+    outputs = [each(IDS) for each in versions]
+    for number, each in enumerate(versions):
+        formats.write(f"v{number}", each.state_dict())
+
+    def serve():
+        seen = set()
+        while not is_done:
+            output = model(IDS)
+            seen.add([torch.equal(output, each) for each in outputs].index(True))
+        return seen
+
+    with ThreadPoolExecutor() as pool:
+        servers = [pool.submit(serve) for _ in range(2)]
+        try:
+            for number in range(1, 20):
+                swap(model, f"v{number % 2}").result(PATIENCE)
+                assert_same(model(IDS), outputs[number % 2])
+        finally:
+            is_done = True
+        assert set().union(*(each.result() for each in servers)) == {0, 1}
+
+
+def test_a_failed_or_overtaken_swap_changes_nothing():
+    model, new = Net(0).eval(), Net(1).state_dict()
+    before = model(IDS)
+    with held(new) as damaged:
+        swapping = swap(model, damaged)
+        assert_same(model(IDS), before)
+        damaged.corrupt("norm.bias")
+        assert isinstance(swapping["embed.weight"].exception(PATIENCE), restore.CorruptCheckpointError)
+    with held(new) as first, held(new) as second:
+        overtaken, cancelled = swap(model, first), swap(model, second)
+        cancelled.cancel()
+    assert all(isinstance(each.exception(), restore.RestoreCancelledError) for each in (overtaken, cancelled))
+    assert_same(model(IDS), before)
+
+
+def test_a_compiled_model_swaps_and_frees_its_old_weights():
+    versions = [nn.Linear(200, 200) for _ in range(2)]
+    for number, each in enumerate(versions):
+        formats.write(f"v{number}", each.state_dict())
+    loading = load(model := nn.Linear(200, 200, device="meta"), "v0")
+    loading.result()
+    compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), torch.ones(200)
+    assert_same(compiled(x), versions[0](x))
+    gc.collect()
+    old = weakref.ref(model.weight.untyped_storage())
+    swap(compiled, "v1").result()
+    assert old() is None
+    assert_same(compiled(x), versions[1](x))
