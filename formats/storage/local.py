@@ -113,6 +113,11 @@ class LocalFile:
         except OSError as error:
             raise storage_error(f"read at offset {offset:,}", self.path, error) from error
 
+    @property
+    def stays_open(self) -> bool:
+        """Whether `descriptor` gives the file's own, and so opens no other."""
+        return self._descriptor is not None
+
     def descriptor(self) -> Descriptor:
         """The open file, for the engine's native workers and for mappings. This may raise `OSError`."""
         return self._descriptor or self._reopen()
