@@ -83,12 +83,16 @@ class Swap:
 
     def _on_read(self, read: Promise) -> None:
         if failures := [each for each in read.outcomes or () if type(each) is Failure]:
-            atomically(lambda: self._end(failures[0]))
-            for other in failures:
-                other.is_seen |= other is not self._failure  # nobody can reach it: the first stands for all
+            atomically(lambda: self._end_with_first(failures))
         else:
             self._unread.discard(read)
             atomically(self.switch_if_possible)
+
+    def _end_with_first(self, failures: Sequence[Failure]) -> None:
+        """Readers get only the swap's first failure, so only that one is logged if nobody retrieves it."""
+        self._end(failures[0])
+        for failure in failures:
+            failure.is_seen |= failure is not self._failure
 
     def switch_if_possible(self) -> None:
         """Under `atomically`."""
@@ -127,7 +131,7 @@ class Swap:
         if failure:
             restore.abandon()
         self.concluded.settle(())
-        self._restore, self._mirrors, self._values, self._before, self._failure = None, {}, {}, {}, None
+        self._restore, self._mirrors, self._values, self._before = None, {}, {}, {}
         pending_swaps.discard(self)
 
 

@@ -14,6 +14,7 @@ from restore.runtime.future import Future, TensorFuture
 from restore.runtime.threads import uninterrupted
 from restore.variables.cells import Cell, atomically
 from restore.variables.handles import VarHandle
+from restore.variables.swap import awaited_swaps
 
 
 def checked_copy(handle: VarHandle, value: Any, *, allow_scalar: bool = False) -> Array:
@@ -61,6 +62,8 @@ def assign_add(cell: Cell, handle: VarHandle, delta: Any) -> None:
     def publish() -> None:
         if cell.future is None:
             raise no_value(handle.name)
+        if awaited_swaps([cell]):  # it has no old value to add to, and the switch overwrites every write
+            return
         future = total if total and cell.future is before else add_later(cell.future, delta)
         _publish_sum(cell, future, [*cell.writer.deltas.get(cell, ()), delta] if cell.writer else [])
 

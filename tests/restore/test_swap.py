@@ -1,15 +1,16 @@
 import asyncio
 import gc
+import os
 import threading
 import weakref
 
 import numpy as np
 import pytest
 
-import formats
 import restore
-from restore.interface import STORE, claim
-from tests.restore.waiting import drain_the_pool
+from restore.interface import STORE, Cell, claim
+from restore.runtime.threads import holds_lock
+from tests.restore.waiting import drain_the_callbacks, drain_the_pool
 
 A, B = (restore.VarHandle("", name, "int64", ()) for name in "ab")
 
@@ -93,16 +94,78 @@ def test_a_new_variable_appears_with_the_swap_or_not_at_all(registry):
     assert list(both.result().values()) == [3, 3]
 
 
-def test_no_snapshot_mixes_two_versions(registry, tmp_path):
-    for number in (2, 3):
-        formats.write(tmp_path / str(number), {"a": number, "b": number}, max_shard_bytes=1)
-    swapper = threading.Thread(
-        target=lambda: [swap(tmp_path / str(2 + n % 2), registry).result() for n in range(60)]
-    )
-    swapper.start()
-    while swapper.is_alive():
-        assert len(set(values(registry))) == 1
-    assert values(registry) == [3, 3]
+def test_adding_to_a_new_variable_neither_mixes_versions_nor_blocks_the_swap(registry):
+    registry.remove(B)
+    with version(2) as source:
+        swap(source, registry)
+        registry.assign_add(B, 10)
+        both, cells = registry.snapshot(), [claim(registry, each).cell for each in (A, B)]
+        with pytest.raises(TimeoutError):  # with its turn at A, it would wait for B, and the swap for it
+            STORE.transaction(cells, cells[:1], lambda _: {}, timeout=0)
+    assert list(both.result(60).values()) == values(registry) == [2, 2]
+
+
+def change_both(how, registry, cells):
+    if how == "transaction":
+        STORE.transaction([], cells, lambda _: dict.fromkeys(cells, np.int64(2)))
+    elif how == "assign":
+        STORE.assign({cell: restore.TensorFuture.ready(cell.name, np.array(2)) for cell in cells})
+    else:
+        with version(2) as source:
+            tensors = swap(source, registry, if_exists=how)
+        tensors.result(60)
+
+
+@pytest.mark.parametrize("how", ["swap", "replace", "transaction", "assign"])
+@pytest.mark.parametrize("reader", ["registry", "store", "transaction"])
+def test_no_snapshot_mixes_two_versions(registry, how, reader):
+    """Cells are read and changed only under the lock. test_lock.py stops a switch between two of them."""
+    cells, touches = [claim(registry, each).cell for each in (A, B)], []
+
+    class Watched(Cell):
+        @property
+        def future(self):
+            if threading.current_thread() is reading:
+                touches.append(holds_lock())
+            return vars(self)["future"]
+
+        @future.setter
+        def future(self, future):
+            touches.append(holds_lock())
+            vars(self)["future"] = future
+
+    def read():
+        if reader == "transaction":
+            STORE.transaction(cells, [], lambda _: {})
+        else:
+            registry.snapshot() if reader == "registry" else STORE.snapshot(cells)
+
+    reading = threading.Thread(target=read)
+    for cell in cells:
+        cell.__class__ = Watched
+    change_both(how, registry, cells)
+    assert touches == [True] * 2
+    reading.start()
+    reading.join()
+    assert len(touches) >= 4 and all(touches) and values(registry) == [2, 2]
+
+
+@pytest.mark.parametrize("retrieve", [False, True])
+def test_a_failed_swap_is_logged_once_unless_its_error_is_retrieved(registry, caplog, retrieve):
+    with version(2) as source:
+        tensors = swap(source, registry)
+        source.corrupt("a")
+        source.corrupt("b")
+        while not tensors.done():
+            drain_the_pool()
+    path = os.fspath(source)
+    if retrieve:
+        tensors.exception()
+    del tensors, source
+    drain_the_pool()
+    gc.collect()
+    drain_the_callbacks()
+    assert sum(path in message for message in caplog.messages) == (not retrieve)
 
 
 def test_a_swap_frees_the_old_values(registry):
