@@ -11,7 +11,7 @@ from formats.dtypes import Array
 from restore.runtime.future import Future, Spec, TensorFuture
 from restore.runtime.pool import LOCAL_POOL
 from restore.runtime.promise import Interest, Promise, block
-from restore.runtime.threads import LOCK, uninterrupted
+from restore.runtime.threads import LOCK, Task, uninterrupted
 from restore.variables.cells import Cell, afterwards, atomically
 from restore.variables.patches import Patch, apply_in_place, holds_alone
 from restore.variables.swap import awaited_swaps, visible_futures
@@ -64,7 +64,7 @@ class Transaction:
         if shared := [cell for cell, patch in patches.items() if not holds_alone(cell, patch)]:
             return shared
         # A patched cell is pending while its rows are written, which is after the lock is released.
-        pending = {cell: TensorFuture(cell.name, _spec(patch.base)) for cell, patch in patches.items()}
+        pending = {cell: _pending(cell, patch.base) for cell, patch in patches.items()}
         final = {
             cell: functools.reduce(add_later, self.deltas.get(cell, ()), future)
             for cell, future in (futures | pending).items()
@@ -96,7 +96,7 @@ class Transaction:
 
 
 @uninterrupted
-def _publish(futures: Mapping[Cell, Future[Any]], patchings: Sequence[Any]) -> None:
+def _publish(futures: Mapping[Cell, Future[Any]], patchings: Sequence[Task]) -> None:
     for cell, future in futures.items():
         cell.publish(future)
     for patching in patchings:
@@ -108,5 +108,7 @@ def _ready(cell: Cell, value: Any) -> Future[Any]:
     return TensorFuture.ready(cell.name, np.asarray(value)) if is_array else Future.of(value)
 
 
-def _spec(array: Array) -> Spec:
-    return Spec(array.dtype, array.shape, array.nbytes)
+def _pending(cell: Cell, base: Array) -> TensorFuture:
+    """A child that is forked in the middle of a patch finishes it when a reader waits."""
+    spec = Spec(base.dtype, base.shape, base.nbytes)
+    return TensorFuture(cell.name, spec, lambda _: LOCAL_POOL.resume_chores())

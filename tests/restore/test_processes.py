@@ -201,3 +201,45 @@ def test_reading_starts_before_ml_dtypes_is_imported(tmp_path, stored):
         print(tensors["w"].result().sum(dtype=float))
     """
     assert run(code, tmp_path, prelude="") == "150.0"
+
+
+def test_a_fork_does_not_wait_for_a_program_that_runs_while_it_is_imported(tmp_path):
+    program = """
+        import threading, __main__
+        forking = threading.Thread(target=__main__.in_child, args=(int,))
+        forking.start()
+        forking.join()
+    """
+    (tmp_path / "program.py").write_text(textwrap.dedent(program))
+    code = """
+        import time
+        waits, sleep = [], time.sleep
+        time.sleep = lambda seconds: waits.append(seconds) or sleep(seconds)
+        import program
+        print(len(waits))
+    """
+    assert run(code, tmp_path) == "0"
+
+
+def test_a_child_that_is_forked_in_the_middle_of_a_patch_finishes_it(tmp_path):
+    code = """
+        from restore.interface import STORE, Cell, Patch
+
+        class SetFirst(Patch):
+            def __init__(self, base):
+                self.base = base
+
+            def apply(self, out):
+                if os.getpid() == parent:
+                    stuck.set()
+                    gate.wait()
+                out[0] = 1
+
+        cell = Cell("w", restore.TensorFuture.ready("w", np.zeros(2)))
+        patch = lambda snapshot: {cell: SetFirst(snapshot[0].result())}
+        threading.Thread(target=STORE.transaction, args=([cell], [cell], patch), daemon=True).start()
+        stuck.wait()
+        in_child(lambda: print(STORE.snapshot([cell])[0].result(30), flush=True))
+        gate.set()
+    """
+    assert run(code, tmp_path) == "[1. 0.]"
