@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from formats import storage
 from formats.checkpoint import Checkpoint
 from formats.codecs import table
+from formats.codecs.delta.bases import Chain
+from formats.codecs.delta.reader import DeltaIndex, resolve_all
 from formats.discovery.locate import is_unzipped_keras, locate
 from formats.errors import CheckpointError, CheckpointNotFoundError, StorageError, located
 from formats.layout.index import IndexBuilder
@@ -24,24 +26,35 @@ class Source(os.PathLike[str]):
 
 def open(path: PathLike) -> Checkpoint:
     """Read a checkpoint's metadata. `path` is a prefix, any of its files, or a directory that holds it."""
+    checkpoint = open_alone(path)
+    if not isinstance(checkpoint.index, DeltaIndex):
+        return checkpoint
+    with ExitStack() as resources:
+        resources.enter_context(checkpoint)
+        return Checkpoint(resolve_all(checkpoint.index), resources.pop_all())
+
+
+def open_alone(path: PathLike, chain: Chain | None = None) -> Checkpoint:
+    """Like `open`, but a delta's base is opened only when a tensor needs it."""
+    chain = chain or Chain(open_alone)
     if isinstance(path, Source):
         return path.open_checkpoint()
     normalized = storage.pin(storage.normalize(path))
     with located(normalized):
         for _ in range(_ATTEMPTS):
-            if checkpoint := _try_open(normalized, prefer_directory=os.fsdecode(path).endswith("/")):
+            if checkpoint := _try_open(normalized, chain, prefer_directory=os.fsdecode(path).endswith("/")):
                 return checkpoint
         raise StorageError("it is being overwritten faster than it can be opened.")
 
 
-def _try_open(path: str, *, prefer_directory: bool) -> Checkpoint | None:
+def _try_open(path: str, chain: Chain, *, prefer_directory: bool) -> Checkpoint | None:
     """None if a save replaced or pruned the checkpoint meanwhile, so that its files may be of two saves."""
     version, file = storage.local_version(path), None
     try:
         file = locate(path, prefer_directory=prefer_directory)
         if file is None:
             return Checkpoint(IndexBuilder("bundle", path).build(), ExitStack())
-        checkpoint = _read(file, path)
+        checkpoint = _read(file, path, chain)
     except CheckpointError as error:
         was_pruned = file and isinstance(error, CheckpointNotFoundError) and not storage.stat(file.path)
         if was_pruned or (file and _was_replaced(file)) or storage.local_version(path) != version:
@@ -57,10 +70,10 @@ def _was_replaced(file: File) -> bool:
     return storage.local_version(file.path) not in (None, file.version)
 
 
-def _read(file: File, path: str) -> Checkpoint:
+def _read(file: File, path: str, chain: Chain) -> Checkpoint:
     with ExitStack() as resources:
         resources.callback(file.close)
-        index = table.read_index(file, resources)
+        index = table.read_index(file, resources, chain)
         if index.format == "hdf5" and is_unzipped_keras(path, file):
             index.format = "keras"
         return Checkpoint(index, resources.pop_all())

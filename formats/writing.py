@@ -1,5 +1,6 @@
 """Saves tensors in any writable format: check everything, stage, commit."""
 
+import contextlib
 import importlib
 import os
 import warnings
@@ -7,9 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from formats import dtypes, storage
+from formats import dlpack, dtypes, opening, storage
 from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, encode_name
+from formats.codecs.delta import writer as delta_writer
+from formats.codecs.delta.writer import Base
 from formats.dtypes import Array, DType
 from formats.errors import (
     CheckpointExistsError,
@@ -26,7 +29,7 @@ from formats.storage.cloud.uploads import cannot_replace
 
 SHARDED_FORMATS = ("bundle", "huggingface")
 # Programs may rely on a bundle under these formats' suffixes, so they get a warning and no error.
-_TOLERATED_AS_PREFIX = ("pytorch", "pytorch-dcp", "gguf", "onnx")
+_TOLERATED_AS_PREFIX = ("pytorch", "pytorch-dcp", "gguf", "onnx", "delta")
 _OTHER_TOOLS_SUFFIXES = (
     *(".pb", ".pkl", ".pickle", ".joblib", ".msgpack", ".json"),
     *(".zip", ".tar", ".gz", ".tgz", ".hdf", ".safetensor"),
@@ -41,12 +44,15 @@ def write(
     overwrite: bool = False,
     max_shard_bytes: int | None = None,
     metadata: Mapping[str, str] | None = None,
+    base: PathLike | None = None,
 ) -> None:
-    """Save arrays, all or nothing. The suffix chooses the format; any other name is a bundle's prefix.
+    """Save arrays or DLPack tensors, all or nothing.
 
+    The suffix chooses the format; any other name is a bundle's prefix.
     `format="huggingface"` writes a directory for `from_pretrained`.
     `max_shard_bytes` spreads that, or a bundle, over several files, and keeps each tensor whole.
-    `metadata` is text that safetensors and HDF5 files keep; the other formats have no place for it.
+    `metadata` is text that safetensors, HDF5 and delta files keep; the other formats have no place for it.
+    With a `base`, of any format, the file is a delta: it stores only what differs from that.
     """
     arrays, infos = [], []
     destination = storage.normalize(path)
@@ -56,17 +62,22 @@ def write(
     check_count(len(tensors), destination)
     for name, value in tensors.items():
         with located(destination, name):
-            arrays.append(as_saved(value))
-            infos.append(describe(name, arrays[-1]))
-    write_stream(
-        path,
-        infos,
-        arrays,
-        format=format,
-        overwrite=overwrite,
-        max_shard_bytes=max_shard_bytes,
-        metadata=metadata,
-    )
+            on_device = dlpack.is_on_torch_device(value)
+            arrays.append(value if on_device else as_saved(value))
+            infos.append(describe(name, dlpack.stand_in(value) if on_device else arrays[-1]))
+    # The host holds one of a device's tensors at a time.
+    on_host = map(as_saved, arrays) if any(map(dlpack.is_on_torch_device, arrays)) else arrays
+    with contextlib.nullcontext() if base is None else opening.open(base) as checkpoint:
+        write_stream(
+            path,
+            infos,
+            on_host,
+            format=format,
+            overwrite=overwrite,
+            max_shard_bytes=max_shard_bytes,
+            metadata=metadata,
+            base=checkpoint and Base(checkpoint, checkpoint.path),
+        )
 
 
 def as_saved(value: Any) -> Array:
@@ -76,8 +87,8 @@ def as_saved(value: Any) -> Array:
             "it is a nested mapping. Flatten its names, or use savedmodel.CheckpointManager."
         )
     try:
-        return dtypes.as_tensor(value)
-    except (UnsupportedError, ValueError, TypeError, RuntimeError) as error:
+        return dtypes.as_tensor(dlpack.to_host(value) if dlpack.is_tensor(value) else value)
+    except (UnsupportedError, BufferError, ValueError, TypeError, RuntimeError) as error:
         raise UnsupportedError(f"this {type(value).__name__} cannot be saved: {error}") from None
 
 
@@ -95,7 +106,15 @@ def format_by_suffix(path: str) -> table.Format | None:
     return next((row for row in table.FORMATS if path.lower().endswith(row.suffixes)), None)
 
 
-def choose_format(path: str, format: str | None) -> str:
+def choose_format(path: str, format: str | None, *, has_base: bool = False) -> str:
+    if has_base:
+        named = format or (format_by_suffix(path) or table.DELTA).name
+        if named != table.DELTA.name:
+            problem = f"with a base it is a delta, which no reader of {named} could open. Name it NAME.delta."
+            raise UnsupportedError(problem, path=path)
+        return named
+    if format == table.DELTA.name:
+        raise UnsupportedError(table.DELTA.instead, path=path)
     if format is not None:
         if format not in table.WRITERS:
             choices = ", ".join(table.WRITERS)
@@ -119,15 +138,16 @@ def write_stream(
     max_shard_bytes: int | None = None,
     metadata: Mapping[str, str] | None = None,
     companions: Mapping[str, bytes] | None = None,
+    base: Base | None = None,
 ) -> None:
     """Like `write`, but pulls the arrays one at a time, in the order of `infos`.
 
     `companions` are further files for a Hugging Face directory, by name.
     """
     destination, metadata = storage.normalize(path), metadata or {}
-    chosen = choose_format(destination, format)
+    chosen = choose_format(destination, format, has_base=base is not None)
     # Every writer has `refusal(info)`, which says why it cannot hold a tensor, or is None.
-    writer = importlib.import_module(table.WRITERS[chosen].writer)
+    writer = delta_writer if base else importlib.import_module(table.WRITERS[chosen].writer)
     if chosen == "bundle":
         destination = destination.removesuffix(INDEX_SUFFIX)
     checked: Iterable[Array] = _checked(destination, infos, arrays)
@@ -162,9 +182,12 @@ def write_stream(
                 )
                 stage.commit_files(files, overwrite=overwrite)
                 writer.delete_shards(destination, keep=files)
+                return
+            if base:
+                writer.write_file(staged, infos, checked, metadata, base, writer.name_base(destination, base))
             else:
                 writer.write_file(staged, infos, checked, metadata)
-                stage.commit_files([name], overwrite=overwrite)
+            stage.commit_files([name], overwrite=overwrite)
 
 
 def _check_options(format: str, max_shard_bytes: int | None, metadata: Mapping[str, str]) -> None:

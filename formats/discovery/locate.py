@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from formats import storage
 from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, SHARD_SUFFIX
+from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor, read_head
 from formats.discovery import diagnosis, hub_cache, state_file
 from formats.discovery.directories import CONFIG, choose_checkpoint
@@ -46,7 +47,7 @@ def locate(path: str, *, prefer_directory: bool = False) -> File | None:
     entries = storage.list_directory(path)
     if entries or ((found := storage.stat(path)) and found.is_directory):
         return _in_directory(path, entries)
-    return _found(_open_v1_shard(path), path)
+    return _found(_open_by_stem(path), path)
 
 
 def is_unzipped_keras(path: str, located: File) -> bool:
@@ -75,8 +76,13 @@ def _open_v1_shard(prefix: str) -> File | None:
     return storage.try_open(storage.join(directory, *by_count.values())) if by_count else None
 
 
+def _open_by_stem(prefix: str) -> File | None:
+    """A delta answers to the prefix that a bundle in its place would have."""
+    return storage.try_open(prefix + DELTA_SUFFIX) or _open_v1_shard(prefix)
+
+
 def _open_prefix(prefix: str) -> File | None:
-    return _open_exactly(prefix) or _open_v1_shard(prefix)
+    return _open_exactly(prefix) or _open_by_stem(prefix)
 
 
 def _found(file: File | None, path: str) -> File:
@@ -96,8 +102,8 @@ def _follow_state(path: str) -> File:
     directory = storage.split(path)[0]
     recorded = None
     # A save that commits meanwhile may prune the checkpoint that was named a moment ago.
-    while recorded != (state := state_file.read_state(path)).model_checkpoint_path:
-        recorded = state.model_checkpoint_path
+    while recorded != (latest := state_file.read_latest(path))[1]:
+        state, recorded = latest
         for prefix in state_file.places(directory, recorded):
             if prefix != path and (file := _open_prefix(prefix)):
                 if state_file.contradicts_itself(state):

@@ -1,10 +1,12 @@
 """The `checkpoint` state file, in which a training directory names its saves."""
 
+import json
 import os
 import posixpath
 import re
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from google.protobuf import text_format
 
@@ -18,9 +20,48 @@ from formats.protos.schema import Message
 STATE_FILE = "checkpoint"
 STEP_NAME = re.compile(r"([^/\\\0]+?)-([0-9]{1,19})(-\?{5}-of-[0-9]{5})?")  # V1 shards add a pattern
 
+# Deltas are listed in comments, so that TensorFlow and earlier releases see only the whole saves.
+_DELTA_COMMENT = "# savedmodel delta, version 1: "
+_DELTA_LINE = re.compile(rb"^%b(.*)" % _DELTA_COMMENT.encode(), re.MULTILINE)
 
-def read_state(path: str) -> Message:
-    return parse_state(path, storage.read_file(path, MAX_STATE_BYTES))
+
+class DeltaStep(NamedTuple):
+    """A save that is a delta over the one before it. Both lie beside the state file."""
+
+    name: str
+    base: str
+    timestamp: float
+
+    def encode(self) -> str:
+        return f"{_DELTA_COMMENT}{json.dumps(self)}\n"
+
+
+def parse_deltas(path: str, data: bytes) -> dict[str, DeltaStep]:
+    """By the name of the base."""
+    try:
+        steps = [DeltaStep(*json.loads(line)) for line in _DELTA_LINE.findall(data)]
+        if all(STEP_NAME.fullmatch(each.name) and isinstance(each.timestamp, float) for each in steps):
+            return {each.base: each for each in steps}
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise CorruptCheckpointError(
+        "the state file lists a delta wrongly. Repair it, or give a checkpoint's prefix.", path=path
+    )
+
+
+def take_chain(deltas: dict[str, DeltaStep], name: str) -> Iterator[DeltaStep]:
+    """Removes and yields the deltas that follow a save, in order."""
+    while step := deltas.pop(name, None):
+        yield step
+        name = step.name
+
+
+def read_latest(path: str) -> tuple[Message, bytes]:
+    """The state, and the recorded path of the latest save, which may be a delta."""
+    data = storage.read_file(path, MAX_STATE_BYTES)
+    state = parse_state(path, data)
+    chain = list(take_chain(parse_deltas(path, data), base_name(state.model_checkpoint_path)))
+    return state, os.fsencode(chain[-1].name) if chain else state.model_checkpoint_path
 
 
 def parse_state(path: str, data: bytes) -> Message:

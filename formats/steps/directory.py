@@ -12,17 +12,18 @@ from typing import NamedTuple, SupportsIndex
 
 from formats import opening, storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.codecs.delta.writer import Base
 from formats.discovery.state_file import STATE_FILE, STEP_NAME
 from formats.dtypes import Array
 from formats.errors import (
-    CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
     LimitError,
 )
 from formats.layout.index import TensorInfo
-from formats.limits import MAX_STATE_BYTES
+from formats.limits import MAX_DELTA_CHAIN, MAX_STATE_BYTES
 from formats.steps.history import History, Record, make_record, parse_history, save_exists
 from formats.steps.journal import Journal
 from formats.steps.retention import expired_steps
@@ -50,10 +51,13 @@ def check_step(step: SupportsIndex) -> int:
 class StepDirectory:
     """Lists and saves steps. The files are the only truth, so any number of these may share a directory."""
 
-    def __init__(self, path: PathLike, *, keep: int | None = None) -> None:
+    def __init__(self, path: PathLike, *, keep: int | None = None, full_every: int = 1) -> None:
+        """Every `full_every`th step is whole, and each of the others is a delta over the one before."""
+        if not 1 <= operator.index(full_every) <= MAX_DELTA_CHAIN + 1:
+            raise ValueError(f"full_every must be from 1 to {MAX_DELTA_CHAIN + 1}, not {full_every}")
         if keep is not None and operator.index(keep) < 1:
             raise ValueError(f"keep must be at least 1, or None to keep every step, not {keep}")
-        self.path, self.keep = storage.normalize(path), keep
+        self.path, self.keep, self.full_every = storage.normalize(path), keep, full_every
         self._state_path = storage.join(self.path, STATE_FILE)
         self._journal = Journal(self.path, lambda: self._read_history().records)
         self._last_written: tuple[bytes, History] | None = None  # spares parsing our own state file
@@ -94,39 +98,66 @@ class StepDirectory:
     ) -> str:
         """Make this the latest step, and only then remove the oldest. Returns its prefix."""
         number = check_step(step)
-        with storage.stage(self._state_path) as stage:  # its lock covers the whole directory
+        # The stage's lock covers the whole directory.
+        with storage.stage(self._state_path) as stage, contextlib.ExitStack() as files:
             stuck = self._journal.clear_up(self._journal.read())
             before = self._read_history()
-            new = self._new_record(number, before)
-            replaces = self._check_existing(new, before.steps.get(number), overwrite)
+            old, name = before.steps.get(number), self._new_name(number, before)
+            prefix = storage.join(self.path, name)
+            replaces = self._check_existing(number, prefix, old, overwrite)
+            base = None if replaces or old else self._open_base(before, files)
             after = before.copy()
-            after.add(new)
+            dependents = self._detach_deltas(after, old, stuck) if old else []
+            base_name = base and storage.split(base.path)[1]
+            after.add(make_record(self.path, prefix, number, os.fsencode(name), time.time(), base_name))
             expired = expired_steps(after, self.keep, storage.list_names(self.path))
             after.remove(expired)
-            # An unlisted bundle under the new name is someone else's, and must outlive a failed save.
-            is_foreign = replaces and new.prefix not in before.records
-            noted = [
-                *stuck,
-                *(each.name for each in expired if each.is_here),
-                *([] if is_foreign else [new.name]),
-            ]
-            self._journal.write(noted, is_first=not before.records)
-            try:
-                write_stream(
-                    new.prefix,
-                    infos,
-                    arrays,
-                    format="bundle",
-                    overwrite=replaces,
-                    max_shard_bytes=max_shard_bytes,
-                )
-            except Exception:
-                with contextlib.suppress(CheckpointError):
-                    self._journal.clear_up(noted)
-                raise
+            # An unlisted save under the new name is someone else's, and must outlive a failed save.
+            is_foreign = replaces and prefix not in before.records
+            others = [*stuck, *dependents, *(each.name for each in expired if each.is_here)]
+            noted = others if is_foreign else [*others, name]
+            with self._journal.noting(noted, is_first=not before.records):
+                if base:
+                    write_stream(prefix + DELTA_SUFFIX, infos, arrays, base=base)
+                else:
+                    write_stream(
+                        prefix,
+                        infos,
+                        arrays,
+                        format="bundle",
+                        overwrite=replaces,
+                        max_shard_bytes=max_shard_bytes,
+                    )
             self._write_history(stage, after)
-            self._journal.clear_up([name for name in noted if name != new.name], were_staged=False)
-        return new.prefix
+            self._journal.clear_up(noted if old and old.base else others, were_staged=False)
+        return prefix
+
+    def _open_base(self, history: History, files: contextlib.ExitStack) -> Base | None:
+        """The latest step, if the next is to be a delta over it."""
+        latest = next(reversed(history.records.values()), None)
+        if latest is None or latest.number is None or not latest.is_here:
+            return None
+        if len(history.bases_of(latest)) + 1 >= self.full_every:
+            return None
+        try:
+            return Base(files.enter_context(opening.open(latest.prefix)), latest.prefix, may_be_damaged=True)
+        except DAMAGE:
+            return None
+
+    def _detach_deltas(self, history: History, step: Record, stuck: Sequence[str]) -> list[str]:
+        """Before a step is replaced, rewrite the delta over it as a whole step.
+
+        One that is too damaged for that is dropped, and the next takes its turn. Returns all their names.
+        """
+        names: list[str] = []
+        while delta := history.delta_over(step):
+            names.append(delta.name)
+            with self._journal.noting([*stuck, *names]), contextlib.suppress(*DAMAGE):
+                _make_whole(delta.prefix)
+                history.mark_whole(delta)
+                break
+            history.remove([step := delta])
+        return names
 
     def _read_history(self) -> History:
         """The result may be shared, so change only a copy."""
@@ -148,30 +179,29 @@ class StepDirectory:
     def _unlisted_steps(self, stem: str) -> list[Step]:
         names = [entry.name for entry in storage.list_directory(self.path, stem) if not entry.is_directory]
         unfinished = self._journal.read()
-        matches = (STEP_NAME.fullmatch(name.removesuffix(INDEX_SUFFIX)) for name in names)
+        prefixes = {
+            os.path.splitext(name)[0] for name in names if name.endswith((INDEX_SUFFIX, DELTA_SUFFIX))
+        }
         return sorted(
             Step(int(match[2]), storage.join(self.path, match[0]))
-            for match, name in zip(matches, names, strict=True)
-            if match and name.endswith(INDEX_SUFFIX) and match[1] == stem and match[0] not in unfinished
+            for match in map(STEP_NAME.fullmatch, prefixes)
+            if match and match[1] == stem and match[0] not in unfinished
         )
 
-    def _new_record(self, number: int, history: History) -> Record:
-        """A step that is saved again keeps its name, if it is a bundle of this directory."""
+    def _new_name(self, number: int, history: History) -> str:
+        """A step that is saved again keeps its name, if it is a bundle or a delta of this directory."""
         old = history.steps.get(number)
-        if old and old.is_here and storage.stat(old.prefix + INDEX_SUFFIX):
-            name = old.name
-        else:
-            name = f"{_stem(history)}-{number}"
-        return make_record(self.path, storage.join(self.path, name), number, os.fsencode(name), time.time())
+        if old and old.is_here and (old.base or storage.stat(old.prefix + INDEX_SUFFIX)):
+            return old.name
+        return f"{_stem(history)}-{number}"
 
-    def _check_existing(self, new: Record, old: Record | None, overwrite: bool) -> bool:
+    def _check_existing(self, number: int, prefix: str, old: Record | None, overwrite: bool) -> bool:
         """Whether there is something at the new prefix to replace. A good step needs `overwrite`."""
-        prefix = new.prefix
         if not overwrite and any(
-            save_exists(each) and _is_good(each) for each in {prefix, (old or new).prefix}
+            save_exists(each) and _is_good(each) for each in {prefix, old.prefix if old else prefix}
         ):
             raise CheckpointExistsError(
-                f"step {new.number} already exists. Choose another, or pass overwrite=True (--overwrite).",
+                f"step {number} already exists. Choose another, or pass overwrite=True (--overwrite).",
                 path=self.path,
             )
         if storage.is_url(prefix) and save_exists(prefix) and not (overwrite and _is_good(prefix)):
@@ -184,6 +214,14 @@ def _stem(history: History) -> str:
     latest = next(reversed(history.steps.values()), None)
     match = latest and STEP_NAME.fullmatch(latest.name)
     return match[1] if match else _USUAL_STEM
+
+
+def _make_whole(prefix: str) -> None:
+    """A bundle hides a delta of the same prefix, so its commit is the switch."""
+    with opening.open(prefix) as checkpoint:
+        if checkpoint.format == "delta":
+            arrays = map(checkpoint.read_stored, checkpoint.tensors)
+            write_stream(prefix, list(checkpoint.tensors.values()), arrays, format="bundle")
 
 
 def _is_good(prefix: str) -> bool:

@@ -5,6 +5,7 @@ the state file are already encoded.
 """
 
 import dataclasses
+import itertools
 import operator
 import os
 import time
@@ -15,9 +16,11 @@ from google.protobuf.text_encoding import CEscape
 
 from formats import storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.discovery import state_file
-from formats.discovery.state_file import STATE_FILE, STEP_NAME
+from formats.discovery.state_file import STATE_FILE, STEP_NAME, DeltaStep
 from formats.errors import CorruptCheckpointError
+from formats.limits import MAX_DELTA_CHAIN
 from formats.protos.schema import Message
 
 
@@ -30,9 +33,19 @@ class Record(NamedTuple):
     is_here: bool  # whether the prefix is in the directory itself; nothing else is ever deleted
     quoted_path: str  # as the state file will have it
     time_line: str
+    base: str | None = None  # the prefix of the save that it is a delta over
+    delta_line: str = ""  # which then stands for it in the state file
 
 
-def make_record(directory: str, prefix: str, number: int | None, recorded: bytes, timestamp: float) -> Record:
+def make_record(
+    directory: str,
+    prefix: str,
+    number: int | None,
+    recorded: bytes,
+    timestamp: float,
+    base: str | None = None,
+) -> Record:
+    """`base` is a name in the directory."""
     name = storage.split(prefix)[1]
     return Record(
         prefix,
@@ -41,6 +54,8 @@ def make_record(directory: str, prefix: str, number: int | None, recorded: bytes
         is_here=prefix == storage.join(directory, name),
         quoted_path=f'"{CEscape(recorded, as_utf8=False)}"',
         time_line=f"all_model_checkpoint_timestamps: {timestamp!r}\n",
+        base=base and storage.join(directory, base),
+        delta_line=DeltaStep(name, base, timestamp).encode() if base else "",
     )
 
 
@@ -68,25 +83,52 @@ class History:
             if record.number is not None:
                 del self.steps[record.number], self._steps_by_index[_index_key(record)]
 
+    def mark_whole(self, delta: Record) -> None:
+        """It keeps its place in the order."""
+        assert delta.number is not None
+        whole = delta._replace(base=None, delta_line="")
+        del self._steps_by_index[_index_key(delta)]
+        self.records[whole.prefix] = self.steps[delta.number] = self._steps_by_index[_index_key(whole)] = (
+            whole
+        )
+
+    def bases_of(self, record: Record) -> list[Record]:
+        """The saves that it needs, the nearest first."""
+        chain = [record]
+        while len(chain) <= MAX_DELTA_CHAIN and (base := self.records.get(chain[-1].base or "")):
+            chain.append(base)
+        return chain[1:]
+
+    def delta_over(self, record: Record) -> Record | None:
+        return next((each for each in self.steps.values() if each.base == record.prefix), None)
+
     def vanished_steps(self, file_names: Collection[str]) -> list[Record]:
         """The steps that someone has deleted, given the names in the directory."""
         unseen = (self._steps_by_index[key] for key in sorted(self._steps_by_index.keys() - file_names))
         return [each for each in unseen if "?" not in each.name and not save_exists(each.prefix)]
 
     def encode(self) -> bytes:
-        """The state file's text. There must be a record."""
-        paths = list(map(operator.attrgetter("quoted_path"), self.records.values()))
-        times = "".join(map(operator.attrgetter("time_line"), self.records.values()))
+        """The state file's text. There must be a whole save."""
+        whole = list(itertools.filterfalse(operator.attrgetter("base"), self.records.values()))
+        paths = list(map(operator.attrgetter("quoted_path"), whole))
+        times = "".join(map(operator.attrgetter("time_line"), whole))
+        deltas = "".join(map(operator.attrgetter("delta_line"), self.records.values()))
         listed = "\nall_model_checkpoint_paths: ".join([f"model_checkpoint_path: {paths[-1]}", *paths])
-        return f"{listed}\n{times}last_preserved_timestamp: {self.preserved!r}\n".encode()
+        return f"{listed}\n{times}last_preserved_timestamp: {self.preserved!r}\n{deltas}".encode()
 
 
 def _index_key(record: Record) -> str:
-    return (record.name if record.is_here else record.prefix) + INDEX_SUFFIX
+    return (record.name if record.is_here else record.prefix) + (
+        DELTA_SUFFIX if record.base else INDEX_SUFFIX
+    )
+
+
+def step_number(name: str) -> int | None:
+    return int(match[2]) if (match := STEP_NAME.fullmatch(name)) else None
 
 
 def save_exists(prefix: str) -> bool:
-    found = storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix)
+    found = storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix + DELTA_SUFFIX) or storage.stat(prefix)
     return found is not None and not found.is_directory
 
 
@@ -103,8 +145,7 @@ def parse_history(directory: str, data: bytes | None) -> History:
     for recorded in reversed(_commit_order(directory, state)):
         prefix = _find(directory, recorded)
         name = storage.split(prefix)[1]
-        match = STEP_NAME.fullmatch(name)
-        number = int(match[2]) if match and int(match[2]) not in numbers else None
+        number = None if step_number(name) in numbers else step_number(name)
         numbers.add(number)
         # A bare name lets the directory be moved.
         is_beside = prefix == storage.join(directory, name) and name + INDEX_SUFFIX in names
@@ -113,8 +154,12 @@ def parse_history(directory: str, data: bytes | None) -> History:
             prefix, make_record(directory, prefix, number, path, times.get(recorded, now))
         )
     history = History(state.last_preserved_timestamp or now - 1)
+    deltas = state_file.parse_deltas(storage.join(directory, STATE_FILE), data)
     for record in reversed(latest_first.values()):
         history.add(record)
+        for name, base, timestamp in state_file.take_chain(deltas, record.name):
+            prefix, number = storage.join(directory, name), step_number(name)
+            history.add(make_record(directory, prefix, number, os.fsencode(name), timestamp, base))
     return history
 
 

@@ -1,17 +1,18 @@
 """Lets a save in a directory of steps clear what a dead writer left.
 
-Before a save writes or deletes a bundle, it notes the name here. So the next save can tell such a leftover
-from a bundle that someone else put there, which it never touches.
+Before a save writes or deletes a step, it notes the name here. So the next save can tell such a leftover
+from a step that someone else put there, which it never touches.
 """
 
 import contextlib
 import json
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from formats import storage
 from formats.codecs.bundle import writer
 from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.discovery.state_file import STATE_FILE, STEP_NAME
 from formats.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError
 from formats.limits import MAX_STATE_BYTES
@@ -38,24 +39,30 @@ class Journal:
         except (CheckpointNotFoundError, ValueError, KeyError, TypeError, RecursionError):
             return []  # which at worst leaves files behind
 
-    def write(self, names: Sequence[str], *, is_first: bool) -> None:
+    @contextlib.contextmanager
+    def noting(self, names: Sequence[str], *, is_first: bool = False) -> Iterator[None]:
+        """Note these steps before a block that changes them, and clear up at once if it fails."""
         journal = {"version": _VERSION, "names": names, "is_first": is_first}
         with storage.stage(self._path) as stage:
             storage.commit_bytes(stage, _NAME, json.dumps(journal).encode())
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(CheckpointError):
+                self.clear_up(names)
+            raise
 
     def clear_up(self, names: Sequence[str], *, were_staged: bool = True) -> list[str]:
-        """Delete those of these bundles that are not listed. Returns those to try again later."""
+        """Delete those of these steps that are not listed. Returns those to try again later."""
         listed = self._listed() if names else ()
         stuck = []
         for name in dict.fromkeys(names):
             prefix = storage.join(self._directory, name)
             try:
-                # Taking a destination's stage clears what was left in it.
-                with storage.stage(prefix) if were_staged else contextlib.nullcontext():
-                    if prefix in listed:
-                        writer.delete_stray_shards(prefix)
-                    else:
-                        _delete_bundle(prefix)
+                with contextlib.ExitStack() as stages:
+                    for destination in (prefix, prefix + DELTA_SUFFIX) if were_staged else ():
+                        stages.enter_context(storage.stage(destination))  # which clears what was left in it
+                    _delete_strays(prefix) if prefix in listed else _delete_step(prefix)
             except CheckpointError as error:
                 warnings.warn(f"an old step could not be removed: {error}", RuntimeWarning, stacklevel=1)
                 stuck.append(name)
@@ -64,7 +71,17 @@ class Journal:
         return stuck
 
 
-def _delete_bundle(prefix: str) -> None:
+def _delete_strays(prefix: str) -> None:
+    """A bundle may have taken the place of a delta, or have been on the way to it."""
+    if storage.stat(prefix + INDEX_SUFFIX):
+        writer.delete_stray_shards(prefix)
+        storage.delete(prefix + DELTA_SUFFIX)
+    elif storage.stat(prefix + DELTA_SUFFIX):
+        writer.delete_shards(prefix)
+
+
+def _delete_step(prefix: str) -> None:
+    storage.delete(prefix + DELTA_SUFFIX)
     if storage.stat(prefix + INDEX_SUFFIX):
         storage.delete(prefix + ".meta")  # the graph that a TF1 Saver puts with each step
         storage.delete(prefix + INDEX_SUFFIX)

@@ -70,6 +70,28 @@ def _same_step(root, version):
     StepDirectory(root / "run", keep=1).save(7, *stream(version), overwrite=True)
 
 
+def _delta(root, version):
+    if not (root / "base.index").exists():
+        formats.write(root / "base", tensors(1))
+    formats.write(root / "m.delta", tensors(version), base=root / "base", overwrite=True)
+
+
+def _delta_step(root, version):
+    StepDirectory(root / "run", keep=1, full_every=5).save(version, *stream(version))
+
+
+def _step_after_deltas(root, version):
+    """It is whole, and so lets a chain go."""
+    for step in (0, 1) if version == 1 else (version,):
+        StepDirectory(root / "run", keep=1, full_every=2).save(step, *stream(version))
+
+
+def _base_step(root, version):
+    """It replaces the base of a chain."""
+    for step in (7, 8, 9) if version == 1 else (7,):
+        StepDirectory(root / "run", full_every=5).save(step, *stream(version), overwrite=True)
+
+
 def _read_steps(path):
     versions = [version_at(each.prefix) for each in StepDirectory(path).steps()]
     assert versions[-1] == version_at(path)
@@ -103,19 +125,22 @@ class Save:
         return self.read_path(path)
 
     def litter(self, root):
-        """What is there besides the files of the one checkpoint."""
-        with formats.open(root / self.name) as checkpoint:
-            prefix, counts = checkpoint.path, {file.path[-9:] for file in checkpoint.index.files}
-        needed = {prefix, f"{prefix}.index", str(root / "run/checkpoint"), str(root / "model/saved_model.pb")}
+        """What is there besides the files of the checkpoint, its bases and the listed steps."""
+        needed = {str(root / "run/checkpoint"), str(root / "model/saved_model.pb")}
+        others = [each.prefix for each in StepDirectory(root / "run").steps()]
+        for path in (root / self.name, *others, *root.glob("base.index")):
+            with formats.open(path) as checkpoint:
+                prefix, counts = checkpoint.path, {file.path[-9:] for file in checkpoint.index.files}
+            needed |= {prefix, f"{prefix}.index"}
+            needed |= {
+                str(each)
+                for each in root.rglob("*")
+                if str(each).startswith(prefix) and each.name[-9:] in counts
+            }
         return [
             path.name
             for path in root.rglob("*")
-            if path.name.startswith(".")
-            or not (
-                path.is_dir()
-                or str(path) in needed
-                or (str(path).startswith(prefix) and path.name[-9:] in counts)
-            )
+            if path.name.startswith(".") or not (path.is_dir() or str(path) in needed)
         ]
 
 
@@ -134,4 +159,8 @@ SAVES = {
     "first step": Save("run", _next_step, _read_steps, is_first=True),
     "next step": Save("run", _next_step, _read_steps),
     "same step": Save("run", _same_step, _read_steps),
+    "delta": Save("m.delta", _delta),
+    "delta step": Save("run", _delta_step, _read_steps),
+    "step after deltas": Save("run", _step_after_deltas, _read_steps),
+    "base step": Save("run", _base_step, _read_steps),
 }

@@ -18,7 +18,11 @@ NAME_CHANGES = ("replace", "rename", "unlink", "rmdir", "mkdir")
 each_save = pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
 # These commit exactly as others do.
 SWEPT = {name: save for name, save in SAVES.items() if name not in ("npz", "hdf5", "resharded bundle")}
-each_protocol = pytest.mark.parametrize("save", SWEPT.values(), ids=SWEPT)
+LONG = ("step after deltas", "base step")
+each_protocol = pytest.mark.parametrize(
+    "save",
+    [pytest.param(save, id=name, marks=[pytest.mark.heavy] * (name in LONG)) for name, save in SWEPT.items()],
+)
 pytestmark = pytest.mark.filterwarnings("ignore:an old step could not be removed")
 
 

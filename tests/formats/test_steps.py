@@ -101,7 +101,7 @@ def test_only_listed_steps_of_the_directory_itself_are_deleted(tmp_path):
     assert [version_at(tmp_path / name) for name in spared] == [1] * len(spared)
     assert bundles(run) == ["best", "ckpt-4-copy", "ckpt-5", "ckpt-99"]
     assert (run / "ckpt-4.notes").exists()
-    assert list(state_file.read_state(str(run / "checkpoint")).all_model_checkpoint_paths) == [
+    assert list(state_file.read_latest(str(run / "checkpoint"))[0].all_model_checkpoint_paths) == [
         b"best",
         b"ckpt-5",
     ]

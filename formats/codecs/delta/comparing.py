@@ -17,7 +17,7 @@ from formats.layout.buffers import scratch
 from formats.layout.checksums import CRC32C
 from formats.layout.index import Piece, TensorInfo
 from formats.layout.reading import checksum_error
-from formats.storage.local import LOCAL_PACE
+from formats.storage.local import LOCAL_READ_SIZES
 from formats.storage.threads import map_concurrently
 
 _LOCAL_BAND_BYTES = 1 << 20  # compared while it is in cache
@@ -45,12 +45,16 @@ class Comparison:
         piece = _read_base(base, info.name)
         self.base_bytes = piece.length
         self.kept = min(len(data), piece.length) // self._units[-1] * self._units[-1]
-        pace = piece.file.pace
-        step = (pace.chunk_bytes if pace.remote else _LOCAL_BAND_BYTES) // self._units[-1] * self._units[-1]
+        read_sizes = piece.file.read_sizes
+        step = (
+            (read_sizes.chunk_bytes if read_sizes.remote else _LOCAL_BAND_BYTES)
+            // self._units[-1]
+            * self._units[-1]
+        )
         self._bands = map_concurrently(
             functools.partial(self._compare, Span(piece.file, piece.offset), step),
             range(0, piece.length, step),
-            _REMOTE_THREADS if pace.remote else _LOCAL_THREADS,
+            _REMOTE_THREADS if read_sizes.remote else _LOCAL_THREADS,
         )
         self.base_checksum = checksum = 0
         for band in self._bands:
@@ -114,4 +118,4 @@ def _read_base(base: Checkpoint, name: str) -> Piece:
         if index.algorithm is CRC32C or piece.checksum is None:
             return piece
     data = bytes_of(base.read_stored(name))
-    return Piece(ArrayFile(data, base.path, LOCAL_PACE), 0, len(data), data.shape)
+    return Piece(ArrayFile(data, base.path, LOCAL_READ_SIZES), 0, len(data), data.shape)

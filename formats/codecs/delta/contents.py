@@ -18,7 +18,7 @@ from formats.layout.checksums import CRC32C
 from formats.layout.decoding import corrupt
 from formats.layout.index import Piece
 from formats.layout.reading import checksum_error
-from formats.storage import File, Pace, read_bytes
+from formats.storage import File, ReadSizes, read_bytes
 
 
 class Span(NamedTuple):
@@ -51,8 +51,8 @@ def decode_objects(advice: str, piece: Piece, verify: bool) -> Iterator[Array]:
 class ArrayFile:
     """A tensor's bytes in memory."""
 
-    def __init__(self, data: Array, path: str, pace: Pace) -> None:
-        self._data, self.path, self.pace = data, path, pace
+    def __init__(self, data: Array, path: str, read_sizes: ReadSizes) -> None:
+        self._data, self.path, self.read_sizes = data, path, read_sizes
         self.size, self.version = len(data), ""
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -74,9 +74,9 @@ class DecodedFile:
     It is decoded whole for the first read, and dropped once all of it has been read.
     """
 
-    def __init__(self, checkpoint: Checkpoint, name: str, size: int, pace: Pace) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, size: int, read_sizes: ReadSizes) -> None:
         self._checkpoint, self._name = checkpoint, name
-        self.path, self.size, self.pace, self.version = checkpoint.path, size, pace, ""
+        self.path, self.size, self.read_sizes, self.version = checkpoint.path, size, read_sizes, ""
         self._lock = threading.Lock()
         self._decoded: ArrayFile | None = None
         self._unread = 0
@@ -85,7 +85,7 @@ class DecodedFile:
         with self._lock:
             if (decoded := self._decoded) is None:
                 array = self._checkpoint.read_stored(self._name, verify=False)  # the delta's checksum does
-                decoded, self._unread = ArrayFile(bytes_of(array), self.path, self.pace), self.size
+                decoded, self._unread = ArrayFile(bytes_of(array), self.path, self.read_sizes), self.size
             self._unread -= len(buffer)
             self._decoded = decoded if self._unread > 0 else None
         decoded.read_into(buffer, offset)

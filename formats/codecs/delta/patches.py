@@ -94,7 +94,7 @@ class PatchedFile:
         self._offset: int = older._offset if older else offset
         self._kept: int = min(older._kept, patch.kept) if older else patch.kept
         self._patches: tuple[Patch, ...] = (*older._patches, patch) if older else (patch,)
-        self.path, self.pace, self.size = patch.file.path, patch.file.pace, patch.nbytes
+        self.path, self.read_sizes, self.size = patch.file.path, patch.file.read_sizes, patch.nbytes
         self.version = patch.file.version
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -105,7 +105,9 @@ class PatchedFile:
         reads: list[Callable[[], Changes | None]] = [
             functools.partial(patch.read_changes, offset, offset + len(buffer)) for patch in self._patches
         ]
-        found = map_concurrently(lambda read: read(), [*reads, read_origin], 16 if self.pace.remote else 1)
+        found = map_concurrently(
+            lambda read: read(), [*reads, read_origin], 16 if self.read_sizes.remote else 1
+        )
         for patch, changes in zip(self._patches, found, strict=False):
             if changes:
                 apply_changes(buffer, changes)

@@ -73,7 +73,7 @@ class Delta:
         if not entry.kept:
             return Span(self.file, entry.offset)
         if live and live.matches(entry.base_bytes, entry.base_checksum):
-            span = Span(ArrayFile(live.data, self.file.path, self.file.pace), 0)
+            span = Span(ArrayFile(live.data, self.file.path, self.file.read_sizes), 0)
         else:
             span = self._find_in_base(entry, live)
         if entry.encoding == "unchanged":
@@ -94,7 +94,7 @@ class Delta:
             if (older.nbytes, older.checksum) == (entry.base_bytes, entry.base_checksum):
                 return index.delta.find(older, live)
         elif row in index.irregular:
-            return Span(DecodedFile(base, entry.name, entry.kept, self.file.pace), 0)
+            return Span(DecodedFile(base, entry.name, entry.kept, self.file.read_sizes), 0)
         else:
             [piece] = index.pieces(row)
             if index.algorithm is not CRC32C or piece.checksum in (None, entry.base_checksum):
@@ -133,7 +133,7 @@ class _UnresolvedFile:
 
     def __init__(self, delta: Delta, entry: Entry) -> None:
         self.delta, self.entry = delta, entry
-        self.path, self.pace, self.version = delta.file.path, delta.file.pace, delta.file.version
+        self.path, self.read_sizes, self.version = delta.file.path, delta.file.read_sizes, delta.file.version
         self.size = entry.nbytes
         self._span: Span | None = None
 

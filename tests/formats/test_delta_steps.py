@@ -1,0 +1,105 @@
+"""Directories of steps in which only some are whole."""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import formats
+from formats.steps.directory import StepDirectory
+from formats.writing import describe
+from tests.formats.test_deltas import flip
+
+
+def table(version):
+    array = np.arange(4000, dtype=np.float32).reshape(500, 8)
+    array[version] = -1
+    return array
+
+
+def save(directory, *steps, version=None, overwrite=False, **options):
+    for step in steps:
+        array = table(step if version is None else version)
+        StepDirectory(directory, **options).save(step, [describe("w", array)], [array], overwrite=overwrite)
+
+
+def version_at(path):
+    with formats.open(path) as checkpoint:
+        array = checkpoint.read("w")
+    np.testing.assert_array_equal(array, table(version := int(array[:, 0].argmin())))
+    return version
+
+
+def versions(directory):
+    return {each.number: version_at(each.prefix) for each in StepDirectory(directory).steps()}
+
+
+def saves(directory):
+    return sorted(name for name in os.listdir(directory) if name.endswith((".index", ".delta")))
+
+
+def test_a_base_stays_while_a_kept_step_needs_it(tmp_path):
+    save(tmp_path, 1, 2, 3, 4, keep=2, full_every=3)
+    assert saves(tmp_path) == ["ckpt-1.index", "ckpt-2.delta", "ckpt-3.delta", "ckpt-4.index"]
+    save(tmp_path, 5, keep=2, full_every=3)
+    assert saves(tmp_path) == ["ckpt-4.index", "ckpt-5.delta"]
+    assert (versions(tmp_path), version_at(tmp_path)) == ({4: 4, 5: 5}, 5)
+    assert (tmp_path / "ckpt-5.delta").stat().st_size < 500
+    save(tmp_path, 6, keep=1)
+    assert saves(tmp_path) == ["ckpt-6.index"]
+
+
+@settings(max_examples=15)
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=9), st.integers(1, 4), st.integers(1, 4))
+def test_any_order_of_saves_keeps_every_listed_step_right(tmp_path_factory, steps, keep, full_every):
+    directory, expected = tmp_path_factory.mktemp("run"), {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        for version, step in enumerate(steps):
+            save(directory, step, version=version, overwrite=True, keep=keep, full_every=full_every)
+            expected.pop(step, None)
+            expected[step] = version
+            found = list(versions(directory).items())
+            assert found[-keep:] == list(expected.items())[-keep:]
+            assert set(found) <= expected.items() and len(found) < keep + full_every
+            assert len(saves(directory)) == len(found) and version_at(directory) == version
+
+
+def test_a_step_after_a_damaged_one_does_not_depend_on_the_damage(tmp_path):
+    save(tmp_path, 1, 2, full_every=9)
+    flip(tmp_path / "ckpt-1.data-00000-of-00001", 9000)
+    with pytest.warns(RuntimeWarning, match="storing a tensor whole"):
+        save(tmp_path, 3, full_every=9)
+    assert version_at(tmp_path) == 3
+    (tmp_path / "ckpt-1.index").unlink()
+    save(tmp_path, 4, full_every=9)
+    assert version_at(tmp_path) == 4 and "ckpt-4.index" in saves(tmp_path)
+
+
+def test_saving_a_damaged_step_again_drops_the_deltas_that_it_spoilt(tmp_path):
+    save(tmp_path, 1, 2, 3, 4, full_every=9)
+    (tmp_path / "ckpt-2.delta").write_bytes(b"")
+    save(tmp_path, 2, version=20, full_every=9)
+    assert versions(tmp_path) == {1: 1, 2: 20}
+    assert saves(tmp_path) == ["ckpt-1.index", "ckpt-2.index"]
+
+
+def test_deltas_are_found_without_the_state_file(tmp_path):
+    save(tmp_path, 1, 2, full_every=9)
+    (tmp_path / "checkpoint").unlink()
+    assert versions(tmp_path) == {1: 1, 2: 2}
+
+
+def test_steps_in_a_bucket(any_bucket):
+    save(any_bucket / "run", 1, 2, 3, 4, 5, keep=1, full_every=3)
+    save(any_bucket / "run", 5, version=9, overwrite=True, full_every=3)
+    assert versions(any_bucket / "run") == {4: 4, 5: 9}
+    assert not [key for key in any_bucket.keys() if key.endswith(".delta")]  # noqa: SIM118
+
+
+@pytest.mark.parametrize("full_every", [0, 102])
+def test_full_every_is_bounded(tmp_path, full_every):
+    with pytest.raises(ValueError, match="full_every must be from 1 to 101"):
+        StepDirectory(tmp_path, full_every=full_every)
