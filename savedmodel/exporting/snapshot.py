@@ -14,7 +14,7 @@ from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
 from savedmodel.exporting.declared import build_model
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.tables import Table
+from savedmodel.graph.state.tables import Table
 from savedmodel.loading.messages import BINARY_GRAPH
 from savedmodel.loading.origin import origin_of
 from savedmodel.loading.parse import parse

@@ -24,8 +24,8 @@ from savedmodel.graph.body import (
     Node,
 )
 from savedmodel.graph.resources import DECLARATIONS, Resource, declared_by
-from savedmodel.graph.tables import TABLE_OPS
-from savedmodel.graph.variables import VARIABLE_OPS
+from savedmodel.graph.state.tables import TABLE_OPS
+from savedmodel.graph.state.variables import VARIABLE_OPS
 
 STATEFUL_OPS = VARIABLE_OPS | TABLE_OPS
 MAX_INLINED_NODES = 2_000_000

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError
 from formats.protos.schema import Message
 from savedmodel.graph.body import Body, Library
-from savedmodel.graph.derived import Memo
+from savedmodel.graph.compiling.compiler import Compiler
+from savedmodel.graph.compiling.derived import Memo
 from savedmodel.graph.effects import NO_HANDLES, Analysis
 from savedmodel.graph.executor import KERNEL_ERRORS, Plan
-from savedmodel.graph.plan import Compiler
 from savedmodel.graph.resources import Resource
 from savedmodel.values.caching import cached
 

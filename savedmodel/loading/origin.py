@@ -14,7 +14,7 @@ from savedmodel.core.module import Members, Module
 from savedmodel.core.state import snapshot
 from savedmodel.core.variable import Variable
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.tables import Table
+from savedmodel.graph.state.tables import Table
 from savedmodel.loading.parsed import ParsedFunction, ParsedModel
 
 

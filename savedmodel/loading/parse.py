@@ -15,7 +15,7 @@ from savedmodel.graph.effects import Analysis
 from savedmodel.graph.executor import Frame, Plan
 from savedmodel.graph.program import Program, damage_reported
 from savedmodel.graph.resources import Resource, text_attr
-from savedmodel.graph.tables import Table
+from savedmodel.graph.state.tables import Table
 from savedmodel.loading import messages
 from savedmodel.loading.model_files import ModelFiles
 from savedmodel.loading.objects import SavedObjects

@@ -11,7 +11,7 @@ from savedmodel.core.calling import Parameters, Trace
 from savedmodel.graph.body import Graph, Library
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.tables import Table
+from savedmodel.graph.state.tables import Table
 from savedmodel.loading.model_files import ModelFiles
 from savedmodel.loading.restore_graph import Restores, StoredTensor
 from savedmodel.values.object_graph import ObjectGraph

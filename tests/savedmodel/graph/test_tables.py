@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import savedmodel
-from savedmodel.graph.tables import Table
+from savedmodel.graph.state.tables import Table
 from tests.savedmodel import in_tensorflow
 from tests.savedmodel.graphs import Model
 from tests.savedmodel.in_tensorflow import assert_same, run_here

@@ -13,7 +13,7 @@ import numpy as np
 from formats.dtypes import DType
 from formats.errors import CorruptCheckpointError, UnsupportedError
 from savedmodel import ops
-from savedmodel.graph import branches, control, kernels
+from savedmodel.graph import kernels
 from savedmodel.graph.body import (
     IDENTITIES,
     IFS,
@@ -26,15 +26,16 @@ from savedmodel.graph.body import (
     Library,
     Node,
 )
-from savedmodel.graph.branches import ALWAYS, Condition
-from savedmodel.graph.derived import READ, WIDEN, Memo, memoize
+from savedmodel.graph.compiling import branches, control
+from savedmodel.graph.compiling.branches import ALWAYS, Condition
+from savedmodel.graph.compiling.derived import READ, WIDEN, Memo, memoize
+from savedmodel.graph.compiling.fusion import absorb_pads, fuse, split_batch_norms
+from savedmodel.graph.compiling.layout import Operation, lay_out, pruned
+from savedmodel.graph.compiling.loops import Loop, collapse_loops
 from savedmodel.graph.effects import STATEFUL_OPS
 from savedmodel.graph.executor import FRAME_SLOT, KERNEL_ERRORS, Frame, Plan
-from savedmodel.graph.fusion import absorb_pads, fuse, split_batch_norms
-from savedmodel.graph.layout import Operation, lay_out, pruned
-from savedmodel.graph.loops import Loop, collapse_loops
 from savedmodel.graph.resources import DECLARATIONS, REFERENCE_VARIABLES, declared_by
-from savedmodel.graph.variables import widener, widening
+from savedmodel.graph.state.variables import widener, widening
 from savedmodel.ops.op import Kernel
 
 _MOST_FOLDED_BYTES = 16 << 20

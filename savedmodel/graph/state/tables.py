@@ -12,8 +12,8 @@ from formats.errors import UnsupportedError
 from savedmodel.graph.body import Node
 from savedmodel.graph.executor import Frame
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.stateful import StatefulOp, fixed
-from savedmodel.graph.table_entries import Entries
+from savedmodel.graph.state.stateful import StatefulOp, fixed
+from savedmodel.graph.state.table_entries import Entries
 from savedmodel.ops.common import zeros
 from savedmodel.ops.op import Kernel
 from savedmodel.ops.text.hashing import combined, murmur

@@ -13,7 +13,7 @@ from savedmodel.graph.body import Node
 from savedmodel.graph.executor import Frame
 from savedmodel.graph.resources import Resource
 from savedmodel.graph.row_update import RowUpdate
-from savedmodel.graph.stateful import StatefulOp, fixed
+from savedmodel.graph.state.stateful import StatefulOp, fixed
 from savedmodel.ops.common import check_indices
 from savedmodel.ops.op import Kernel
 

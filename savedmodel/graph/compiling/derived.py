@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from formats.dtypes import Array
-from savedmodel.graph.layout import Operation
-from savedmodel.graph.regions import Region, grouped
+from savedmodel.graph.compiling.layout import Operation
+from savedmodel.graph.compiling.regions import Region, grouped
 from savedmodel.ops.op import Kernel
 
 READ, WIDEN = "ReadVariableOp", "Widen"

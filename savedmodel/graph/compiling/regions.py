@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from savedmodel.graph.compiling.layout import Operation, lay_out
 from savedmodel.graph.executor import Frame
-from savedmodel.graph.layout import Operation, lay_out
 from savedmodel.ops.op import Kernel
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from savedmodel import ops
-from savedmodel.graph.layout import Operation, last_uses
-from savedmodel.graph.regions import Region, grouped
+from savedmodel.graph.compiling.layout import Operation, last_uses
+from savedmodel.graph.compiling.regions import Region, grouped
 from savedmodel.ops import fused
 from savedmodel.ops.common import FLOAT32
 from savedmodel.ops.op import Kernel

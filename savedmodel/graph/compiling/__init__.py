@@ -1,0 +1,5 @@
+"""Turns a body into a plan.
+
+`compiler` lists its operations, with `branches`, `loops` and `control` for control flow. `derived` and
+`fusion` optimize that list, and `layout` makes the plan.
+"""

@@ -1,0 +1,1 @@
+"""The ops that read or write a variable or a lookup table."""
