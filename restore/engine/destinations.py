@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import resource
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -16,6 +18,8 @@ from formats.storage import File
 from formats.storage.local import LocalFile
 from restore.engine.memory import address_of
 from restore.request.items import Request
+
+_live_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class Stream(Protocol):
@@ -103,11 +107,15 @@ class Mapped(Destination):
 
     def _map(self, file: File) -> FileView | None:
         """None for a file that cannot be mapped, which is then read as usual."""
-        if not isinstance(file, LocalFile):
+        # A mapping holds a descriptor while it lives, so mappings get a quarter of the process's.
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        has_room = allowed == resource.RLIM_INFINITY or len(_live_mappings) < allowed // 4
+        if not (has_room and isinstance(file, LocalFile)):
             return None
         try:
             descriptor = file.descriptor()
             mapping = mmap.mmap(descriptor.number, file.size, access=self._access)
         except (OSError, ValueError, CheckpointError):
             return None
+        _live_mappings.add(mapping)
         return FileView(mapping, 0, address_of(np.frombuffer(mapping, np.uint8, 1)))

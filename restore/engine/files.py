@@ -13,7 +13,6 @@ from restore.engine.plan import Plan
 from restore.engine.units import Unit
 from restore.runtime.future import Future
 
-_MOST_DESCRIPTORS = 256
 _PLAIN_READ = LocalFile.read_into
 
 
@@ -34,7 +33,7 @@ def open_descriptors(plan: Plan) -> tuple[Column, list[Descriptor]]:
     """A descriptor for each of the plan's files, or -1 where Python must read; and what keeps them open."""
     files = plan.context.files
     numbers, held = np.full(len(files), -1, np.int64), list[Descriptor]()
-    for position in np.flatnonzero(np.bincount(plan.rows["file"])).tolist()[:_MOST_DESCRIPTORS]:
+    for position in np.flatnonzero(np.bincount(plan.rows["file"])).tolist():
         with contextlib.suppress(OSError, CheckpointError):  # the Python runner words that error
             if descriptor := _descriptor(files[position]):
                 held.append(descriptor)
@@ -43,6 +42,7 @@ def open_descriptors(plan: Plan) -> tuple[Column, list[Descriptor]]:
 
 
 def _descriptor(file: File) -> Descriptor | None:
-    """A file that changes how it is read is left to do so."""
-    is_plain = isinstance(file, LocalFile) and type(file).read_into is _PLAIN_READ
-    return file.descriptor() if is_plain else None  # type: ignore[attr-defined]
+    """None for a file that reads in a way of its own, or that the process has no room to keep open."""
+    if isinstance(file, LocalFile) and type(file).read_into is _PLAIN_READ and file.stays_open:
+        return file.descriptor()
+    return None

@@ -68,6 +68,9 @@ class RowUnit(Unit):
     def reset(self) -> None:
         for column in FINDINGS:
             self._rows[column] = 0
+        self._errors.clear()
+        if isinstance(self._slab, np.ndarray):  # `findings` may have begun
+            self._slab.setflags(write=True)
 
     def discard(self) -> None:
         super().discard()

@@ -29,7 +29,7 @@ from restore.errors import RestoreCancelledError, detached
 from restore.runtime.future import Future
 from restore.runtime.pool import LOCAL_POOL, REMOTE_POOL
 from restore.runtime.promise import Failure, Interest, Promise, block
-from restore.runtime.threads import LOCK, Daemon, Task, uninterrupted
+from restore.runtime.threads import LOCK, Daemon, Task, log, uninterrupted
 
 _TURN_BYTES = 32 << 20  # of a worker that other restores wait for
 _UNLIMITED = 1 << 62
@@ -130,12 +130,24 @@ class Job:
             elif not entry.is_queued:
                 entry.available._promise.add_hook(functools.partial(self._on_available, entry.number))
         if ready:
-            try:
-                self._pool.serve(self, self._workers, min(self._workers, len(ready)))
-            except RuntimeError as error:
-                self.fail(detached(error, self._path))
+            self._call_workers(min(self._workers, len(ready)))
         for entry in entries:
             entry.is_queued = True
+
+    def _call_workers(self, count: int) -> None:
+        """A job is in the pool only while it has units to read, or nothing would ever take it out."""
+        try:
+            with LOCK:
+                if self._reading:
+                    self._pool.serve(self, self._workers, count)
+        except RuntimeError as error:
+            self.fail(detached(error, self._path))
+
+    def _stop_reading(self, entry: _Entry) -> None:
+        """Under `LOCK`."""
+        self._reading.discard(entry.number)
+        if not self._reading:
+            self._pool.dismiss(self)
 
     def _on_available(self, number: int, _: Promise) -> None:
         if entry := self._entries.get(number):
@@ -145,8 +157,7 @@ class Job:
     def pause(self, until: float) -> None:
         self._paused_until = until
         self._queue.preempt()
-        if self._reading:
-            self._pool.serve(self, self._workers)  # a sleeping worker may now have less long to wait
+        self._call_workers(1)  # a sleeping worker may now have less long to wait
 
     # ---- The pool's side, under its lock
 
@@ -240,10 +251,9 @@ class Job:
             self.non_finite |= verdict.non_finite
             if self._options.overflow == "warn" and entry.outcomes is None:
                 self._unreported |= verdict.overflows
-            self._reading.discard(entry.number)
+            self._stop_reading(entry)
             if not self._reading:
                 overflows, self._unreported = self._unreported, {}
-                self._pool.dismiss(self)
         # Before the last promise settles, so that whoever waits for them all has seen the warning.
         warn_of_overflows(self._path, overflows)
         if self._guard and entry.number:
@@ -290,7 +300,7 @@ class Job:
             if entry.outcomes is None:
                 entry.outcomes = outcomes
             self._open.discard(entry.number)
-            self._reading.discard(entry.number)
+            self._stop_reading(entry)
         # Before the last promise settles, so that whoever waits for them all finds the files closed.
         self._release_if_stopped()
         self._settle(entry, outcomes)
@@ -300,10 +310,11 @@ class Job:
     def _release_if_stopped(self) -> None:
         if not self._open:
             self._descriptors = []
-            self._close_files()
+            try:
+                self._close_files()
+            except Exception:  # the last tensor's waiters must still be woken
+                log.exception("closing %s failed", self._path)
             self._destination, self._close_files = Destination(), lambda: None
-            with LOCK:
-                self._pool.dismiss(self)
             self.stopped.set_result(None)
 
     # ---- Cancelling
