@@ -25,7 +25,7 @@ from restore.engine.grouping import group_slots
 from restore.engine.memory import LEAST_MAPPED_BYTES, Arena, address_of
 from restore.engine.piece_units import PieceUnit
 from restore.engine.row_units import RowUnit, Slab
-from restore.engine.tables import FLOAT_TYPES, ROW, STEP, Mode
+from restore.engine.tables import FLOAT_TYPES, ROW, STEP, Mode, whole_elements
 from restore.engine.units import Context, Unit
 from restore.request.items import Recipe, Request
 from restore.request.options import Options
@@ -86,9 +86,9 @@ class _Planner:
         self.index, self.request, self.options = index, request, options
         self.read_sizes = index.files[0].read_sizes if index.files else LOCAL_READ_SIZES
         self.file_ids = {file: number for number, file in enumerate(index.files)}
-        read_bytes = self.read_sizes.split_bytes
+        read_bytes = whole_elements(self.read_sizes.split_bytes)
         if rate := options.max_bytes_per_second:  # short reads keep the rate even
-            read_bytes = int(min(read_bytes, max(4096, rate / RATE_SLICES_PER_SECOND))) // 4096 * 4096
+            read_bytes = whole_elements(min(read_bytes, max(4096, rate / RATE_SLICES_PER_SECOND)))
         self.context = Context(
             index, request, options, destination.keeps_results, list(index.files), read_bytes
         )
@@ -288,7 +288,7 @@ class _Planner:
 
     def _split(self, rows: Array, units: Column) -> tuple[Array, Column]:
         """Cut the long rows, so that several workers can share a tensor."""
-        size = self.read_sizes.split_bytes
+        size = whole_elements(self.read_sizes.split_bytes)
         counts = np.maximum(1, -(-rows["length"] // size))
         if counts.sum() == len(rows):
             return rows, units

@@ -20,7 +20,7 @@ from restore.engine.casts import converter
 from restore.engine.destinations import FileView, Output
 from restore.engine.memory import Arena
 from restore.engine.sinks import count_non_finite
-from restore.engine.tables import FINDINGS, ROW, Mode
+from restore.engine.tables import FINDINGS, ROW, Mode, whole_elements
 from restore.engine.units import Context, Findings, Turn, Unit
 from restore.request.items import Recipe
 from restore.runtime.threads import LOCK
@@ -99,7 +99,7 @@ class RowUnit(Unit):
                     file.read_into(out.data, offset)
                     self._account(row, out, out)
             else:
-                stored = scratch(min(length, file.read_sizes.chunk_bytes))
+                stored = scratch(min(length, whole_elements(file.read_sizes.chunk_bytes)))
                 turn.fetch(file, stored.data, offset)
                 self._consume(row, stored)
 

@@ -46,3 +46,8 @@ class Mode(enum.IntEnum):
 
 
 FLOAT_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "float64": 4}
+
+
+def whole_elements(nbytes: float) -> int:
+    """About that many bytes, which end on an element of any type."""
+    return max(16, int(nbytes) // 16 * 16)
