@@ -1,6 +1,5 @@
 """Makes a module of a parsed model and the futures of its tensors."""
 
-import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -44,8 +43,12 @@ def bind(
         )
         names = {variable: parsed.variables[at].name for at, variable in variables.items()}
         futures = {variable: tensors[name] for variable, name in names.items() if name in parsed.request}
+        origin.own_futures.update(
+            (variable, future)
+            for variable, future in futures.items()
+            if variable._claim and not _was_adopted(variable, future)
+        )
         STORE.assign({variable.cell: future for variable, future in futures.items()}, only_if_unset=True)
-        origin.shared = [(each, weakref.ref(future)) for each, future in futures.items() if each._claim]
         _initialize(origin)
     return _module(origin)
 
@@ -53,6 +56,11 @@ def bind(
 def bind_arrays(parsed: ParsedModel, arrays: Mapping[str, Array]) -> Module:
     """The caller gives the arrays up: they become read-only."""
     return bind(parsed, {name: TensorFuture.ready(name, array) for name, array in arrays.items()})
+
+
+def _was_adopted(variable: Variable, future: TensorFuture) -> bool:
+    """Whether the registry had this future already, from a restore that is not this module's to cancel."""
+    return STORE.snapshot([variable.cell])[0] is future
 
 
 def _check_tensors(parsed: ParsedModel, tensors: Mapping[str, TensorFuture]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from formats import Checkpoint
 from formats.dtypes import Array
@@ -57,8 +58,8 @@ class Origin:
     checkpoint: Checkpoint | None
     """Open, for the tensors that belong to no variable, which a save copies."""
 
-    shared: list[tuple[Variable, Callable[[], Future[Any] | None]]] = field(default_factory=list)
-    """Its variables in a registry, each with a weak reference to the future that its own restore gave it."""
+    own_futures: WeakValueDictionary[Variable, TensorFuture] = field(default_factory=WeakValueDictionary)
+    """What its own restore gave to its variables in a registry."""
 
     signatures: dict[str, Function] = field(default_factory=dict)
     members: dict[str, Members[Any]] = field(default_factory=dict)
@@ -78,8 +79,11 @@ class Origin:
 
     def cancel(self) -> None:
         """A variable that another module shares goes on loading."""
-        owned = [(variable._claim, reference()) for variable, reference in self.shared]
-        spared = [future for claim, future in owned if claim and claim.give_up(future) and future]
+        spared = []
+        for variable in self.variables.values():
+            own = self.own_futures.get(variable)
+            if variable._claim and variable._claim.give_up(own) and own:
+                spared.append(own)
         if self.reads:
             self.reads.cancel(sparing=spared)
 

@@ -138,6 +138,16 @@ def test_closing_a_module_spares_the_variables_that_another_shares(shared):
     assert savedmodel.load(shared, registry=registry).variables["unused"].numpy(PATIENCE) == [1]
 
 
+@pytest.mark.parametrize("if_exists", ["replace", "swap"])
+def test_closing_a_module_spares_a_variable_that_the_op_is_restoring(shared, if_exists):
+    registry, handle = restore.Registry(), restore.VarHandle("", "used", "float64", [1])
+    with restore.testing.held({"w": [5.0]}) as source:
+        restore.start_restore(source, ["w"], None, [handle], registry=registry, if_exists=if_exists)
+        savedmodel.load(shared, registry=registry).close()
+        reader = registry.read(handle)
+    assert reader.result(PATIENCE) == [5]
+
+
 def test_a_lazy_variable_that_was_adopted_outlives_its_first_module(shared):
     registry = restore.Registry()
     old = savedmodel.load(shared, registry=registry)
