@@ -7,7 +7,7 @@ import itertools
 import os
 import queue
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from formats.errors import CheckpointError
@@ -85,10 +85,16 @@ class Promise:
     def settle(self, outcomes: Sequence[Any], fraction: float = 1.0) -> None:
         """Only the first call counts."""
         with LOCK:
-            if self.outcomes is None:
-                self.order, self._fraction = next(_settle_order), fraction
-                self.outcomes = outcomes
-            _running_hooks.add(self)
+            self._decide(outcomes, fraction)
+        self._run_hooks()
+
+    def _decide(self, outcomes: Sequence[Any], fraction: float) -> None:
+        if self.outcomes is None:
+            self.order, self._fraction = next(_settle_order), fraction
+            self.outcomes = outcomes
+        _running_hooks.add(self)
+
+    def _run_hooks(self) -> None:
         self.on_interest = self.measure = None
         for hook in self._hooks.copy():
             try:
@@ -115,6 +121,16 @@ class Promise:
     def remove_hook(self, hook: Hook) -> None:
         # No lock: the collector may call this, when it closes an abandoned coroutine.
         self._hooks.pop(hook, None)
+
+
+@uninterrupted
+def settle_together(endings: Mapping[Promise, tuple[Sequence[Any], float]]) -> None:
+    """Give each promise its outcomes and fraction, so that a waiter for one wakes to find all settled."""
+    with LOCK:
+        for promise, (outcomes, fraction) in endings.items():
+            promise._decide(outcomes, fraction)
+    for promise in endings:
+        promise._run_hooks()
 
 
 def after_all(promises: Collection[Promise], then: Task) -> Hook:

@@ -15,7 +15,7 @@ from formats.errors import CheckpointError
 from restore.engine.restore import Restore
 from restore.errors import RestoreCancelledError
 from restore.runtime.future import Future
-from restore.runtime.promise import Failure, Interest, Promise
+from restore.runtime.promise import Failure, Interest, Promise, settle_together
 from restore.runtime.tensors import Tensors
 from restore.runtime.threads import uninterrupted
 from restore.variables.cells import Cell, afterwards, atomically
@@ -122,12 +122,17 @@ class Swap:
                 cell.swap = None
 
     def conclude(self) -> None:
+        """Once it has ended, and without the lock: wake its waiters, and let go of the restore."""
         restore, mirrors, failure = self._restore, self._mirrors, self._failure
         if restore is None:
             return
         failed = [failure] * max(1, len(restore.tensors))
-        for read, mirror in mirrors.items():
-            mirror.settle(failed if failure else read.outcomes or (), read.fraction)
+        settle_together(
+            {
+                mirror: (failed if failure else read.outcomes or (), read.fraction)
+                for read, mirror in mirrors.items()
+            }
+        )
         if failure:
             restore.abandon()
         self.concluded.settle(())

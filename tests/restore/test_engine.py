@@ -1,10 +1,12 @@
 import asyncio
+import dataclasses
 import gc
 import json
 import queue
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -386,3 +388,13 @@ async def test_a_load_that_is_cancelled_while_it_opens_closes_its_files(prefix, 
     gate.set()
     await asyncio.wait_for(closed.wait(), 60)
     assert loading.cancelled()
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_checksum_of_the_whole_file_is_passed_before_any_tensor_is_handed_out(prefix, is_damaged):
+    with formats.open(prefix) as checkpoint:
+        [piece] = checkpoint.index.pieces(checkpoint.index.row("a"))
+        guard = piece._replace(checksum=piece.checksum ^ is_damaged)
+        guarded = formats.Checkpoint(dataclasses.replace(checkpoint.index, guards=(guard,)), ExitStack())
+        errors = [future.exception(60) for future in restore.load(guarded, ["b", "d"]).values()]
+    assert [isinstance(error, restore.CorruptCheckpointError) for error in errors] == [is_damaged] * 2

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import restore
-from restore.interface import STORE, Cell, claim
+from restore.interface import STORE, Cell, Future, claim
 from restore.runtime.threads import holds_lock
 from tests.restore.waiting import drain_the_callbacks, drain_the_pool
 
@@ -208,3 +208,43 @@ def test_updates_during_a_turn_come_after_its_write(registry):
 
     STORE.transaction(cells, cells, write)
     assert values(registry) == [105, 7]
+
+
+def test_writers_of_one_cell_take_turns(registry):
+    a, b = (claim(registry, each).cell for each in (A, B))
+
+    def write(_):
+        with pytest.raises(TimeoutError):
+            STORE.transaction([], [b, a], lambda _: {a: np.int64(9)}, timeout=0)
+        STORE.transaction([a], [b], lambda _: {b: np.int64(3)}, timeout=0)
+        return {a: np.int64(2)}
+
+    STORE.transaction([], [a], write)
+    assert values(registry) == [2, 3]
+
+
+def test_a_new_writer_goes_after_a_swap_that_is_ready(registry):
+    """Or else overlapping writers could put the switch off for ever."""
+    a, b = (claim(registry, each).cell for each in (A, B))
+
+    def write(_):
+        swap(source, registry)
+        source.release()
+        while not a.swap.is_ready:
+            drain_the_pool()
+        with pytest.raises(TimeoutError):
+            STORE.transaction([], [b], lambda _: {}, timeout=0)
+        return {}
+
+    with version(2) as source:
+        STORE.transaction([], [a], write)
+    assert values(registry) == [2, 2]
+
+
+def test_whoever_is_woken_for_one_tensor_of_a_swap_finds_all_done(registry):
+    seen = Future()
+    with version(2) as source:
+        tensors = swap(source, registry)
+        for future in tensors.values():
+            future._promise.add_hook(lambda _: seen.set_result(tensors.done()))
+    assert seen.result(60)
