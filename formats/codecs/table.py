@@ -117,6 +117,7 @@ def _is_pytorch(candidate: Candidate) -> bool:
     if candidate.starts(rb"(\./\./@PaxHeader|sys_info\0).{243,248}ustar"):  # the oldest were tar archives
         return b"sys_info\0" in read_bytes(candidate.file, 0, min(candidate.file.size, 1536))
     is_legacy = candidate.starts(rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19")
+    is_legacy = is_legacy or candidate.starts(rb"L119547037146038801333356L")  # the same, in protocol 1
     return is_legacy or zips.find_member(candidate.members, "data.pkl") is not None
 
 
@@ -234,6 +235,12 @@ def explain_unknown(file: File) -> CheckpointError:
     candidate = Candidate(file)
     if error := explain_impostor(file.path, candidate.head):
         return error
+    if zips.find_member(candidate.members, "archive_format"):
+        return UnsupportedError(
+            "it is a torch.export archive, which is not read. Open it with torch.export.load, and save "
+            "its state_dict with torch.save.",
+            path=file.path,
+        )
     if candidate.members:
         problem = "it is a zip archive, but no .npz, .keras or PyTorch file. Unpack it. It holds:"
         return UnsupportedError(problem + bulleted(candidate.members, most=5), path=file.path)

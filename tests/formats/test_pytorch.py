@@ -279,3 +279,9 @@ def test_a_distributed_checkpoint_that_lacks_a_rank_or_has_a_flipped_bit(tmp_pat
     (directory / "__2_0.distcp").unlink()
     with pytest.raises(formats.CheckpointNotFoundError, match=r"__2_0.distcp is missing"):
         formats.open(directory / ".metadata")
+
+
+def test_an_exported_program_is_named_for_what_it_is(tmp_path):
+    write_zip(tmp_path / "m.pt2", {"m/archive_format": b"pt2", "m/data/weights/weight_0": bytes(4)})
+    with pytest.raises(formats.UnsupportedError, match="torch.export.load"):
+        formats.open(tmp_path / "m.pt2")

@@ -81,9 +81,16 @@ def test_no_tool_is_imported():
 
 
 def test_files_of_the_installed_tools(oracle, tmp_path):
-    oracle(tool_files.write_all, tmp_path)
-    for name in WHOLE:
-        assert records(read_all(tmp_path / name)) == expected(name, tmp_path), name
+    oracle(tool_files.write_all, tmp_path, True)
+    for name in [*WHOLE, "protocol1.pt", "frozen.pt"]:
+        assert records(read_all(tmp_path / name)) == expected(name, tmp_path) != {}, name
+    with pytest.raises(UnsupportedError, match="SerializationFormat.SAFETENSORS"):
+        formats.open(tmp_path / "safetensors-chunks")
+    by_rank = tmp_path / "by-rank"
+    assert records(read_all(by_rank / "__2.metadata")) == expected("distributed/.metadata", tmp_path)
+    (by_rank / "__1.metadata").unlink()
+    with pytest.raises(formats.CheckpointNotFoundError, match="__1.metadata is missing"):
+        formats.open(by_rank / "__0.metadata")
 
 
 def test_a_subtree_of_a_training_checkpoint():

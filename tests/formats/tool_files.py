@@ -178,7 +178,7 @@ def _write_tar(path):
             archive.addfile(member, io.BytesIO(data))
 
 
-def _write_pytorch_files(directory):
+def _write_pytorch_files(directory, rare):
     import torch
 
     found, samples = {}, _torch_samples()
@@ -228,6 +228,9 @@ def _write_pytorch_files(directory):
         "callbacks.0.1": extra[2],
     }
 
+    if rare:
+        found |= _write_rare_pytorch_files(directory, model[0], old)
+
     real = samples["whole"]
     scales, zeros = torch.rand(6, dtype=torch.float64) / 9, torch.arange(6)
     quantized = {
@@ -248,7 +251,9 @@ def _write_pytorch_files(directory):
 
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as meeting:
-        ranks = [context.Process(target=_save_rank, args=(directory, meeting, each)) for each in range(4)]
+        ranks = [
+            context.Process(target=_save_rank, args=(directory, meeting, each, rare)) for each in range(4)
+        ]
         for rank in ranks:
             rank.start()
         for rank in ranks:
@@ -262,7 +267,25 @@ def _write_pytorch_files(directory):
     return {file: {name: from_torch(each) for name, each in held.items()} for file, held in found.items()}
 
 
-def _save_rank(directory, meeting, rank):
+def _write_rare_pytorch_files(directory, layer, samples):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    torch.save(samples, directory / "protocol1.pt", pickle_protocol=1, _use_new_zipfile_serialization=False)
+    frozen = torch.jit.freeze(torch.jit.script(layer.eval()))
+    frozen.save(directory / "frozen.pt")
+    constants = frozen.code_with_constants[1].const_mapping
+    writer = dcp.FileSystemWriter(
+        directory / "safetensors-chunks", serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS
+    )
+    dcp.save(layer.state_dict(), storage_writer=writer, no_dist=True)
+    return {
+        "protocol1.pt": torch.load(directory / "protocol1.pt", weights_only=False),
+        "frozen.pt": {f"CONSTANTS.{name}": each for name, each in constants.items()},
+    }
+
+
+def _save_rank(directory, meeting, rank, by_rank):
     import torch
     import torch.distributed.checkpoint as dcp
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
@@ -282,6 +305,8 @@ def _save_rank(directory, meeting, rank):
     }
     os.chdir(directory)  # or the metadata would record where the checkout is
     dcp.save({"model": model, "step": 3}, checkpoint_id="distributed")
+    if by_rank:
+        dcp.save({"model": model, "step": 3}, checkpoint_id="by-rank", use_collectives=False)
     torch.distributed.destroy_process_group()
 
 
@@ -316,10 +341,11 @@ def _write_onnx_files(directory):
     return found | {"odd.onnx": {"good": np.array([7]), "w": np.array([4]), "w#2": np.array([5])}}
 
 
-def write_all(directory):
+def write_all(directory, rare=False):
+    """`rare` adds the files that are not kept in tests/data."""
     directory.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings(action="ignore"):
-        found = _write_pytorch_files(directory) | _write_onnx_files(directory)
+        found = _write_pytorch_files(directory, rare) | _write_onnx_files(directory)
     lines = (
         f"{json.dumps(file)}: {json.dumps({name: record(each) for name, each in held.items()})}"
         for file, held in found.items()

@@ -1,7 +1,9 @@
 """`torch.distributed.checkpoint`: a pickled `.metadata`, and files with a `torch.save` for each chunk."""
 
 import operator
-from collections.abc import Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, corrupt
 from formats.layout.index import Index, IndexBuilder, Piece, make_kind
 from formats.storage import File
+
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
 
 
 class _Place(NamedTuple):
@@ -53,10 +57,8 @@ class _Tensor(NamedTuple):
 def read_index(file: File, resources: ExitStack) -> Index:
     builder = IndexBuilder("pytorch-dcp", file.path)
     with located(file.path):
-        metadata = _fields(pickles.load_at(file, 0).value)
-        places = _read_places(metadata.get("storage_data"))
-        found = list(_read_tensors(metadata.get("state_dict_metadata"), places))
-        files = open_siblings(file, {place.file_name for place in places.values()}, resources)
+        found, file_names = _read_metadata([file, *_other_ranks(file, resources)])
+        files = open_siblings(file, file_names, resources)
     saves = zipped.TensorReader()
     work = [
         (files[chunk.place.file_name], tensor, chunk)
@@ -76,6 +78,33 @@ def read_index(file: File, resources: ExitStack) -> Index:
     index = builder.build()
     index.algorithm = CRC32
     return index
+
+
+def _other_ranks(file: File, resources: ExitStack) -> Iterable[File]:
+    """A save without collectives has no `.metadata`. Each rank describes its own chunks instead."""
+    directory, name = storage.split(file.path)
+    if not _RANK_METADATA.fullmatch(name):
+        return ()
+    count = sum(bool(_RANK_METADATA.fullmatch(each)) for each in storage.list_names(directory))
+    return open_siblings(file, {f"__{rank}.metadata" for rank in range(count)} - {name}, resources).values()
+
+
+def _read_metadata(files: Sequence[File]) -> tuple[list[_Tensor], set[str]]:
+    """The tensors, and the names of the data files. Of a chunk that several list, the first counts."""
+    found: dict[str, _Tensor] = {}
+    chunks: dict[str, dict[tuple[Shape, Shape], _Chunk]] = defaultdict(dict)
+    file_names: set[str] = set()
+    for file in files:
+        with located(file.path):
+            metadata = _fields(pickles.load_at(file, 0).value)
+            places = _read_places(metadata.get("storage_data"))
+            file_names.update(place.file_name for place in places.values())
+            for tensor in _read_tensors(metadata.get("state_dict_metadata"), places):
+                if found.setdefault(tensor.name, tensor).shape != tensor.shape:
+                    raise corrupt("another rank gives it another shape", tensor.name)
+                for chunk in tensor.chunks:
+                    chunks[tensor.name].setdefault((chunk.start, chunk.shape), chunk)
+    return [each._replace(chunks=list(chunks[name].values())) for name, each in found.items()], file_names
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -116,9 +145,9 @@ def _read_tensors(described: Any, places: _Places) -> Iterator[_Tensor]:
 
 
 def _read_chunks(name: str, chunks: list[Any], places: _Places) -> Iterator[_Chunk]:
-    """Without empty ones, and with one of each that several ranks hold."""
+    """Without empty ones."""
     boxes = ((as_shape(each.get("offsets")), as_shape(each.get("sizes"))) for each in map(_fields, chunks))
-    for start, shape in dict.fromkeys(box for box in boxes if 0 not in box[1]):
+    for start, shape in (box for box in boxes if 0 not in box[1]):
         if (name, start) not in places:
             raise corrupt(f"its chunk at {start} is stored nowhere", name)
         yield _Chunk(start, shape, places[name, start])

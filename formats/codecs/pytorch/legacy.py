@@ -55,7 +55,8 @@ def _itemsize(type_name: str) -> int:
 
 
 def read(file: File) -> Saved:
-    return _read_stream(file) if read_bytes(file, 0, 1) == b"\x80" else _read_tar(file)
+    starts_with_pickle = read_bytes(file, 0, 1) in (b"\x80", b"L")
+    return _read_stream(file) if starts_with_pickle else _read_tar(file)
 
 
 def _read_stream(file: File) -> Saved:

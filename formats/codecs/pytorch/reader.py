@@ -21,7 +21,14 @@ from formats.storage import File
 
 
 def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
-    return _build_index(archive.file, zipped.read(archive, archive.file))
+    index = _build_index(archive.file, zipped.read(archive, archive.file))
+    if index.names or not zips.find_member(archive.names, zipped.CONSTANTS):
+        return index
+    # Freezing a TorchScript module makes its weights constants, which its code calls by these names.
+    constants, storages = zipped.read(archive, archive.file, pickle=zipped.CONSTANTS)
+    values = constants if isinstance(constants, tuple) else ()
+    named = Object(entries=[(f"CONSTANTS.c{number}", value) for number, value in enumerate(values)])
+    return _build_index(archive.file, Saved(named, storages))
 
 
 def read_index(file: File, resources: ExitStack) -> Index:

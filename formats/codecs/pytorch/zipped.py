@@ -1,41 +1,43 @@
 """The zip that `torch.save` writes: a pickle, and a member for each storage."""
 
+import re
 import struct
 
 from formats.codecs import zips
 from formats.codecs.pytorch import pickles
 from formats.codecs.pytorch.storages import Saved, Storage
 from formats.codecs.pytorch.tensors import View, describe, is_tensor
-from formats.errors import LimitError, size_text
+from formats.errors import LimitError, UnsupportedError, size_text
 from formats.layout.decoding import corrupt
 from formats.storage import File, read_bytes
 from formats.storage.streams import Window
 
-_PICKLE, _BYTE_ORDER, _STORAGES = "data.pkl", "byteorder", "data/"
+_BYTE_ORDER, _PICKLE = "byteorder", "data.pkl"
+CONSTANTS = "constants.pkl"  # of TorchScript
 _DESCRIPTOR = struct.Struct("<4sI")  # follows a member's data: a signature, and the checksum
 _DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
+_SAFETENSORS = re.compile(rb"(?s).{4}\0{4}\{")
 _MOST_HEAD_BYTES = 4096
 _FREE_INFLATED_BYTES, _MOST_INFLATION = 1 << 20, 100
 
 
-def read(archive: zips.Archive, file: File, offset: int = 0) -> Saved:
+def read(archive: zips.Archive, file: File, offset: int = 0, pickle: str = _PICKLE) -> Saved:
     """The archive lies at `offset` in `file`, to which the storages refer."""
+    folder = pickle.replace(".pkl", "/")  # holds that pickle's storages
     root = (zips.find_member(archive.names, _PICKLE) or "").removesuffix(_PICKLE)
-    prefixes = (root + _PICKLE, root + _BYTE_ORDER, root + _STORAGES)
+    prefixes = (root + pickle, root + _BYTE_ORDER, root + folder)
     members = {
         each.name[len(root) :]: each for each in archive.members(lambda name: name.startswith(prefixes))
     }
-    if _PICKLE not in members:
-        raise corrupt(f"it has no {_PICKLE}")
+    if pickle not in members:
+        raise corrupt(f"it has no {pickle}")
     swapped = _BYTE_ORDER in members and _read_record(archive, members[_BYTE_ORDER]) == b"big"
     storages = {
-        name.removeprefix(_STORAGES): Storage(
-            file, each._replace(offset=offset + each.offset), swapped=swapped
-        )
+        name.removeprefix(folder): Storage(file, each._replace(offset=offset + each.offset), swapped=swapped)
         for name, each in members.items()
-        if name.startswith(_STORAGES)
+        if name.startswith(folder)
     }
-    return Saved(pickles.load(_read_record(archive, members[_PICKLE])).value, storages)
+    return Saved(pickles.load(_read_record(archive, members[pickle])).value, storages)
 
 
 def _read_record(archive: zips.Archive, member: zips.Member) -> bytes:
@@ -70,6 +72,11 @@ class TensorReader:
             if signature == _DESCRIPTOR_SIGNATURE:
                 member = first.member._replace(offset=offset + start, checksum=checksum)
                 return view, Storage(file, member, swapped=first.swapped)
+        if _SAFETENSORS.match(read_bytes(file, offset, min(9, file.size - offset))):
+            raise UnsupportedError(
+                "it was saved with SerializationFormat.SAFETENSORS, whose offsets PyTorch does not record. "
+                "Save it in the default format, or with HuggingFaceStorageWriter."
+            )
         saved = read(zips.Archive(window), file, offset)
         found = describe(saved.value) if is_tensor(saved.value) else None
         if not isinstance(found, View):
