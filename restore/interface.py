@@ -11,6 +11,7 @@ from restore.engine.destinations import Destination, Nowhere, Stream, Targets
 from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
 from restore.engine.restore import Control, Restore, verify
+from restore.engine.reuse import find_reuse, result_checksums
 from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
 from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, Shards, copy_from_jax, is_jax
@@ -28,6 +29,7 @@ from restore.runtime.tensors import Progress
 from restore.runtime.threads import uninterrupted
 from restore.runtime.trace import Trace
 from restore.variables.cells import Cell
+from restore.variables.live import live_arrays
 from restore.variables.patches import Patch
 from restore.variables.registry import Claim, claim
 from restore.variables.store import STORE, IfExists, Snapshot, check_if_exists
@@ -76,11 +78,13 @@ __all__ = [
     "derive",
     "detached",
     "find_device",
+    "find_reuse",
     "framework_call",
     "from_items",
     "in_background",
     "is_jax",
     "is_wrapper",
+    "live_arrays",
     "make_recipe",
     "memory_identity",
     "mixed_saves_hint",
@@ -88,6 +92,7 @@ __all__ = [
     "off_loop",
     "parse_shape_and_slice",
     "reraisable",
+    "result_checksums",
     "to_torch",
     "uninterrupted",
     "verify",

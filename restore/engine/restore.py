@@ -1,18 +1,22 @@
 """`Restore`: from a path and a request to a future for each tensor."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 import formats
 from formats.checkpoint import Checkpoint
+from formats.dtypes import Array
 from formats.layout.index import Index
+from formats.opening import open_alone
 from formats.storage import PathLike
 from formats.subtrees import select_subtree
 from restore.engine.destinations import Destination, Mapped, Nowhere, Targets
 from restore.engine.plan import make_plan
+from restore.engine.reuse import Reuse, find_reuse
 from restore.engine.scheduler import Job
 from restore.request.items import Item, Recipe, Request, from_items
 from restore.request.options import Options
@@ -41,12 +45,18 @@ class Restore:
         destination: Destination | None = None,
         *,
         subtree: str | None = None,
+        live: Callable[[], Mapping[str, Array]] | None = None,
     ) -> None:
-        """By default, results go to the request's targets, or else to mappings or fresh memory."""
+        """By default, results go to the request's targets, or else to mappings or fresh memory.
+
+        `live` gives the arrays that the results are to replace, by name. A delta draws on those that are its
+        base's, and `kept` names the results that are those very arrays.
+        """
+        open_path = open_alone if live else formats.open
         with contextlib.ExitStack() as on_failure:
-            opened = (
-                source if isinstance(source, Checkpoint) else on_failure.enter_context(formats.open(source))
-            )
+            opened = source if isinstance(source, Checkpoint) else on_failure.enter_context(open_path(source))
+            if opened.index.must_verify:
+                options = dataclasses.replace(options, verify=True)
             checkpoint = opened if subtree is None else select_subtree(opened, subtree, verify=options.verify)
             request = _request(checkpoint, wanted)
             if destination is None and request.targets:
@@ -54,11 +64,13 @@ class Restore:
             destination = destination or (
                 Mapped(writable=options.writable) if options.mmap else Destination()
             )
-            plan = make_plan(checkpoint.index, request, options, destination)
+            reuse = find_reuse(checkpoint, request, live()) if live else Reuse(checkpoint, request, {})
+            self.kept = frozenset(reuse.kept)
+            plan = make_plan(reuse.checkpoint.index, reuse.unread, options, destination)
             self._job = Job(plan, destination, (lambda: None) if opened is source else opened.close)
             promises = np.array(self._job.promises(), object)[plan.unit_numbers].tolist()
-            columns = Columns(request.names, request.recipes, promises, plan.positions.tolist())
-            self.tensors = Tensors(columns, self._job.cancel)
+            columns = Columns(reuse.unread.names, reuse.unread.recipes, promises, plan.positions.tolist())
+            self.tensors = Tensors(reuse.with_kept(request, columns), self._job.cancel)
             on_failure.pop_all()
 
     def start(self) -> Tensors:
