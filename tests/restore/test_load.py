@@ -2,13 +2,17 @@ import array
 import itertools
 import threading
 import warnings
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 import formats
 import restore
+from formats.dtypes import BY_NAME
 from formats.errors import nearest
+from formats.layout.index import IndexBuilder, Piece
+from formats.storage.local import LocalFile
 from restore.engine import headroom, memory
 from tests.arrays import assert_all_identical, random_array
 from tests.formats import tensorflow_files as written
@@ -238,3 +242,19 @@ def test_get_searches_for_no_hint(prefix, monkeypatch):
     with formats.open(prefix) as checkpoint:
         for mapping in (checkpoint.tensors, restore.load(prefix)):
             assert mapping.get("x", 1) == 1 and mapping.get("a").shape == (2, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"dtype": "float16"}])
+def test_tensors_that_share_or_overlap_their_stored_bytes(tmp_path, options):
+    values = np.arange(2000, dtype="f4")
+    (tmp_path / "bytes").write_bytes(values.tobytes())
+    spans = [(0, 2000), (0, 2000), (5, 9), (7, 7), (7, 30), (30, 31), (30, 2000), (2000, 2000), (0, 0)]
+    file, builder = LocalFile(str(tmp_path / "bytes")), IndexBuilder("handmade", str(tmp_path))
+    expected = {f"t{number}": values[first:end] for number, (first, end) in enumerate(spans)}
+    for name, (first, end) in zip(expected, spans, strict=True):
+        piece = Piece(file, 4 * first, 4 * (end - first), (end - first,))
+        builder.add(name, BY_NAME["float32"], piece.shape, [piece])
+    results = restore.load(formats.Checkpoint(builder.build(), ExitStack()), **options).result()
+    assert_all_identical(
+        results, {x: each.astype(options.get("dtype", "f4")) for x, each in expected.items()}
+    )

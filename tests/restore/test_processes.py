@@ -243,3 +243,38 @@ def test_a_child_that_is_forked_in_the_middle_of_a_patch_finishes_it(tmp_path):
         gate.set()
     """
     assert run(code, tmp_path) == "[1. 0.]"
+
+
+def test_a_fork_waits_for_the_lock(tmp_path):
+    code = """
+        from restore.runtime.threads import LOCK
+        steps, forking = [], threading.Event()
+
+        def change():
+            with LOCK:
+                steps.append("begun")
+                stuck.set()
+                forking.wait()
+                gate.wait(0.2)  # a fork that did not wait would be over by now
+                steps.append("ended")
+
+        os.register_at_fork(before=forking.set)
+        threading.Thread(target=change).start()
+        stuck.wait()
+        in_child(lambda: print(*steps, flush=True))
+    """
+    assert run(code, tmp_path) == "begun ended"
+
+
+def test_a_child_runs_the_hooks_that_a_fork_cut_short(tmp_path):
+    code = """
+        from restore.interface import Future, when_all
+        first = Future()
+        first._promise.add_hook(lambda _: os.getpid() == parent and (stuck.set(), gate.wait()))
+        joined = when_all([first])
+        threading.Thread(target=first.set_result, args=(1,), daemon=True).start()
+        stuck.wait()
+        in_child(lambda: print(joined.result(30), flush=True))
+        gate.set()
+    """
+    assert run(code, tmp_path) == "None"
