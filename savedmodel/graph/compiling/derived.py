@@ -6,6 +6,7 @@ kept, so weights are never held twice.
 
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,9 @@ class Memo:
             return value
         value = np.array(value)  # a copy, since a view would keep its variable alive
         value.flags.writeable = False
-        # An array's callback runs before its id can be given to another.
-        self._kept[key] = value, [weakref.ref(each, lambda _: self._kept.pop(key, None)) for each in inputs]
+        # An array's callback runs before its id can be given to another. Ctrl-C could skip one in Python.
+        forget = partial(self._kept.pop, key)
+        self._kept[key] = value, [weakref.ref(each, forget) for each in inputs]
         return value
 
 

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import threadpoolctl
 
 import savedmodel
 from formats.native import native
+from savedmodel.graph.compiling.derived import Memo
 from savedmodel.ops import OPS, convolution, fused
 from savedmodel.ops.fused import Term
 from savedmodel.ops.linear_algebra import matrix_product
@@ -191,6 +193,20 @@ def test_derived_values_follow_their_variables_and_are_counted(tmp_path, dtype):
     gc.collect()
     assert held() is None
     assert program.derived_bytes == 0
+
+
+def test_ctrl_c_as_a_version_is_freed_leaves_no_value_for_the_next_one_at_its_address():
+    def interrupt(frame, event, _):
+        if event == "call":
+            raise KeyboardInterrupt
+
+    memo, version = Memo(np.negative), np.ones(3)
+    memo.run(version)
+    sys.setprofile(interrupt)
+    del version
+    sys.setprofile(None)
+    assert memo.nbytes == 0
+    assert memo.run(np.full(3, 2.0)).tolist() == [-2, -2, -2]
 
 
 def test_a_derived_matrix_is_not_kept(tmp_path):
