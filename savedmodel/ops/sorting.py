@@ -98,11 +98,19 @@ def _bucketize(*, boundaries: tuple[float, ...]) -> Kernel:
     )
 
 
+def _bucketize_by_input(x: Value, boundaries: Value) -> Value:
+    """Unlike `Bucketize`, it casts the boundaries to the input's dtype, which truncates them for integers."""
+    edges = boundaries.ravel().astype(x.dtype)
+    if (edges[1:] < edges[:-1]).any():
+        raise ValueError("the boundaries are not sorted")
+    return np.searchsorted(edges, x, "right").astype(INT32)
+
+
 def _bucketize_features(*inputs: Value) -> list[Value]:
-    """A value on a boundary goes below it, and one past the last boundary goes in the last bucket."""
+    """A value on a boundary goes below it, one past them all in the last bucket, and NaN in the first."""
     half = len(inputs) // 2
     pairs = zip(inputs[:half], inputs[half:], strict=True)
-    return [np.searchsorted(edges[:-1], values).astype(INT32) for values, edges in pairs]
+    return [np.searchsorted(edges[:-1], np.fmax(x, -np.inf)).astype(INT32) for x, edges in pairs]
 
 
 def _invert_permutation(x: Value) -> Value:
@@ -118,7 +126,7 @@ OPS = {
     ),
     "Bucketize": row(_bucketize),
     # From TF1's contrib, which tf.Transform used for quantile buckets.
-    "BucketizeWithInputBoundaries": plain(lambda x, edges: _bucketize(boundaries=edges.ravel())(x)),
+    "BucketizeWithInputBoundaries": plain(_bucketize_by_input),
     "InTopK": row(lambda *, k: functools.partial(_in_top_k, k=k), "precision"),
     "InTopKV2": plain(_in_top_k, "precision"),
     "InvertPermutation": plain(_invert_permutation, "y"),

@@ -137,11 +137,13 @@ def test_random_choices_stay_among_their_options():
 
 
 def test_the_quantile_buckets_of_tf1_put_a_boundary_in_the_upper_one():
-    assert run("BucketizeWithInputBoundaries", *tensor(([0.5, 1.0, 9.0], [1.0, 2.0])))[0].tolist() == [
-        0,
-        1,
-        2,
-    ]
+    def buckets(x, boundaries):
+        return run("BucketizeWithInputBoundaries", x, np.float32(boundaries))[0].tolist()
+
+    assert buckets(np.float32([0.5, 1, 9, np.nan]), [[1, 2]]) == [0, 1, 2, 2]
+    assert buckets(np.int64([-2, -1, 1, 2**24 + 3]), [-1.5, 1.5, 2**24 + 4]) == [0, 1, 2, 2]
+    with pytest.raises(ValueError, match="not sorted"):
+        buckets(np.float32([1]), [2, 1])
 
 
 def test_a_surplus_input_is_not_overwritten():
@@ -152,5 +154,5 @@ def test_a_surplus_input_is_not_overwritten():
 
 
 def test_the_buckets_of_boosted_trees_put_a_boundary_in_the_lower_one():
-    (buckets,) = run("BoostedTreesBucketize", *tensor(([0.0, 1.0, 1.5, 9.0], [1.0, 2.0, 3.0])))
-    assert buckets.tolist() == [0, 0, 1, 2]
+    (buckets,) = run("BoostedTreesBucketize", *tensor(([0.0, 1.0, 1.5, 9.0, np.nan], [1.0, 2.0, 3.0])))
+    assert buckets.tolist() == [0, 0, 1, 2, 0]
