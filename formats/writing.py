@@ -32,6 +32,7 @@ SHARDED_FORMATS = ("bundle", "huggingface")
 _TOLERATED_AS_PREFIX = ("pytorch", "pytorch-dcp", "gguf", "onnx", "delta")
 _OTHER_TOOLS_SUFFIXES = (
     *(".pb", ".pkl", ".pickle", ".joblib", ".msgpack", ".json"),
+    *(".pt2", ".ptl", ".ort", ".engine", ".mlmodel", ".nemo"),
     *(".zip", ".tar", ".gz", ".tgz", ".hdf", ".safetensor"),
 )
 

@@ -15,6 +15,7 @@ _INDEX = ".index.json"
 _DIFFUSERS = "diffusion_pytorch_model."
 _SAFETENSORS_NAMES = ("model.safetensors", f"{_DIFFUSERS}safetensors")
 _PYTORCH_NAMES = ("pytorch_model.bin", f"{_DIFFUSERS}bin")
+_MODEL_STEMS = ("model", "tf_model", "diffusion_pytorch_model", "consolidated")
 # Files of these formats often lie beside another copy of the model, or hold a trainer's state.
 _SECONDARY_FORMATS = ("pytorch", "pytorch-dcp", "gguf", "onnx")
 
@@ -76,7 +77,19 @@ def _by_content(directory: str, entries: Sequence[Entry], names: Collection[str]
     if len(primary) > 1:
         return [*primary, *secondary]
     if not primary and len(secondary) > 1 and len(arrays) == 1:  # an earlier release opened the array
-        message = f"{printable(directory)}: opening {arrays[0]!r}. For one of {secondary}, give its path."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _warn_of_others(directory, arrays[0], secondary)
         return arrays
+    if primary and secondary and not _is_same_model(primary[0], secondary):
+        _warn_of_others(directory, primary[0], secondary)
     return choices
+
+
+def _is_same_model(name: str, others: Sequence[str]) -> bool:
+    """Whether its name marks it as the model, and not as statistics, a sample or an adapter beside it."""
+    stems = {*_MODEL_STEMS, *(other.partition(".")[0] for other in others)}
+    return name.partition(".")[0] in stems
+
+
+def _warn_of_others(directory: str, chosen: str, others: Sequence[str]) -> None:
+    message = f"{printable(directory)}: opening {chosen!r}. For one of {others}, give its path."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

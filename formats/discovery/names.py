@@ -9,23 +9,30 @@ DISTRIBUTED_METADATA, DISTRIBUTED_DATA_SUFFIX = ".metadata", ".distcp"
 V1_SHARD = re.compile(r"-(\d{5}|\?{5})-of-(\d{5}|\?{5})$")
 
 _SELF_JOINING_SHARD = re.compile(r"-(?:\d{5}|\?{5})(-of-(?:\d{5}|\?{5})(?:\.gguf)?)$", re.IGNORECASE)
+_RANK_METADATA = re.compile(r"^__\d+\.metadata$")
 _VARIANT_INDEX = re.compile(r"\.index\.\w+\.json$")
 _ONNX_DATA = re.compile(r"\.onnx[._]data(_\d+)?$")
 _TRAINING_STATE = re.compile(
     r"""(training_args | optimizer | scheduler | scaler | rng_state | random_states | sampler
-        | .*_optim_states) (_\d+)? \.(bin|pth?)""",
+        | custom_checkpoint | dl_state_dict | .*_optim_states) (_\d+)? \.(bin|pth?|pkl)""",
     re.VERBOSE,
 )
 _NUMBERED_SHARD = re.compile(
     r"""\d [-_.]? of [-_.]? 0* ([2-9]|[1-9]\d+) (?!\d)   # Hugging Face's, in any width, before any variant
       | _\d{5} \.weights\.h5$                            # Keras's
       | ^consolidated\. (?!00) \d\d \.                   # Meta's; a lone 00 is a whole small model
-      | mp_rank_ (?!00) \d\d                             # Megatron's and DeepSpeed's; likewise
+      | [mtp]p_rank_ (?!00) \d\d                         # Megatron's and DeepSpeed's; likewise
+      | ^zero_pp_rank_ | ^layer_\d+-model_\d             # DeepSpeed's stage 3, and its pipelines
+      | ^rank[1-9]\d* \.safetensors$                     # TensorRT-LLM's
+      | ^weights\. (?!00) \d\d \.safetensors$            # MLX's
+      | ^model\d+-mp (?!1\.) \d                          # DeepSeek's
       | world_size_ (?!1_) \d+ _rank_
       | (?<![a-z]) (shard|part) [-_.]? \d""",
     re.VERBOSE,
 )
-_NUMBERED_SAVE = re.compile(r"(epoch|step|iter|fold|run|ckpt|checkpoint)[-_.]?\d+(\.weights|.?of.?\d+)\.\w+$")
+_NUMBERED_SAVE = re.compile(
+    r"(epoch|step|iter|fold|run|ckpt|checkpoint)[-_.]?\d+(\.weights|.?of.?(?!000)\d+)\.\w+$"
+)
 
 
 def format_by_name(name: str) -> str | None:
@@ -34,7 +41,7 @@ def format_by_name(name: str) -> str | None:
         return "bundle"
     if _VARIANT_INDEX.search(name):
         return table.SHARD_INDEX.name
-    if name == DISTRIBUTED_METADATA:
+    if name == DISTRIBUTED_METADATA or _RANK_METADATA.match(name):
         return "pytorch-dcp"
     if name.endswith(".ckpt"):
         return "pytorch"
@@ -54,8 +61,8 @@ def is_training_state(name: str) -> bool:
 
 
 def without_part_number(name: str) -> str:
-    """The same for all the files of a V1 checkpoint or a split GGUF model, any of which opens the whole."""
-    return _SELF_JOINING_SHARD.sub(r"\1", name)
+    """The same for all of a checkpoint's files if any of them opens the whole, as a split GGUF model's do."""
+    return _SELF_JOINING_SHARD.sub(r"\1", _RANK_METADATA.sub("__.metadata", name))
 
 
 def is_numbered_shard(name: str, format: str) -> bool:

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from formats import TensorInfo
+from formats import TensorInfo, storage
 from formats.codecs import huggingface
+from formats.discovery.names import is_numbered_shard
 from formats.dtypes import BY_NAME, Array, DType, as_dtype, float_limits, is_floating
 from formats.errors import MismatchError, UnsupportedError, bulleted
 from formats.writing import format_by_suffix
@@ -22,6 +23,8 @@ from savedmodel.cli.streaming import Entry
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 16, 4096
 _LOSS_TO_WARN_OF, _LOSS_TO_REFUSE = 0.1, 0.9
 _CONFIG_DTYPE = re.compile(rb'"(?:torch_)?dtype":\s*"(\w+)"')
+# What trainers, DistributedDataParallel and torch.compile put before a model's names.
+_WRAPPERS = ("state_dict.", "model_state_dict.", "module.", "_orig_mod.")
 _SCALE_SUFFIXES = ("_scale", "_scale_inv")
 
 
@@ -144,6 +147,22 @@ def warn_of_destination(path: str, format: str, infos: Sequence[TensorInfo]) -> 
         warn("from_pretrained does not know an object-based checkpoint's keys. --subtree gives plain names.")
     if path.endswith(".weights.h5") and not any(re.search(r"vars/\d+$", info.name) for info in infos):
         warn("Keras's load_weights will find nothing here: it needs names such as layers/dense/vars/0.")
+
+
+def check_model_sources(entries: Sequence[Entry], *, force: bool) -> None:
+    """`from_pretrained` fills whatever it does not find in a model directory with random values."""
+    sources = {(each.checkpoint.path, each.checkpoint.format) for each in entries}
+    names = [storage.split(path)[1] for path, _ in sources]
+    if len(sources) == 1 and is_numbered_shard(names[0], entries[0].checkpoint.format) and not force:
+        raise UnsupportedError(
+            f"{names[0]} is one shard, and the result would pass for the whole model. "
+            "Give its directory, or pass --force."
+        )
+    results = [each.result.name for each in entries]
+    if wrapper := next((each for each in _WRAPPERS if any(name.startswith(each) for name in results)), None):
+        warn(f"from_pretrained knows no names that start with {wrapper!r}. Pass --subtree {wrapper[:-1]}")
+    elif any(each.checkpoint.format == "gguf" and each.result.name.startswith("blk.") for each in entries):
+        warn("from_pretrained does not know GGUF's names. It reads the GGUF file itself, with gguf_file=.")
 
 
 def warn_of_model_directory(

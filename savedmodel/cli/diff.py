@@ -13,7 +13,7 @@ from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import BY_NAME, OBJECT, dtype_name
 from formats.errors import TensorNotFoundError
 from savedmodel.cli import cautions, choosing, diff_text, output, renaming, streaming
-from savedmodel.cli.choosing import Choice
+from savedmodel.cli.choosing import Choice, real_shape
 from savedmodel.cli.comparing import Tolerance, compare
 from savedmodel.cli.diff_text import Difference
 from savedmodel.cli.streaming import Entry, Input, Plan
@@ -137,7 +137,7 @@ def _type_name(info: TensorInfo) -> str:
 
 
 def _summary(info: TensorInfo) -> str:
-    return f"{_type_name(info)} {list(info.shape)}"
+    return f"{_type_name(info)} {list(real_shape(info))}"
 
 
 def _differing_kinds(a: TensorInfo, b: TensorInfo | None) -> Iterator[Difference]:
@@ -146,8 +146,8 @@ def _differing_kinds(a: TensorInfo, b: TensorInfo | None) -> Iterator[Difference
         return
     if _type_name(a) != _type_name(b):
         yield _difference(a.name, "dtype", _type_name(a), _type_name(b))
-    if a.shape != b.shape:
-        yield _difference(a.name, "shape", list(a.shape), list(b.shape))
+    if real_shape(a) != real_shape(b):
+        yield _difference(a.name, "shape", list(real_shape(a)), list(real_shape(b)))
     if a.quantization and b.quantization and a.quantization != b.quantization:
         yield _difference(a.name, "quantization", None, None)
 

@@ -78,13 +78,18 @@ def find_rules(names: Sequence[str], wanted: set[str]) -> list[Rule]:
     sample = names[:: 1 + len(names) // _MOST_SAMPLED]
     removed = [f"{each}=" for each in _KNOWN_SUFFIXES if _is_usual_suffix(each, sample)]
     added = [f"$={each}" for each in _KNOWN_SUFFIXES if _is_usual_suffix(each, wanted)]
-    choices = itertools.product(
-        _usual_prefixes(sample), ([], removed), _SEPARATOR_CHANGES, ([], added), _usual_prefixes(wanted)
-    )
+    olds, news = _usual_prefixes(_ending_alike(names, wanted)), _usual_prefixes(_ending_alike(wanted, names))
+    choices = itertools.product(olds, ([], removed), _SEPARATOR_CHANGES, ([], added), news)
     return max(
         (make_rules(old, [*cut, *separators], suffix, new) for old, cut, separators, suffix, new in choices),
         key=lambda rules: (len({rename(rules, name) for name in sample} & wanted), -len(rules)),
     )
+
+
+def _ending_alike(names: Collection[str], others: Collection[str]) -> Collection[str]:
+    """Leaves out an optimizer's tensors, say, which outnumber the model's and would hide its prefix."""
+    ends = {other.rpartition(".")[2] for other in others}
+    return [name for name in names if name.rpartition(".")[2] in ends] or names
 
 
 def _is_usual_suffix(suffix: str, names: Collection[str]) -> bool:

@@ -187,6 +187,8 @@ def convert(
     cautions.warn_of_idle_options(choice, entries)
     cautions.check_quantized(entries, force=force)
     cautions.check_cast(choice, entries, force=force)
+    if format == "huggingface":
+        cautions.check_model_sources(entries, force=force)
     cautions.warn_of_destination(destination.path, format, [each.result for each in entries])
     if drops_graph:
         output.notice("note: dropping the object graph, which only a whole copy of a bundle can keep.")

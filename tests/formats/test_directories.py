@@ -15,6 +15,7 @@ from tests.formats.samples import assert_same, read_all
 
 TOOLS = tool_files.DIRECTORY
 TRAINER = ["training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state_0.pth", "scaler.pt"]
+TRAINER += ["random_states_0.pkl", "custom_checkpoint_0.pkl"]
 COMMIT, OTHER_COMMIT = "ab12" * 10, "cd34" * 10
 
 
@@ -23,7 +24,7 @@ def fill(directory, *names):
     directory.mkdir(parents=True, exist_ok=True)
     for name in names:
         path = directory / name
-        if name.endswith((".bin", ".pt", ".pth", ".ckpt")):
+        if name.endswith((".bin", ".pt", ".pth", ".ckpt", ".pkl")):
             shutil.copy(TOOLS / "zip.pt", path)
         elif name.endswith(".onnx"):
             shutil.copy(TOOLS / "inline.onnx", path)
@@ -60,11 +61,12 @@ def opened(path):
         # These opened before the other files could be read.
         ["tf_model.h5", "pytorch_model.bin", "config.json"],
         ["model.fp16.safetensors", "pytorch_model.bin"],
-        ["weights.npz", "a.pt", "b.pt", "model.onnx", "q4.gguf"],
+        ["a.npz", "a.pt", "b.pt", "model.onnx", "q4.gguf"],
         ["weights.npy", "optimizer.pt"],
     ],
     ids=lambda names: "+".join(names[:2]),
 )
+@pytest.mark.filterwarnings("error")
 def test_a_directory_opens_as_the_first_of_these(names, tmp_path):
     assert opened(fill(tmp_path, *names)) == names[0]
 
@@ -72,6 +74,12 @@ def test_a_directory_opens_as_the_first_of_these(names, tmp_path):
 def test_an_array_beside_several_models_still_opens_but_not_in_silence(tmp_path):
     with pytest.warns(RuntimeWarning, match="a.pt.*b.pt"):
         assert opened(fill(tmp_path, "w.npy", "a.pt", "b.pt")) == "w.npy"
+
+
+@pytest.mark.parametrize("name", ["feature_stats.npz", "adapter_model.safetensors"])
+def test_what_may_not_be_the_model_does_not_displace_one_in_silence(name, tmp_path):
+    with pytest.warns(RuntimeWarning, match="pytorch_model.bin"):
+        assert opened(fill(tmp_path, name, "pytorch_model.bin", "config.json")) == name
 
 
 @pytest.mark.parametrize(
@@ -144,6 +152,12 @@ def test_pytorch_shards_open_by_their_index_with_their_checksums(stem, tmp_path)
         "pytorch_model-00001-of-00002.bin",
         "consolidated.01.pth",
         "model_world_size_8_rank_0.pt",
+        "checkpoint-00001-of-00002.safetensors",
+        "zero_pp_rank_0_mp_rank_00_model_states.pt",
+        "layer_01-model_00-model_states.pt",
+        "rank1.safetensors",
+        "weights.01.safetensors",
+        "model0-mp8.safetensors",
     ],
 )
 def test_a_lone_shard_opens_only_by_its_own_path(name, tmp_path):
@@ -159,6 +173,8 @@ def test_a_lone_shard_opens_only_by_its_own_path(name, tmp_path):
         "epoch_00010.weights.h5",
         "fold-1-of-5.safetensors",
         "lora_rank16.safetensors",
+        "rank0.safetensors",
+        "model0-mp1.safetensors",
         "consolidated.00.pth",
     ],
 )

@@ -110,6 +110,7 @@ def test_a_model_cache_with_its_symlinks(tmp_path):
         assert_same(read_all(path), TENSORS)
 
 
+@pytest.mark.filterwarnings("ignore:.*give its path")
 def test_other_files_in_a_directory_are_ignored(tmp_path):
     (tmp_path / "pytorch_model.bin").write_bytes(b"\x80\2}.")
     (tmp_path / "pytorch_model.bin.index.json").write_text('{"weight_map": {"a": "pytorch_model.bin"}}')

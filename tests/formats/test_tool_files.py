@@ -87,7 +87,7 @@ def test_files_of_the_installed_tools(oracle, tmp_path):
     with pytest.raises(UnsupportedError, match="SerializationFormat.SAFETENSORS"):
         formats.open(tmp_path / "safetensors-chunks")
     by_rank = tmp_path / "by-rank"
-    assert records(read_all(by_rank / "__2.metadata")) == expected("distributed/.metadata", tmp_path)
+    assert records(read_all(by_rank)) == expected("distributed/.metadata", tmp_path)
     (by_rank / "__1.metadata").unlink()
     with pytest.raises(formats.CheckpointNotFoundError, match="__1.metadata is missing"):
         formats.open(by_rank / "__0.metadata")

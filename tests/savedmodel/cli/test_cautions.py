@@ -50,6 +50,8 @@ def test_a_cast_that_erases_the_model_needs_force(command, dtype):
         ("save model.npz out.pt", "prefix of a TensorFlow bundle. PyTorch reads safetensors"),
         ("save model.npz out.pt --format npz", "suggests the format pytorch"),
         ("save model.npz out.weights.h5", "load_weights will find nothing"),
+        ("save model.npz out --format huggingface --prefix state_dict.", "Pass --subtree state_dict"),
+        ("save model.npz out.pt2", "prefix of a TensorFlow bundle"),
         ("save empty.npz out", "the result is empty"),
         ("save model.npz out --rename dense/=d", "--rename dense/=d changes no name"),
         ("save model.npz out --rename dense=d --rename dense=e", "--rename dense=e changes no name"),
@@ -101,6 +103,15 @@ def test_object_based_keys_in_a_model_directory_are_warned_of():
     assert "warning" not in run("save run b --format huggingface --subtree model").stderr
 
 
+def test_one_shard_does_not_become_a_model_directory():
+    formats.write("model-00001-of-00002.safetensors", {"a": 1})
+    formats.write("model-00002-of-00002.safetensors", {"b": 2})
+    with pytest.raises(formats.UnsupportedError, match="is one shard"):
+        run("save model-00001-of-00002.safetensors out --format huggingface")
+    run("save model-00001-of-00002.safetensors model-00002-of-00002.safetensors out --format huggingface")
+    assert set(read_all("out")) == {"a", "b"}
+
+
 def test_blockwise_tflite_is_dequantized_or_noted(model, tmp_path):  # noqa: F811
     blockwise(model, [[1, 0.5], [2, 4]])
     model.save(tmp_path / "m.tflite")
@@ -125,6 +136,7 @@ def test_gguf_blocks_are_saved_only_as_real_values():
     assert np.array_equal(read_all("out.safetensors")["w"], gguf.dequantize(blocks, kind))
     run("diff m.gguf out.safetensors --dtype float32")
     run("diff m.gguf m.gguf")
+    assert "shape" not in run("diff m.gguf out.safetensors", status=1).stdout
     text = run("inspect m.gguf --dtype float16").stdout
     assert "4,096 parameters in 1 tensor: 4.2 KiB stored, 8.0 KiB in memory" in text
     assert "Q8_0 (quantized)  [64, 64]" in text

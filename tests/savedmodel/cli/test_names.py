@@ -157,6 +157,12 @@ def test_diff_spots_a_common_prefix_or_separator_and_its_options_work(a, b, opti
     run(f"diff a b {options}")
 
 
+def test_diff_spots_a_model_s_prefix_beside_its_optimizer():
+    slots = {f"optimizer.state.{number}.exp_avg": 0 for number in range(60)}
+    formats.write("last", slots | {f"state_dict.{name}": value for name, value in LAYERS.items()})
+    assert "25 match with --strip-prefix state_dict." in run("diff last model.safetensors", status=1).stdout
+
+
 def test_diff_gives_no_hint_for_unrelated_names():
     formats.write("other", {"x.y": 1, "x.z": 2})
     assert json.loads(run("diff model.safetensors other --json", status=1).stdout)["hints"] == []
