@@ -14,12 +14,18 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/sysmacros.h>
+#endif
 
 #include "dispatch.h"
 
 #define CHUNK_BYTES (256 << 10) /* still in the L2 cache when it is checksummed and cast */
+#define AHEAD_BYTES (32 << 20)
 #define NO_CHECKSUM (-1)
 #define NO_STEP (-1)
 #define NO_UNIT (-1)
@@ -168,16 +174,23 @@ static bool end_step(Queue *queue, int64_t number, int64_t step, bool is_finishe
 
 /* ---- Running a step. Its rows belong to the worker that took it. ---- */
 
+static void *unwritable; /* AHEAD_BYTES of address space */
+
 typedef struct {
     Queue *queue;
     long long epoch, arrivals, budget, spent, thread;
     char *scratch;
+    enum { CACHED, ON_DISK, ELSEWHERE } source; /* of its reads, as far as it has seen */
 } Worker;
 
 typedef enum { UNFINISHED, FINISHED, FOR_PYTHON } StepEnd;
 
 static bool must_stop(Worker *worker) {
     return worker->spent >= worker->budget || atomic_load(&worker->queue->epoch) != worker->epoch;
+}
+
+static int descriptor_of(Worker *worker, const Row *row) {
+    return (int)((int64_t *)worker->queue->descriptors.buf)[row->file];
 }
 
 static bool read_all(int descriptor, char *buffer, int64_t length, int64_t offset) {
@@ -190,11 +203,34 @@ static bool read_all(int descriptor, char *buffer, int64_t length, int64_t offse
     return true;
 }
 
-/* Fault a mapping's pages in with a call that reports a storage fault, where a touch would be SIGBUS. */
-static bool populate(int64_t address, int64_t length) {
+/* Reads a chunk of a long row, and keeps a cold disk's queue full.
+ *
+ * Linux reads ahead by the size of the request, and 256 KiB lets a fast disk run dry. Advice does not help:
+ * SEQUENTIAL only doubles that, and WILLNEED fills the cache in small pages, which is slow. So once a read has
+ * missed the cache, each asks for more than it wants, into memory that cannot be written. The kernel reads
+ * ahead for all of it, and stops copying where that begins. Only a block device is sure to work that way. */
+static bool read_streaming(Worker *worker, int descriptor, char *buffer, int64_t length, int64_t offset) {
+    ssize_t count = 0;
+#ifdef RWF_NOWAIT
+    struct iovec parts[] = {{buffer, (size_t)length}, {unwritable, AHEAD_BYTES}};
+    struct stat status;
+    if (worker->source == CACHED && (count = preadv2(descriptor, parts, 1, offset, RWF_NOWAIT)) != length)
+        worker->source = !fstat(descriptor, &status) && major(status.st_dev) ? ON_DISK : ELSEWHERE;
+    if (worker->source == ON_DISK) count = preadv(descriptor, parts, 2, offset);
+#endif
+    if (count < 0) count = 0;
+    return read_all(descriptor, buffer + count, length - count, offset + count);
+}
+
+/* Faults a mapped step's pages in, with a call that reports a storage fault where a touch would be SIGBUS.
+ * From a cold disk they are read first, since faults read ahead too little. */
+static bool populate(Worker *worker, int descriptor, const Row *first, const Row *last) {
 #ifdef MADV_POPULATE_READ
-    int64_t start = address - address % sysconf(_SC_PAGESIZE);
-    return !madvise((void *)start, (size_t)(address + length - start), MADV_POPULATE_READ);
+    int64_t length = last->offset + last->length - first->offset, start = first->address & -sysconf(_SC_PAGESIZE);
+    if (length > CHUNK_BYTES && !read_streaming(worker, descriptor, worker->scratch, 1, first->offset)) return false;
+    for (int64_t done = 0; worker->source == ON_DISK && length - done > CHUNK_BYTES; done += CHUNK_BYTES)
+        if (!read_streaming(worker, descriptor, worker->scratch, CHUNK_BYTES, first->offset + done)) return false;
+    return !madvise((void *)start, (size_t)(first->address + length - start), MADV_POPULATE_READ);
 #else
     return false;
 #endif
@@ -230,7 +266,7 @@ static void consume(Worker *worker, Row *row, const char *data, int64_t length) 
 /* Runs a chunk of one row, or as many small rows as one read of a chunk spans. */
 static bool run_chunk(Worker *worker, Step *step) {
     Row *rows = worker->queue->rows.buf, *row = rows + step->next_row, *last = row, *end = rows + step->end_row;
-    int descriptor = (int)((int64_t *)worker->queue->descriptors.buf)[row->file];
+    int descriptor = descriptor_of(worker, row);
     int64_t offset = row->offset + row->done;
     while (!row->done && last + 1 < end && last[1].offset + last[1].length - offset <= CHUNK_BYTES) last++;
     int64_t length = last->offset + last->length - offset;
@@ -240,7 +276,10 @@ static bool run_chunk(Worker *worker, Step *step) {
     }
     char *data = worker->scratch;
     if (row->mode == MAPPED || (row->mode == FRESH && !row->cast && last == row)) data = place_of(row);
-    if (row->mode != MAPPED && !read_all(descriptor, data, length, offset)) return false;
+    bool is_long = row->length > CHUNK_BYTES && worker->budget > AHEAD_BYTES / 2; /* and not held to a rate */
+    if (row->mode != MAPPED && !(is_long ? read_streaming(worker, descriptor, data, length, offset)
+                                         : read_all(descriptor, data, length, offset)))
+        return false;
     for (Row *each = row; each <= last; each++) {
         consume(worker, each, data + (each->offset + each->done - offset), last == row ? length : each->length);
         step->next_row += each->done == each->length;
@@ -256,11 +295,10 @@ static double now(void) {
 
 static StepEnd run_step(Worker *worker, Step *step) {
     Row *rows = worker->queue->rows.buf, *row = rows + step->next_row, *last = rows + step->end_row - 1;
-    if (step->needs_python || ((int64_t *)worker->queue->descriptors.buf)[row->file] < 0) return FOR_PYTHON;
+    if (step->needs_python || descriptor_of(worker, row) < 0) return FOR_PYTHON;
     if (!step->started) step->started = now();
     step->thread = worker->thread;
-    if (row->mode == MAPPED && !row->done && !populate(row->address, last->offset + last->length - row->offset))
-        return FOR_PYTHON;
+    if (row->mode == MAPPED && !row->done && !populate(worker, descriptor_of(worker, row), row, last)) return FOR_PYTHON;
     do {
         if (!run_chunk(worker, step)) return FOR_PYTHON;
     } while (step->next_row < step->end_row && !must_stop(worker) &&
@@ -437,6 +475,8 @@ int add_workers(PyObject *module) {
     PyObject *type = PyType_FromSpec(&spec);
     int status = type ? PyModule_AddObjectRef(module, "Queue", type) : -1;
     Py_XDECREF(type);
+    unwritable = mmap(NULL, AHEAD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (unwritable == MAP_FAILED) unwritable = NULL;
     pthread_atfork(NULL, NULL, reset_bell_in_child);
     return status < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

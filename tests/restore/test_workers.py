@@ -258,3 +258,12 @@ def test_an_unaligned_tensor_is_read_and_not_mapped(tmp_path):
     )
     result = restore.load(tmp_path / "m.safetensors", mmap=True)["w"].result()
     assert result.tolist() == [1, 2] and result.flags.aligned and not mapped_file(result)
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"dtype": "bfloat16"}])
+def test_a_file_that_is_not_in_the_page_cache(model, arrays, runner, options):
+    with open(f"{model}.data-00000-of-00001", "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    expected = {name: restore.cast(each, options.get("dtype", "f4")) for name, each in arrays.items()}
+    assert_all_identical(restore.load(model, **options).result(), expected)
+    assert runner()
