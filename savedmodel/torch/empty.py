@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,23 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 _is_building = contextvars.ContextVar("is_building", default=False)
+_INITIALIZERS = frozenset(
+    "normal_ uniform_ trunc_normal_ kaiming_uniform_ constant_ fill_ zero_ erfinv_ clamp_ mul_ add_".split()  # noqa: SIM905
+)
+
+
+class _SkipInitializers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """On a meta tensor they change nothing, yet they would take most of the time of building a model."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", None) in _INITIALIZERS:
+            tensor = args[0] if args else kwargs.get("tensor")
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+                return tensor
+        return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -31,7 +48,7 @@ def empty_parameters() -> Iterator[None]:
 
     token = _is_building.set(True)
     try:
-        with register_module_parameter_registration_hook(empty):
+        with register_module_parameter_registration_hook(empty), _SkipInitializers():
             yield
     finally:
         _is_building.reset(token)

@@ -6,7 +6,7 @@ Transformers is never imported: if it made the model, it is loaded already.
 import copy
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -22,19 +22,20 @@ class Conventions:
         """`names` are those of the model's state dict."""
         self._model, self._names = model, names
         self._prefix = f"{model.base_model_prefix}." if is_transformers_model(model) else ""
-        self._renamings = _renamings(model) if self._prefix else []
         self.ties: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
         """The model's own record of which weight is tied to which. `to_empty` cuts ties, but leaves this."""
 
     def _declared(self, attribute: str) -> list[str]:
         return list(getattr(self._model, attribute, None) or ())
 
-    def own_name(self, stored: str) -> str:
-        """The model's name for a tensor that an earlier release saved, or a model with another head."""
-        for rename in self._renamings:
-            stored = rename(stored)[0]
-        spellings = (stored.removeprefix(self._prefix), self._prefix + stored)
-        return next((each for each in spellings if each in self._names), stored)
+    def own_names(self, stored: list[str]) -> Iterator[str]:
+        """The model's names for tensors that an earlier release saved, or a model with another head."""
+        renamings = _renamings(self._model) if self._prefix and stored else []
+        for name in stored:
+            for rename in renamings:
+                name = rename(name)[0]
+            spellings = (name, name.removeprefix(self._prefix), self._prefix + name)
+            yield next((each for each in spellings if each in self._names), name)
 
     def may_be_missing(self, name: str) -> bool:
         return _matches(self._declared("_keys_to_ignore_on_load_missing"), name)

@@ -70,7 +70,13 @@ class _Matcher:
     def __init__(self, model: torch.nn.Module, stored: Mapping[str, Stored], settings: Settings) -> None:
         self._model, self._stored, self._settings = model, stored, settings
         self._problems: dict[str, list[str]] = defaultdict(list)  # by kind
-        registered = {id(each) for each in (*model.parameters(), *model.buffers())}
+        self._modules = dict(model.named_modules())
+        registered = {
+            id(tensor)
+            for module in self._modules.values()
+            for tensor in (*module._parameters.values(), *module._buffers.values())
+            if tensor is not None
+        }
         self._state: dict[str, torch.Tensor] = {}
         for name, value in model.state_dict(keep_vars=True).items():
             if id(value) in registered and _is_plain(value):
@@ -80,8 +86,9 @@ class _Matcher:
         self._conventions = Conventions(model, self._state)
         self._found = {name: each for name, each in stored.items() if name in self._state}
         self._unused: list[str] = []
-        for name in (each for each in stored if each not in self._state):
-            own = self._conventions.own_name(name.removeprefix(_COMPILED_PREFIX))
+        others = [name for name in stored if name not in self._state]
+        own_names = self._conventions.own_names([name.removeprefix(_COMPILED_PREFIX) for name in others])
+        for name, own in zip(others, own_names, strict=True):
             if own in self._state and own not in self._found:
                 self._found[own] = stored[name]
             else:
@@ -153,7 +160,7 @@ class _Matcher:
     def _match_transient_tensors(self) -> set[str]:
         """Those that no state dict holds, and so no checkpoint. Returns their names."""
         saved, names = set(map(id, self._state.values())), set()
-        for name, tensor, is_buffer in _transient_tensors(self._model, saved):
+        for name, tensor, is_buffer in _transient_tensors(self._modules, saved):
             names.add(name)
             if tensor.is_meta:
                 tensor = rebuild_buffer(self._model, name) if is_buffer else None
@@ -190,9 +197,11 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return not (torch.nn.parameter.is_lazy(tensor) or is_wrapper(tensor)) and tensor.layout == torch.strided
 
 
-def _transient_tensors(model: torch.nn.Module, saved: set[int]) -> Iterator[tuple[str, torch.Tensor, bool]]:
+def _transient_tensors(
+    modules: Mapping[str, torch.nn.Module], saved: set[int]
+) -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Each one's name, the tensor, and whether it is a buffer rather than a plain attribute."""
-    for path, module in model.named_modules():
+    for path, module in modules.items():
         for name, value in (*module._buffers.items(), *vars(module).items()):
             # One that has a gradient is derived from parameters, and made again by each call.
             if isinstance(value, torch.Tensor) and id(value) not in saved and not value.requires_grad:

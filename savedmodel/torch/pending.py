@@ -107,8 +107,10 @@ def arrival_of(tensor: Any) -> Arrival | None:
 
 def outline_of(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A meta tensor of its shape and memory format. This never waits."""
-    arrival = arrival_of(tensor)
-    return torch.empty_like(arrival.outline if arrival else tensor, dtype=dtype, device="meta")
+    like = arrival.outline if (arrival := arrival_of(tensor)) else tensor
+    if like.is_contiguous():  # `empty_like` is slow on the meta device, and its first call takes a second
+        return torch.empty(like.shape, dtype=dtype, device="meta")
+    return torch.empty_like(like, dtype=dtype, device="meta")
 
 
 def defer(tensor: Any, arrival: Arrival, device: torch.device) -> None:
