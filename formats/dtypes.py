@@ -35,6 +35,11 @@ class StoredType:
         return _dtype_named(self.dtype_name)
 
     @property
+    def bits_dtype(self) -> DType:
+        """`dtype` if NumPy itself has it, or else the integers of its size."""
+        return self.dtype if self.is_object or hasattr(np, self.dtype_name) else np.dtype(f"i{self.itemsize}")
+
+    @property
     def itemsize(self) -> int:
         return _itemsize_of(self.dtype_name)
 
@@ -117,11 +122,7 @@ REFERENCE_OFFSET = 100  # TF1 graphs add this to a type's number for a reference
 
 def as_dtype(value: Any) -> DType:
     """The native-order dtype for a stored type's name, a framework's dtype, or what `numpy.dtype` takes."""
-    match type(value).__module__.partition(".")[0], type(value).__name__:
-        case "torch", "dtype":
-            value = str(value).removeprefix("torch.")
-        case "tensorflow", "DType":
-            value = value.base_dtype.name
+    value = _name_if_foreign(value)
     if isinstance(value, str) and value in BY_NAME:
         return BY_NAME[value].dtype
     try:
@@ -131,6 +132,16 @@ def as_dtype(value: Any) -> DType:
     if dtype.kind in "SUT":
         return OBJECT
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _name_if_foreign(value: Any) -> Any:
+    """The name of PyTorch's or TensorFlow's dtype. Any other value stays as it is."""
+    match type(value).__module__.partition(".")[0], type(value).__name__:
+        case "torch", "dtype":
+            return str(value).removeprefix("torch.")
+        case "tensorflow", "DType":
+            return value.base_dtype.name
+    return value
 
 
 def dtype_name(dtype: DType) -> str:
@@ -154,6 +165,7 @@ def as_stored_type(value: Any) -> StoredType:
     """The stored type for anything that `as_dtype` takes. A type's name imports nothing."""
     if isinstance(value, StoredType):
         return value
+    value = _name_if_foreign(value)
     row = BY_NAME.get(value) if isinstance(value, str) else None
     return row if row and row.name == row.dtype_name else tensor_type_of(as_dtype(value))
 
