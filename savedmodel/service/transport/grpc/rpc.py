@@ -10,11 +10,12 @@ from formats.protos.schema import Message
 from savedmodel.errors import InputError
 
 _MOST_CONTROL_BYTES = 1 << 20
+_BYTES_PER_TIMEOUT = 16 << 20  # the library does not tell how much of an answer has been read
 
 
 class Rpc:
-    def __init__(self, context: Any, stall_seconds: float) -> None:
-        self._context, self._stall_seconds = context, stall_seconds
+    def __init__(self, context: Any, stall_seconds: float, drop_connection: Callable[[], object]) -> None:
+        self._context, self._stall_seconds, self._drop_connection = context, stall_seconds, drop_connection
         self.model = ""
         self.version: int | None = None
         """What was asked for, once it has been found among what is served."""
@@ -42,11 +43,15 @@ class Rpc:
         return kind.FromString(body)
 
     async def write(self, answer: bytes) -> None:
-        """The library cannot take back an answer that is not read, so this waits, and it stays counted."""
+        """The library cannot take back an answer that is not read, so that costs the peer its connection."""
+        seconds = self._stall_seconds * max(1, len(answer) / _BYTES_PER_TIMEOUT)
+        timer = asyncio.get_running_loop().call_later(seconds, self._drop_connection)
         try:
             await self._context.write(answer)
         except Exception:  # the library's word for a client that left, if it has yet to cancel this task
             raise asyncio.CancelledError from None
+        finally:
+            timer.cancel()
 
 
 class Access(enum.Enum):

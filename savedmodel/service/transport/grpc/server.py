@@ -14,12 +14,14 @@ from google.protobuf.message import DecodeError
 
 from formats.errors import CheckpointError
 from formats.extras import require
+from restore.interface import in_background
 from savedmodel.protocol.errors import ModelNotFoundError, ServiceError
 from savedmodel.protocol.status import code_of
 from savedmodel.service import logs
 from savedmodel.service.settings import DEFAULT_TIMEOUT, MAX_REQUEST_BYTES, Settings
 from savedmodel.service.transport import sockets
 from savedmodel.service.transport.access import Guard, Rejection
+from savedmodel.service.transport.grpc import peers
 from savedmodel.service.transport.grpc.rpc import Access, Method, Rpc
 from savedmodel.service.transport.grpc.services import Services
 
@@ -41,6 +43,7 @@ class GrpcServer:
         logging.getLogger("grpc").setLevel(logging.CRITICAL)  # it takes a client that left for a fault
         self._grpc = require("grpc", "grpc", "serving gRPC")
         self._server: Any = None
+        self._port: int | None = None
 
     def listen(self) -> dict[str, str]:
         """Open its addresses, and return them as the fields of a log record. Connections wait for `start`."""
@@ -60,7 +63,8 @@ class GrpcServer:
         if port is not None:
             _check_port(host, port)
             spelled = f"[{host or '::'}]" if ":" in host or not host else host
-            fields["grpc"] = f"{spelled}:{self._bind(f'{spelled}:{port}')}"
+            self._port = self._bind(f"{spelled}:{port}")
+            fields["grpc"] = f"{spelled}:{self._port}"
         if path:
             with sockets.bound_socket(path, None):
                 pass  # the library would replace even a socket that is in use
@@ -106,7 +110,7 @@ class GrpcServer:
 
     async def _handle(self, path: str, method: Method, _: AsyncIterator[bytes], context: Any) -> None:
         started, status, peer = time.perf_counter(), "CANCELLED", context.peer()
-        rpc = Rpc(context, self._stall_seconds)
+        rpc = Rpc(context, self._stall_seconds, functools.partial(self._drop, peer))
         try:
             self._authorize(method.access, context)
             await method.answer(rpc)
@@ -120,7 +124,7 @@ class GrpcServer:
         finally:
             if self._settings.access_log:
                 logs.log_request(
-                    peer=_peer_host(peer),
+                    peer=peers.address_of(peer)[0],
                     method="GRPC",
                     path=path,
                     status=status,
@@ -129,6 +133,10 @@ class GrpcServer:
                     version=rpc.version,
                 )
 
+    def _drop(self, peer: str) -> None:
+        if self._port is not None:
+            in_background(functools.partial(peers.drop, peer, self._port))
+
     def _authorize(self, access: Access, context: Any) -> None:
         if access is Access.PROBE:
             return
@@ -136,7 +144,7 @@ class GrpcServer:
         self._guard.check_token(authorization)
         has_certificate = self._options.tls is not None and self._options.tls.client_authority is not None
         if access is Access.CHANGE and not has_certificate:
-            self._guard.check_change(_peer_host(context.peer()), authorization)
+            self._guard.check_change(peers.address_of(context.peer())[0], authorization)
 
 
 def _check_port(host: str, port: int) -> None:
@@ -147,12 +155,6 @@ def _check_port(host: str, port: int) -> None:
             trial.bind((host, port))
     except OSError as error:
         raise ServiceError(f"cannot listen for gRPC on {host}, port {port}: {error.strerror}.") from None
-
-
-def _peer_host(peer: str) -> str:
-    """From the likes of `ipv6:%5B::1%5D:5000`. A Unix socket's peer is on this host."""
-    kind, _, address = urllib.parse.unquote(peer).partition(":")
-    return "localhost" if kind == "unix" else address.rpartition(":")[0].strip("[]")
 
 
 def _explain(error: Exception) -> tuple[str, str]:

@@ -283,3 +283,24 @@ def test_a_peer_that_stalls_is_dropped(tmp_path):
         hold, release = socket.socketpair()
         with hold, release, fails("DEADLINE_EXCEEDED", "did not arrive"):
             client.channel.stream_unary(PREDICTION + "Predict")(iter(lambda: hold.recv(1), b""), PATIENCE)
+
+
+@pytest.mark.heavy
+def test_an_unread_answer_costs_its_client_the_connection_and_no_other_client_its_own(tmp_path):
+    many = TensorProto(dtype="DT_FLOAT", tensor_shape=encode_shape([1_500_000]), float_val=[1])
+    options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
+    with Server(tmp_path, "--grpc-port", 0, "--timeout", 3, "--access-log") as server:
+        server.serve("toy", 1, Toy())
+        with (
+            Client(grpc_address(server)) as other,
+            grpc.insecure_channel(grpc_address(server), options) as channel,
+        ):
+            watch = other.channel.unary_stream(HEALTH + "Watch")(b"")
+            next(watch)
+            request = predict_request("toy", x=many).SerializeToString()
+            unread = channel.unary_stream(PREDICTION + "Predict")(request)
+            [dropped] = until(lambda: server.logged("request", status="CANCELLED"))
+            assert dropped["path"] == PREDICTION + "Predict" and dropped["seconds"] >= 3
+            with fails("UNAVAILABLE"):
+                next(unread)
+            assert watch.is_active()
