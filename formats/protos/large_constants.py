@@ -4,7 +4,7 @@ Parsing a message copies its bytes, and reading a field copies them again. So th
 walked first, and each large `tensor_content` is replaced by a number that says where it is held.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -85,12 +85,12 @@ class SplitGraph(NamedTuple):
 
     size: int
 
-    def joined(self) -> bytes:
-        """The original, byte for byte."""
-        pieces: list[Any] = [self.between[0]]
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        """The original, byte for byte, with no copy."""
+        yield self.between[0]
         for number, following in enumerate(self.between[1:], 1):
-            pieces += self.constants.content(number), following
-        return b"".join(pieces)
+            yield self.constants.content(number).data
+            yield following
 
 
 def split_graph(read_into: ReadInto, size: int, read_later: ReadInto | None = None) -> SplitGraph:

@@ -63,9 +63,13 @@ class ModelFiles(Mapping[str, bytes]):
         file = self._files[name]
         return file.slim if isinstance(file, SplitGraph) else file
 
-    def __getitem__(self, name: str) -> bytes:
+    def pieces(self, name: str) -> list[bytes | memoryview]:
+        """A file's contents as they are held, with no copy."""
         file = self._files[name]
-        return file.joined() if isinstance(file, SplitGraph) else file
+        return list(file.pieces()) if isinstance(file, SplitGraph) else [file]
+
+    def __getitem__(self, name: str) -> bytes:
+        return b"".join(self.pieces(name))  # which returns a lone piece itself
 
     def __contains__(self, name: object) -> bool:
         return name in self._files

@@ -242,7 +242,7 @@ class Pool:
         version.attaching += 1
         self._share.occupy(version)
         on_reply = functools.partial(self._on_attached, worker, version)
-        worker.ask(messages.Attach(version.key), on_reply, [version.blueprint], version.image.descriptors)
+        worker.ask(messages.Attach(version.key), on_reply, version.blueprint, version.image.descriptors)
         worker.limit_job(_ATTACH_SECONDS, "slow-attach")
         return True
 
@@ -320,14 +320,14 @@ def _new_call(codec: Codec, body: Part, timeout: float, may_batch: bool) -> Call
     return Call(codec, body, now, now + timeout, asyncio.get_running_loop().create_future(), may_batch)
 
 
-def _blueprint(image: ModelImage, settings: Settings) -> Part:
-    """Pickled in chunks, among which a large file of the model is the same object and no copy."""
+def _blueprint(image: ModelImage, settings: Settings) -> list[Part]:
+    """Its pickle, and then that pickle's buffers. A large file or constant is in them with no copy."""
     parsed = image.parsed
     placed = [each for each in image.tensors.values() if isinstance(each, Placed)]
     weights = sum(math.prod(each.shape) * each.dtype.itemsize for each in placed)
     blueprint = messages.Blueprint(
         parsed.path,
-        dict(parsed.files),
+        parsed.files,
         parsed.tags,
         image.tensors,
         image.batching,
@@ -336,5 +336,7 @@ def _blueprint(image: ModelImage, settings: Settings) -> Part:
         settings.check_method_names,
     )
     chunks: list[bytes] = []
-    pickle.dump(blueprint, types.SimpleNamespace(write=lambda data: chunks.append(bytes(data))), 4)
-    return chunks
+    buffers: list[pickle.PickleBuffer] = []
+    file = types.SimpleNamespace(write=lambda data: chunks.append(bytes(data)))
+    pickle.dump(blueprint, file, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append)
+    return [chunks, *([buffer.raw()] for buffer in buffers)]

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import NoneType
 from typing import Any, Protocol
 
 from formats.dtypes import OBJECT, Array
 from formats.errors import CheckpointError, printable
 from formats.layout import boxes
+from formats.layout.checksums import CRC32C
 from restore import TensorFuture
 from restore.interface import Interest, as_completed, off_loop
 from savedmodel.protocol import wire
@@ -131,7 +132,8 @@ class Sessions:
 
     async def _describe(self, load: Load, peer: Peer, *, with_graph: bool) -> None:
         servable = load.servable
-        files = servable.parsed.files if with_graph and servable.parsed else {}
+        parsed = servable.parsed
+        files = {name: parsed.files.pieces(name) for name in parsed.files} if with_graph and parsed else {}
         names = () if servable.is_complete else servable.names
         unready = [slot for slot, name in enumerate(names) if not servable.tensors[name].has_result()]
         manifest = servable.manifest
@@ -140,14 +142,8 @@ class Sessions:
         )
         await peer.write(head if servable.descriptor is None else peer.share(servable.descriptor, head))
         await write_chunks(peer.write, manifest.chunks())
-        for content in files.values():
-            is_small = len(content) < INLINE_BYTES
-            payload = (
-                Payload.of_bytes(content)
-                if is_small
-                else await off_loop(functools.partial(Payload.of_bytes, content))
-            )
-            await _send(peer, {}, payload)
+        for pieces in files.values():
+            await _send_file(peer, pieces)
 
     async def _fetch(self, request: Header, peer: Peer) -> None:
         load = self._finder.named(_field(request, "load", str))
@@ -224,12 +220,26 @@ def _timeout(request: Header) -> float | None:
     return seconds
 
 
-async def _send(peer: Peer, header: Header, payload: Payload | None = None) -> None:
-    if payload is None:
-        await peer.write(wire.encode_head(header))
-    else:
-        await peer.write(wire.encode_head(header, payload.nbytes, payload.checksum))
-        await write_chunks(peer.write, payload.chunks())
+async def _send(peer: Peer, header: Header) -> None:
+    await peer.write(wire.encode_head(header))
+
+
+async def _send_file(peer: Peer, pieces: Sequence[bytes | memoryview]) -> None:
+    """As one payload. Joining the pieces of a large graph would copy it, and hold up the loop."""
+    chunks = [
+        memoryview(piece)[start : start + INLINE_BYTES]
+        for piece in pieces
+        for start in range(0, len(piece), INLINE_BYTES)
+    ]
+
+    def checksum() -> int:
+        return functools.reduce(lambda so_far, chunk: CRC32C.update(chunk, so_far), chunks, 0)
+
+    nbytes = sum(map(len, chunks))
+    await peer.write(
+        wire.encode_head({}, nbytes, checksum() if nbytes < INLINE_BYTES else await off_loop(checksum))
+    )
+    await write_chunks(peer.write, chunks)
 
 
 async def send_error(peer: Peer, error: CheckpointError) -> None:

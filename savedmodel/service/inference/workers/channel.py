@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-Part: TypeAlias = Sequence[bytes]
+Part: TypeAlias = Sequence[bytes | memoryview]
 
 _LENGTH = struct.Struct("<I")
 _CHUNK_BYTES = 256 << 10

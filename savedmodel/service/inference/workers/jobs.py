@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import mmap
-import pickle
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -29,8 +28,7 @@ _MOST_MESSAGE_CHARACTERS = 4000
 
 
 class AttachedVersion:
-    def __init__(self, pickled_blueprint: bytes, descriptors: Sequence[int]) -> None:
-        blueprint: Blueprint = pickle.loads(pickled_blueprint)
+    def __init__(self, blueprint: Blueprint, descriptors: Sequence[int]) -> None:
         regions = [mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) for descriptor in descriptors]
         arrays = {
             name: np.ndarray(each.shape, each.dtype, regions[each.region], each.offset)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -65,7 +66,7 @@ def _reply(
             versions.pop(key).close()
         return message, []
     try:
-        versions[message.key] = AttachedVersion(parts[0], descriptors)
+        versions[message.key] = AttachedVersion(pickle.loads(parts[0], buffers=parts[1:]), descriptors)
     except Exception as error:
         reply = messages.Attached({}, portable(error))
     else:

@@ -31,7 +31,7 @@ class Blueprint(NamedTuple):
 
 
 class Attach(NamedTuple):
-    """Map and compile a version. Its one part is a pickled `Blueprint`, and its regions come with it."""
+    """Map and compile a version. The parts are a pickled `Blueprint` and its buffers. Regions come too."""
 
     key: int
 

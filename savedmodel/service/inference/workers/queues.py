@@ -51,7 +51,7 @@ class HostedVersion:
 
     key: int
     image: ModelImage
-    blueprint: Part
+    blueprint: Sequence[Part]
     batched: deque[Call] = field(default_factory=deque)
     single: deque[Call] = field(default_factory=deque)
     writers: deque[Call] = field(default_factory=deque)
