@@ -68,8 +68,8 @@ def use_region(bucket: str, region: str) -> None:
 def bucket_address(bucket: str) -> str:
     """The HTTP URL of an S3 bucket."""
     settings = dict(_environment("s3"))
-    config: Any = connect("s3", bucket).config
-    named = [config.get("endpoint"), *map(settings.get, _ENDPOINT_VARIABLES)]
+    client: Any = connect("s3", bucket)
+    named = [client.config.get("endpoint"), *map(settings.get, _ENDPOINT_VARIABLES)]
     endpoint = next(filter(None, named), None)
     if endpoint and credentials.is_true(settings.get("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")):
         return str(endpoint)
