@@ -7,6 +7,7 @@ import numpy as np
 
 from formats.dtypes import Array
 from restore.engine.memory import is_private
+from restore.errors import detached
 from restore.runtime.future import TensorFuture
 from restore.variables.cells import Cell
 
@@ -61,10 +62,15 @@ _ALONE = (_probe(False), _probe(True))
 
 
 def apply_in_place(patch: Patch, future: TensorFuture) -> None:
-    """The result is a new array object, so that anything derived from the old one is seen to be stale."""
-    if not future.done():
-        owner, out = _owner(patch.base), patch.base.view()
-        owner.flags.writeable = out.flags.writeable = True
+    """Settle `future` with a new array object, so that anything derived from the old one is seen as stale."""
+    if future.done():
+        return
+    owner, out = _owner(patch.base), patch.base.view()
+    owner.flags.writeable = out.flags.writeable = True
+    try:
         patch.apply(out)
-        owner.flags.writeable = out.flags.writeable = False
-        future.set_result(out)
+    except Exception as error:  # the value is half written, so its readers must get an error
+        future.set_exception(detached(error, tensor=future.name))
+        raise
+    owner.flags.writeable = out.flags.writeable = False
+    future.set_result(out)

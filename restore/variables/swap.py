@@ -35,7 +35,7 @@ class Swap:
         }
         self._unread = set(reads)
         self._before: dict[Cell, Future[Any] | None] = {}  # of the cells that had no value
-        self._interest = 0
+        self._interest = 0  # the most `Interest` that it has passed on to its reads
         self._failure: Failure | None = None
         self._has_ended = False
         self.concluded = Promise(self.want)
@@ -45,10 +45,12 @@ class Swap:
         return not self._unread
 
     def future_of(self, cell: Cell) -> Future[Any]:
+        """The cell's new value as readers see it: pending until the switch."""
         value = self._values[cell]
         return value._on(self._mirrors[value._promise])
 
     def is_first_value_of(self, cell: Cell) -> bool:
+        """Whether the cell had no value, and still shows the future that `begin` gave it."""
         value = self._values[cell]
         return cell.future is not None and cell.future._promise is self._mirrors[value._promise]
 
@@ -69,6 +71,7 @@ class Swap:
         )
 
     def follow_reads(self) -> None:
+        """After `begin`: start every read, and switch or fail as they settle."""
         for read in self._mirrors:
             read.add_hook(self._on_read)
         self.want(Interest.START)

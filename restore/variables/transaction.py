@@ -43,6 +43,7 @@ class Transaction:
                 raise TimeoutError(f"another writer kept the variables for more than {timeout} s")
 
     def _obstacle(self) -> Promise | None:
+        """What must end before its turn: a swap that it reads, another writer, or a swap that is ready."""
         # Holding a turn while waiting for a swap would deadlock, since the swap waits for turns.
         obstacles = [swap.concluded for swap in awaited_swaps(self._reads)]
         obstacles += [cell.writer.ended for cell in self._writes if cell.writer]

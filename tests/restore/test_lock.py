@@ -160,6 +160,14 @@ def test_a_patch_never_changes_what_was_handed_out(cell, hold, patches_before):
     assert held()[0] == 0 and cell.future.result()[0] == 1
 
 
+def test_a_patch_that_fails_in_place_fails_its_readers_and_loses_none(cell):
+    with pytest.raises(ValueError, match="no number"):
+        patch(cell, "no number")
+    assert "no number" in str(cell.future.exception(0))
+    STORE.transaction([], [cell], lambda _: {cell: np.ones(1)}, timeout=0)
+    assert cell.future.result() == 1
+
+
 def test_a_patch_never_changes_a_mapping(tmp_path):
     formats.write(tmp_path / "m", {"w": np.zeros(100_000)})
     cell = Cell("w", restore.load(tmp_path / "m", mmap=True)["w"])
