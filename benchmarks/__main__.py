@@ -16,7 +16,6 @@ SECTIONS = (
     "saving",
     "deltas",
     "calls",
-    "ops",
     "service",
     "cloud",
 )

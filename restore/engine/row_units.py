@@ -6,13 +6,14 @@ destinations, a read that failed, and everything in an install without a compile
 
 import contextlib
 import itertools
+import operator
 from collections import namedtuple
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from formats.dtypes import Array, byte_view
+from formats.dtypes import Array, DType, Shape, byte_view
 from formats.errors import CheckpointError
 from formats.layout.buffers import scratch
 from formats.layout.index import NO_CHECKSUM, Column
@@ -192,7 +193,7 @@ class RowUnit(Unit):
             is_damaged = (rows["checksum"] != rows["expected"]) & (rows["expected"] != NO_CHECKSUM)
             rows = rows[is_damaged | (rows["overflows"] + rows["nans"] + rows["infinities"] > 0)]
         records = (_RowRecord(*each) for each in rows.tolist())
-        for (position, piece), parts in itertools.groupby(records, lambda row: (row.position, row.piece)):
+        for (position, piece), parts in itertools.groupby(records, operator.attrgetter("position", "piece")):
             self._judge_piece(position, piece, list(parts), findings)
         return findings
 
@@ -221,26 +222,27 @@ class RowUnit(Unit):
         if not context.keeps_results or not len(self.slots):
             return [None] * max(1, len(self.slots))
         recipes, ids = context.request.distinct_recipes, self._recipe_ids().tolist()
-        slab, places = None, self._places.tolist()
+        slab, places, options = None, self._places.tolist(), context.options
+        dtypes = {x: recipes[x].type.bits_dtype if options.as_bits else recipes[x].dtype for x in set(ids)}
         if self._slab is not None:
             slab = self._memory()
-            slab.setflags(write=context.options.writable)
-            first = recipes[ids[0]]
-            if len(ids) > 1 and ids.count(ids[0]) == len(ids) and first.shape and not self.outputs:
+            slab.setflags(write=options.writable)
+            shape, dtype = recipes[ids[0]].shape, dtypes[ids[0]]
+            if len(ids) > 1 and ids.count(ids[0]) == len(ids) and shape and not self.outputs:
                 # Rows of one array are much quicker to make than separate views.
-                inner = np.ndarray(first.shape, first.dtype, slab).strides
-                return list(np.ndarray((len(ids), *first.shape), first.dtype, slab, 0, (places[1], *inner)))
+                inner = np.ndarray(shape, dtype, slab).strides
+                return list(np.ndarray((len(ids), *shape), dtype, slab, 0, (places[1], *inner)))
         return [
-            _result(self.outputs[position], recipes[number], context.options.writable)
+            _result(self.outputs[position], recipes[number].shape, dtypes[number], options.writable)
             if position in self.outputs
-            else np.ndarray(recipes[number].shape, recipes[number].dtype, slab, places[position])
+            else np.ndarray(recipes[number].shape, dtypes[number], slab, places[position])
             for position, number in enumerate(ids)
         ]
 
 
-def _result(output: Output, recipe: Recipe, writable: bool) -> Any:
+def _result(output: Output, shape: Shape, dtype: DType, writable: bool) -> Any:
     if isinstance(output, FileView):
-        return np.ndarray(recipe.shape, recipe.dtype, output.mapping, output.offset)
+        return np.ndarray(shape, dtype, output.mapping, output.offset)
     if not isinstance(output, np.ndarray):
         return output.close()
     view = output.view()

@@ -61,7 +61,7 @@ class Job:
         self._destination: Destination = destination
         self._is_remote, self._read_bytes = plan.read_sizes.remote, context.read_bytes
         self._pool = REMOTE_POOL if self._is_remote else LOCAL_POOL
-        self._workers = int(self._options.workers or self._pool.default_size)
+        self._workers = int(min(self._options.workers or self._pool.default_size, _UNLIMITED))
         self._steps, self._first_steps = plan.steps, plan.first_steps
         self._first_rows = plan.steps["next_row"].copy()
         self._rows = plan.rows

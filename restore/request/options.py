@@ -34,6 +34,8 @@ class Options:
     overflow: Overflow = "warn"
     mmap: bool = False
     writable: bool = False
+    as_bits: bool = False
+    """Results of a type that NumPy lacks may be integers of its size, which spares importing `ml_dtypes`."""
     trace: Trace | None = None
     count_non_finite: bool = False
     convert: Callable[[Array], Any] | None = None

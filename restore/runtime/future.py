@@ -32,10 +32,15 @@ class Future(Generic[_T]):
         return future
 
     def set_result(self, value: _T) -> None:
-        self._promise.settle((value,))
+        self._settle(value)
 
     def set_exception(self, error: BaseException) -> None:
-        self._promise.settle((Failure(error, is_shared=False),))
+        self._settle(Failure(error, is_shared=False))
+
+    def _settle(self, outcome: _T | Failure) -> None:
+        if self._promise.measure:
+            raise RuntimeError("a restore settles its own futures. To stop it, use cancel().")
+        self._promise.settle((outcome,))
 
     def done(self) -> bool:
         return self._promise.outcomes is not None
@@ -165,7 +170,7 @@ class TensorFuture(Future[Array]):
         """Unless it is a cancel, the error is logged once if nobody retrieves it from any of them."""
         failure = Failure(error)
         for future in futures:
-            future._promise.settle((failure,))
+            future._settle(failure)
         is_used = any(future.peek() is failure for future in futures)
         failure.must_be_seen = is_used and not isinstance(error, RestoreCancelledError)
 

@@ -398,3 +398,11 @@ def test_a_checksum_of_the_whole_file_is_passed_before_any_tensor_is_handed_out(
         guarded = formats.Checkpoint(dataclasses.replace(checkpoint.index, guards=(guard,)), ExitStack())
         errors = [future.exception(60) for future in restore.load(guarded, ["b", "d"]).values()]
     assert [isinstance(error, restore.CorruptCheckpointError) for error in errors] == [is_damaged] * 2
+
+
+def test_a_reader_cannot_settle_a_restores_future(source):
+    tensors = restore.load(source, workers=float("inf"))
+    with pytest.raises(RuntimeError, match="its own futures"):
+        tensors["a"].set_result(np.zeros(1))
+    source.release()
+    assert_all_identical(tensors.result(), ARRAYS)
