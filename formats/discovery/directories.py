@@ -1,5 +1,6 @@
 """Which of a directory's checkpoints it stands for. docs/paths.md gives the order."""
 
+import re
 import warnings
 from collections.abc import Collection, Sequence
 
@@ -16,6 +17,9 @@ _DIFFUSERS = "diffusion_pytorch_model."
 _SAFETENSORS_NAMES = ("model.safetensors", f"{_DIFFUSERS}safetensors")
 _PYTORCH_NAMES = ("pytorch_model.bin", f"{_DIFFUSERS}bin")
 _MODEL_STEMS = ("model", "tf_model", "diffusion_pytorch_model", "consolidated")
+_WEIGHTS_WORD = re.compile("model|weight|param|embed", re.IGNORECASE)
+_WHOLE_MODEL_NAME = re.compile(r"[^.].*\.(pth?|ckpt|gguf|onnx)")
+_MOST_POINTER_BYTES = 200
 # Files of these formats often lie beside another copy of the model, or hold a trainer's state.
 _SECONDARY_FORMATS = ("pytorch", "pytorch-dcp", "gguf", "onnx")
 
@@ -62,7 +66,7 @@ def _by_content(directory: str, entries: Sequence[Entry], names: Collection[str]
     arrays = [name for name, format in found.items() if format == table.NPY.name]
     secondary = [name for name, format in found.items() if format in _SECONDARY_FORMATS]
     primary = [name for name, format in found.items() if format not in (*_SECONDARY_FORMATS, table.NPY.name)]
-    # A bare array beside a model is a sample or a list of labels.
+    # A bare array beside a model is most often a sample or a list of labels.
     choices = primary or secondary or arrays
     if not primary or (len(primary) > 1 and CONFIG in names):
         for single in _PYTORCH_NAMES:
@@ -76,12 +80,36 @@ def _by_content(directory: str, entries: Sequence[Entry], names: Collection[str]
         )
     if len(primary) > 1:
         return [*primary, *secondary]
-    if not primary and len(secondary) > 1 and len(arrays) == 1:  # an earlier release opened the array
+    if not secondary:
+        return choices
+    if primary:
+        if not _is_same_model(primary[0], secondary):
+            _warn_of_others(directory, primary[0], secondary)
+        return primary
+    # An earlier release opened a single array, whatever lay beside it.
+    if len(arrays) == 1 and (len(secondary) > 1 or _may_be_weights(arrays[0], secondary[0], entries)):
         _warn_of_others(directory, arrays[0], secondary)
         return arrays
-    if primary and secondary and not _is_same_model(primary[0], secondary):
-        _warn_of_others(directory, primary[0], secondary)
-    return choices
+    return [*secondary, *_failed_downloads(entries, secondary)]
+
+
+def _may_be_weights(array: str, other: str, entries: Sequence[Entry]) -> bool:
+    sizes = {entry.name: entry.size for entry in entries}
+    return _WEIGHTS_WORD.search(array) is not None or sizes[array] > sizes.get(other, 0) > 0
+
+
+def _failed_downloads(entries: Sequence[Entry], found: Sequence[str]) -> list[str]:
+    """Files that are named as models, but are empty or Git LFS pointers. One of them may be what is meant."""
+    known = set(map(file_names.without_part_number, found))
+    return [
+        entry.name
+        for entry in entries
+        if _WHOLE_MODEL_NAME.fullmatch(entry.name)
+        and not entry.is_directory
+        and entry.size <= _MOST_POINTER_BYTES
+        and not file_names.is_training_state(entry.name)
+        and file_names.without_part_number(entry.name) not in known
+    ]
 
 
 def _is_same_model(name: str, others: Sequence[str]) -> bool:

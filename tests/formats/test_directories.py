@@ -76,6 +76,20 @@ def test_an_array_beside_several_models_still_opens_but_not_in_silence(tmp_path)
         assert opened(fill(tmp_path, "w.npy", "a.pt", "b.pt")) == "w.npy"
 
 
+@pytest.mark.parametrize(("name", "size"), [("weights.npy", 1), ("table.npy", 1 << 16)])
+def test_an_array_that_may_be_the_weights_still_opens_beside_one_model(name, size, tmp_path):
+    np.save(fill(tmp_path, "labels.pt") / name, np.zeros(size))
+    with pytest.warns(RuntimeWarning, match="labels.pt"):
+        assert opened(tmp_path) == name
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n"])
+def test_a_failed_download_is_not_skipped_for_its_neighbour(content, tmp_path):
+    (fill(tmp_path, "mmproj.gguf") / "q4.gguf").write_bytes(content)
+    with pytest.raises(formats.CheckpointNotFoundError, match="(?s)several checkpoints.*q4.gguf"):
+        formats.open(tmp_path)
+
+
 @pytest.mark.parametrize("name", ["feature_stats.npz", "adapter_model.safetensors"])
 def test_what_may_not_be_the_model_does_not_displace_one_in_silence(name, tmp_path):
     with pytest.warns(RuntimeWarning, match="pytorch_model.bin"):
