@@ -77,7 +77,7 @@ def write(
             overwrite=overwrite,
             max_shard_bytes=max_shard_bytes,
             metadata=metadata,
-            base=checkpoint and Base(checkpoint, checkpoint.path),
+            base=Base(checkpoint, checkpoint.path) if checkpoint else None,
         )
 
 

@@ -12,7 +12,7 @@ from restore.request.options import Options, RestoreOptions
 from restore.runtime.combinators import off_loop
 from restore.runtime.tensors import Tensors
 from restore.variables.handles import VarHandle
-from restore.variables.registry import Registry, install
+from restore.variables.registry import Registry, install, live_values
 from restore.variables.store import IfExists
 
 
@@ -35,7 +35,8 @@ async def restore_variables(
     """
     handles = list(var_handles)
     items = _items(tensor_names, shape_and_slices, handles, restored_dtypes, truncate_in_cast)
-    prepare = functools.partial(Restore, prefix, items, Options(**options))
+    live = functools.partial(live_values, registry, handles)
+    prepare = functools.partial(Restore, prefix, items, Options(**options), live=live)
     return install(registry, await off_loop(prepare, discard=Restore.abandon), handles, if_exists)
 
 
@@ -54,7 +55,8 @@ def start_restore(
     """`restore_variables` for code with no event loop."""
     handles = list(var_handles)
     items = _items(tensor_names, shape_and_slices, handles, restored_dtypes, truncate_in_cast)
-    return install(registry, Restore(prefix, items, Options(**options)), handles, if_exists)
+    live = functools.partial(live_values, registry, handles)
+    return install(registry, Restore(prefix, items, Options(**options), live=live), handles, if_exists)
 
 
 def _items(

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from formats.dtypes import dtype_name
+from formats.dtypes import Array, dtype_name
 from formats.errors import MismatchError, bulleted, nearest
 from restore.engine.restore import Restore
 from restore.errors import RestoreCancelledError, VariableNotFoundError
@@ -16,6 +16,7 @@ from restore.runtime.threads import LOCK, uninterrupted
 from restore.variables import updates
 from restore.variables.cells import Cell, atomically
 from restore.variables.handles import Key, VarHandle, make_key
+from restore.variables.live import live_arrays
 from restore.variables.store import STORE, IfExists
 from restore.variables.swap import cancel_swap
 
@@ -161,6 +162,12 @@ def claim(registry: Registry, handle: VarHandle) -> Claim:
         return made
 
     return atomically(register)
+
+
+def live_values(registry: Registry, handles: Sequence[VarHandle]) -> dict[str, Array]:
+    """By handle name, the arrays that those variables have now."""
+    entries = {handle.name: registry._entries.get(handle.key) for handle in handles}
+    return live_arrays({name: entry.cell for name, entry in entries.items() if entry})
 
 
 def install(

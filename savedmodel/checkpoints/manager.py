@@ -35,6 +35,7 @@ class CheckpointManager:
     """Saves numbered steps in the background, keeps the last `keep`, and resumes from the latest good one.
 
     At most `max_pending` saves are under way, each with its snapshot; one more waits for room.
+    With `full_every`, the steps between whole ones are deltas, and a base stays while a kept step needs it.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class CheckpointManager:
         directory: PathLike,
         keep: int | None = None,
         *,
+        full_every: int = 1,
         max_pending: int = 2,
         max_shard_bytes: int | None = None,
     ) -> None:
@@ -52,7 +54,7 @@ class CheckpointManager:
         self.directory = (
             path if storage.is_url(path) or os.path.isabs(path) else storage.join(os.getcwd(), path)
         )
-        self._steps = StepDirectory(self.directory, keep=keep)
+        self._steps = StepDirectory(self.directory, keep=keep, full_every=full_every)
         self._queue = SaveQueue(max_pending)
         self._max_shard_bytes = max_shard_bytes
 

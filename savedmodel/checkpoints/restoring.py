@@ -23,6 +23,7 @@ from restore.interface import (
     RestoreOptions,
     UnknownAndMismatchedError,
     check_if_exists,
+    live_arrays,
     make_recipe,
     off_loop,
 )
@@ -84,7 +85,7 @@ class Restorer:
             cells.update(found)
             return items
 
-        return Restore(path, choose, self._options), cells
+        return Restore(path, choose, self._options, live=lambda: live_arrays(cells)), cells
 
     def _plan(self, checkpoint: Checkpoint) -> tuple[list[Item], dict[str, Cell]]:
         tree, rules = self._tree, self._rules

@@ -43,10 +43,12 @@ def read(
     *,
     subtree: str | None,
     rename: Rename | None,
+    live: Callable[[], Mapping[str, Array]] | None = None,
 ) -> Reading:
     """`choose` gets what the source has, by name after `subtree` and `rename`, and says what to read.
 
     Results are writable. Those of futures are host arrays, whatever the `destination`.
+    A delta draws on the `live` arrays, by key, and gives those very arrays for what it leaves unchanged.
     """
     if isinstance(source, Tensors):
         stored = _below(subtree, {key: Stored(key, each.shape, key) for key, each in source.items()})
@@ -58,7 +60,7 @@ def read(
             return choose(_renamed({key: _describe(index, key) for key in index.names}, rename))
 
     # The root as a subtree gives a step's tensors their dotted names.
-    restore = Restore(source, wanted, options, destination, subtree=subtree or "")
+    restore = Restore(source, wanted, options, destination, subtree=subtree or "", live=live)
     return Reading(restore.start(), restore.control().cancel)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from formats.errors import CheckpointError, printable
-from savedmodel.cli import diff, freeze, inspect, model_server, restore, run, save, serve, verify
+from savedmodel.cli import delta, diff, freeze, inspect, model_server, restore, run, save, serve, verify
 
 app = typer.Typer(
     help="Save, restore and serve model weights, with no framework needed.",
@@ -18,6 +18,7 @@ app.command("inspect")(inspect.command)
 app.command("restore")(restore.command)
 app.command("verify")(verify.command)
 app.command("save")(save.command)
+app.command("delta")(delta.command)
 app.command("diff")(diff.command)
 app.command("run")(run.command)
 app.command("freeze")(freeze.command)

@@ -13,7 +13,7 @@ from formats import Checkpoint, TensorInfo
 from formats.dtypes import OBJECT, dtype_name
 from formats.errors import printable, size_text
 from formats.layout.index import NO_FILE, OPAQUE_TYPES, Index
-from savedmodel.cli import choosing, inspect_model, output
+from savedmodel.cli import choosing, delta, inspect_model, output
 from savedmodel.cli.choosing import Choice
 from savedmodel.cli.folding import folded_name, grouped, without_numbers
 from savedmodel.cli.options import PathArgument, TagsOption
@@ -81,6 +81,7 @@ def _describe_checkpoint(checkpoint: Checkpoint, choice: Choice) -> dict[str, An
             if info.stored_type not in OPAQUE_TYPES
         ),
         "metadata": checkpoint.index.metadata,
+        **({"delta": found} if (found := delta.describe(checkpoint)) else {}),
         "tensors": tensors,
     }
 
@@ -127,6 +128,8 @@ def _print_summary(report: dict[str, Any], dtype: str | None, *, is_saved_model:
         f"{size_text(report['stored_bytes'])} stored, {size_text(report['memory_bytes'])} in memory"
         + (f" as {dtype}" if dtype else "")
     )
+    if "delta" in report:
+        delta.print_description(report["delta"])
     if tied := report["tied_parameters"]:
         print(f"{counted(report['parameters'] - tied, 'parameter')} if tied tensors count once")
     if unchecked := len(tensors) - _total(tensors, "checksummed"):

@@ -196,10 +196,10 @@ def convert(
         contextlib.closing(streaming.stream(entries, choice, options)) as arrays,
         output.progress_bar("saving", sum(each.result.nbytes for each in entries)) as show,
     ):
-        return destination.write(entries, _with_progress(entries, arrays, show), inputs), entries
+        return destination.write(entries, with_progress(entries, arrays, show), inputs), entries
 
 
-def _with_progress(
+def with_progress(
     entries: Sequence[Entry], arrays: Iterator[Array], show: Callable[[int], None]
 ) -> Iterator[Array]:
     done = 0

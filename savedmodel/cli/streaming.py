@@ -78,7 +78,11 @@ def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Pl
     ]
     if offered and not entries:
         raise TensorNotFoundError("--only and --exclude leave no tensor.")
-    is_copy = len(inputs) == 1 and inputs[0].checkpoint.format == "bundle" and len(entries) == len(offered)
+    is_copy = (
+        len(inputs) == 1
+        and inputs[0].checkpoint.format in ("bundle", "delta")
+        and len(entries) == len(offered)
+    )
     if not (to_bundle and is_copy and all(each.stored.name == each.result.name for each in entries)):
         kept = [each for each in entries if each.stored.name != OBJECT_GRAPH_KEY]
     else:

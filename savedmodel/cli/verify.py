@@ -5,6 +5,8 @@ from typing import Annotated, Any
 import typer
 
 import formats
+from formats import Checkpoint
+from formats.codecs.delta.reader import bases_of
 from formats.errors import UnsupportedError, printable, size_text
 from savedmodel.cli.choosing import Choice, ExcludeOption, OnlyOption, SubtreeOption
 from savedmodel.cli.options import PathArgument
@@ -24,19 +26,28 @@ def command(
     if as_json:
         print_json(report)
     else:
-        _print_report(report)
+        _print_chain(report)
     if not report["ok"]:
         raise typer.Exit(1)
 
 
 def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
+    with formats.open(path) as whole:
+        report = _check(choice.narrow(choice.view(whole)), finite)
+        # A base is checked as a version in its own right, which also shows where a chain's damage lies.
+        bases = [_check(base, finite=False) for base in bases_of(whole) if choice == Choice()]
+    if bases:
+        report["bases"] = bases
+        report["ok"] &= all(len(each["damage"]) == each["unreadable"] for each in bases)
+    return report
+
+
+def _check(checkpoint: Checkpoint, finite: bool) -> dict[str, Any]:
     from restore.interface import mixed_saves_hint, verify
 
-    with formats.open(path) as whole:
-        checkpoint = choice.narrow(choice.view(whole))
-        verifying = verify(checkpoint, finite=finite)
-        checks = verifying.tensors
-        wait_with_progress(checks, "verifying")
+    verifying = verify(checkpoint, finite=finite)
+    checks = verifying.tensors
+    wait_with_progress(checks, "verifying")
     errors, damage = [], []
     for name, check in checks.items():
         if error := check.exception():
@@ -55,6 +66,18 @@ def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
         "damage": damage,
         "hint": mixed_saves_hint(errors, len(checks)).strip() or None,
     }
+
+
+def _print_chain(report: dict[str, Any]) -> None:
+    """The oldest base comes first, so the first damage shown is the cause of what follows."""
+    for base in reversed(report.get("bases", ())):
+        print(f"base {printable(base['path'])}:")
+        _print_report(base)
+    if "bases" in report:
+        print(f"{printable(report['path'])}, rebuilt:")
+    _print_report(report)
+    if not report["ok"] and not report["damage"]:
+        print("DAMAGED: a base has damage, though none that this version draws on.")
 
 
 def _print_report(report: dict[str, Any]) -> None:

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
-from formats.dtypes import as_stored_type
+from formats import dlpack
+from formats.dtypes import Array, as_stored_type
 from formats.errors import MismatchError
 from restore import TensorFuture
 from restore.interface import Item, Options, Rename, RestoreOptions, Staged, TorchDevices, to_torch
 from savedmodel.checkpoints import sources
 from savedmodel.checkpoints.sources import Source, Stored
+from savedmodel.torch import pending
 from savedmodel.torch.matching import Match, Settings, Weight, match
 
 
@@ -27,7 +29,10 @@ class WeightReads:
         subtree: str | None,
         rename: Rename | None,
         options: RestoreOptions,
+        *,
+        is_swap: bool = False,
     ) -> None:
+        self._live: dict[str, tuple[Array, torch.Tensor]] = {}
         devices, staged = TorchDevices(), {}
 
         def choose(stored: Mapping[str, Stored]) -> list[Item]:
@@ -40,8 +45,33 @@ class WeightReads:
         places = [settings.device] if settings.device else [each.device for each in model.parameters()]
         destination = Staged(staged.get) if any(map(devices.staged, places)) else None
         self.tensors, self.cancel = sources.read(
-            source, choose, Options(writable=True, **options), destination, subtree=subtree, rename=rename
+            source,
+            choose,
+            Options(writable=True, **options),
+            destination,
+            subtree=subtree,
+            rename=rename,
+            live=self._live_arrays if is_swap else None,
         )
+
+    def _live_arrays(self) -> dict[str, Array]:
+        """The weights in host memory. A forward call may update a buffer, so those are copies."""
+        for weight in self.match.weights:
+            tensor = weight.tensors[0]
+            if tensor.is_cpu and not pending.arrival_of(tensor):
+                values = (
+                    tensor.detach() if isinstance(tensor, torch.nn.Parameter) else tensor.detach().clone()
+                )
+                self._live |= {key: (dlpack.to_host(values), values) for key in weight.keys}
+        return {key: array for key, (array, _) in self._live.items()}
+
+    def results(self, weight: Weight) -> list[Any]:
+        """Waits for its futures. What a delta leaves unchanged is the model's own memory."""
+        found = []
+        for key in weight.keys:
+            result, (array, values) = self.tensors[key].result(), self._live.pop(key, (None, None))
+            found.append(values if result is array else result)
+        return found
 
     def futures(self, weight: Weight) -> list[TensorFuture]:
         return [self.tensors[key] for key in weight.keys]

@@ -30,10 +30,11 @@ def swap(
     """Read and verify new weights while the model serves, then put them all in between two forward calls.
 
     Every future resolves after that switch. If any tensor fails, they all do, and the model is unchanged.
+    Of a delta over the present weights, only the delta is read, and unchanged weights keep their memory.
     A later `swap` or `load` of the model cancels this one.
     """
     model = uncompiled(model)
-    reads = WeightReads(model, source, Settings(strict=strict), subtree, rename, options)
+    reads = WeightReads(model, source, Settings(strict=strict), subtree, rename, options, is_swap=True)
     if reads.match.replacements:
         reads.cancel()
         raise MismatchError("the model is on the meta device, and has no weights to swap. Load it first.")
@@ -87,10 +88,7 @@ class _Swap:
             for position in positions:
                 futures[position].result()  # the first failure ends the reads
         with framework_call():
-            return [
-                values_of(weight, [each.result() for each in reads.futures(weight)])
-                for weight in reads.match.weights
-            ]
+            return [values_of(weight, reads.results(weight)) for weight in reads.match.weights]
 
     def _switch(self, model: torch.nn.Module, reads: WeightReads, values: list[torch.Tensor]) -> None:
         weights, old = reads.match.weights, []

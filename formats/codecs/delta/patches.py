@@ -42,7 +42,8 @@ class Changes(NamedTuple):
 def apply_changes(out: memoryview, changes: Changes) -> None:
     """What falls outside `out` is left out."""
     if native:
-        return native.apply_changes(out, *changes)
+        native.apply_changes(out, *changes)
+        return
     data, bounds, unit, per_segment, skipped = changes
     records = data.view(record_type(unit))
     positions = np.repeat(np.arange(len(bounds) - 1) * per_segment, np.diff(bounds)) + records["position"]

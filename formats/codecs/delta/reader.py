@@ -151,6 +151,11 @@ class DeltaIndex(Index):
     must_verify = True  # or a wrong base would give a mixture of two versions
 
 
+def bases_of(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """Its chain, from the nearest base on. They close with it."""
+    return checkpoint.index.delta.bases() if isinstance(checkpoint.index, DeltaIndex) else []
+
+
 def read_index(file: File, resources: ExitStack, chain: Chain) -> DeltaIndex:
     with located(file.path):
         delta = Delta(file, chain)

@@ -14,7 +14,7 @@ from formats.codecs.delta.comparing import Comparison
 from formats.codecs.delta.contents import bytes_of
 from formats.codecs.delta.manifest import Entry, Manifest
 from formats.codecs.delta.patches import segment_units
-from formats.codecs.delta.reader import DeltaIndex
+from formats.codecs.delta.reader import bases_of
 from formats.codecs.output import Output
 from formats.dtypes import Array
 from formats.errors import CheckpointExistsError, CorruptCheckpointError, located
@@ -41,8 +41,7 @@ def refusal(info: TensorInfo) -> str | None:
 
 def name_base(destination: str, base: Base) -> str:
     """What the delta records. This refuses a chain that could not be opened."""
-    index = base.checkpoint.index
-    chain = [base.checkpoint, *(index.delta.bases() if isinstance(index, DeltaIndex) else ())]
+    chain = [base.checkpoint, *bases_of(base.checkpoint)]
     if len(chain) > MAX_DELTA_CHAIN:
         raise bases.chain_too_long(destination)
     if bases.identity(destination) in {bases.identity(each.path) for each in chain}:

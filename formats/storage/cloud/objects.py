@@ -18,7 +18,7 @@ CLOUD_READ_SIZES = ReadSizes(remote=True, chunk_bytes=8 << 20, split_bytes=8 << 
 
 _COPY_BYTES = 512 << 10  # stays in cache, and is copied too quickly for holding the GIL to matter
 _READ_WHOLE = re.compile(r"\.(index|json|pb|pbtxt)\Z")
-_DATA_SHARD = re.compile(r"\.data-\d+-of-\d+\Z")
+_SHARD_OR_DELTA = re.compile(r"\.(data-\d+-of-\d+|delta)\Z")
 
 
 def version_of(meta: "ObjectMeta") -> str:
@@ -27,10 +27,10 @@ def version_of(meta: "ObjectMeta") -> str:
 
 
 def _head_bytes(key: str) -> int:
-    """How much to fetch on opening: all of an index, the header of a single file, little of a shard."""
+    """How much to fetch on opening: all of an index, a single file's header, little of a shard or delta."""
     if _READ_WHOLE.search(key):
         return CLOUD_READ_SIZES.chunk_bytes
-    return 4096 if _DATA_SHARD.search(key) else 256 << 10
+    return 4096 if _SHARD_OR_DELTA.search(key) else 256 << 10
 
 
 class CloudFile:

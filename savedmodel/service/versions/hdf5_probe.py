@@ -31,7 +31,8 @@ def may_use_hdf5(path: str) -> bool:
 
 def probe(path: str, least_seconds: float = _LEAST_SECONDS) -> None:
     """Blocks. Raises unless the child ends by itself: the errors that it meets are met again here."""
-    nbytes = sum(entry.size for entry in storage.list_directory(path))
+    entries = storage.list_directory(path) or storage.list_directory(storage.split(path)[0])
+    nbytes = sum(entry.size for entry in entries)
     seconds = least_seconds + nbytes / _SLOWEST_BYTES_PER_SECOND
     command = [sys.executable, "-P", "-m", __name__, path, str(seconds)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

@@ -15,8 +15,9 @@ from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import checks, policy, warm_up
+from savedmodel.service.versions.delta_bases import DeltaBases
 from savedmodel.service.versions.models import Load, Model, Refusal, Status
-from savedmodel.service.versions.scanning import Found, scan_version
+from savedmodel.service.versions.scanning import Found, default_poll, poll_delay, scan_version
 from savedmodel.service.versions.servable import Servable
 
 _MOST_REASON_CHARACTERS = 4000
@@ -151,7 +152,9 @@ class Manager:
         log.info("loading %s", _title(load), extra=_about(load, "loading"))
         started = time.monotonic()
         try:
-            await self._restore(model, load, found)
+            live = model.live.get(load.version.number, model.default)
+            with self.holding(live) if live else contextlib.nullcontext() as live_servable:
+                await self._restore(model, load, found, live_servable)
             if not load.is_abandoned:
                 await self._check(model, load, found)
         except Exception as error:
@@ -165,14 +168,15 @@ class Manager:
             self.release(load)
         self.reconsider()
 
-    async def _restore(self, model: Model, load: Load, found: Found) -> None:
+    async def _restore(self, model: Model, load: Load, found: Found, live: Servable | None) -> None:
         if found.problem:
             raise detached(found.problem)
         servable = load.servable
-        needed, free = await off_loop(lambda: (servable.open(), available_bytes()), may_block=True)
+        await off_loop(functools.partial(servable.open, live), may_block=True)
+        free = await off_loop(available_bytes, may_block=True)
         if load.is_abandoned:
             return
-        self._reserve(load, needed, free)
+        self._reserve(load, servable.memory_bytes, free)
         is_background = model.is_full or self._has_been_ready
         number = load.version.number
         await off_loop(
@@ -183,7 +187,9 @@ class Manager:
         self._cancel_if_unwanted(load)
         self._announce()
         await off_loop(servable.tensors.exception, may_block=True)
-        self._metrics.restored_bytes.labels(printable(model.name)).inc(servable.tensors.progress.bytes_done)
+        self._metrics.restored_bytes.labels(printable(model.name)).inc(
+            min(servable.stored_bytes, servable.tensors.progress.bytes_done)
+        )
 
     async def _check(self, model: Model, load: Load, found: Found) -> None:
         live = model.live.get(load.version.number, model.default)
@@ -239,8 +245,25 @@ class Manager:
             self._spawn(self._reconsider_at(retry_at))
         model.loading = None
         model.refusals[load.version.number] = Refusal(load.version, error, retry_at, attempts)
+        if load.servable.bases.were_needed and self._settings.poll != math.inf:
+            self._spawn(self._retry_when_bases_change(model, load.version.number, load.servable.bases))
         self._metrics.load_failures.labels(printable(model.name)).inc()
         log.error("%s failed: %s", _title(load), str(error), extra=_about(load, "failed"))
+
+    async def _retry_when_bases_change(self, model: Model, number: int, bases: DeltaBases) -> None:
+        """A delta may fail for want of files that are not its own, and that no scan looks at."""
+        error, places = model.refusals[number].error, [model.config.directory]
+        while True:
+            await asyncio.sleep(poll_delay(places, self._settings.poll or default_poll(places)))
+            has_changed = False
+            with contextlib.suppress(CheckpointError):  # the next look may succeed
+                has_changed = await off_loop(bases.have_changed, may_block=True)
+            refusal = model.refusals.get(number)
+            if self.models.get(model.name) is not model or refusal is None or refusal.error is not error:
+                return
+            if has_changed:
+                model.refusals[number] = refusal._replace(retry_at=0)
+                return self.reconsider()
 
     async def _reconsider_at(self, moment: float) -> None:
         while (left := moment - time.monotonic()) > 0:  # a timer may fire a little early
@@ -262,6 +285,9 @@ class Manager:
             await self._pool.remove(load.servable.image)
         await off_loop(load.servable.close, may_block=True)
         del self.loads[load.name]
+        for heir in self.loads.values():  # of the memory that it shared
+            if heir.has_started and heir.holders and heir.model == load.model:
+                heir.reserved = heir.servable.memory_bytes
         if load.reserved:
             log.info("%s is freed", _title(load), extra=_about(load, "freed"))
             self.retry(NoRoomError)

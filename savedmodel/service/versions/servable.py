@@ -1,29 +1,48 @@
 """One version in memory. Everything here blocks, and runs off the event loop."""
 
 import contextlib
-import gc
 import json
+from typing import NamedTuple
 
-import formats
 from formats import storage
 from formats.checkpoint import Checkpoint
+from formats.codecs.delta.reader import DeltaIndex
 from formats.discovery.locate import GRAPH_FILES
-from formats.dtypes import OBJECT, dtype_name
+from formats.dtypes import Array, dtype_name
 from formats.errors import CheckpointNotFoundError, located
-from restore import Tensors
-from restore.interface import Options, Request, Restore, Selection, Targets, from_items
+from formats.opening import open_alone
+from restore import TensorFuture, Tensors
+from restore.interface import (
+    Options,
+    Request,
+    Restore,
+    Selection,
+    Targets,
+    find_reuse,
+    from_items,
+    result_checksums,
+)
 from savedmodel.loading import files
 from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
 from savedmodel.loading.request import request_items
 from savedmodel.protocol.wire import Payload
 from savedmodel.service.config.server import read_batching
-from savedmodel.service.inference.image import ModelImage, Placed
+from savedmodel.service.inference.image import ModelImage
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import checks, hdf5_probe
-from savedmodel.service.versions.shared_memory import Region, lay_out
+from savedmodel.service.versions.delta_bases import DeltaBases
+from savedmodel.service.versions.weights import Weights
 
 _BATCHING_FILE = "batching_params.pbtxt"
+
+
+class _Opened(NamedTuple):
+    checkpoint: Checkpoint
+    request: Request
+    resolved: Checkpoint  # these three are `find_reuse`'s
+    unread: Request
+    kept: dict[str, Array]
 
 
 class Servable:
@@ -31,6 +50,8 @@ class Servable:
 
     def __init__(self, path: str, settings: Settings) -> None:
         self.path, self._settings = path, settings
+        self.bases = DeltaBases(storage.split(path)[0])
+        self.stored_bytes = 0  # that its restore reads from files
         self.parsed: ParsedModel | None = None
         self.image: ModelImage | None = None
         self.tensors = Tensors({})
@@ -41,16 +62,27 @@ class Servable:
         self.is_complete = self.is_capped = False
         self.restore: Restore | None = None
         self._batching = settings.batching
-        self._region: Region | None = None
-        self._placed: dict[str, Placed] = {}
-        self._opened: tuple[Checkpoint, Request] | None = None
+        self._weights: Weights | None = None
+        self._opened: _Opened | None = None
+        self._checksums: dict[str, int] = {}  # of its tensors, where the files give them
+        self._kept_non_finite: dict[str, tuple[int, int]] = {}
 
     @property
     def descriptor(self) -> int | None:
-        return self._region.descriptor if self._region else None
+        return self.descriptors[0] if len(self.descriptors) == 1 else None
 
-    def open(self) -> int:
-        """Read the graph and the index. Returns the bytes of memory that the version will take."""
+    @property
+    def descriptors(self) -> list[int]:
+        return self._weights.descriptors if self._weights else []
+
+    @property
+    def memory_bytes(self) -> int:
+        """What it takes, or will once it has started. Memory that an older version shares counts there."""
+        graph_bytes = self.parsed.files.nbytes if self.parsed else 0
+        return graph_bytes + (self._weights.nbytes if self._weights else 0)
+
+    def open(self, live: "Servable | None") -> None:
+        """Read the graph and the index. A delta draws on `live`, which must outlast the restore."""
         with located(self.path), contextlib.ExitStack() as on_failure:
             present = {entry.name for entry in storage.list_directory(self.path)}
             if not present.isdisjoint(GRAPH_FILES):
@@ -65,12 +97,22 @@ class Servable:
                 hdf5_probe.probe(self.path)
             if self._settings.per_model_batching and _BATCHING_FILE in present:
                 self._batching, _ = read_batching(storage.join(self.path, _BATCHING_FILE))
-            checkpoint = on_failure.enter_context(formats.open(self.path + "/"))
+            checkpoint = on_failure.enter_context(open_alone(self.path + "/", self.bases.chain))
             request = self._request(checkpoint)
-            self._opened = checkpoint, request
+            self._checksums = result_checksums(checkpoint.index, request)
+            self._opened = self._share(checkpoint, request, live)
             on_failure.pop_all()
-        graph_bytes = sum(map(len, self.parsed.files.values())) if self.parsed else 0
-        return graph_bytes + lay_out(recipe.result_bytes for recipe in request.recipes)[1]
+
+    def _share(self, checkpoint: Checkpoint, request: Request, live: "Servable | None") -> _Opened:
+        if live is None or not isinstance(checkpoint.index, DeltaIndex):
+            self._weights = Weights(request, None, {})
+            return _Opened(checkpoint, request, *find_reuse(checkpoint, request, {}))
+        reuse = find_reuse(checkpoint, request, live.tensors.result(), live._checksums)
+        self._weights = Weights(request, live._weights, reuse.kept)
+        self._kept_non_finite = {
+            name: n for name, n in live.contents.non_finite.items() if name in reuse.kept
+        }
+        return _Opened(checkpoint, request, *reuse)
 
     def _request(self, checkpoint: Checkpoint) -> Request:
         dtype, truncate = self._settings.dtype, self._settings.truncate
@@ -88,25 +130,19 @@ class Servable:
         return from_items(checkpoint.index, items)
 
     def start(self, load: str, model: str, version: int, *, in_background: bool) -> None:
-        assert self._opened
-        checkpoint, request = self._opened
-        recipes = request.recipes
-        offsets, total = lay_out(0 if each.dtype == OBJECT else each.result_bytes for each in recipes)
-        self._region = Region(f"savedmodel:{model}/{version}", total)
-        rows, targets = [], {}
-        for name, recipe, offset in zip(request.names, recipes, offsets, strict=True):
-            dtype, shape = recipe.dtype, recipe.shape
-            if dtype != OBJECT:
-                targets[name] = self._region.view(offset, dtype, shape)
-                self._placed[name] = Placed(0, offset, dtype, shape)
-            rows.append((dtype_name(dtype), shape, recipe.result_bytes, offset))
+        assert self._opened and self._weights
+        _, request, resolved, unread, kept = self._opened
+        arrays = self._weights.allocate(f"savedmodel:{model}/{version}")
         self.names = request.names
-        manifest = {"load": load, "version": version, "path": self.path, "aliases": self.aliases}
-        self.manifest = Payload.of_bytes(
-            json.dumps(manifest | {"names": self.names, "tensors": rows}).encode()
-        )
+        self.manifest = self._describe(request, {"load": load, "version": version})
         rate = self._settings.load_rate if in_background else None
         self.is_capped = rate is not None
+        unread_bytes = sum(recipe.nbytes for recipe in unread.recipes)
+        self.stored_bytes = unread_bytes
+        if isinstance(index := resolved.index, DeltaIndex) and not self.bases.were_needed:
+            # The cap is on what is read, and the rest of each tensor comes from the live version.
+            self.stored_bytes = min(unread_bytes, index.delta.file.size)
+            rate = rate and rate * max(1, unread_bytes / index.delta.file.size)
         # A bucket needs its many workers to hide latency, and they spend their time waiting.
         workers = 1 if rate and not storage.is_url(self.path) else None
         options = Options(
@@ -115,32 +151,49 @@ class Servable:
             overflow="error",
             count_non_finite=checks.needs_counts(self._settings),
         )
-        self.restore = Restore(checkpoint, request, options, Targets(targets))
-        self.tensors = self.restore.start()
+        self.restore = Restore(resolved, unread, options, Targets(arrays))
+        self.tensors = read = self.restore.start()
+        if kept:
+            ready = {name: TensorFuture.ready(name, arrays.get(name, old)) for name, old in kept.items()}
+            self.tensors = Tensors({name: ready.get(name) or read[name] for name in self.names})
+
+    def _describe(self, request: Request, identity: dict[str, object]) -> Payload:
+        """The manifest, from which a client finds each tensor."""
+        assert self._weights
+        placed = self._weights.placed()
+        regions, rows = [], []
+        for name, recipe in zip(request.names, request.recipes, strict=True):
+            region, offset = placed[name][:2] if name in placed else (0, 0)
+            regions.append(region)
+            rows.append((dtype_name(recipe.dtype), recipe.shape, recipe.result_bytes, offset))
+        tensors = {"aliases": self.aliases, "names": request.names, "tensors": rows, "regions": regions}
+        return Payload.of_bytes(json.dumps(identity | {"path": self.path} | tensors).encode())
 
     def finish(self, model: str) -> None:
         """Raises unless every tensor has arrived. Sets `contents` and, for a SavedModel, `image`."""
         self._close_files()
         if error := self.tensors.exception():
             raise error
-        assert self.restore
+        assert self.restore and self._weights
         self.is_complete = True
-        self.contents = checks.Contents(checks.describe_tensors(self.tensors), self.restore.non_finite)
+        self.contents = checks.Contents(
+            checks.describe_tensors(self.tensors), self._kept_non_finite | self.restore.non_finite
+        )
         if self.parsed is None:
             return
         self.contents = self.contents._replace(signatures=checks.describe_signatures(self.parsed))
-        shared = {} if self.descriptor is None else self._placed
+        shared = self._weights.placed() if self.descriptors else {}
         self.image = ModelImage(
             model=model,
             parsed=self.parsed,
-            descriptors=[] if self.descriptor is None else [self.descriptor],
+            descriptors=self.descriptors,
             tensors={name: shared.get(name) or future.result() for name, future in self.tensors.items()},
             batching=self._batching,
         )
 
     def _close_files(self) -> None:
         if self._opened:
-            self._opened[0].close()
+            self._opened.checkpoint.close()
         self._opened = None
 
     def cancel(self) -> None:
@@ -154,7 +207,5 @@ class Servable:
         self.parsed = self.image = self.restore = None
         self.tensors, self.names, self.aliases = Tensors({}), [], {}
         self.manifest = Payload.of_bytes(b"")
-        if self._region:
-            if not self._region.unmap():
-                gc.collect()  # an exception's frames, say, keep an array in a cycle
-            self._region.close()
+        if self._weights:
+            self._weights.close()

@@ -1,10 +1,11 @@
-"""The memory that holds one version's tensors, which clients can map and cannot change."""
+"""The memory that holds a version's tensors, which clients can map and cannot change."""
 
 import contextlib
 import fcntl
 import itertools
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Iterable
 
@@ -27,7 +28,8 @@ class Region:
     """A sealed memfd, which only this process's own mapping can fill. Without seals, private memory."""
 
     def __init__(self, label: str, nbytes: int) -> None:
-        nbytes = max(1, nbytes)
+        self.nbytes, nbytes = nbytes, max(1, nbytes)
+        self._lock, self._users = threading.Lock(), list[object]()
         self.descriptor: int | None
         try:
             self.descriptor, mapping = _sealed(label, nbytes) or (None, _private(nbytes))
@@ -39,6 +41,20 @@ class Region:
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._mapping: mmap.mmap | None = mapping
         self._alive = weakref.ref(mapping)
+
+    def join(self, user: object) -> None:
+        with self._lock:
+            self._users.append(user)
+
+    def leave(self, user: object) -> bool:
+        """Returns whether that was the last, which is then to `unmap` and `close` it."""
+        with self._lock:
+            self._users.remove(user)
+            return not self._users
+
+    @property
+    def oldest_user(self) -> object:
+        return next(iter(self._users), None)
 
     def view(self, offset: int, dtype: DType, shape: Shape) -> Array:
         return np.ndarray(shape, dtype, self._mapping, offset)

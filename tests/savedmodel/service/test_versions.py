@@ -287,7 +287,7 @@ async def test_a_version_that_changes_while_it_is_read_does_not_go_live_between_
         model, directory = manager.models["m"], publish(tmp_path, "m", 2, {"w": np.ones(1)})
         with restore.testing.held(directory) as source:
             checkpoint = source.open_checkpoint()
-            monkeypatch.setattr(formats, "open", lambda path: checkpoint)
+            monkeypatch.setattr("savedmodel.service.versions.servable.open_alone", lambda *_: checkpoint)
             await poller.rescan()
             await source.waiting("w")
             (directory / "late").touch()

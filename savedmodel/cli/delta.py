@@ -1,0 +1,137 @@
+"""`savedmodel delta`, and how the other commands describe a delta."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import formats
+from formats import Checkpoint, TensorInfo, storage
+from formats.codecs.delta import bases, writer
+from formats.codecs.delta.manifest import SUFFIX
+from formats.codecs.delta.reader import DeltaIndex, bases_of
+from formats.codecs.delta.writer import Base
+from formats.discovery.locate import GRAPH_FILES, VARIABLES_PREFIX
+from formats.dtypes import Array
+from formats.errors import CheckpointExistsError, already_exists, printable, size_text
+from formats.opening import open_alone
+from formats.writing import write_stream
+from savedmodel.cli import cautions, inspect_model, output, streaming
+from savedmodel.cli.choosing import Choice
+from savedmodel.cli.options import OverwriteOption
+from savedmodel.cli.save import with_progress
+
+_ENCODINGS = {"unchanged": "unchanged", "rows": "by rows", "elements": "by elements", "whole": "whole"}
+
+
+def command(
+    base_path: Annotated[str, typer.Argument(metavar="BASE", help="The earlier version, of any format.")],
+    new_path: Annotated[str, typer.Argument(metavar="NEW", help="The later version, of any format.")],
+    path: Annotated[
+        str, typer.Argument(metavar="DEST", help="NAME.delta, or a directory if NEW is a SavedModel.")
+    ],
+    overwrite: OverwriteOption = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Store only how NEW differs from BASE. DEST then opens as NEW, for as long as BASE stays."""
+    from restore.interface import Options
+
+    started, destination = time.perf_counter(), storage.normalize(path)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(output.warnings_as_notices())
+        old, new = (cleanup.enter_context(formats.open(each)) for each in (base_path, new_path))
+        entries = streaming.make_plan([streaming.Input(new)], Choice(), to_bundle=True).entries
+        cautions.check_quantized(entries, force=False)
+        infos, base = [each.result for each in entries], Base(old, old.path)
+        stream = cleanup.enter_context(contextlib.closing(streaming.stream(entries, Choice(), Options())))
+        show = cleanup.enter_context(output.progress_bar("comparing", sum(each.nbytes for each in infos)))
+        arrays = with_progress(entries, stream, show)
+        if inspect_model.is_saved_model(new_path) and not destination.endswith(SUFFIX):
+            _write_model(destination, new_path, infos, arrays, base, overwrite)
+        else:
+            write_stream(path, infos, arrays, overwrite=overwrite, metadata=new.index.metadata, base=base)
+    with open_alone(destination) as written:
+        assert isinstance(written.index, DeltaIndex)
+        report = _describe_link(written.index)
+    seconds = time.perf_counter() - started
+    if as_json:
+        return output.print_json({"path": destination, "seconds": seconds, "delta": report})
+    print(f"Saved {printable(destination)} in {seconds:.3f} s.")
+    print_description(report)
+
+
+def _write_model(
+    destination: str,
+    model: str,
+    infos: Sequence[TensorInfo],
+    arrays: Iterator[Array],
+    base: Base,
+    overwrite: bool,
+) -> None:
+    """The graph and the assets are copied. The delta stands where the variables' bundle would."""
+    from savedmodel.loading import files
+
+    variables = VARIABLES_PREFIX + SUFFIX
+    contents = files.read_files(listing := files.list_model(model))
+    if not contents:
+        raise files.kept_changing(model)
+    with storage.stage(destination) as stage:
+        _check_replaceable(destination, base, overwrite)
+        for name in (*contents, variables):
+            Path(stage.directory, name).parent.mkdir(parents=True, exist_ok=True)
+        for name, data in contents.items():
+            Path(stage.directory, name).write_bytes(data)
+        base_name = writer.name_base(storage.join(destination, variables), base)
+        writer.write_file(storage.join(stage.directory, variables), infos, arrays, {}, base, base_name)
+        stage.commit_directory(next(iter(listing.entries)), overwrite=overwrite)
+
+
+def _check_replaceable(destination: str, base: Base, overwrite: bool) -> None:
+    names = set(storage.list_names(destination))
+    if not names and ((found := storage.stat(destination)) is None or found.is_directory):
+        return
+    if not overwrite:
+        raise already_exists(destination)
+    if names.isdisjoint(GRAPH_FILES):
+        raise CheckpointExistsError("it is no SavedModel, so it is not replaced.", path=destination)
+    inside = bases.identity(destination) + "/"
+    if any(
+        bases.identity(each.path).startswith(inside) for each in (base.checkpoint, *bases_of(base.checkpoint))
+    ):
+        raise CheckpointExistsError(
+            "it holds a base that the delta needs. Choose another name.", path=destination
+        )
+
+
+def describe(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """None unless it is a delta."""
+    if not isinstance(checkpoint.index, DeltaIndex):
+        return None
+    return _describe_link(checkpoint.index) | {"chain": [each.path for each in bases_of(checkpoint)]}
+
+
+def _describe_link(index: DeltaIndex) -> dict[str, Any]:
+    delta = index.delta
+    encodings = Counter(entry.encoding for entry in delta.entries.values())
+    return {
+        "base": delta.base_path,
+        "bytes": delta.file.size,
+        "whole_bytes": sum(entry.nbytes for entry in delta.entries.values()),
+        "tensors": {encoding: encodings[encoding] for encoding in _ENCODINGS},
+    }
+
+
+def print_description(report: dict[str, Any]) -> None:
+    stored, whole, chain = report["bytes"], report["whole_bytes"], report.get("chain", ())
+    ending = f", in a chain of {len(chain)} deltas from {printable(chain[-1])}" if len(chain) > 1 else ""
+    print(f"base: {printable(report['base'])}{ending}")
+    print(
+        f"the delta takes {size_text(stored)}, {stored / max(1, whole):.2%} of the whole, "
+        f"and saves {size_text(max(0, whole - stored))}"
+    )
+    counts = [f"{count:,} {_ENCODINGS[encoding]}" for encoding, count in report["tensors"].items() if count]
+    print(f"tensors: {', '.join(counts) or 'none'}")

@@ -1,0 +1,139 @@
+"""A restore of a delta draws on the variables that hold its base."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import formats
+import restore
+import savedmodel
+from restore import Registry, VarHandle
+from tests.formats.test_deltas import changed, flip
+
+OLD = {name: np.random.default_rng(seed).random((2000, 32), np.float32) for seed, name in enumerate("ab")}
+NEW = OLD | {"b": changed(OLD["b"], [3, 1999])}
+
+
+class Variables:
+    """Through the op."""
+
+    def __init__(self, dtype="float32"):
+        self.registry = Registry()
+        self.handles = {name: VarHandle("", name, dtype, array.shape) for name, array in OLD.items()}
+
+    def restore(self, path, if_exists):
+        options = {"registry": self.registry, "if_exists": if_exists, "overflow": "ignore"}
+        return restore.start_restore(path, list(OLD), None, list(self.handles.values()), **options)
+
+    def read(self, name):
+        return self.registry.read(self.handles[name]).result()
+
+    def assign(self, name, value):
+        self.registry.assign(self.handles[name], value)
+
+
+class Model:
+    """Through `Module.restore`."""
+
+    def __init__(self):
+        self.module = savedmodel.Module()
+        for name, array in OLD.items():
+            setattr(self.module, name, savedmodel.Variable(np.zeros_like(array)))
+
+    def restore(self, path, if_exists):
+        return self.module.restore(path, if_exists=if_exists)
+
+    def read(self, name):
+        return getattr(self.module, name).numpy()
+
+    def assign(self, name, value):
+        getattr(self.module, name).assign(value)
+
+
+@pytest.fixture
+def files(tmp_path):
+    base, delta = tmp_path / "base.safetensors", tmp_path / "new.delta"
+    formats.write(base, OLD)
+    formats.write(delta, NEW, base=base)
+    return base, delta
+
+
+@pytest.fixture(params=[Variables, Model])
+def live(request, files):
+    variables = request.param()
+    variables.restore(files[0], "replace").result()
+    return variables
+
+
+def assert_holds(live, tensors):
+    assert {name: live.read(name).tobytes() for name in OLD} == {k: v.tobytes() for k, v in tensors.items()}
+
+
+@pytest.mark.parametrize("if_exists", ["swap", "replace"])
+def test_only_the_delta_is_read_and_unchanged_tensors_keep_their_memory(live, files, if_exists):
+    base, delta = files
+    unchanged, outdated = live.read("a"), live.read("b")
+    base.unlink()
+    tensors = live.restore(delta, if_exists)
+    assert len(tensors.result()) == 2
+    assert_holds(live, NEW)
+    assert live.read("a") is unchanged
+    assert outdated.tobytes() == OLD["b"].tobytes()
+    outdated = weakref.ref(outdated)
+    gc.collect()
+    assert outdated() is None
+
+
+def test_a_version_may_be_skipped(live, files, tmp_path):
+    latest = NEW | {"b": changed(NEW["b"], [7])}
+    formats.write(tmp_path / "latest.delta", latest, base=files[1])
+    files[0].unlink()
+    live.restore(tmp_path / "latest.delta", "swap").result()
+    assert_holds(live, latest)
+
+
+@pytest.mark.parametrize("name", OLD)
+def test_a_value_that_was_written_since_is_rebuilt_from_the_files(live, files, name):
+    base, delta = files
+    live.assign(name, written := changed(OLD[name], [100]))
+    base.rename(aside := base.with_name("aside"))
+    with pytest.raises(formats.CheckpointNotFoundError, match="its base cannot be opened"):
+        live.restore(delta, "swap")
+    assert_holds(live, OLD | {name: written})
+    aside.rename(base)
+    live.restore(delta, "swap").result()
+    assert_holds(live, NEW)
+
+
+def test_a_damaged_delta_changes_nothing(live, files):
+    flip(files[1], 50)
+    with pytest.raises(formats.CorruptCheckpointError, match="checksum mismatch"):
+        live.restore(
+            files[1],
+            "swap",
+        ).result()
+    assert_holds(live, OLD)
+
+
+def test_values_that_were_cast_are_rebuilt_from_the_files(files):
+    live = Variables("bfloat16")
+    for path in files:
+        live.restore(path, "swap").result()
+    assert_holds(live, {name: restore.cast(array, "bfloat16") for name, array in NEW.items()})
+
+
+def test_a_manager_swaps_in_a_step_without_its_base(tmp_path):
+    trainer, follower = Model(), Model()
+    with savedmodel.CheckpointManager(tmp_path, keep=1, full_every=3) as manager:
+        for step, tensors in enumerate([OLD, NEW]):
+            for name, array in tensors.items():
+                trainer.assign(name, array)
+            manager.save(trainer.module, step).result()
+        assert manager.steps == [0, 1] and (tmp_path / "ckpt-1.delta").stat().st_size < 2000
+        assert manager.load()["b"].tobytes() == NEW["b"].tobytes()
+        manager.restore(follower.module, 0)
+        (tmp_path / "ckpt-0.index").unlink()
+        assert manager.restore(follower.module) == 1
+    assert_holds(follower, NEW)
