@@ -17,6 +17,13 @@ _ROWS = [2**power for power in range(11)]
 _VERSION_LABELS = ("model", "version", "route", "entrypoint", "status")
 _TENSORFLOW = ":tensorflow:serving:"
 
+_label_of = functools.lru_cache(printable)
+
+
+@functools.cache
+def _api_of(method: str) -> str:
+    return method.title().replace("_", "")
+
 
 class _BucketRequests(Collector):
     def collect(self) -> Iterator[CounterMetricFamily]:
@@ -89,8 +96,7 @@ class Metrics:
         run_seconds: float | None,
     ) -> None:
         """A request to run a model. `model` is "" unless it is served; `entrypoint` is REST or GRPC."""
-        name, status = printable(model), code_of(error)
-        api = method.title().replace("_", "")
+        name, api, status = _label_of(model), _api_of(method), code_of(error)
         self._child(self._calls, name, status).inc()
         if error is None:
             self._child(self._call_latency, name, api, entrypoint).observe(seconds * 1e6)

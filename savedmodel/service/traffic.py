@@ -1,8 +1,7 @@
 """Counts the work in progress, to refuse more than fits and to know when a drain is over."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
+from typing import Self
 
 from formats.errors import size_text
 from savedmodel.protocol.errors import ServiceError
@@ -20,19 +19,18 @@ class OverloadedError(ServiceError):
 
 
 class Activity:
-    """The requests that are being answered."""
+    """The requests that are being answered. Each is a `with` block."""
 
     def __init__(self) -> None:
         self._count = 0
         self._ended = asyncio.Event()
 
-    @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         self._count += 1
-        try:
-            yield
-        finally:
-            self._count -= 1
+
+    def __exit__(self, *_: object) -> None:
+        self._count -= 1
+        if not self._count:
             self._ended.set()
 
     async def ended(self) -> None:
@@ -65,3 +63,20 @@ class ByteBudget:
             held = size_text(self._large + self._small)
             raise OverloadedError(f"it holds {held} of {self._what}")
         self._large, self._small = large, small
+
+
+class Held:
+    """One body's or answer's part of a budget, which is given back at the end of the `with` block."""
+
+    def __init__(self, budget: ByteBudget) -> None:
+        self._budget, self.nbytes = budget, 0
+
+    def add(self, nbytes: int) -> None:
+        self._budget.resize(self.nbytes, self.nbytes + nbytes)
+        self.nbytes += nbytes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._budget.resize(self.nbytes, 0)

@@ -1,5 +1,6 @@
 """Who may be answered, over HTTP and gRPC."""
 
+import functools
 import hmac
 import ipaddress
 import re
@@ -39,12 +40,18 @@ def _allowed_host(name: str) -> str:
     raise ServiceError(f"--allow-host takes a name such as models.example, not {name!r}.")
 
 
+def _is_local_or_among(allowed: frozenset[str], authority: str) -> bool:
+    host = _host_of(authority)
+    return is_loopback(host) or host in allowed
+
+
 class Guard:
     def __init__(self, settings: Settings) -> None:
         self._is_local = is_loopback(settings.host)
         self._token, self._allow_anonymous = settings.token, settings.allow_anonymous
         self._allow_any_origin = settings.cors
-        self._allowed = set(map(_allowed_host, settings.allowed_hosts))
+        allowed = frozenset(map(_allowed_host, settings.allowed_hosts))
+        self._is_allowed = functools.lru_cache(functools.partial(_is_local_or_among, allowed))
         if not (self._is_local or self._token or self._allow_anonymous):
             raise ServiceError(
                 f"--host {settings.host!r} is not a loopback address, so it needs a bearer token. "
@@ -87,7 +94,3 @@ class Guard:
     def _check_origin(self, origin: str | None) -> None:
         if origin is not None and not self._is_allowed(origin.partition("://")[2]):
             raise Rejection(403, "the Origin header is not a local name. See --allow-host.")
-
-    def _is_allowed(self, authority: str) -> bool:
-        host = _host_of(authority)
-        return is_loopback(host) or host in self._allowed

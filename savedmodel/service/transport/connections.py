@@ -10,7 +10,7 @@ import math
 import resource
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.logs import log
@@ -67,6 +67,21 @@ async def _start(
     return transport
 
 
+class _Busy:
+    """Takes a connection off the idle ones, and puts it back as their newest if it is still open."""
+
+    def __init__(self, connection: socket.socket | None, idle_since: dict[int, float]) -> None:
+        self._connection, self._idle_since = connection, idle_since
+
+    def __enter__(self) -> None:
+        if self._connection:
+            self._idle_since.pop(self._connection.fileno(), None)
+
+    def __exit__(self, *_: object) -> None:
+        if self._connection and (descriptor := self._connection.fileno()) >= 0:
+            self._idle_since[descriptor] = time.monotonic()
+
+
 class Connections:
     """A connection is busy while a request of its own is being answered, and otherwise idle.
 
@@ -95,15 +110,8 @@ class Connections:
             listener.close()
         self._listeners.clear()
 
-    @contextlib.contextmanager
-    def busy(self, transport: asyncio.BaseTransport | None) -> Iterator[None]:
-        connection = transport.get_extra_info("socket") if transport else None
-        self._idle_since.pop(connection.fileno() if connection else -1, None)
-        try:
-            yield
-        finally:
-            if connection and connection.fileno() >= 0:
-                self._idle_since[connection.fileno()] = time.monotonic()
+    def busy(self, transport: asyncio.BaseTransport | None) -> contextlib.AbstractContextManager[None]:
+        return _Busy(transport.get_extra_info("socket") if transport else None, self._idle_since)
 
     async def drop_idle(self) -> None:
         """Runs until it is cancelled."""

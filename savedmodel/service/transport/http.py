@@ -6,7 +6,7 @@ import time
 import urllib.parse
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -40,10 +40,11 @@ _CORS_HEADERS = {
     "Access-Control-Allow-Headers": "Content-Type, Content-Encoding, Authorization",
     "Access-Control-Expose-Headers": "*",
 }
+_MOST_REMEMBERED_PATHS = 256
 _ABANDONED = 499  # the status that logs give a request whose client left, by nginx's convention
 
 
-@dataclass
+@dataclass(slots=True)
 class Exchange:
     """One request. Its handler adds what the answer's headers, the metrics and the access log need."""
 
@@ -81,6 +82,9 @@ class Route(NamedTuple):
     holds_up_drain: bool = True
 
 
+_Resolved: TypeAlias = tuple[Route | None, Mapping[str, str]]  # with the fields of the path
+
+
 class Http:
     def __init__(
         self,
@@ -103,15 +107,13 @@ class Http:
         self._routes: dict[Any, Route] = {
             self._router.add_route("*", path, self.handle): route for route in routes for path in route.paths
         }
+        self._resolved: dict[str, _Resolved] = {}  # by path, since clients repeat a few
         logging.getLogger("aiohttp.server").addFilter(_without_clients_tracebacks)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         started = time.perf_counter()
-        match = await self._router.resolve(request)  # type: ignore[arg-type]
-        exchange = Exchange(
-            request, _names_in(request, match), dict(_CORS_HEADERS) if self._settings.cors else {}
-        )
-        route = self._routes.get(match.route)
+        route, fields = self._resolved.get(request.raw_path) or await self._resolve(request)
+        exchange = Exchange(request, fields, dict(_CORS_HEADERS) if self._settings.cors else {})
         status, failure = _ABANDONED, None
         try:
             with self._connections.busy(request.transport):
@@ -126,6 +128,14 @@ class Http:
             return response
         finally:
             self._record(route, exchange, status, failure, time.perf_counter() - started)
+
+    async def _resolve(self, request: web.BaseRequest) -> _Resolved:
+        match = await self._router.resolve(request)  # type: ignore[arg-type]
+        resolved = self._routes.get(match.route), dict(_names_in(request, match))
+        if len(self._resolved) >= _MOST_REMEMBERED_PATHS:
+            self._resolved.clear()
+        self._resolved[request.raw_path] = resolved
+        return resolved
 
     async def _answer(self, route: Route | None, exchange: Exchange) -> web.StreamResponse:
         request, like_tensorflow_serving = exchange.request, self._settings.like_tensorflow_serving
@@ -149,7 +159,7 @@ class Http:
             )
         if not route.holds_up_drain:
             return await route.handler(exchange)
-        with self._active.taken():
+        with self._active:
             return await route.handler(exchange)
 
     def _record(

@@ -18,6 +18,7 @@ from savedmodel.protocol import wire
 from savedmodel.service.inference.rest import METHODS, RestCodec
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
+from savedmodel.service.traffic import Held
 from savedmodel.service.transport import descriptions, transfers
 from savedmodel.service.transport.access import Guard, Rejection
 from savedmodel.service.transport.caller import Caller
@@ -27,6 +28,8 @@ from savedmodel.service.transport.transfers import Download, Uploads, write_chun
 from savedmodel.service.versions.configuring import Configurator
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.version_lookup import Finder
+
+_rest_codec = functools.cache(RestCodec)  # so that a batch's pickle holds it once
 
 
 def _any_case(text: str) -> str:
@@ -123,7 +126,8 @@ class Routes:
     async def _client(self, exchange: Exchange) -> web.StreamResponse:
         exchange.headers |= {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         download = self._download(exchange)
-        async with self.uploads.body(exchange.request, self.sessions.most_request_bytes) as chunks:
+        with Held(self.uploads.budget) as held:
+            chunks = await self.uploads.body(exchange.request, held, self.sessions.most_request_bytes)
             await self.sessions.answer(b"".join(chunks), download)
         return download.response
 
@@ -136,21 +140,22 @@ class Routes:
     async def _call(self, method: str, exchange: Exchange) -> web.StreamResponse:
         target, like_tensorflow_serving = exchange.target, self.settings.like_tensorflow_serving
         is_gzip = transfers.is_gzip(exchange.request, ignore_unknown=like_tensorflow_serving)
-        codec = RestCodec(method, like_tensorflow_serving, is_gzip)
-        async with self.uploads.body(exchange.request) as body:
+        codec = _rest_codec(method, like_tensorflow_serving, is_gzip)
+        with Held(self.uploads.budget) as held_body, Held(self.caller.answers) as held_answer:
+            body = await self.uploads.body(exchange.request, held_body)
             load = self.finder.live(*target)
             exchange.answer_from(load.version.number)
             # Only a worker learns how large a gzip body is, and a large one would hold up its batch.
-            async with self.caller.call(load, codec, body, may_batch=not is_gzip) as answer:
-                exchange.run_seconds = answer.run_seconds
-                headers = {**exchange.headers, "Content-Type": "application/json"}
-                if answer.nbytes < INLINE_BYTES:
-                    return web.Response(body=b"".join(answer.chunks), headers=headers)
-                exchange.headers = {**headers, "Content-Length": str(answer.nbytes)}
-                download = self._download(exchange)
-                with contextlib.suppress(ConnectionError):
-                    await write_chunks(download.write, answer.chunks)
-                return download.response
+            answer = await self.caller.call(load, codec, body, held_answer, may_batch=not is_gzip)
+            exchange.run_seconds = answer.run_seconds
+            headers = {**exchange.headers, "Content-Type": "application/json"}
+            if answer.nbytes < INLINE_BYTES:
+                return web.Response(body=b"".join(answer.chunks), headers=headers)
+            exchange.headers = {**headers, "Content-Length": str(answer.nbytes)}
+            download = self._download(exchange)
+            with contextlib.suppress(ConnectionError):
+                await write_chunks(download.write, answer.chunks)
+            return download.response
 
     async def _tensors(self, exchange: Exchange) -> web.Response:
         load = self.finder.readable(*exchange.target)

@@ -147,7 +147,7 @@ class Sessions:
 
     async def _fetch(self, request: Header, peer: Peer) -> None:
         load = self._finder.named(_field(request, "load", str))
-        with self._manager.holding(load) as servable, self._active.taken():
+        with self._manager.holding(load) as servable, self._active:
             try:
                 indices = {
                     slot: tuple(slice(*axis) for axis in box or ()) or None for slot, box in request["sent"]

@@ -1,15 +1,15 @@
 """Reads request bodies and streams answers, so that a slow or greedy peer costs only so much."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from savedmodel.service.inference.bodies import too_large
 from savedmodel.service.settings import MAX_REQUEST_BYTES
-from savedmodel.service.traffic import ByteBudget
+from savedmodel.service.traffic import ByteBudget, Held
 from savedmodel.service.transport.access import Rejection
 
 _LEAST_CHUNK_BYTES = 4096
@@ -18,32 +18,23 @@ _LEAST_CHUNK_BYTES = 4096
 class Uploads:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._budget = ByteBudget("requests")
+        self.budget = ByteBudget("requests")
 
-    @contextlib.asynccontextmanager
-    async def body(
-        self, request: web.BaseRequest, limit: int = MAX_REQUEST_BYTES
-    ) -> AsyncIterator[list[bytes]]:
-        """The chunks of the body, as it was sent. They count as held until the block ends."""
+    async def body(self, request: web.BaseRequest, held: Held, limit: int = MAX_REQUEST_BYTES) -> list[bytes]:
+        """The chunks of the body, as it was sent. They are added to `held`, a part of `budget`."""
         if (request.content_length or 0) > limit:
             raise too_large(limit=limit)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         chunks: list[bytes] = []
-        held, deadline = 0, asyncio.get_running_loop().time() + self._timeout
-        try:
-            while chunk := await self._read(request, deadline):
-                if held + len(chunk) > limit:
-                    raise too_large(limit=limit)
-                self._budget.resize(held, held + len(chunk))
-                held += len(chunk)
-                # Tiny chunks would take far more memory than their bytes.
-                chunks.append(
-                    chunks.pop() + chunk if chunks and len(chunks[-1]) < _LEAST_CHUNK_BYTES else chunk
-                )
-            yield chunks
-        finally:
-            self._budget.resize(held, 0)
+        deadline = time.monotonic() + self._timeout
+        while chunk := await self._read(request, deadline):
+            if held.nbytes + len(chunk) > limit:
+                raise too_large(limit=limit)
+            held.add(len(chunk))
+            # Tiny chunks would take far more memory than their bytes.
+            chunks.append(chunks.pop() + chunk if chunks and len(chunks[-1]) < _LEAST_CHUNK_BYTES else chunk)
+        return chunks
 
     async def _read(self, request: web.BaseRequest, deadline: float) -> bytes:
         try:

@@ -1,10 +1,8 @@
 """The methods of TensorFlow Serving's two services, and of the standard health service."""
 
 import asyncio
-import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator
 
 from formats.errors import CheckpointNotFoundError
 from formats.protos.schema import Message
@@ -16,7 +14,7 @@ from savedmodel.service.config.models import models_of
 from savedmodel.service.inference.grpc_codec import GrpcCodec
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
-from savedmodel.service.traffic import ByteBudget, OverloadedError
+from savedmodel.service.traffic import ByteBudget, Held, OverloadedError
 from savedmodel.service.transport.caller import Caller
 from savedmodel.service.transport.grpc.envelope import model_spec_of
 from savedmodel.service.transport.grpc.rpc import Access, Method, Rpc
@@ -83,30 +81,26 @@ class Services:
         rpc.version = load.version.number
         return load
 
-    @contextlib.asynccontextmanager
-    async def _body(self, rpc: Rpc) -> AsyncIterator[bytes]:
-        """The request, which counts as held until the block ends."""
+    async def _body(self, rpc: Rpc, held: Held) -> bytes:
         if self._arriving.locked():
             raise OverloadedError("as many requests as --max-requests allows are on their way")
         async with self._arriving:
             body = await rpc.read()
-        self._bodies.resize(0, len(body))
-        try:
-            yield body
-        finally:
-            self._bodies.resize(len(body), 0)
+        held.add(len(body))
+        return body
 
     async def _call(self, method: str, rpc: Rpc) -> None:
         started, run_seconds = time.perf_counter(), None
         failure: BaseException | None = None
         try:
-            async with self._body(rpc) as body:
+            with Held(self._bodies) as held_body, Held(self._caller.answers) as held_answer:
+                body = await self._body(rpc, held_body)
                 load = self._find(rpc, model_spec_of(method, body))
                 codec = GrpcCodec(method, load.model, load.version.number, self._options.tensor_content)
                 timeout = min(rpc.seconds_left, self._options.timeout)
-                async with self._caller.call(load, codec, [body], timeout=timeout) as answer:
-                    run_seconds = answer.run_seconds
-                    await rpc.write(await answer.joined())
+                answer = await self._caller.call(load, codec, [body], held_answer, timeout=timeout)
+                run_seconds = answer.run_seconds
+                await rpc.write(await answer.joined())
         except BaseException as error:
             failure = error
             raise
