@@ -65,6 +65,7 @@ class Attachment:
         self._manifest = json.loads(manifest)
         self._slots: dict[str, int] = {name: slot for slot, name in enumerate(self._manifest["names"])}
         self.path: str = self._manifest["path"]
+        self.tags: list[str] | None = header.get("tags")  # of the meta graph that the server loaded
         self.files = {name: channel.read()[1] for name in header["files"]}
         self._memory = None
         if channel.descriptor is not None:

@@ -167,7 +167,7 @@ class Client:
         attachment = self._attach(scope, model, version, graph=True)
         if not attachment.files:
             raise UnsupportedError("it is a checkpoint, with no graph. Use tensors().", path=attachment.path)
-        parsed = parse(attachment.files, path=attachment.path)
+        parsed = parse(attachment.files, path=attachment.path, tags=attachment.tags)
         tensors = self._futures(attachment, None, {}, False)
         module = bind(parsed, tensors, reads=tensors._fetcher)
         vars(module)["version"] = tensors.version

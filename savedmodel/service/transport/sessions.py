@@ -137,9 +137,8 @@ class Sessions:
         names = () if servable.is_complete else servable.names
         unready = [slot for slot, name in enumerate(names) if not servable.tensors[name].has_result()]
         manifest = servable.manifest
-        head = wire.encode_head(
-            {"unready": unready, "files": list(files)}, manifest.nbytes, manifest.checksum
-        )
+        header = {"unready": unready, "files": list(files), "tags": sorted(parsed.tags) if parsed else None}
+        head = wire.encode_head(header, manifest.nbytes, manifest.checksum)
         await peer.write(head if servable.descriptor is None else peer.share(servable.descriptor, head))
         await write_chunks(peer.write, manifest.chunks())
         for pieces in files.values():

@@ -1,18 +1,20 @@
-"""A version's files other than its weights: a large graph, and assets."""
+"""A version's files other than its weights: a large graph, several meta graphs, and assets."""
 
 import shutil
 import tracemalloc
 
 import numpy as np
+import pytest
 
 import savedmodel
+from formats.protos.saved_model import SavedModel
 from savedmodel.loading import files
 from savedmodel.loading.parse import parse
 from savedmodel.service.inference import pool
 from savedmodel.service.inference.image import ModelImage
 from savedmodel.service.settings import Settings
 from tests import corpus
-from tests.savedmodel.service.harness import publish
+from tests.savedmodel.service.harness import Line, Server, publish
 
 TABLE = np.arange(2 << 20, dtype=np.float32)
 
@@ -55,3 +57,21 @@ def test_a_missing_asset_that_no_op_opens_does_not_stop_a_load(server, name, tmp
     publish(server.root, name, 1, model)
     server.wait_for(name, 1)
     assert server.json(f"/v1/models/{name}:predict", {"instances": [2.0]}) == {"predictions": [4.0]}
+
+
+@pytest.mark.heavy
+def test_a_client_gets_the_meta_graph_that_the_server_loaded(tmp_path):
+    def add_meta_graph(directory):
+        model = SavedModel.FromString((directory / "saved_model.pb").read_bytes())
+        model.meta_graphs.add().CopyFrom(model.meta_graphs[0])
+        model.meta_graphs[1].meta_info_def.tags.append("gpu")
+        del model.meta_graphs[1].signature_def["serving_default"]
+        del model.meta_graphs[0].signature_def["count"]
+        for meta_graph in model.meta_graphs:
+            meta_graph.ClearField("object_graph_def")
+        (directory / "saved_model.pb").write_bytes(model.SerializeToString())
+
+    publish(tmp_path, "m", 1, Line(1), add_meta_graph)
+    with Server(tmp_path, "--tags", "serve,gpu") as server, savedmodel.connect(server.socket) as client:
+        server.wait_for("m", 1)
+        assert list(client.model("m").signatures) == ["count"]
