@@ -25,7 +25,6 @@ from tests.savedmodel.service.harness import Line, Server, children, until
 _CLIENTS, _CALL_WORKERS = 8, 4
 _SWAPS, _WARM_SWAPS = 100, 10
 _QUIET_SECONDS = 1.5
-_MOST_TIMED_SWAPS = 2
 _REQUEST_GAP_SECONDS = 0.002
 _BODY = json.dumps({"instances": list(range(0, 32_000, 1000))}).encode()
 
@@ -55,7 +54,7 @@ def run(directory: Path, repeats: int) -> list[Row]:
     (directory / "root").mkdir()
     with Server(directory / "root", "--call-workers", _CALL_WORKERS, poll=1) as server:
         rows = [_shared_memory(server, directory / "large"), _attaching(server, directory / "large", repeats)]
-        rows.append(_latency(server, directory / "large", min(repeats, _MOST_TIMED_SWAPS)))
+        rows.append(_latency(server, directory / "large"))
     shutil.rmtree(directory / "root")
     (directory / "root").mkdir()
     with Server(directory / "root", "--load-rate", 0, poll=0.02) as server:
@@ -139,22 +138,18 @@ def _time_attach_and_restore(socket: str, model: Path) -> tuple[float, float]:
     return attached - started, restored - attached
 
 
-def _latency(server: Server, model: Path, repeats: int) -> Row:
-    """A swap lasts from the start of its load until the old version has been freed."""
-    quiet, busy, durations = [], [], []
+def _latency(server: Server, model: Path) -> Row:
+    """One swap, from the start of its load until the old version has been freed, spans thousands of calls."""
     with contextlib.closing(server.connection()) as connection:
-        for number in range(2, repeats + 2):
-            end = time.monotonic() + _QUIET_SECONDS
-            quiet.append(_p99_until(connection, lambda: time.monotonic() > end))  # noqa: B023
-            _publish(server, number, model)
-            until(lambda: server.logged("loading", version=number))  # noqa: B023
-            started = time.monotonic()
-            busy.append(_p99_until(connection, lambda: server.logged("freed", version=number - 1)))  # noqa: B023
-            durations.append(time.monotonic() - started)
-    note = f"{statistics.median(busy) * 1000:.2f} ms, {statistics.median(quiet) * 1000:.2f} ms"
-    note += f"; the swap takes {statistics.median(durations):.0f} s"
+        end = time.monotonic() + _QUIET_SECONDS
+        quiet = _p99_until(connection, lambda: time.monotonic() > end)
+        _publish(server, 2, model)
+        until(lambda: server.logged("loading", version=2))
+        started = time.monotonic()
+        busy = _p99_until(connection, lambda: server.logged("freed", version=1))
+    note = f"{busy * 1000:.2f} ms, {quiet * 1000:.2f} ms; the swap takes {time.monotonic() - started:.0f} s"
     case = "p99 of :predict during a rate-capped swap of 1 GiB, over its quiet value"
-    return Row(case, ratios(busy, quiet), at_most=2, note=note)
+    return Row(case, [busy / quiet], at_most=2, note=note)
 
 
 def _predict(connection: HTTPConnection) -> float:

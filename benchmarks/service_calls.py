@@ -25,8 +25,8 @@ from tests.savedmodel.service.harness import Line, Server, publish
 
 _RELEASE = "83322cd"  # the last one that ran calls in the front process
 _CLIENTS = 16
-_BATCH_SIZE = 8  # so that the front reads one batch while a worker runs the other
-_SECONDS = 0.4
+_BATCH_SIZE = 5  # so that the front reads one batch while workers run the other two
+_SECONDS = 0.25
 _ROW = {"instances": [{"user": [7], "history": list(range(1, 21))}]}
 
 
