@@ -35,8 +35,8 @@ class Peer(Protocol):
     async def write(self, data: bytes | memoryview) -> None:
         """Raises `ConnectionError` if the peer is gone, or has stopped reading."""
 
-    def share(self, descriptor: int, data: bytes) -> bytes:
-        """Send a descriptor with the start of `data`, if this transport can. Returns what is not yet sent."""
+    def share(self, descriptors: Sequence[int], data: bytes) -> bytes:
+        """Send descriptors with the start of `data`, if this transport can. Returns what is not yet sent."""
 
 
 async def payload_of(array: Array, index: Any) -> Payload:
@@ -127,10 +127,12 @@ class Sessions:
         name, number = _field(request, "model", str), _field(request, "version", int, NoneType)
         load = await self._finder.wait(name, number, _timeout(request))
         with self._manager.holding(load), self._metrics.clients.track_inprogress():
-            await self._describe(load, peer, with_graph=bool(request.get("graph")))
+            await self._describe(
+                load, peer, with_graph=bool(request.get("graph")), with_regions=bool(request.get("regions"))
+            )
             await self.ended.wait()
 
-    async def _describe(self, load: Load, peer: Peer, *, with_graph: bool) -> None:
+    async def _describe(self, load: Load, peer: Peer, *, with_graph: bool, with_regions: bool) -> None:
         servable = load.servable
         parsed = servable.parsed
         files = {name: parsed.files.pieces(name) for name in parsed.files} if with_graph and parsed else {}
@@ -139,7 +141,9 @@ class Sessions:
         manifest = servable.manifest
         header = {"unready": unready, "files": list(files), "tags": sorted(parsed.tags) if parsed else None}
         head = wire.encode_head(header, manifest.nbytes, manifest.checksum)
-        await peer.write(head if servable.descriptor is None else peer.share(servable.descriptor, head))
+        # A client of the first release maps only one region, and fetches copies if it is given none.
+        can_map = len(descriptors := servable.descriptors) == 1 or (descriptors and with_regions)
+        await peer.write(peer.share(descriptors, head) if can_map else head)
         await write_chunks(peer.write, manifest.chunks())
         for pieces in files.values():
             await _send_file(peer, pieces)

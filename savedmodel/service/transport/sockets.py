@@ -6,7 +6,7 @@ import grp
 import os
 import socket
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from formats.errors import CheckpointError
 from savedmodel.protocol import wire
@@ -80,11 +80,11 @@ class _SocketPeer:
         except TimeoutError:
             raise ConnectionAbortedError from None
 
-    def share(self, descriptor: int, data: bytes) -> bytes:
+    def share(self, descriptors: Sequence[int], data: bytes) -> bytes:
         """Nothing has been written yet, so this cannot block."""
         try:
             with self._writer.get_extra_info("socket").dup() as connection:
-                socket.send_fds(connection, [data[:1]], [descriptor])
+                socket.send_fds(connection, [data[:1]], descriptors)
         except OSError as error:
             raise ServiceError(f"the server cannot share its memory: {error.strerror}.") from None
         return data[1:]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -84,5 +84,5 @@ class Download:
                 self._request.transport.abort()
             raise ConnectionAbortedError from None
 
-    def share(self, descriptor: int, data: bytes) -> bytes:
+    def share(self, descriptors: Sequence[int], data: bytes) -> bytes:
         return data

@@ -68,10 +68,6 @@ class Servable:
         self._kept_non_finite: dict[str, tuple[int, int]] = {}
 
     @property
-    def descriptor(self) -> int | None:
-        return self.descriptors[0] if len(self.descriptors) == 1 else None
-
-    @property
     def descriptors(self) -> list[int]:
         return self._weights.descriptors if self._weights else []
 
