@@ -67,7 +67,12 @@ def salted(salt: Sequence[int]) -> Callable[[bytes], int]:
 
 
 def _into_buckets(function: Callable[[bytes], int], count: int) -> Kernel:
-    return for_each(lambda text: function(text) % count, INT64)
+    def run(texts: Value) -> Value:
+        # Words and categories repeat, and looking one up costs far less than hashing it.
+        buckets = {text: function(text) % count for text in set(texts.ravel().tolist())}
+        return for_each(buckets.__getitem__, INT64)(texts)
+
+    return run
 
 
 def _bucket(function: Callable[[bytes], int]) -> Op:

@@ -6,7 +6,7 @@ and cannot backtrack, so it needs no extra. Every other pattern runs on RE2 itse
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,26 @@ def _parse_rewrite(rewrite: bytes) -> tuple[list[bytes | int], bool]:
     return parts, True
 
 
+def _matches(compiled: Any, text: bytes) -> Iterator[tuple[Any, int, int]]:
+    """The matches that RE2 replaces, with their starts and ends. An empty one just after another is not."""
+    position, last_end = 0, -1
+    while position <= len(text):
+        for found in compiled.finditer(text, position):
+            start, end = found.span()
+            if end != last_end:
+                yield found, start, end
+            last_end = end
+            if start == end:  # `finditer` would go on from the next byte, and not the next character
+                position = end + (len(_CHARACTER.findall(text[end : end + 4])[0]) or 1)
+                break
+        else:
+            return
+
+
+def _expanded(parts: Sequence[bytes | int], found: Any) -> bytes:
+    return b"".join((found[part] or b"") if isinstance(part, int) else part for part in parts)
+
+
 def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
     if b"\\" not in rewrite and (simple := _compile_simple(pattern)):
         replace = functools.partial(simple.sub, _as_text(rewrite), count=0 if everywhere else 1)
@@ -87,17 +107,16 @@ def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[byt
     ):
         return lambda text: text  # RE2 declines, and TensorFlow does not look
 
+    has_groups = any(isinstance(part, int) for part in parts)
+    fixed = b"".join(part for part in parts if isinstance(part, bytes))
+
     # The binding's `sub` follows Python's rules, for escapes and for an empty match beside another match.
     def run(text: bytes) -> bytes:
         pieces: list[bytes] = []
-        copied, start, last_end = 0, 0, -1
-        while start <= len(text) and (found := compiled.search(text, start)):
-            if found.end() == last_end:
-                start += len(_CHARACTER.findall(text[start : start + 4])[0]) or 1
-                continue
-            pieces.append(text[copied : found.start()])
-            pieces += [(found[part] or b"") if isinstance(part, int) else part for part in parts]
-            copied = start = last_end = found.end()
+        copied = 0
+        for found, start, end in _matches(compiled, text):
+            pieces += text[copied:start], _expanded(parts, found) if has_groups else fixed
+            copied = end
             if not everywhere:
                 break
         return b"".join([*pieces, text[copied:]])
