@@ -123,6 +123,8 @@ def _are_few(row_count: int, value: Array | RowUpdate) -> bool:
 
 def _scatter(combine: np.ufunc | None, target: Array, where: tuple[Any, ...], updates: Any) -> None:
     """`target` must be contiguous."""
+    if combine is np.divide and target.dtype.kind in "iu" and not updates.all():
+        raise ValueError("an integer is divided by zero")
     if combine is None:
         target[where] = updates
     elif target.ndim > len(where) == 1:
@@ -152,7 +154,14 @@ def _read_and_skip(frame: Frame, handle: Resource, _algorithm: Array, count: Arr
 
 
 _UPDATES = {"Add": np.add, "Sub": np.subtract}
-_SCATTERS = {"Update": None, **_UPDATES, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum}
+_SCATTERS = {
+    "Update": None,
+    **_UPDATES,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Min": np.minimum,
+    "Max": np.maximum,
+}
 
 VARIABLE_OPS = {
     "ReadVariableOp": StatefulOp(fixed(Frame.read)),

@@ -40,6 +40,17 @@ def test_every_way_to_read_sees_the_scatters(tmp_path, form, name, combine):
     np.testing.assert_array_equal(model.variables["table"].numpy(), expected)
 
 
+def test_integers_are_divided_towards_zero_and_never_by_it(tmp_path):
+    model = Model()
+    inputs = [model.input("at", INT), model.input("by", INT)]
+    model.add("divide", "ResourceScatterDiv", model.variable("v", np.int32([-7, 100, 5])), *inputs)
+    model.signature("f", inputs, y=model.add("y", "ResourceGather", "v", "at", "^divide", dtype=INT))
+    function = model.load(tmp_path).signatures["f"]
+    assert function(at=[0, 1, 1], by=[2, 3, -2])["y"].tolist() == [-3, -16, -16]
+    with pytest.raises(savedmodel.ExecutionError, match="by zero"):
+        function(at=[2], by=[0])
+
+
 def test_a_scatter_copies_the_table_only_while_something_holds_it(tmp_path):
     model = scatterer().load(tmp_path)
     function, table = model.signatures["rows"], model.variables["table"]
