@@ -6,8 +6,8 @@ from savedmodel.ops.common import FLOAT32, LARGE, Value, along_rows, check_indic
 from savedmodel.ops.op import Kernel, plain, row
 from savedmodel.ops.reductions import total
 
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
-_CHANNELS_FIRST = {b"NHWC": False, b"NCHW": True, b"NDHWC": False, b"NCDHW": True}
+SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+CHANNELS_FIRST = {b"NHWC": False, b"NCHW": True, b"NDHWC": False, b"NCDHW": True}
 _SAFE_EXPONENT = 40  # a softmax of logits within this of zero can neither overflow nor underflow
 
 _add, _subtract, _multiply = map(along_rows, (np.add, np.subtract, np.multiply))
@@ -69,7 +69,7 @@ def _sparse_cross_entropy(logits: Value, labels: Value) -> tuple[Value, Value]:
     return -logs[is_label], np.exp(logs) - is_label.astype(logs.dtype)
 
 
-def _per_channel(vector: Value, x: Value, channels_first: bool) -> Value:
+def per_channel(vector: Value, x: Value, channels_first: bool) -> Value:
     """`vector`, shaped to broadcast along the channels of `x`."""
     if x.ndim < 2 or vector.shape != (x.shape[1 if channels_first else -1],):
         raise ValueError(f"shape {vector.shape} is not one value for each channel of shape {x.shape}")
@@ -77,8 +77,8 @@ def _per_channel(vector: Value, x: Value, channels_first: bool) -> Value:
 
 
 def _bias_add(*, data_format: bytes = b"NHWC") -> Kernel:
-    channels_first = choose("data_format", data_format, _CHANNELS_FIRST)
-    return lambda x, bias: _add(x, _per_channel(bias, x, channels_first))
+    channels_first = choose("data_format", data_format, CHANNELS_FIRST)
+    return lambda x, bias: _add(x, per_channel(bias, x, channels_first))
 
 
 def _batch_norm(outputs: int) -> Kernel:
@@ -89,7 +89,7 @@ def _batch_norm(outputs: int) -> Kernel:
         data_format: bytes = b"NHWC",
         is_training: bool = True,
     ) -> Kernel:
-        channels_first = choose("data_format", data_format, _CHANNELS_FIRST)
+        channels_first = choose("data_format", data_format, CHANNELS_FIRST)
 
         def blend(old: Value, new: Value) -> Value:
             return new if exponential_avg_factor == 1 else old + exponential_avg_factor * (new - old)
@@ -102,9 +102,9 @@ def _batch_norm(outputs: int) -> Kernel:
                 variance = wide.var(axes, np.float64).astype(scale.dtype)
                 count = x.size // max(scale.size, 1)
                 running = blend(running[0], mean), blend(running[1], variance * (count / max(count - 1, 1)))
-            result = _subtract(wide, _per_channel(mean, x, channels_first))
-            result = _multiply(result, _per_channel(scale / np.sqrt(variance + epsilon), x, channels_first))
-            result = _add(result, _per_channel(offset, x, channels_first))
+            result = _subtract(wide, per_channel(mean, x, channels_first))
+            result = _multiply(result, per_channel(scale / np.sqrt(variance + epsilon), x, channels_first))
+            result = _add(result, per_channel(offset, x, channels_first))
             return (result.astype(x.dtype, copy=False), *running, mean, variance, FLOAT32.type(0))[:outputs]
 
         return run
@@ -133,7 +133,7 @@ OPS = {
     "LeakyRelu": row(_leaky_relu, "activations"),
     "Relu": plain(_relu, "activations"),
     "Relu6": plain(widened(lambda x: x.clip(x.dtype.type(0), x.dtype.type(6))), "activations"),
-    "Selu": plain(widened(lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA)), "activations"),
+    "Selu": plain(widened(lambda x: SELU_SCALE * _elu(x, SELU_ALPHA)), "activations"),
     "Sigmoid": plain(widened(_sigmoid), "y"),
     "Softplus": plain(widened(lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))), "activations"),
     "Softsign": plain(widened(lambda x: x / (np.abs(x) + 1)), "activations"),

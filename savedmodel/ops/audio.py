@@ -1,4 +1,4 @@
-"""The ops around a speech model: WAV files, spectrograms, cepstra, and greedy CTC decoding."""
+"""The ops around a speech model: WAV files, spectrograms and cepstra."""
 
 import io
 import wave
@@ -6,9 +6,8 @@ import wave
 import numpy as np
 
 from formats.dtypes import OBJECT
-from savedmodel.ops.common import FLOAT32, INT32, INT64, Value, check_indices
+from savedmodel.ops.common import FLOAT32, INT32, Value
 from savedmodel.ops.op import Kernel, plain, row
-from savedmodel.ops.rows import from_rows
 from savedmodel.ops.shapes import pad
 
 _FULL_SCALE = 1 << 15
@@ -81,23 +80,8 @@ def _mfcc(
     return run
 
 
-def _ctc_greedy(*, merge_repeated: bool = False, blank_index: int = -1) -> Kernel:
-    def run(logits: Value, lengths: Value) -> Value:
-        step_count, _, class_count = logits.shape
-        check_indices(lengths, step_count + 1, "sequence length")
-        blank, rows = range(class_count)[blank_index], []
-        for labels, length in zip(logits.argmax(2).T, lengths.tolist(), strict=True):
-            kept = (labels != blank) & ((np.diff(labels, prepend=-1) != 0) | (not merge_repeated))
-            rows.append(labels[:length][kept[:length]].tolist())
-        costs = -logits.max(2).sum(0, where=np.arange(step_count)[:, None] < lengths)
-        return *from_rows(rows, INT64), costs[:, None]
-
-    return run
-
-
 OPS = {
     "AudioSpectrogram": row(_spectrogram, "spectrogram", ""),
-    "CTCGreedyDecoder": row(_ctc_greedy, "decoded_indices decoded_values decoded_shape log_probability"),
     "DecodeWav": row(_decode_wav, "audio sample_rate", ""),
     "EncodeWav": plain(_encode_wav, "contents", ""),
     "Mfcc": row(_mfcc, ignores=""),

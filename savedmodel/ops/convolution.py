@@ -98,12 +98,12 @@ def _spread(geometry: Geometry, sizes: Value, filters: Value, x: Value, project:
             f"convolving size {shape} with filters {filters.shape} does not give shape {x.shape}"
         )
     channels = _input_channels(geometry, sizes, filters)
-    padded = geometry.padded(np.zeros((len(x), *shape, channels), x.dtype), placement)
-    windows = geometry.windows(padded, window, placement)
-    for tap in np.ndindex(*window):
-        windows[(..., *tap, slice(None))] += project(filters[tap]).reshape(*x.shape[:-1], channels)
-    inside = [slice(before, before + size) for size, (before, _) in zip(shape, placement.widths, strict=True)]
-    return padded[(slice(None), *inside)]
+    return geometry.spread(
+        (len(x), *shape, channels),
+        x.dtype,
+        window,
+        lambda tap: project(filters[tap]).reshape(*x.shape[:-1], channels),
+    )
 
 
 def _input_channels(geometry: Geometry, sizes: Value, filters: Value) -> int:
@@ -128,6 +128,21 @@ def _transposed(geometry: Geometry, sizes: Value, filters: Value, x: Value) -> V
 def _transposed_depthwise(geometry: Geometry, sizes: Value, filters: Value, x: Value) -> Value:
     split = x.reshape(*x.shape[:-1], *filters.shape[-2:])
     return _spread(geometry, sizes, filters, x, lambda matrix: np.einsum("...cm,cm->...c", split, matrix))
+
+
+def _filter_gradient(geometry: Geometry, *, is_depthwise: bool = False) -> Kernel:
+    """TensorFlow puts this in the gradient of any function call, even if only an input's is wanted."""
+
+    def run(x: Value, sizes: Value, dy: Value) -> Value:
+        x, dy = (np.moveaxis(each, 1, -1) if geometry.channels_first else each for each in (x, dy))
+        *window, depth, _ = shape = sizes.tolist()
+        patches, groups = geometry.patches(x, window), x.shape[3] // (1 if is_depthwise else depth)
+        patches, dy = (
+            each.reshape(*each.shape[:-1], groups, each.shape[-1] // groups) for each in (patches, dy)
+        )
+        return np.einsum("nhwijgc,nhwgm->ijcgm", patches, dy, optimize=True).reshape(shape)
+
+    return widened(run)
 
 
 def _forward(convolve: Kernel, geometry: Geometry) -> Kernel:
@@ -195,9 +210,11 @@ def _any_rank(
 OPS = {
     "Conv": row(_any_rank, ignores="T groups"),  # the shapes say how many groups there are
     "Conv2D": _planar(partial(_forward, _convolve), "T use_cudnn_on_gpu"),
+    "Conv2DBackpropFilter": _planar(_filter_gradient, "T use_cudnn_on_gpu"),
     "Conv2DBackpropInput": _planar(partial(_backward, _transposed), "T use_cudnn_on_gpu"),
     "Conv3D": _volumetric(partial(_forward, _convolve), "T"),
     "Conv3DBackpropInputV2": _volumetric(partial(_backward, _transposed), "T Tshape"),
     "DepthwiseConv2dNative": _planar(partial(_forward, _depthwise), "T"),
+    "DepthwiseConv2dNativeBackpropFilter": _planar(partial(_filter_gradient, is_depthwise=True), "T"),
     "DepthwiseConv2dNativeBackpropInput": _planar(partial(_backward, _transposed_depthwise), "T"),
 }

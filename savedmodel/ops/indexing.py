@@ -194,6 +194,9 @@ def _update_rows(function: np.ufunc | None) -> Op:
 OPS = {
     "Slice": plain(_slice, ignores="T Index"),
     "StridedSlice": _strided(lambda x, index: x[index]),
+    "StridedSliceGrad": _strided(
+        lambda shape, index, dy: _replaced(zeros(integers(shape), dy.dtype), index, dy)
+    ),
     "TensorStridedSliceUpdate": _strided(_replaced),
     "Gather": plain(
         lambda params, indices: gather(params, indices), ignores="Tparams Tindices validate_indices"

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from formats.dtypes import DType
 from formats.errors import UnsupportedError
 from savedmodel.ops.common import Value, choose
 from savedmodel.ops.op import Kernel
@@ -104,3 +106,13 @@ class Geometry:
         ]
         shape = (len(padded), *placement.counts, *window, padded.shape[-1])
         return as_strided(padded, shape, (batch, *strides, channel))
+
+    def spread(self, shape: Sequence[int], dtype: DType, window: Sequence[int], share: Kernel) -> Value:
+        """The reverse of `patches`: zeros of `shape`, with `share(tap)` added to each window at `tap`."""
+        placement = self.place(shape[1:-1], window)
+        padded = self.padded(np.zeros(shape, dtype), placement)
+        windows = self.windows(padded, window, placement)
+        for tap in np.ndindex(*window):
+            windows[(..., *tap, slice(None))] += share(tap)
+        sides = zip(shape[1:-1], placement.widths, strict=True)
+        return padded[(slice(None), *(slice(before, before + size) for size, (before, _) in sides))]

@@ -231,6 +231,11 @@ def audio():
         yield case("Mfcc", sample(2, 3, 257, low=0), 16000, **options)
     for options in grid(merge_repeated=BOTH, blank_index=(-1, 0)):
         yield case("CTCGreedyDecoder", sample(12, 3, 3), [12, 0, 7], **options)
+    for classes, options in itertools.product((3, 9), grid(beam_width=(2, 5, 30), merge_repeated=BOTH)):
+        logits = sample(25, 6, classes, low=-1, high=1)
+        yield case("CTCBeamSearchDecoder", logits, [25, 1, 7, 25, 20, 13], top_paths=2, **options)
+    yield case("CTCBeamSearchDecoder", sample(4, 2, 3), [0, 4], beam_width=1, top_paths=1)
+    yield failing("CTCBeamSearchDecoder", sample(4, 1, 3), [0], beam_width=2, top_paths=2)
 
 
 FAMILIES = (jpeg_files, png_files, image_files, resizes, colours, boxes, audio)

@@ -6,7 +6,7 @@ import numpy as np
 
 from formats.dtypes import as_dtype
 from tests.savedmodel.ops.cases import BOTH, F32, F64, FLOATS, I32, I64, grid
-from tests.savedmodel.ops.harness import case, failing, sample
+from tests.savedmodel.ops.harness import case, failing, run, sample
 
 
 def seeded():
@@ -76,4 +76,29 @@ def rarer():
     yield from (case("CheckNumericsV2", x, message=b"m"), failing("CheckNumericsV2", np.nan, message=b"m"))
 
 
-FAMILIES = (seeded, rarer)
+def gradients():
+    for dtype in ("float32", "float64", "float16"):
+        dy, x = sample(9, dtype=dtype), np.array([-7, -1, -0.5, 0, 0.25, 1, 3, 6, 7], dtype)
+        for name in ("Elu", "Relu", "Relu6", "Selu", "Softplus", "Softsign", "LeakyRelu"):
+            yield case(f"{name}Grad", dy, x)
+        for name in ("Reciprocal", "Rsqrt", "Sigmoid", "Sqrt", "Tanh"):
+            yield case(f"{name}Grad", sample(9, dtype=dtype, low=0.1, high=0.9), dy)
+    x = sample(2, 7, 6, 3).round()  # with ties
+    for padding, (size, stride) in itertools.product((b"SAME", b"VALID"), ((2, 2), (3, 2), (3, 1), (1, 3))):
+        window, options = (1, size, 2, 1), {"strides": (1, stride, stride, 1), "padding": padding}
+        (pooled,) = run("MaxPool", x, ksize=window, **options)
+        yield case("MaxPoolGrad", x, pooled, sample(*pooled.shape), ksize=window, **options)
+        yield case("AvgPoolGrad", list(x.shape), sample(*pooled.shape), ksize=window, **options)
+        for op, depth in (("Conv2D", 4), ("DepthwiseConv2dNative", 2)):
+            (y,) = run(op, x, sample(size, 2, 3, depth), **options)
+            yield case(f"{op}BackpropFilter", x, [size, 2, 3, depth], sample(*y.shape), **options)
+    for layout, channels in ((b"NHWC", 3), (b"NCHW", 7)):
+        yield case("BiasAddGrad", x, data_format=layout)
+        inputs = sample(*x.shape, low=0), x, *(sample(channels, low=low) for low in (-3, -1, 1)), sample(0)
+        for is_training in BOTH if layout == b"NHWC" else [True]:
+            yield case("FusedBatchNormGradV3", *inputs, data_format=layout, is_training=is_training)
+    yield case("ConcatOffset", -1, ([2, 3], [2, 1], [2, 4]))
+    yield case("StridedSliceGrad", [4, 5], [1, 4], [2, 0], [1, -2], sample(2), shrink_axis_mask=1)
+
+
+FAMILIES = (gradients, seeded, rarer)
