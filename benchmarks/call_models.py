@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tests.savedmodel import keras_models
 
 
@@ -16,9 +14,9 @@ def export(name: str, path: Path) -> None:
         keras_models.export("keras", name, path)
     elif name == "table":
         keras_models.export("keras", "recommender", path, rows=501_000, width=128)
-    elif name in ("scatter", "insert"):
+    elif name == "scatter":
         module = tf.Module()
-        tf.saved_model.save(module, str(path), (_scatter if name == "scatter" else _insert)(tf, module))
+        tf.saved_model.save(module, str(path), _scatter(tf, module))
     else:
         model = _encoder(keras) if name == "BERT-base" else getattr(keras.applications, name)(weights=None)
         model.export(str(path), verbose=False)
@@ -45,14 +43,3 @@ def _scatter(tf: Any, module: Any) -> Any:
 
     specs = [tf.TensorSpec([None], tf.int32, "ids"), tf.TensorSpec([None, 128], name="rows")]
     return tf.function(scatter, input_signature=specs, autograph=False)
-
-
-def _insert(tf: Any, module: Any) -> Any:
-    module.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, -1)
-    module.table.insert(np.arange(500_000), np.arange(500_000))
-
-    def insert(values: Any) -> Any:
-        module.table.insert(module.table.size()[None], values)  # a new key each time
-        return {"size": module.table.size()}
-
-    return tf.function(insert, input_signature=[tf.TensorSpec([None], tf.int64, "values")], autograph=False)

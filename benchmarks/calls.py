@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import savedmodel
-from benchmarks import call_models
+from benchmarks import call_models, ops
 from benchmarks.harness import Process, Row, ratios, touch_free_memory, warm
 from benchmarks.latency import time_process
 from tests.savedmodel import keras_models
@@ -18,6 +18,7 @@ from tests.savedmodel import keras_models
 THREADS = len(os.sched_getaffinity(0))
 _MOST_LONG_ROUNDS = 3  # of those that take seconds
 _SETTLING_SECONDS = 0.05  # both libraries' idle threads spin for a while, and would slow the other's turn
+_UNUSED = ("jax", "matplotlib", "pandas", "scipy", "sklearn", "torch")
 _FIRST_PREDICTION = """
 import sys
 sys.modules["jax"] = None  # TensorFlow would import it, and only Orbax put it here
@@ -36,23 +37,23 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("mlp", 1, 300, 1),
-    *(Case("recommender", batch, 300, 1) for batch in (1, 64)),
-    *(Case(model, 32, 10, 3) for model in ("resnet", "mobilenet", "transformer", "lstm")),
-    *(Case("MobileNetV2", batch, 8 // batch, 1.25) for batch in (1, 8)),
+    Case("mlp", 1, 200, 1),
+    *(Case("recommender", batch, 200, 1) for batch in (1, 64)),
+    *(Case(model, 32, 5, 3) for model in ("resnet", "mobilenet", "transformer", "lstm")),
+    *(Case("MobileNetV2", batch, max(4 // batch, 1), 1.25) for batch in (1, 8)),
     *(Case(model, batch, 1, 1.25) for model in ("ResNet50", "BERT-base") for batch in (1, 8)),
-    Case("scatter", 100, 300, 3, "100 rows scattered into a 501000x128 variable"),
-    Case("insert", 1, 300, None, "one key inserted into a table of 500,000"),
+    Case("scatter", 100, 200, 3, "100 rows scattered into a 501000x128 variable"),
 ]
 
 
 def run(directory: Path, repeats: int) -> list[Row]:
     with Process() as ours, Process() as theirs:
         ours(_limit_our_threads)
-        theirs(_limit_tensorflows_threads)
+        theirs(_start_tensorflow)
         for name in dict.fromkeys([*(case.model for case in CASES), "table"]):
             theirs(call_models.export, name, directory / name)
         rows = [_warm_calls(case, directory / case.model, ours, theirs, repeats) for case in CASES]
+        rows += ops.compare(directory / "ops", ours, theirs, repeats)
     return [_first_prediction(directory / "table", repeats), *rows]
 
 
@@ -98,7 +99,9 @@ def _limit_our_threads() -> None:
     threadpoolctl.threadpool_limits(THREADS)
 
 
-def _limit_tensorflows_threads() -> None:
+def _start_tensorflow() -> None:
+    # TensorFlow and Keras would spend seconds on importing these, and no model here uses them.
+    sys.modules.update(dict.fromkeys(_UNUSED))  # type: ignore[arg-type]
     import tensorflow as tf
 
     tf.config.threading.set_intra_op_parallelism_threads(THREADS)

@@ -1,4 +1,4 @@
-"""The ops around a model, beside TensorFlow's: lookup tables, image files, boxes and text."""
+"""The rows of `calls` for the ops around a model: lookup tables, image files, boxes and text."""
 
 import functools
 import io
@@ -15,10 +15,10 @@ from benchmarks.harness import Process, Row, ratios
 _TABLE_KEYS = 500_000
 # Each signature's description, the calls in one round, and the most that it may take of TensorFlow's time.
 _CASES = {
-    "insert": ("insert one key into a table of 500,000", 200, 3),
-    "photo": ("decode a 1024x768 JPEG and resize it", 10, None),
-    "boxes": ("non-max suppression, 1,917 boxes of 90 classes", 3, None),
-    "text": ("clean, split and hash 64 sentences", 20, None),
+    "insert": ("insert one key into a table of 500,000", 100, 3),
+    "photo": ("decode a 1024x768 JPEG and resize it", 5, None),
+    "boxes": ("non-max suppression, 1,917 boxes of 90 classes", 1, None),
+    "text": ("clean, split and hash 64 sentences", 10, None),
 }
 
 
@@ -94,20 +94,17 @@ def _time(path: Path, is_ours: bool, key: str, count: int) -> tuple[float, Any]:
     return (time.perf_counter() - started) / count, results[-1]
 
 
-def run(directory: Path, repeats: int) -> list[Row]:
-    rows, path = [], directory / "model"
-    with Process() as ours, Process() as theirs:
-        theirs(_export, path)
-        for key, (case, count, most) in _CASES.items():
-            rounds = [
-                (ours(_time, path, True, key, count), theirs(_time, path, False, key, count))
-                for _ in range(repeats + 1)
-            ]
-            for (_, found), (_, expected) in rounds:
-                np.testing.assert_allclose(found, expected, atol=1e-3, err_msg=case)
-            our_times, their_times = ([each[side][0] for each in rounds[1:]] for side in (0, 1))
-            note = f"{np.median(our_times) * 1000:.3g} ms against {np.median(their_times) * 1000:.3g} ms"
-            rows.append(
-                Row(f"{case}, over TensorFlow", ratios(our_times, their_times), at_most=most, note=note)
-            )
+def compare(path: Path, ours: Process, theirs: Process, repeats: int) -> list[Row]:
+    rows = []
+    theirs(_export, path)
+    for key, (case, count, most) in _CASES.items():
+        rounds = [
+            (ours(_time, path, True, key, count), theirs(_time, path, False, key, count))
+            for _ in range(repeats + 1)
+        ]
+        for (_, found), (_, expected) in rounds:
+            np.testing.assert_allclose(found, expected, atol=1e-3, err_msg=case)
+        our_times, their_times = ([each[side][0] for each in rounds[1:]] for side in (0, 1))
+        note = f"{np.median(our_times) * 1000:.3g} ms against {np.median(their_times) * 1000:.3g} ms"
+        rows.append(Row(f"{case}, over TensorFlow", ratios(our_times, their_times), at_most=most, note=note))
     return rows
