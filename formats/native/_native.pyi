@@ -50,6 +50,11 @@ def apply_changes(
 ) -> None:
     """`formats.codecs.delta.patches.apply_changes`."""
 
+def read_patched(
+    out: Buffer, start: int, origin: tuple[int, int, int], patches: tuple[Any, ...], previous: int, /
+) -> int | None:
+    """`PatchedFile.read_checksummed` for local files. None if a read fails."""
+
 # restore/engine/workers.c
 def Queue(rows: Buffer, steps: Buffer, first_steps: Buffer, descriptors: Buffer, algorithm: int, /) -> Any:
     """A `restore.engine.step_queue.StepQueue`."""

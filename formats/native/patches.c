@@ -1,10 +1,16 @@
-/* Applies a delta's records to a buffer. formats/codecs/delta/patches.py describes them. */
+/* Rebuilds a range of a tensor from a delta's patches. formats/codecs/delta/patches.py describes them. */
 #include "module.h"
 
+#include <errno.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <unistd.h>
+
+#include "kernels.h"
 
 #define POSITION_BYTES 2
+#define CHUNK_BYTES (256 << 10) /* stays in cache from its read to its checksum */
 #define MOST_BYTES ((int64_t)1 << 24) /* of a segment; it keeps the arithmetic far from overflow */
 
 /* `origin` is where the segment starts in `out`, and may lie before it. Inlined, so that a constant `unit`
@@ -23,31 +29,135 @@ static inline __attribute__((always_inline)) void apply_segment(uint8_t *out, in
     }
 }
 
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* A patch, and its records for the range that is being rebuilt. */
+typedef struct {
+    Py_buffer bounds;
+    long long offset, kept, nbytes;
+    int descriptor, unit, segment_units;
+    const uint8_t *records; /* from the segment `first_segment` on */
+    int64_t first_segment;
+} Patch;
+
+static int64_t bound(const Patch *patch, int64_t segment) { return ((const int64_t *)patch->bounds.buf)[segment]; }
+static int64_t segment_count(const Patch *patch) { return patch->bounds.len / (int64_t)sizeof(int64_t) - 1; }
+static int64_t segment_bytes(const Patch *patch) { return (int64_t)patch->unit * patch->segment_units; }
+static int64_t record_bytes(const Patch *patch) { return (int64_t)POSITION_BYTES + patch->unit; }
+
+/* The first segment that starts at or after this byte. */
+static int64_t segment_from(const Patch *patch, int64_t position) {
+    return least(segment_count(patch), (position + segment_bytes(patch) - 1) / segment_bytes(patch));
+}
+
+/* Checks the segments that meet bytes `start` to `end`, and returns the size of their records, or -1. */
+static int64_t select_segments(Patch *patch, int64_t start, int64_t end) {
+    if (start < 0 || patch->unit <= 0 || segment_bytes(patch) <= 0 || segment_bytes(patch) > MOST_BYTES ||
+        segment_count(patch) < 0)
+        return -1;
+    int64_t first = least(segment_count(patch), start / segment_bytes(patch)), stop = segment_from(patch, end);
+    for (int64_t i = first; i < stop; i++)
+        if (bound(patch, i) < 0 || bound(patch, i) > bound(patch, i + 1) ||
+            bound(patch, i + 1) - bound(patch, i) > patch->segment_units)
+            return -1;
+    patch->first_segment = first;
+    return (bound(patch, stop) - bound(patch, first)) * record_bytes(patch);
+}
+
+/* `out` has the tensor's bytes from `start` on, and lies within the selected segments. */
+static void apply_patch(const Patch *patch, uint8_t *out, int64_t start, int64_t size) {
+    for (int64_t i = start / segment_bytes(patch), stop = segment_from(patch, start + size); i < stop; i++) {
+        int64_t origin = i * segment_bytes(patch) - start, count = bound(patch, i + 1) - bound(patch, i);
+        const uint8_t *first =
+            patch->records + (bound(patch, i) - bound(patch, patch->first_segment)) * record_bytes(patch);
+        if (patch->unit == 2) apply_segment(out, size, origin, first, count, 2);
+        else if (patch->unit == 4) apply_segment(out, size, origin, first, count, 4);
+        else apply_segment(out, size, origin, first, count, patch->unit);
+    }
+}
+
 PyObject *apply_changes(PyObject *module, PyObject *args) {
-    Py_buffer out, records, bounds;
-    int unit, segment_units, skipped;
-    if (!PyArg_ParseTuple(args, "w*y*y*iii", &out, &records, &bounds, &unit, &segment_units, &skipped))
+    Py_buffer out, records;
+    Patch patch;
+    int skipped;
+    if (!PyArg_ParseTuple(args, "w*y*y*iii", &out, &records, &patch.bounds, &patch.unit, &patch.segment_units,
+                          &skipped))
         return NULL;
-    const int64_t *bound = bounds.buf, segments = bounds.len / (int64_t)sizeof *bound - 1;
-    int64_t segment_bytes = (int64_t)unit * segment_units, record_bytes = (int64_t)POSITION_BYTES + unit;
-    int is_valid = unit > 0 && segment_bytes > 0 && segment_bytes <= MOST_BYTES && segments >= 0 && bound[0] >= 0;
-    for (int64_t i = 0; is_valid && i < segments; i++) is_valid = bound[i] <= bound[i + 1];
-    is_valid = is_valid && bound[segments] - bound[0] <= records.len / record_bytes;
+    int64_t needed = select_segments(&patch, skipped, skipped + out.len);
+    bool is_valid = needed >= 0 && needed <= records.len;
     if (is_valid) {
         PyThreadState *state = PyEval_SaveThread();
-        for (int64_t i = 0; i < segments; i++) {
-            const uint8_t *first = (const uint8_t *)records.buf + (bound[i] - bound[0]) * record_bytes;
-            int64_t origin = i * segment_bytes - skipped, count = bound[i + 1] - bound[i];
-            if (unit == 2) apply_segment(out.buf, out.len, origin, first, count, 2);
-            else if (unit == 4) apply_segment(out.buf, out.len, origin, first, count, 4);
-            else apply_segment(out.buf, out.len, origin, first, count, unit);
-        }
+        patch.records = records.buf;
+        apply_patch(&patch, out.buf, skipped, out.len);
         PyEval_RestoreThread(state);
     } else {
         PyErr_SetString(PyExc_ValueError, "the bounds do not fit the records");
     }
     PyBuffer_Release(&out);
     PyBuffer_Release(&records);
-    PyBuffer_Release(&bounds);
+    PyBuffer_Release(&patch.bounds);
     return is_valid ? Py_NewRef(Py_None) : NULL;
+}
+
+static bool read_fully(int descriptor, uint8_t *out, int64_t size, int64_t offset) {
+    while (size > 0) {
+        ssize_t count = pread(descriptor, out, (size_t)size, offset);
+        if (count < 0 && errno == EINTR) continue;
+        if (count <= 0) return false;
+        out += count, offset += count, size -= count;
+    }
+    return true;
+}
+
+static bool read_records(Patch *patch, int64_t start, int64_t end) {
+    int64_t size = select_segments(patch, start, end);
+    uint8_t *records = size < 0 ? NULL : PyMem_RawMalloc((size_t)size);
+    patch->records = records;
+    return records && read_fully(patch->descriptor, records, size,
+                                 patch->offset + bound(patch, patch->first_segment) * record_bytes(patch));
+}
+
+/* The bytes that follow those kept from the base lie after the records. */
+static bool read_tail(const Patch *patch, uint8_t *out, int64_t start, int64_t size) {
+    int64_t low = start > patch->kept ? start : patch->kept, high = least(start + size, patch->nbytes);
+    int64_t tail = patch->offset + bound(patch, segment_count(patch)) * record_bytes(patch);
+    return low >= high || read_fully(patch->descriptor, out + (low - start), high - low, tail + low - patch->kept);
+}
+
+PyObject *read_patched(PyObject *module, PyObject *args) {
+    Py_buffer out;
+    PyObject *list;
+    long long start, offset, kept;
+    int descriptor;
+    unsigned int sum;
+    if (!PyArg_ParseTuple(args, "w*L(iLL)O!I", &out, &start, &descriptor, &offset, &kept, &PyTuple_Type, &list, &sum))
+        return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(list), held = 0;
+    Patch *patches = PyMem_Calloc((size_t)count, sizeof *patches);
+    if (!patches) PyErr_NoMemory();
+    for (Patch *p = patches; p && held < count; p++, held++)
+        if (!PyArg_Parse(PyTuple_GET_ITEM(list, held), "(iLLLiiy*)", &p->descriptor, &p->offset, &p->kept,
+                         &p->nbytes, &p->unit, &p->segment_units, &p->bounds))
+            break;
+    bool is_parsed = patches && held == count, is_read = is_parsed;
+    PyThreadState *state = PyEval_SaveThread();
+    for (Py_ssize_t i = 0; is_read && i < count; i++) is_read = read_records(&patches[i], start, start + out.len);
+    for (int64_t done = 0; is_read && done < out.len; done += CHUNK_BYTES) {
+        uint8_t *chunk = (uint8_t *)out.buf + done;
+        int64_t at = start + done, size = least(CHUNK_BYTES, out.len - done);
+        is_read = read_fully(descriptor, chunk, least(size, kept - at), offset + at);
+        for (Py_ssize_t i = 0; is_read && i < count; i++) {
+            apply_patch(&patches[i], chunk, at, size);
+            is_read = read_tail(&patches[i], chunk, at, size);
+        }
+        sum = checksum_update(CHECKSUM_CRC32C, sum, chunk, (size_t)size);
+    }
+    PyEval_RestoreThread(state);
+    while (held--) {
+        PyMem_RawFree((void *)patches[held].records);
+        PyBuffer_Release(&patches[held].bounds);
+    }
+    PyMem_Free(patches);
+    PyBuffer_Release(&out);
+    return !is_parsed ? NULL : is_read ? PyLong_FromUnsignedLong(sum) : Py_NewRef(Py_None);
 }

@@ -103,3 +103,18 @@ def test_steps_in_a_bucket(any_bucket):
 def test_full_every_is_bounded(tmp_path, full_every):
     with pytest.raises(ValueError, match="full_every must be from 1 to 101"):
         StepDirectory(tmp_path, full_every=full_every)
+
+
+def latest_by_tensorflow(directory):
+    import tensorflow as tf
+
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(), directory, max_to_keep=None)
+    prefix = tf.train.latest_checkpoint(directory)
+    return manager.checkpoints, tf.train.load_variable(prefix, "w")
+
+
+def test_tensorflow_finds_the_latest_whole_step(tmp_path, oracle):
+    save(tmp_path, 1, 2, 3, 4, 5, full_every=3)
+    listed, array = oracle(latest_by_tensorflow, str(tmp_path))
+    assert listed == [f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-4"]
+    np.testing.assert_array_equal(array, table(4))

@@ -7,7 +7,7 @@ import zlib
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import formats
@@ -127,15 +127,18 @@ CHANGES = st.sampled_from(
 )
 
 
-@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize("reader", ["native", "native patches", "numpy"])
+@settings(max_examples=25)
 @given(st.integers(0, 1 << 30), st.lists(st.tuples(CHANGES, CHANGES, CHANGES), min_size=1, max_size=5))
-def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, is_native, seed, steps):
+def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, reader, seed, steps):
     directory, random = tmp_path_factory.mktemp("chain"), np.random.default_rng(seed)
     with pytest.MonkeyPatch.context() as patch:
         # Small segments and bands, so that small tensors have many.
         patch.setattr(patches, "_SEGMENT_BYTES", 200)
         patch.setattr(comparing, "_LOCAL_BAND_BYTES", 1 << 15)
-        patch.setattr(patches, "native", patches.native if is_native else None)
+        patch.setattr(patches, "native", None if reader == "numpy" else patches.native)
+        if reader == "native patches":  # as for a bucket
+            patch.setattr(patches, "LocalFile", None)
         patch.setattr("os.fsync", lambda descriptor: None)
         tensors = {name: mutate(None, "new", random) for name in "abc"}
         formats.write(path := directory / "0", tensors)

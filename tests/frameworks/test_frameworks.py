@@ -89,3 +89,8 @@ loading["0.weight"].result()
 def test_an_exit_during_a_load_is_clean(tmp_path):
     done = subprocess.run([sys.executable, "-c", UNFINISHED], cwd=tmp_path, capture_output=True, timeout=200)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@cases("delta")
+def test_deltas(process, case, tmp_path):
+    process(run_case, *case, tmp_path)

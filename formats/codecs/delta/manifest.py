@@ -1,5 +1,6 @@
 """A delta's header, and the list of its tensors that ends the file."""
 
+import array
 import json
 import math
 import struct
@@ -84,7 +85,7 @@ def read(file: File) -> Manifest:
         raise corrupt("the delta's list of tensors fails its checksum")
     try:
         manifest = _parse(json.loads(_inflate(data)))
-    except (zlib.error, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (zlib.error, ValueError, OverflowError, TypeError, KeyError, AttributeError, RecursionError):
         raise corrupt("the delta's list of tensors cannot be decoded") from None
     for entry in manifest.tensors:
         _check(entry, file)
@@ -106,12 +107,10 @@ def _inflate(data: bytes) -> bytes:
 def _parse(document: Any) -> Manifest:
     base, metadata, rows = (document[field] for field in Manifest._fields)
     entries = [Entry(name, type, tuple(shape), *rest) for name, type, shape, *rest in rows]
-    texts = [base, *metadata.values(), *(text for each in entries for text in (each.name, each.type))]
-    numbers = [number for each in entries for number in (*each.shape, *each[3:-1], *each.counts)]
-    if set(map(type, texts)) - {str} or set(map(type, numbers)) - {int}:
-        raise TypeError
-    if not 0 <= min(numbers, default=0) <= max(numbers, default=0) < 1 << 62:
-        raise ValueError
+    "".join([base, *metadata.values(), *(each.name + each.type for each in entries)])  # refuses all but text
+    for each in entries:  # an array refuses all but integers in its range
+        array.array("Q", [*each.shape, *each[3:-1]])
+        array.array("I", [each.checksum, *each.counts])
     return Manifest(base, metadata, entries)
 
 
@@ -119,7 +118,7 @@ def _check(entry: Entry, file: File) -> None:
     if entry.type not in BY_NAME:
         raise UnsupportedError(f"its type {entry.type!r} is unknown to this release.", tensor=entry.name)
     stored, count = BY_NAME[entry.type], math.prod(entry.shape)
-    fits = entry.nbytes >= count if stored.is_object else entry.nbytes == count * stored.itemsize
+    fits = count <= entry.nbytes < 1 << 59 if stored.is_object else entry.nbytes == count * stored.itemsize
     if entry.counts:
         fits &= 0 < entry.unit <= MOST_UNIT_BYTES and entry.kept % entry.unit == 0
         fits = fits and len(entry.counts) == -(-entry.kept // entry.unit // segment_units(entry.unit))

@@ -5,15 +5,20 @@ segments, and each record holds a unit's position in its segment and then its ne
 tensor needs one range of records.
 """
 
+import array
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from formats.dtypes import Array, DType
+from formats.layout.checksums import CRC32C
 from formats.native import native
 from formats.storage import File
+from formats.storage.local import Descriptor, LocalFile
 from formats.storage.threads import map_concurrently
 
 POSITION_BYTES = 2
@@ -33,7 +38,7 @@ class Changes(NamedTuple):
     """The records of a run of segments, for a buffer that starts `skipped` bytes into the first of them."""
 
     records: Array
-    bounds: Array  # the number of each segment's first record in the patch, and then the end
+    bounds: "array.array[int]"  # the number of each segment's first record in the patch, and then the end
     unit: int
     segment_units: int
     skipped: int
@@ -59,8 +64,12 @@ class Patch:
 
     def __init__(self, file: File, offset: int, kept: int, nbytes: int, unit: int, counts: Sequence[int]):
         self.file, self.kept, self.nbytes = file, kept, nbytes
-        self._offset, self._unit, self._record_bytes = offset, unit, POSITION_BYTES + unit
-        self._bounds = np.cumsum([0, *counts], dtype=np.int64)
+        self._offset, self._unit, self._record_bytes = offset, unit or 1, POSITION_BYTES + unit
+        self._bounds = array.array("q", itertools.accumulate(counts, initial=0))
+
+    def for_native(self, descriptor: Descriptor) -> tuple[Any, ...]:
+        sizes = (self.kept, self.nbytes, self._unit, segment_units(self._unit))
+        return (descriptor.number, self._offset, *sizes, self._bounds)
 
     def read_changes(self, start: int, end: int) -> Changes | None:
         end = min(end, self.kept)
@@ -69,7 +78,7 @@ class Patch:
         per_segment = segment_units(self._unit)
         size = per_segment * self._unit
         bounds = self._bounds[start // size : -(-end // size) + 1]
-        first, stop = bounds.item(0), bounds.item(-1)
+        first, stop = bounds[0], bounds[-1]
         if first == stop:
             return None
         records = np.empty((stop - first) * self._record_bytes, np.uint8)
@@ -79,7 +88,7 @@ class Patch:
     def read_tail(self, buffer: memoryview, start: int) -> None:
         low, high = max(start, self.kept), min(start + len(buffer), self.nbytes)
         if low < high:
-            tail = self._offset + self._bounds.item(-1) * self._record_bytes
+            tail = self._offset + self._bounds[-1] * self._record_bytes
             self.file.read_into(buffer[low - start : high - start], tail + low - self.kept)
 
 
@@ -99,6 +108,29 @@ class PatchedFile:
         self.version = patch.file.version
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        if self._read_natively(buffer, offset, 0) is None:
+            self._read_in_python(buffer, offset)
+
+    def read_checksummed(self, buffer: memoryview, offset: int, checksum: int) -> int:
+        """`read_into` that also continues a CRC-32C, while each chunk is in cache."""
+        if (found := self._read_natively(buffer, offset, checksum)) is not None:
+            return found
+        self._read_in_python(buffer, offset)
+        return CRC32C.update(buffer, checksum)
+
+    def _read_natively(self, buffer: memoryview, offset: int, checksum: int) -> int | None:
+        """None unless every file is local, and after a fault, which Python then meets again and explains."""
+        files = [each for each in (self._origin, *(x.file for x in self._patches)) if type(each) is LocalFile]
+        if native and len(files) > len(self._patches):
+            with contextlib.suppress(OSError):
+                origin, *others = [each.descriptor() for each in files]
+                patches = tuple(map(Patch.for_native, self._patches, others))
+                return native.read_patched(
+                    buffer, offset, (origin.number, self._offset, self._kept), patches, checksum
+                )
+        return None
+
+    def _read_in_python(self, buffer: memoryview, offset: int) -> None:
         def read_origin() -> None:
             if offset < self._kept:
                 self._origin.read_into(buffer[: self._kept - offset], self._offset + offset)

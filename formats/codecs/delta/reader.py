@@ -8,9 +8,11 @@ with the checksum of its rebuilt bytes.
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from formats.checkpoint import Checkpoint
 from formats.codecs.delta import manifest
@@ -18,10 +20,10 @@ from formats.codecs.delta.bases import Chain, find_base
 from formats.codecs.delta.contents import ArrayFile, DecodedFile, Span, decode_objects
 from formats.codecs.delta.manifest import Entry
 from formats.codecs.delta.patches import Patch, PatchedFile
-from formats.dtypes import BY_NAME, Array, StoredType
+from formats.dtypes import BY_NAME, Array, Shape, StoredType
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, StorageError, located
 from formats.layout.checksums import CRC32C
-from formats.layout.index import Index, IndexBuilder, Piece
+from formats.layout.index import NO_CHECKSUM, NO_FILE, Index, Piece, make_kind
 from formats.storage import File
 
 _MOST_NAMED_BASES = 12
@@ -76,26 +78,26 @@ class Delta:
             span = Span(ArrayFile(live.data, self.file.path, self.file.read_sizes), 0)
         else:
             span = self._find_in_base(entry, live)
-        if entry.encoding == "unchanged":
+        if entry.kept == entry.nbytes and not entry.counts:
             return span
         patch = Patch(self.file, entry.offset, entry.kept, entry.nbytes, entry.unit, entry.counts)
         return Span(PatchedFile(*span, patch), 0)
 
     def _find_in_base(self, entry: Entry, live: LiveValue | None) -> Span:
         base = self.base()
-        index, row = base.index, base.index.rows.get(entry.name)
+        index = base.index
+        older = index.delta.entries.get(entry.name) if isinstance(index, DeltaIndex) else None
+        if older and (older.nbytes, older.checksum) == (entry.base_bytes, entry.base_checksum):
+            return cast(DeltaIndex, index).delta.find(older, live)
+        row = index.rows.get(entry.name)
         if row is None:
             raise self._replaced(entry, "it lacks this tensor")
         stored, shape, nbytes = index.kind(row)
         if stored.name != entry.type or (nbytes != entry.base_bytes and not stored.is_object):
             raise self._replaced(entry, f"this tensor is now {stored.name} of shape {shape}")
-        if isinstance(index, DeltaIndex):
-            older = index.delta.entries[entry.name]
-            if (older.nbytes, older.checksum) == (entry.base_bytes, entry.base_checksum):
-                return index.delta.find(older, live)
-        elif row in index.irregular:
-            return Span(DecodedFile(base, entry.name, entry.kept, self.file.read_sizes), 0)
-        else:
+        if not older:
+            if row in index.irregular:
+                return Span(DecodedFile(base, entry.name, entry.kept, self.file.read_sizes), 0)
             [piece] = index.pieces(row)
             if index.algorithm is not CRC32C or piece.checksum in (None, entry.base_checksum):
                 return Span(piece.file, piece.offset)
@@ -186,13 +188,29 @@ def resolve_all(index: DeltaIndex) -> DeltaIndex:
     return resolve(index, dict.fromkeys(range(len(index.names))))
 
 
-def _make_index(delta: Delta, tensors: Iterable[tuple[str, StoredType, Piece]]) -> DeltaIndex:
-    builder, advice = IndexBuilder("delta", delta.file.path), delta.damage_advice()
-    decoder = functools.partial(decode_objects, advice)
-    for name, stored, piece in tensors:
-        builder.add(
-            name, stored, piece.shape, [piece._replace(decoder=decoder) if stored.is_object else piece]
-        )
-    built = builder.build()
-    columns = (built.format, built.path, built.names, built.kinds, built.files, built.table, built.irregular)
-    return DeltaIndex(*columns, damage_advice=advice, metadata=delta.manifest.metadata, delta=delta)
+def _make_index(delta: Delta, tensors: Sequence[tuple[str, StoredType, Piece]]) -> DeltaIndex:
+    """Without an `IndexBuilder`, whose checks the manifest has passed: each link of a chain pays for this."""
+    advice = delta.damage_advice()
+    kind_ids: dict[tuple[str, Shape], int] = {}
+    file_ids: dict[File, int] = {}
+    table, irregular = [], {}
+    for row, (_, stored, piece) in enumerate(tensors):
+        kind_id = kind_ids.setdefault((stored.name, piece.shape), len(kind_ids))
+        file_id = file_ids.setdefault(piece.file, len(file_ids))
+        if stored.is_object:
+            irregular[row] = (piece._replace(decoder=functools.partial(decode_objects, advice)),)
+            table.append((kind_id, NO_FILE, 0, 0, NO_CHECKSUM))
+        else:
+            table.append((kind_id, file_id, piece.offset, piece.length, piece.checksum or 0))
+    return DeltaIndex(
+        "delta",
+        delta.file.path,
+        [name for name, _, _ in tensors],
+        [make_kind(BY_NAME[name], shape) for name, shape in kind_ids],
+        list(file_ids),
+        np.array(table, np.int64).reshape(-1, 5),
+        irregular,
+        damage_advice=advice,
+        metadata=delta.manifest.metadata,
+        delta=delta,
+    )

@@ -1,0 +1,180 @@
+"""Deltas of `large`: their size, writing one, restoring a chain, and a swap from a bucket."""
+
+import os
+import shutil
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+import formats
+import restore
+from benchmarks import workloads
+from benchmarks.harness import MIB, Process, Row, race, ratios, status_bytes, warm
+from benchmarks.workloads import Arrays
+from tests.minio import point_at, running_minio
+from tests.proxy import Proxy
+from tests.savedmodel.service.harness import Server, until
+
+_CHAIN = 10
+_LATENCY_SECONDS = 0.03
+_BUCKET = "benchmark"
+_TABLE_ROWS = 501_000
+_BASE = "0.safetensors"
+
+
+def run(directory: Path, repeats: int) -> list[Row]:
+    rows = _writing_and_restoring(directory / "rows", repeats)
+    shutil.rmtree(directory / "rows")
+    rows += _bfloat16(directory / "elements", repeats)
+    shutil.rmtree(directory / "elements")
+    return rows + _swaps(directory, repeats)
+
+
+def _change(arrays: Arrays, seed: int, *, by_rows: bool) -> None:
+    """Flip the lowest bit in 1% of each tensor's rows, or of its elements."""
+    random = np.random.default_rng(seed)
+    for array in arrays.values():
+        bits = array.view(f"u{array.itemsize}")
+        units = bits if by_rows else bits.reshape(-1)
+        units[random.choice(len(units), round(len(units) / 100), replace=False, shuffle=False)] ^= 1
+
+
+def _write_chain(directory: Path, dtype: str, by_rows: bool) -> float:
+    """Returns the first delta's size, as a percentage of the whole."""
+    arrays = {name: restore.cast(array, dtype) for name, array in workloads.large().items()}
+    formats.write(base := directory / _BASE, arrays)
+    for number in range(1, _CHAIN + 1):
+        _change(arrays, number, by_rows=by_rows)
+        formats.write(path := directory / f"{number}.delta", arrays, base=base)
+        base = path
+    formats.write(directory / "whole.safetensors", arrays)
+    return 100 * (directory / "1.delta").stat().st_size / (directory / _BASE).stat().st_size
+
+
+def _restoring(path: Path) -> Callable[[], Any]:
+    return lambda: restore.load(path).result()
+
+
+def _chain(directory: Path, repeats: int, case: str, at_most: float | None) -> Row:
+    contenders = {
+        "chain": partial(_restoring, directory / f"{_CHAIN}.delta"),
+        "whole": partial(_restoring, directory / "whole.safetensors"),
+    }
+    warm(directory)
+    chain, whole = race(contenders, repeats).values()
+    return Row(
+        case, ratios(chain.seconds, whole.seconds), at_most=at_most, note=f"{chain.note}, {whole.note}"
+    )
+
+
+def _saving(path: Path, base: Path | None) -> Callable[[], Any]:
+    arrays = workloads.large()
+    _change(arrays, 1, by_rows=True)
+    return lambda: formats.write(path, arrays, base=base)
+
+
+def _writing_and_restoring(directory: Path, repeats: int) -> list[Row]:
+    with Process() as process:
+        size = process(_write_chain, directory, "float32", True)
+    chain = _chain(directory, repeats, f"restoring a chain of {_CHAIN} such deltas, over the whole", 1.5)
+    (directory / "whole.safetensors").unlink()
+    out = directory / "out"
+
+    def clear(_: str) -> None:
+        shutil.rmtree(out, ignore_errors=True)
+        os.sync()
+
+    contenders = {
+        "delta": partial(_saving, out / "model.delta", directory / _BASE),
+        "whole": partial(_saving, out / "model.safetensors", None),
+    }
+    delta, whole = race(contenders, repeats, clear).values()
+    return [
+        Row("a delta of large with 1% of the rows changed: size", [size], "%", at_most=1.2),
+        Row(
+            "writing it, base in the page cache, over a whole synced save",
+            ratios(delta.seconds, whole.seconds),
+            at_most=0.75,
+            note=f"{delta.note}, {whole.note}",
+        ),
+        chain,
+    ]
+
+
+def _bfloat16(directory: Path, repeats: int) -> list[Row]:
+    with Process() as process:
+        size = process(_write_chain, directory, "bfloat16", False)
+    return [
+        Row("a delta of large in bfloat16 with 1% of the elements changed: size", [size], "%", at_most=2.5),
+        _chain(directory, repeats, f"restoring a chain of {_CHAIN} of those, over the whole", None),
+    ]
+
+
+def _write_versions(count: int) -> int:
+    """Version 1 is `large` and a table, and each of the next is a delta. Returns the table's bytes."""
+    table = workloads.table(_TABLE_ROWS)
+    arrays = workloads.large() | table
+    formats.write(base := "versions/1/model.safetensors", arrays)
+    for number in range(2, count + 2):
+        _change(table, number, by_rows=True)
+        formats.write(path := f"versions/{number}/model.delta", arrays, base=base)
+        base = path
+    return table["table"].nbytes
+
+
+def _swaps(directory: Path, repeats: int) -> list[Row]:
+    with (
+        running_minio(directory) as minio,
+        Proxy(minio.port, _LATENCY_SECONDS) as proxy,
+        pytest.MonkeyPatch.context() as environment,
+    ):
+        with Process() as process:
+            process(os.chdir, directory)
+            table_bytes = process(_write_versions, repeats)
+        client = minio.client()
+        client.create_bucket(Bucket=_BUCKET)
+
+        def swap(number: int, source: Path) -> tuple[float, int]:
+            """The seconds from the start of its load until it is live, and the bytes fetched."""
+            proxy.requests.clear()
+            with source.open("rb") as file:
+                client.put_object(Bucket=_BUCKET, Key=f"m/{number}/{source.name}", Body=file)
+            until(lambda: server.logged("live", version=number))
+            seconds = float(server.logged("live", version=number)[0]["message"].split()[-2])
+            return seconds, sum(len(each.range or ()) for each in proxy.requests)
+
+        point_at(proxy.endpoint, environment)
+        whole = directory / "versions/1/model.safetensors"
+        # The cap on the rate would only slow the whole swap.
+        with Server(f"s3://{_BUCKET}", "--load-rate", 0, poll=0.2) as server:
+            swap(1, whole)
+            seconds, fetched = [], []
+            before = status_bytes("VmRSS", server.process.pid)
+            for number in range(2, repeats + 2):
+                delta = directory / f"versions/{number}/model.delta"
+                took, nbytes = swap(number, delta)
+                seconds.append(took)
+                fetched.append(nbytes / delta.stat().st_size)
+                until(partial(server.logged, "freed", version=number - 1))
+            grown = [(status_bytes("VmHWM", server.process.pid) - before - table_bytes) / MIB]
+            whole_seconds, _ = swap(repeats + 2, whole)
+    return [
+        Row(
+            "a swap from MinIO, 30 ms a request, of large and a table with 1% of its rows changed: "
+            "bytes fetched, over the delta",
+            fetched,
+            at_most=1.5,
+        ),
+        Row(
+            "the same: speed over a whole swap",
+            [whole_seconds / each for each in seconds],
+            at_least=5,
+            note=f"{statistics.median(seconds) * 1000:,.0f} ms, {whole_seconds * 1000:,.0f} ms",
+        ),
+        Row("the same: peak memory beyond one version and a second table", grown, " MiB", at_most=256),
+    ]
