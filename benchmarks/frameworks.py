@@ -8,6 +8,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,8 @@ import restore
 import savedmodel
 from benchmarks.harness import MIB, Process, Row, Timings, evict, race, ratios, warm
 
-_PROMPT_TOKENS = 128
+_PROMPT_TOKENS = 256
+_MOST_SLOW_REPEATS = 3  # of the races whose rounds take seconds
 _SHARDED_SHAPE, _SHARDED_COUNT = (2048, 4096), 16
 _EIGHT_DEVICES = "--xla_force_host_platform_device_count=8"
 
@@ -26,6 +28,8 @@ _EIGHT_DEVICES = "--xla_force_host_platform_device_count=8"
 def run(directory: Path, repeats: int) -> list[Row]:
     model = directory / "gpt2"
     with Process() as ours, Process() as waiting, Process() as theirs:
+        with ThreadPoolExecutor() as threads:  # the imports take longer than any race
+            list(threads.map(lambda process: process(_import_transformers), (ours, waiting, theirs)))
         ours(_write_model, model)
         rows = _loading_rows(model, repeats, {"ours": ours, "waiting": waiting, "theirs": theirs})
         rows += _pause_rows(directory, repeats, {"ours": ours, "theirs": theirs})
@@ -46,7 +50,7 @@ def _loading_rows(model: Path, repeats: int, processes: dict[str, Process]) -> l
     casts = {name: partial(_cast, loaders[name], model) for name in ("waiting", "theirs")}
     cast = race(casts, repeats, lambda _: warm(model), processes.__getitem__)
     firsts = {name: partial(_first_output, loader, model) for name, loader in loaders.items()}
-    first = race(firsts, repeats, lambda _: evict(model), processes.__getitem__)
+    first = race(firsts, min(repeats, _MOST_SLOW_REPEATS), lambda _: evict(model), processes.__getitem__)
     extra = [each / MIB for each in cast["waiting"].extra_bytes]
     cold = "first output, cache evicted: lead over"
     return [
@@ -57,10 +61,15 @@ def _loading_rows(model: Path, repeats: int, processes: dict[str, Process]) -> l
     ]
 
 
+def _import_transformers() -> None:
+    import transformers.models.gpt2.modeling_gpt2
+
+    transformers.logging.disable_progress_bar()
+
+
 def _write_model(path: Path) -> None:
     import transformers
 
-    transformers.logging.disable_progress_bar()
     transformers.GPT2LMHeadModel(transformers.GPT2Config()).save_pretrained(path)
     os.sync()
 
@@ -81,7 +90,6 @@ def _load(path: Path, dtype: str, waits: bool = False) -> Any:
 def _from_pretrained(path: Path, dtype: str) -> Any:
     import transformers
 
-    transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
 
 
@@ -115,7 +123,7 @@ def _pause_rows(directory: Path, repeats: int, processes: dict[str, Process]) ->
 
     savers = {"ours": _manager_save, "theirs": _async_save}
     contenders = {name: partial(_pause, saver, directory) for name, saver in savers.items()}
-    times = race(contenders, repeats, settle, processes.__getitem__)
+    times = race(contenders, min(repeats, _MOST_SLOW_REPEATS), settle, processes.__getitem__)
     settle("")
     return [_ratio("a save's pause: time over dcp.async_save", times["ours"], times["theirs"], at_most=1.0)]
 

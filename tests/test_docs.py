@@ -15,10 +15,14 @@ def examples(page):
     return "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
 
 
+def needs_a_framework(page):
+    return bool(re.search(r"(?m)^(import|from) (savedmodel\.)?(torch|jax|transformers)\b", examples(page)))
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.heavy] * ("import torch" in examples(page)))
+        pytest.param(page, id=page.name, marks=[pytest.mark.heavy] * needs_a_framework(page))
         for page in PAGES
         if examples(page)
     ],

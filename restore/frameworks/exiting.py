@@ -19,8 +19,9 @@ _is_exiting = False
 @contextlib.contextmanager
 def framework_call() -> Iterator[None]:
     """Marks a short call into either library. An exit waits for it, and refuses later ones."""
-    _calls.add(ended := Future())
+    ended: Future[None] = Future()
     try:
+        _calls.add(ended)
         if _is_exiting:
             raise ExitingError("the interpreter is exiting.")
         yield

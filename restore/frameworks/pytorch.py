@@ -128,9 +128,10 @@ class TorchDevices:
 
     def copy_to_host(self, tensor: Any) -> Array:
         """A C-contiguous copy in memory of our own."""
+        tensor = tensor.detach()
         if tensor.is_meta or tensor.layout != _torch().strided or is_wrapper(tensor):
             raise BufferError("only dense tensors that hold their own values are saved")
-        dtype, tensor = as_dtype(tensor.dtype), tensor.detach()
+        dtype = as_dtype(tensor.dtype)
         array = np.ndarray(tuple(tensor.shape), dtype, allocate(tensor.numel() * dtype.itemsize))
         if device := self.staged(tensor.device):
             if device not in self._rings:

@@ -32,7 +32,7 @@ from restore.interface import (
 from savedmodel.checkpoints import mappings
 from savedmodel.checkpoints.containers import Container, as_container
 from savedmodel.checkpoints.mappings import Leaf
-from savedmodel.checkpoints.stateful import State, in_types_of, module_tensors, state_of
+from savedmodel.checkpoints.stateful import State, in_types_of, is_live, leaves, module_tensors, state_of
 from savedmodel.checkpoints.stored import read_objects
 from savedmodel.values.nest import IndexPath, dotted
 
@@ -166,6 +166,8 @@ class Resumption(Assembly):
         elif dlpack.is_torch(like):
             read = self._plan_tensor(saved, like, path)
             self._changes.append(lambda: like.detach().copy_(read()))
+        elif _is_plain_data(like) and type(saved) is type(like):  # such as a list of losses, which grows
+            self._changes.append(functools.partial(_refill, like, self._as_saved(saved, path)))
         elif isinstance(like, dict | list) and (container := as_container(like)):
             builds = self._plan_children(saved, container, path, self._plan)
             for key, build in zip(container.children, builds, strict=False):
@@ -185,7 +187,7 @@ class Resumption(Assembly):
         """Its values on the host, from where they are copied in."""
         if not dlpack.is_torch(live) or dotted(path).endswith("_extra_state"):
             return self._as_saved(saved, path)
-        if live.is_meta or is_wrapper(live):
+        if live.is_meta or is_wrapper(live.detach()):
             return self._misfit(path, "has no memory of its own to fill. Use savedmodel.torch.load")
         if not isinstance(saved, Leaf):
             return self._misfit(path, f"is a tensor, but was saved as a {type(saved).__name__}")
@@ -206,6 +208,16 @@ class Resumption(Assembly):
             undo.pop_all()
         for change in self._changes:
             change()
+
+
+def _is_plain_data(value: Any) -> bool:
+    is_template = (is_live(each) or hasattr(each, "shape") for each in leaves(value))
+    return isinstance(value, dict | list) and not any(is_template)
+
+
+def _refill(container: dict[Any, Any] | list[Any], build: Build) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(build())
 
 
 def _assign(container: Any, key: Any, build: Build) -> None:

@@ -10,19 +10,17 @@ from typing import Any, Self, TypeVar, Unpack
 
 import formats
 import restore
-from formats import Checkpoint, dlpack, storage
+from formats import Checkpoint, storage
 from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, bulleted, located
-from formats.limits import MAX_NESTING
 from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
 from formats.storage import PathLike
 from restore.interface import Rename, RestoreOptions, off_loop
 from savedmodel.checkpoints import mappings
 from savedmodel.checkpoints.assembly import Assembly, Leeway, Resumption
 from savedmodel.checkpoints.background import SaveFuture, SaveQueue
-from savedmodel.checkpoints.containers import as_container
 from savedmodel.checkpoints.restoring import Restorer, Rules
 from savedmodel.checkpoints.snapshots import Snapshot, take_snapshot
-from savedmodel.checkpoints.stateful import state_of
+from savedmodel.checkpoints.stateful import is_live, leaves
 from savedmodel.checkpoints.stored import read_objects
 from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
@@ -212,25 +210,12 @@ class CheckpointManager:
 
 def _is_training_state(target: Any) -> bool:
     """Whether it holds PyTorch tensors or stateful objects to restore into, and none of our variables."""
-    leaves = list(_leaves(target))
-    if any(isinstance(each, Module | Variable) for each in leaves):
+    held = list(leaves(target))
+    if any(isinstance(each, Module | Variable) for each in held) or not any(map(is_live, held)):
         return False
-    if not any(state_of(each) or dlpack.is_torch(each) for each in leaves):
-        return False
-    if not (
-        isinstance(target, dict | list) or all(state_of(each) or dlpack.is_torch(each) for each in leaves)
-    ):
+    if not (isinstance(target, dict | list) or all(map(is_live, held))):
         raise DeclarationError(f"a {type(target).__name__} cannot be changed. Pass a dict, or use `load`.")
     return True
-
-
-def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    is_whole = isinstance(value, Module) or state_of(value) or depth > MAX_NESTING
-    if container := None if is_whole else as_container(value):
-        for child in container.children.values():
-            yield from _leaves(child, depth + 1)
-    else:
-        yield value
 
 
 def _apply(found: tuple[int, Resumption] | None) -> int | None:

@@ -3,10 +3,14 @@
 import copy
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from formats import dlpack
+from formats.limits import MAX_NESTING
+from savedmodel.checkpoints.containers import as_container
 
 
 class State(NamedTuple):
@@ -31,6 +35,20 @@ def state_of(value: Any) -> State | None:
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator):
         return State(value.get_state, value.set_state)
     return None
+
+
+def is_live(value: Any) -> bool:
+    """Whether a restore changes it in place."""
+    return state_of(value) is not None or dlpack.is_torch(value)
+
+
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Those of a pytree, where a stateful object is one."""
+    if container := None if state_of(value) or depth > MAX_NESTING else as_container(value):
+        for child in container.children.values():
+            yield from leaves(child, depth + 1)
+    else:
+        yield value
 
 
 def module_tensors(value: Any) -> Mapping[str, Any] | None:

@@ -68,7 +68,7 @@ def _prepare(model: torch.nn.Module, match: Match, device: torch.device | None) 
         del match.ties[name]
     for tensor, dtype in match.unfilled:
         if (dtype, device or tensor.device) != (tensor.dtype, tensor.device):
-            pending.set_values(tensor, tensor.detach().to(device or tensor.device, dtype))
+            pending.fill(tensor, tensor.detach().to(device or tensor.device, dtype))
 
 
 def _put(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
@@ -84,9 +84,9 @@ def _defer(
     name, needed = weight.names[0], reads.futures(weight)
     future = TensorFuture(name, needed[0].spec)
     futures.update(dict.fromkeys(weight.names, future))
-    arrival = Arrival(future, weight.outline)
+    arrival = Arrival(future, weight.outline, weight.device)
     for tensor in weight.tensors:
-        pending.defer(tensor, arrival, weight.device)
+        pending.defer(tensor, arrival)
     if origin := reads.match.untied.get(name):
         retie = functools.partial(_fill_untied, model, reads.match.ties, origin, weight, arrival)
         derive(future, [futures[origin], *needed], retie)

@@ -194,6 +194,8 @@ class _Matcher:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    if pending.arrival_of(tensor):
+        return True
     return not (torch.nn.parameter.is_lazy(tensor) or is_wrapper(tensor)) and tensor.layout == torch.strided
 
 
@@ -202,7 +204,8 @@ def _transient_tensors(
 ) -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Each one's name, the tensor, and whether it is a buffer rather than a plain attribute."""
     for path, module in modules.items():
-        for name, value in (*module._buffers.items(), *vars(module).items()):
-            # One that has a gradient is derived from parameters, and made again by each call.
+        # A hook, such as spectral normalization's, derives its attribute from the parameters at each call.
+        attributes = {} if module._forward_pre_hooks else vars(module)
+        for name, value in (module._buffers | attributes).items():
             if isinstance(value, torch.Tensor) and id(value) not in saved and not value.requires_grad:
                 yield f"{path}.{name}" if path else name, value, name in module._buffers

@@ -1,15 +1,16 @@
 """Parameters and buffers whose values have yet to arrive.
 
-A tensor keeps its identity throughout, so an optimizer may hold it. Its states are:
+A tensor stays the same Python object throughout, so an optimizer may hold it. Its states are:
 
     plain     as PyTorch made it
-    pending   `defer` has dropped its memory and given it a subclass, through which every use waits
-    plain     `fill` has given it the verified values, and its own class back
+    pending   `defer` has given it a subclass, and in place of its contents a stand-in with no memory
+    plain     `fill` has given it back its class and its contents, hooks included, with the verified values
 
-After a failure it stays pending, and every use raises that error. Native code that bypasses
-`__torch_function__` finds a tensor of no elements, and so sees no bytes either.
+Every use of a pending tensor waits: in `__torch_function__`, or in `__torch_dispatch__` if it comes from
+native code. After a failure the tensor stays pending, and every use raises that error.
 """
 
+import contextlib
 import copy
 import functools
 import sys
@@ -21,8 +22,11 @@ import torch
 
 from restore.interface import Future
 
-_ATTRIBUTE = "_savedmodel_pending"
+_ARRIVAL, _CONTENTS, _OWNER = "_savedmodel_arrival", "_savedmodel_contents", "_savedmodel_owner"
 _lock = threading.Lock()  # for changes of state
+
+# The public `swap_tensors` refuses a tensor that anything else refers to, as an RNN does to its weights.
+_swap_contents = torch._C._swap_tensor_impl
 
 
 def _methods(names: str) -> set[Callable[..., Any]]:
@@ -31,9 +35,9 @@ def _methods(names: str) -> set[Callable[..., Any]]:
     return {member if callable(member) else member.__get__ for member in members}
 
 
-_ASKS_FOR_SHAPE = _methods("shape size ndim dim numel nelement nbytes __len__")
 _NEEDS_NO_VALUES = {torch.Tensor.requires_grad.__set__} | _methods(
-    "dtype device layout is_meta is_cpu is_cuda is_sparse is_floating_point is_complex element_size itemsize "
+    "shape size ndim dim numel nelement nbytes __len__ is_contiguous dtype element_size itemsize "
+    "is_floating_point is_complex device is_meta is_cpu is_cuda layout is_sparse "
     "requires_grad requires_grad_ is_leaf grad grad_fn retains_grad"
 )
 
@@ -41,6 +45,7 @@ _NEEDS_NO_VALUES = {torch.Tensor.requires_grad.__set__} | _methods(
 class Arrival(NamedTuple):
     future: Future[Any]
     outline: torch.Tensor  # on the meta device, with the coming dtype, shape and strides
+    device: torch.device
 
 
 class _Pending:
@@ -53,31 +58,34 @@ class _Pending:
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
         if function in _NEEDS_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
-        if function in _ASKS_FOR_SHAPE and (arrival := arrival_of(args[0])):
-            return function(arrival.outline, *args[1:], **kwargs)
-        for tensor in _pending_among([args, list(kwargs.values())]):
-            _wait(tensor)
-        return function(*args, **kwargs)
+                return function(*args, **kwargs or {})
+        if torch.jit.is_tracing():  # the tracer holds on to the stand-ins, so that none could be taken out
+            raise RuntimeError("to trace the model, first wait for the result() of savedmodel.torch.load")
+        return cls.__torch_dispatch__(function, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is torch.ops.prim.device.default and (arrival := arrival_of(args[0])):
+            return arrival.device
+        return function(*_arrived(args), **{name: _arrived(each) for name, each in (kwargs or {}).items()})
 
     def detach(self) -> Any:
-        values = torch.Tensor.detach(self)
+        values = _arrived(self).detach()
         # `Parameter(self)` has taken this for a custom tensor, whose `detach` must keep its type.
         is_wrapped = sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
         return type(self)(values) if is_wrapped else values
 
-    # These two would otherwise copy the class and the attribute before their first use of the values.
+    # These two would otherwise copy the class and the attributes before their first use of the values.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _wait(self)
-        return copy.deepcopy(self, memo)
+        return copy.deepcopy(_arrived(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _wait(self)
-        return self.__reduce_ex__(protocol)
+        return _arrived(self).__reduce_ex__(protocol)
 
 
 @functools.cache
@@ -85,23 +93,21 @@ def _pending_class(plain: type) -> type:
     return type(plain)(f"Pending{plain.__name__}", (_Pending, plain), {"plain_class": plain})  # type: ignore
 
 
-def _pending_among(values: Sequence[Any]) -> Iterator[_Pending]:
-    for value in values:
-        if isinstance(value, _Pending):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _pending_among(value)
-
-
-def _wait(tensor: Any) -> None:
-    while arrival := arrival_of(tensor):
-        error = arrival.future.exception()
-        if error and arrival_of(tensor) is arrival:  # and no later load has taken over
-            raise error
+def _arrived(value: Any) -> Any:
+    """An operation's argument, once every tensor in it is plain."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_arrived, value))
+    if isinstance(value, _Pending):
+        value = vars(value).get(_OWNER, value)  # a stand-in that was taken out speaks for its tensor
+        while arrival := arrival_of(value):
+            error = arrival.future.exception()
+            if error and arrival_of(value) is arrival:  # and no later load has taken over
+                raise error
+    return value
 
 
 def arrival_of(tensor: Any) -> Arrival | None:
-    arrival: Arrival | None = vars(tensor).get(_ATTRIBUTE)
+    arrival: Arrival | None = vars(tensor).get(_ARRIVAL)
     return arrival
 
 
@@ -113,31 +119,55 @@ def outline_of(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(like, dtype=dtype, device="meta")
 
 
-def defer(tensor: Any, arrival: Arrival, device: torch.device) -> None:
-    """Make every use of the tensor wait for the arrival's future, whose producer calls `fill` first."""
-    with _lock:
-        vars(tensor)[_ATTRIBUTE] = arrival
+def defer(tensor: Any, arrival: Arrival) -> None:
+    """Free its memory, and make every use wait for the future, whose producer calls `fill` first."""
+    with _lock, _without_waiting():
+        vars(tensor)[_ARRIVAL] = arrival
         if not isinstance(tensor, _Pending):
             tensor.__class__ = _pending_class(type(tensor))
-        set_values(tensor, torch.empty(0, dtype=arrival.outline.dtype, device=device))
+        # Underneath it is a meta tensor, so that what would take its memory without asking gets an error.
+        other = torch.Tensor._make_subclass(
+            type(tensor), arrival.outline, tensor.requires_grad, dispatch_device=True
+        )
+        torch._C._set_throw_on_mutable_data_ptr(other)
+        vars(other)[_OWNER] = tensor
+        _swap_contents(tensor, other)
+        is_first = vars(tensor).setdefault(_CONTENTS, other) is other  # or else it was pending already
+        if is_first and not other.is_meta:
+            other.grad = None
+            _set_values(other, torch.empty(0, dtype=arrival.outline.dtype, device=arrival.device))
 
 
 def fill(tensor: Any, values: torch.Tensor, arrival: Arrival | None = None) -> None:
     """Make it a plain tensor with these values. With `arrival`, only if it still waits for that one."""
-    with _lock:
-        if arrival is None or arrival_of(tensor) is arrival:
-            set_values(tensor, values)
-            if isinstance(tensor, _Pending):
-                tensor.__class__ = tensor.plain_class
-            vars(tensor).pop(_ATTRIBUTE, None)
-
-
-def set_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
-        if tensor.is_meta or tensor.is_inference():
-            # `.data` cannot change what kind it is, and `swap_tensors` refuses an RNN's weakly held weights.
-            torch._C._swap_tensor_impl(tensor, values.detach().requires_grad_(tensor.requires_grad))
+    with _lock, _without_waiting():
+        if arrival is not None and arrival_of(tensor) is not arrival:
             return
-        if (tensor.dtype, tensor.device) != (values.dtype, values.device):
-            tensor.grad = None
-        tensor.data = values
+        contents = vars(tensor).get(_CONTENTS, tensor)
+        _set_values(contents, values)
+        if contents is not tensor:
+            _swap_contents(tensor, contents.requires_grad_(tensor.requires_grad))
+            _pass_gradients_on(contents, tensor)
+            tensor.__class__ = tensor.plain_class
+            del vars(tensor)[_CONTENTS], vars(tensor)[_ARRIVAL]
+
+
+def _pass_gradients_on(stand_in: Any, owner: Any) -> None:
+    """Native code may still hold a stand-in, as a scripted module or a graph does."""
+    if stand_in.requires_grad and stand_in._use_count() > 1:
+        stand_in.register_hook(lambda gradient: torch.autograd.backward(owner, gradient))
+
+
+def _set_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if tensor.is_meta or tensor.is_inference():  # `.data` cannot change what kind of tensor it is
+        _swap_contents(tensor, values.detach().requires_grad_(tensor.requires_grad))
+        return
+    if (tensor.dtype, tensor.device) != (values.dtype, values.device):
+        tensor.grad = None
+    tensor.data = values
+
+
+@contextlib.contextmanager
+def _without_waiting() -> Iterator[None]:
+    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+        yield

@@ -47,7 +47,7 @@ class WeightReads:
         self.tensors, self.cancel = sources.read(
             source,
             choose,
-            Options(writable=True, **options),
+            Options(writable=True, as_bits=True, **options),
             destination,
             subtree=subtree,
             rename=rename,
@@ -79,7 +79,7 @@ class WeightReads:
 
 def values_of(weight: Weight, results: Sequence[Any]) -> torch.Tensor:
     """The weight's values, from the results of its futures. Usually this copies nothing."""
-    values, *copies = (to_torch(each, weight.device) for each in results)
+    values, *copies = (to_torch(each, weight.device).view(weight.outline.dtype) for each in results)
     if not all(are_identical(values, each) for each in copies):
         names = " and ".join(map(repr, weight.keys))
         raise MismatchError(f"{names} are tied in the model, but the checkpoint holds different values.")

@@ -59,13 +59,14 @@ ROUTES = {
     "copy_": lambda layer: torch.zeros(3, 3).copy_(layer.weight),
     "foreach": lambda layer: torch._foreach_mul([layer.weight], 1)[0],
     "tolist": lambda layer: torch.tensor(layer.weight.tolist()),
-    "tensor": lambda layer: torch.as_tensor(layer.weight).clone(),
+    "constructor": lambda layer: torch.tensor(layer.weight.requires_grad_(False)),
+    "vmap": lambda layer: torch.vmap(torch.clone)(layer.weight),
+    "script": lambda layer: torch.jit.script(layer)(torch.eye(3)).T,
     "Parameter": lambda layer: nn.Parameter(layer.weight),
     "deepcopy": lambda layer: copy.deepcopy(layer).weight,
     "pickle": lambda layer: pickle.loads(pickle.dumps(layer)).weight,
     "to": lambda layer: layer.double().weight.float(),
     "compile": lambda layer: torch.compile(layer, backend="eager")(torch.eye(3)).T,
-    "trace": lambda layer: torch.jit.trace(layer, torch.eye(3), check_trace=False)(torch.eye(3)).T,
 }
 
 
@@ -80,6 +81,20 @@ def test_every_route_waits():
             assert not seen.done(), name
             source.release()
             assert_same(seen.result(PATIENCE), weight)
+
+
+def test_a_route_that_cannot_wait_raises():
+    layer, other = nn.Linear(3, 3, bias=False), torch.zeros(3, 3)
+    with held({"weight": torch.ones(3, 3)}) as source:
+        load(layer, source)
+        for route in (
+            lambda: setattr(other, "data", layer.weight),
+            lambda: torch.utils.dlpack.to_dlpack(layer.weight),
+            lambda: torch.jit.trace(layer, other),
+        ):
+            with pytest.raises(RuntimeError):
+                route()
+    assert layer.weight.sum() == 9
 
 
 def test_a_use_waits_for_its_parameter_alone():
@@ -103,6 +118,24 @@ def test_an_optimizer_made_before_the_arrival_trains():
         each(IDS).square().sum().backward()
         optimizer.step()
     assert_same(model.state_dict(), source.state_dict())
+
+
+class Double(torch.autograd.Function):
+    """`apply` records its input's place in the graph before anything waits for that input."""
+
+    forward = staticmethod(lambda context, x: x * 2)
+    backward = staticmethod(lambda context, gradient: gradient * 2)
+
+
+def test_gradients_and_their_hooks_survive_the_arrival():
+    layer, seen = nn.Linear(3, 3, bias=False), []
+    layer.weight.register_hook(seen.append)
+    with ThreadPoolExecutor() as pool, held({"weight": torch.ones(3, 3)}) as source:
+        load(layer, source)
+        doubled = pool.submit(Double.apply, layer.weight)
+        source.wait_for("weight", PATIENCE)
+    doubled.result().sum().backward()
+    assert len(seen) == 1 and (layer.weight.grad == 2).all()
 
 
 def test_a_damaged_parameter_raises_until_the_next_load():

@@ -78,11 +78,12 @@ def test_cuda(process, case, tmp_path, monkeypatch):
 
 
 UNFINISHED = """
-import numpy as np, torch, formats, savedmodel.torch
+import sys, torch, formats, savedmodel.torch
 model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(300)))
 formats.write("model", model.state_dict())
 loading = savedmodel.torch.load(model, "model", dtype=torch.bfloat16, max_bytes_per_second=2e8)
 loading["0.weight"].result()
+assert "ml_dtypes" not in sys.modules, "importing it takes longer than the whole load"
 """
 
 

@@ -36,6 +36,7 @@ def new_run(seed):
         "generators": (torch.Generator().manual_seed(seed), np.random.default_rng(seed), random.Random(seed)),
         "average": torch.zeros(()),
         "epoch": 0,
+        "losses": [],
     }
 
 
@@ -49,6 +50,7 @@ def train(state, steps):
         state["scheduler"].step()
         state["average"] += loss.detach()
         state["epoch"] += 1
+        state["losses"].append(loss.item())
 
 
 def test_a_pytorch_run_resumes_bit_for_bit():
@@ -65,6 +67,7 @@ def test_a_pytorch_run_resumes_bit_for_bit():
         assert_same(resumed["model"].state_dict(), first["model"].state_dict())
         assert_same(resumed["optimizer"].state_dict()["state"], first["optimizer"].state_dict()["state"])
         assert (resumed["average"], resumed["epoch"]) == (first["average"], 6)
+        assert resumed["losses"] == first["losses"]
 
 
 def test_a_damaged_step_is_passed_over():
