@@ -42,6 +42,7 @@ class Wider(Line):
         return {"y": self.slope[ids] * 1000 + self.offset[ids]}
 
 
+@pytest.mark.heavy
 def test_requirements(tmp_path):
     with Server(tmp_path, "--require", "finite,same-tensors", "--require", "same-signatures") as server:
         publish(tmp_path, "w", 1, {"a": np.array([np.inf]), "b": np.ones(2)})

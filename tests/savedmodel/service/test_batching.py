@@ -98,6 +98,7 @@ def test_what_cannot_be_joined_gets_the_answer_that_it_would_get_alone(server):
     assert sorted(together(server, calls("counted", [1], [2], [3], [4]))) == [[1], [2], [3], [4]]
 
 
+@pytest.mark.heavy
 def test_a_lone_request_runs_after_the_wait_and_an_endless_one_times_out_alone(tmp_path):
     with Server(tmp_path, "--batch-size", 2, "--batch-wait", 0.2, "--timeout", 4) as server:
         server.serve("rows", 1, Rows())

@@ -266,6 +266,7 @@ def test_a_forked_child_has_ready_and_pending_tensors_and_its_end_harms_nobody(s
     shutil.rmtree(directory)
 
 
+@pytest.mark.heavy
 def test_arrays_outlive_a_killed_server_and_a_restart_serves_again(tmp_path):
     with Server(tmp_path, "--load-rate", "1MB") as first, savedmodel.connect(first.socket) as client:
         first.serve("m", 1, MIXED | {"big": np.ones(4)})

@@ -30,6 +30,7 @@ def count_sockets(server):
     return sum("socket:" in each for each in open_files(server.process.pid))
 
 
+@pytest.mark.heavy
 def test_silent_half_written_and_unread_connections_are_dropped(tmp_path):
     body = json.dumps({"signature_name": "numbers", "inputs": 1_500_000}).encode()
     head = b"POST /v1/models/m:predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body)

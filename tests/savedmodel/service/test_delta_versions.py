@@ -72,6 +72,7 @@ def test_a_region_that_is_mostly_outdated_is_let_go(server, name):
     until(lambda: server.regions(name) == {2})
 
 
+@pytest.mark.heavy
 def test_a_base_may_arrive_late(tmp_path):
     staging, directory = tmp_path / "staging", tmp_path / "root/m"
     formats.write(staging / "base/model.h5", {"table": V1["table"]})

@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.savedmodel.service.harness import PATIENCE, Line, until
 
 PAGE = Path(__file__).parents[3] / "docs" / "service.md"
@@ -25,6 +27,7 @@ def score(port):
         return json.load(connection.getresponse())
 
 
+@pytest.mark.heavy
 def test_the_workers_share_the_weights_and_follow_a_swap(server, tmp_path):
     [code] = [each for each in re.findall(r"(?ms)^```py\n(.*?)^```", PAGE.read_text()) if "run_app" in each]
     (tmp_path / "app.py").write_text(code)

@@ -32,9 +32,11 @@ class Spinner(savedmodel.Module):
         return {"left": savedmodel.while_loop(lambda left: left > 0, lambda left: left - 1, turns)}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def line(server):
-    server.serve("line", 1, Line(1))
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("root")) as running:
+        running.serve("line", 1, Line(1))
+        yield running
 
 
 def status_of(guard, **headers):
@@ -73,6 +75,7 @@ def test_an_allowed_host_is_read_as_a_host_header_is():
             Guard(Settings(root="models", allowed_hosts=[name]))
 
 
+@pytest.mark.heavy
 def test_a_token_and_a_socket_group(server, tmp_path):
     assert stat.S_IMODE(os.stat(server.socket).st_mode) == 0o600
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")  # as Windows saves it
@@ -88,6 +91,7 @@ def test_a_token_and_a_socket_group(server, tmp_path):
     assert "secret" not in str(guarded.records)
 
 
+@pytest.mark.heavy
 def test_it_refuses_to_start(server, tmp_path):
     (tmp_path / "file").touch()
     cases = [
@@ -143,6 +147,7 @@ def begin_request(server, body):
     return contextlib.closing(connection)
 
 
+@pytest.mark.heavy
 def test_a_late_call_or_body_is_stopped(tmp_path):
     with Server(tmp_path, "--timeout", 0.3, "--max-requests", 1) as server:
         server.serve("spinner", 1, Spinner())
@@ -153,6 +158,7 @@ def test_a_late_call_or_body_is_stopped(tmp_path):
         until(lambda: server.request(SPIN, {"inputs": 3}).status == 200)  # its one slot is free again
 
 
+@pytest.mark.heavy
 def test_overload_is_refused(tmp_path):
     with ThreadPoolExecutor() as pool, Server(tmp_path, "--timeout", 3600, "--max-requests", 1) as server:
         server.serve("spinner", 1, Spinner())
@@ -163,6 +169,7 @@ def test_overload_is_refused(tmp_path):
         server.json("/healthz")
 
 
+@pytest.mark.heavy
 def test_sigterm_drains(tmp_path):
     body = b'{"instances": [0]}'
     with Server(tmp_path, "--load-rate", "1kB") as ending:

@@ -39,6 +39,7 @@ def with_warmup(body, file="warmup.json"):
     return add
 
 
+@pytest.mark.heavy
 def test_no_request_fails_or_sees_a_bad_version_while_versions_arrive(server, name, tmp_path):
     server.serve(name, 1, Line(1))
     good, stop = {1}, threading.Event()
@@ -191,6 +192,7 @@ def test_hdf5_that_takes_too_long_in_the_child_is_refused(tmp_path):
         hdf5_probe.probe(str(tmp_path), least_seconds=0)
 
 
+@pytest.mark.heavy
 def test_an_empty_or_absent_root_unloads_nothing(tmp_path):
     root = tmp_path / "root"
     root.mkdir()
@@ -207,6 +209,7 @@ def test_an_empty_or_absent_root_unloads_nothing(tmp_path):
         assert server.answer("m") == 1
 
 
+@pytest.mark.heavy
 def test_pins_casts_and_rescans_with_a_long_poll(tmp_path):
     for model, number in itertools.product(["pinned", "free", "absent"], [1, 2]):
         publish(tmp_path, model, number, Line(number))
@@ -296,6 +299,7 @@ async def test_a_version_that_changes_while_it_is_read_does_not_go_live_between_
         assert [each[:2] for each in manager.statuses(model)] == [(2, "START"), (1, "AVAILABLE")]
 
 
+@pytest.mark.heavy
 def test_memory_is_reserved_first_and_returns_with_its_last_user(tmp_path):
     def weights(number):
         return {"w": np.full(1_000_000, number, np.uint8)}

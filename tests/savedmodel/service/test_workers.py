@@ -154,6 +154,7 @@ class WithBriefSpares(Server):
     )
 
 
+@pytest.mark.heavy
 def test_a_spare_worker_ends_once_it_is_idle(tmp_path):
     with WithBriefSpares(tmp_path, "--call-workers", 1, "--timeout", 3600) as server:
         server.serve("costly", 1, Costly())
@@ -165,6 +166,7 @@ def test_a_spare_worker_ends_once_it_is_idle(tmp_path):
             until(lambda: server.workers() == [busy])
 
 
+@pytest.mark.heavy
 def test_a_call_that_ignores_its_deadline_is_killed_and_workers_end_with_the_server(tmp_path):
     with Server(tmp_path, "--call-workers", 1, "--timeout", 1) as server:
         server.serve("costly", 1, Costly())
