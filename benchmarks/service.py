@@ -92,8 +92,8 @@ def _shared_memory(server: Server, model: Path) -> Row:
                 )
             return sum(status_bytes("RssShmem", pid) >= 1 << 30 for pid in server.workers()) >= _CALL_WORKERS
 
-        for client in clients:
-            client(_import_client)
+        with ThreadPoolExecutor(_CLIENTS) as starting:
+            list(starting.map(lambda client: client(_import_client), clients))
         before = pss()
         _publish(server, 1, model)
         assert {client(_use_every_page, server.socket) for client in clients} == {1 << 30}

@@ -2,13 +2,14 @@
 
 import contextlib
 import gzip
+import itertools
 import json
 import selectors
 import socket
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
@@ -47,14 +48,15 @@ def rows(directory: Path, repeats: int) -> list[Row]:
     with Process() as process:
         process(keras_models.export, "keras", "recommender", root / "recommender" / "1")
     with (
-        _ready(Server(root, poll=1)) as server,
-        _ready(Server(root, "--batch-size", _BATCH_SIZE, poll=1)) as batching,
-        _ready(_released(directory / "release")(root, poll=1)) as released,
+        Server(root, poll=1) as server,
+        Server(root, "--batch-size", _BATCH_SIZE, poll=1) as batching,
+        _released(directory / "release")(root, poll=1) as released,
+        Server(root, "--timeout", 2, poll=1) as harmed,
     ):
+        for each, model in itertools.product((server, batching, released, harmed), root.iterdir()):
+            each.wait_for(model.name, 1)
         found = [*_throughput(server, batching, repeats), _over_release(server, released, repeats)]
-        found.append(_beside_a_slow_model(server, repeats))
-    with _ready(Server(root, "--timeout", 2, poll=1)) as server:
-        return found + _under_harmful_requests(server)
+        return [*found, _beside_a_slow_model(server, repeats), *_under_harmful_requests(harmed)]
 
 
 def _released(directory: Path) -> type[Server]:
@@ -66,14 +68,6 @@ def _released(directory: Path) -> type[Server]:
         program = ("-c", f"import sys; sys.path.insert(0, {str(directory)!r}); import savedmodel.__main__")
 
     return Released
-
-
-@contextlib.contextmanager
-def _ready(server: Server) -> Iterator[Server]:
-    with server:
-        for model in server.root.iterdir():
-            server.wait_for(model.name, 1)
-        yield server
 
 
 def _request(model: str, body: object) -> bytes:
