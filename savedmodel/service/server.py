@@ -19,7 +19,7 @@ from savedmodel.service.traffic import Activity
 from savedmodel.service.transport import sockets
 from savedmodel.service.transport.access import Guard
 from savedmodel.service.transport.caller import Caller
-from savedmodel.service.transport.connections import Connections, tcp_listeners
+from savedmodel.service.transport.connections import Connections, most_connections, tcp_listeners
 from savedmodel.service.transport.grpc.server import GrpcServer
 from savedmodel.service.transport.grpc.services import Services
 from savedmodel.service.transport.http import Http
@@ -62,7 +62,7 @@ class _Service:
         self._poller = poller = Poller(settings, metrics, manager)
         self._configurator = Configurator(settings, manager, poller)
         self._active = active = Activity()
-        self._connections = Connections(self._stall_seconds)
+        self._connections = Connections(self._stall_seconds, most_connections(settings))
         finder = Finder(manager, poller, metrics)
         self._sessions = Sessions(manager, poller, finder, metrics, active)
         caller = Caller(settings, manager, pool)

@@ -14,13 +14,22 @@ from collections.abc import Callable
 
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.logs import log
+from savedmodel.service.settings import Settings
 
 BACKLOG = 1024
 _MOST_RESERVED_DESCRIPTORS = 1024  # for files, regions and workers
+_MOST_DESCRIPTORS = 2**31 - 1
 _ACCEPTS_PER_TURN = 16
 _LEAST_IDLE_SECONDS = 0.25
 _PAUSE_SECONDS = 0.05
 _WARNING_SECONDS = 60.0
+
+
+def most_connections(settings: Settings) -> int:
+    """For HTTP and the socket together. gRPC, whose library accepts its own, may have as many again."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit = _MOST_DESCRIPTORS if limit < 0 else min(limit, _MOST_DESCRIPTORS)
+    return (limit - min(limit // 3, _MOST_RESERVED_DESCRIPTORS)) // (2 if settings.grpc else 1)
 
 
 def tcp_listeners(host: str, port: int) -> list[socket.socket]:
@@ -89,10 +98,8 @@ class Connections:
     read the end of an answer. When descriptors run short, the one that has been idle for longest goes early.
     """
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most = math.inf if limit < 0 else limit - min(limit // 3, _MOST_RESERVED_DESCRIPTORS)
+    def __init__(self, timeout: float, most: int) -> None:
+        self._timeout, self._most = timeout, most
         self._listeners: dict[socket.socket, Callable[[], asyncio.BaseProtocol]] = {}
         # By descriptor:
         self._open: dict[int, asyncio.Task[asyncio.Transport | None]] = {}  # each gives its transport
@@ -142,7 +149,7 @@ class Connections:
         if len(self._open) >= self._most:
             self._make_room(listener)
             return
-        for _ in range(int(min(_ACCEPTS_PER_TURN, self._most - len(self._open)))):
+        for _ in range(min(_ACCEPTS_PER_TURN, self._most - len(self._open))):
             try:
                 connection = _Accepted(fileno=listener.accept()[0].detach())
             except (BlockingIOError, ConnectionError):

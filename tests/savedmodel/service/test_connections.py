@@ -46,10 +46,23 @@ def test_silent_half_written_and_unread_connections_are_dropped(tmp_path):
         until(lambda: count_sockets(server) <= before)
 
 
-def test_a_swarm_of_silent_peers_leaves_room_for_calls_and_loads(tmp_path):
-    class Limited(Server):
-        program = ("-c", _LOW_LIMIT)
+class Limited(Server):
+    program = ("-c", _LOW_LIMIT)
 
+
+@pytest.mark.heavy
+def test_a_swarm_of_silent_grpc_peers_leaves_room_for_calls_and_loads(tmp_path):
+    with Limited(tmp_path, "--timeout", 3600, "--grpc-port", 0) as server, contextlib.ExitStack() as peers:
+        address = server.logged("listening")[0]["grpc"].split(":")
+        swarm = [peers.enter_context(socket.create_connection(address, PATIENCE)) for _ in range(150)]
+        while swarm[-1].recv(4096):  # which was one too many
+            pass
+        server.serve("m", 1, Costly())
+        assert server.json("/v1/models/m:predict", {"signature_name": "spin", "inputs": 1}) == {"outputs": 0}
+
+
+@pytest.mark.heavy
+def test_a_swarm_of_silent_peers_leaves_room_for_calls_and_loads(tmp_path):
     with Limited(tmp_path, "--timeout", 3600) as server, contextlib.ExitStack() as peers:
         for _ in range(150):
             peers.enter_context(connect(server))

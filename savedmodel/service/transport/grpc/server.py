@@ -21,6 +21,7 @@ from savedmodel.service import logs
 from savedmodel.service.settings import DEFAULT_TIMEOUT, MAX_REQUEST_BYTES, Settings
 from savedmodel.service.transport import sockets
 from savedmodel.service.transport.access import Guard, Rejection
+from savedmodel.service.transport.connections import most_connections
 from savedmodel.service.transport.grpc import peers
 from savedmodel.service.transport.grpc.rpc import Access, Method, Rpc
 from savedmodel.service.transport.grpc.services import Services
@@ -86,6 +87,7 @@ class GrpcServer:
         idle_ms = _NEVER_MS if self._settings.like_tensorflow_serving else stall_ms
         return {
             "grpc.so_reuseport": 0,  # or a second server would silently share the port
+            "grpc.max_allowed_incoming_connections": most_connections(self._settings),
             "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
             "grpc.server_handshake_timeout_ms": stall_ms,
             "grpc.max_connection_idle_ms": idle_ms,
