@@ -64,7 +64,12 @@ class Restore:
             destination = destination or (
                 Mapped(writable=options.writable) if options.mmap else Destination()
             )
-            reuse = find_reuse(checkpoint, request, live()) if live else Reuse(checkpoint, request, {})
+            is_delta = checkpoint.format == "delta"
+            reuse = (
+                find_reuse(checkpoint, request, live())
+                if live and is_delta
+                else Reuse(checkpoint, request, {})
+            )
             self.kept = frozenset(reuse.kept)
             plan = make_plan(reuse.checkpoint.index, reuse.unread, options, destination)
             self._job = Job(plan, destination, (lambda: None) if opened is source else opened.close)

@@ -67,9 +67,10 @@ class Attachment:
         self.path: str = self._manifest["path"]
         self.tags: list[str] | None = header.get("tags")  # of the meta graph that the server loaded
         self.files = {name: channel.read()[1] for name in header["files"]}
-        self._memory = None
-        if channel.descriptor is not None:
-            self._memory = SharedMemory.of(channel, is_filled=not self._unready)
+        self._regions = [
+            SharedMemory.of(channel, region, is_filled=not self._unready)
+            for region in range(len(channel.descriptors))
+        ]
         channel.outlive_scope()
 
     def tensors(
@@ -95,7 +96,7 @@ class Attachment:
 
     @property
     def lacks_only_strings(self) -> bool:
-        return self._memory is not None and not self._unready
+        return bool(self._regions) and not self._unready
 
     def _find(self, names: Iterable[str]) -> list[int]:
         known = list(dict.fromkeys(self._manifest["aliases"].get(name, name) for name in names))
@@ -109,8 +110,9 @@ class Attachment:
         dtype_name, sizes, nbytes, offset = self._manifest["tensors"][slot]
         dtype, shape = BY_NAME[dtype_name].dtype, tuple(sizes)
         mapped: Array | None = None
-        if self._memory is not None and dtype != OBJECT:
-            mapped = np.ndarray(shape, dtype, self._memory, offset)
+        if self._regions and dtype != OBJECT:
+            region = self._manifest["regions"][slot] if len(self._regions) > 1 else 0
+            mapped = np.ndarray(shape, dtype, self._regions[region], offset)
         if index is None:
             return Wanted(slot, name, Spec(dtype, shape, nbytes), None, mapped)
         with located(self.path, name):

@@ -20,6 +20,7 @@ from savedmodel.protocol.errors import ServiceError, ServiceTimeoutError, decode
 from savedmodel.protocol.wire import Header
 
 _Result = TypeVar("_Result")
+_MOST_DESCRIPTORS = 253  # that one message carries
 _CONNECT_SECONDS = 30
 _MOST_ERROR_BYTES = 4096
 
@@ -92,8 +93,8 @@ class Channel:
         self._owner: int | None = os.getpid()
         self._resources = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._resources.close)
-        self.descriptor: int | None = None
-        """The shared memory that came with the answer. It closes with the channel."""
+        self.descriptors: list[int] = []
+        """The regions of shared memory that came with the answer. They close with the channel."""
         self._read_into: Callable[[memoryview], int]
         with self._explained("cannot reach the server"):
             (self._open_http if address.is_http else self._open_socket)(wire.encode_head(request))
@@ -109,10 +110,12 @@ class Channel:
         connection.connect(self._address.location)
         self._adopt(connection)
         connection.sendall(request)
-        first, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
-        for self.descriptor in descriptors:
-            self._resources.callback(os.close, self.descriptor)
-            os.set_inheritable(self.descriptor, False)
+        first, descriptors, flags, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)
+        for descriptor in descriptors:
+            self._resources.callback(os.close, descriptor)
+            os.set_inheritable(descriptor, False)
+        if not flags & socket.MSG_CTRUNC:  # a process that is out of descriptors fetches copies
+            self.descriptors = descriptors
         self._unread, self._read_into = first, connection.recv_into
 
     def _open_http(self, request: bytes) -> None:

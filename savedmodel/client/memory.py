@@ -15,14 +15,17 @@ class SharedMemory(mmap.mmap):
     lease: Channel
     """Closes with the last array, in the last process that has one. So the server knows what is in use."""
 
+    region: int
+
     is_filled: bool
     """Whether the server had written all of it before it was mapped."""
 
     @classmethod
-    def of(cls, channel: Channel, *, is_filled: bool, access: int = mmap.ACCESS_READ) -> "SharedMemory":
-        assert channel.descriptor is not None
-        memory = cls(channel.descriptor, 0, access=access)
-        memory.lease, memory.is_filled = channel, is_filled
+    def of(
+        cls, channel: Channel, region: int, *, is_filled: bool, access: int = mmap.ACCESS_READ
+    ) -> "SharedMemory":
+        memory = cls(channel.descriptors[region], 0, access=access)
+        memory.lease, memory.region, memory.is_filled = channel, region, is_filled
         return memory
 
 
@@ -43,7 +46,7 @@ class PrivateViews:
         with self._lock:
             if shared not in self._mappings:
                 self._mappings[shared] = SharedMemory.of(
-                    shared.lease, is_filled=shared.is_filled, access=mmap.ACCESS_COPY
+                    shared.lease, shared.region, is_filled=shared.is_filled, access=mmap.ACCESS_COPY
                 )
             private = self._mappings[shared]
         origin = byte_bounds(np.frombuffer(shared, np.uint8))[0]

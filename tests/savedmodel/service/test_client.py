@@ -124,7 +124,7 @@ def test_a_model_gets_its_assets_and_tables(server, client, name):
 def test_the_shared_memory_cannot_be_changed(server, name):
     server.serve(name, 1, {"w": np.ones(5000)})
     with Channel(Address(server.socket), Scope(), {"op": "attach", "model": name}, PATIENCE) as channel:
-        memory = channel.descriptor
+        [memory] = channel.descriptors
         for change in (
             lambda: mmap.mmap(memory, 0),
             lambda: os.pwrite(memory, b"x", 0),

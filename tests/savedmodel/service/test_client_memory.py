@@ -11,7 +11,7 @@ from savedmodel.client.memory import PrivateViews, SharedMemory
 def test_a_write_stays_private_and_hides_nothing_from_a_later_neighbour():
     with open(os.memfd_create("version"), "r+b", buffering=0) as server:
         server.truncate(20_000)
-        memory = SharedMemory.of(SimpleNamespace(descriptor=server.fileno()), is_filled=False)
+        memory = SharedMemory.of(SimpleNamespace(descriptors=[server.fileno()]), 0, is_filled=False)
         first, second = np.ndarray(64, np.uint8, memory), np.ndarray(19_000, np.uint8, memory, 64)
         views = PrivateViews()
         written = views.writable(first)
