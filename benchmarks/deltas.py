@@ -21,6 +21,7 @@ from tests.proxy import Proxy
 from tests.savedmodel.service.harness import Server, until
 
 _CHAIN = 10
+_MOST_SLOW_ROUNDS = 3
 _LATENCY_SECONDS = 0.03
 _BUCKET = "benchmark"
 _TABLE_ROWS = 501_000
@@ -30,9 +31,13 @@ _BASE = "0.safetensors"
 def run(directory: Path, repeats: int) -> list[Row]:
     rows = _writing_and_restoring(directory / "rows", repeats)
     shutil.rmtree(directory / "rows")
-    rows += _bfloat16(directory / "elements", repeats)
+    with Process() as process:
+        size = process(_write_chain, directory / "elements", "bfloat16", False, 1)
+    rows.append(
+        Row("a delta of large in bfloat16 with 1% of the elements changed: size", [size], "%", at_most=2.5)
+    )
     shutil.rmtree(directory / "elements")
-    return rows + _swaps(directory, repeats)
+    return rows + _swaps(directory, min(repeats, _MOST_SLOW_ROUNDS))
 
 
 def _change(arrays: Arrays, seed: int, *, by_rows: bool) -> None:
@@ -44,15 +49,16 @@ def _change(arrays: Arrays, seed: int, *, by_rows: bool) -> None:
         units[random.choice(len(units), round(len(units) / 100), replace=False, shuffle=False)] ^= 1
 
 
-def _write_chain(directory: Path, dtype: str, by_rows: bool) -> float:
+def _write_chain(directory: Path, dtype: str, by_rows: bool, length: int) -> float:
     """Returns the first delta's size, as a percentage of the whole."""
     arrays = {name: restore.cast(array, dtype) for name, array in workloads.large().items()}
     formats.write(base := directory / _BASE, arrays)
-    for number in range(1, _CHAIN + 1):
+    for number in range(1, length + 1):
         _change(arrays, number, by_rows=by_rows)
         formats.write(path := directory / f"{number}.delta", arrays, base=base)
         base = path
-    formats.write(directory / "whole.safetensors", arrays)
+    if length > 1:
+        formats.write(directory / "whole.safetensors", arrays)
     return 100 * (directory / "1.delta").stat().st_size / (directory / _BASE).stat().st_size
 
 
@@ -60,7 +66,7 @@ def _restoring(path: Path) -> Callable[[], Any]:
     return lambda: restore.load(path).result()
 
 
-def _chain(directory: Path, repeats: int, case: str, at_most: float | None) -> Row:
+def _chain(directory: Path, repeats: int) -> Row:
     contenders = {
         "chain": partial(_restoring, directory / f"{_CHAIN}.delta"),
         "whole": partial(_restoring, directory / "whole.safetensors"),
@@ -68,7 +74,10 @@ def _chain(directory: Path, repeats: int, case: str, at_most: float | None) -> R
     warm(directory)
     chain, whole = race(contenders, repeats).values()
     return Row(
-        case, ratios(chain.seconds, whole.seconds), at_most=at_most, note=f"{chain.note}, {whole.note}"
+        f"restoring a chain of {_CHAIN} such deltas, over the whole",
+        ratios(chain.seconds, whole.seconds),
+        at_most=1.5,
+        note=f"{chain.note}, {whole.note}",
     )
 
 
@@ -80,8 +89,8 @@ def _saving(path: Path, base: Path | None) -> Callable[[], Any]:
 
 def _writing_and_restoring(directory: Path, repeats: int) -> list[Row]:
     with Process() as process:
-        size = process(_write_chain, directory, "float32", True)
-    chain = _chain(directory, repeats, f"restoring a chain of {_CHAIN} such deltas, over the whole", 1.5)
+        size = process(_write_chain, directory, "float32", True, _CHAIN)
+    chain = _chain(directory, repeats)
     (directory / "whole.safetensors").unlink()
     out = directory / "out"
 
@@ -93,7 +102,7 @@ def _writing_and_restoring(directory: Path, repeats: int) -> list[Row]:
         "delta": partial(_saving, out / "model.delta", directory / _BASE),
         "whole": partial(_saving, out / "model.safetensors", None),
     }
-    delta, whole = race(contenders, repeats, clear).values()
+    delta, whole = race(contenders, min(repeats, _MOST_SLOW_ROUNDS), clear).values()
     return [
         Row("a delta of large with 1% of the rows changed: size", [size], "%", at_most=1.2),
         Row(
@@ -103,15 +112,6 @@ def _writing_and_restoring(directory: Path, repeats: int) -> list[Row]:
             note=f"{delta.note}, {whole.note}",
         ),
         chain,
-    ]
-
-
-def _bfloat16(directory: Path, repeats: int) -> list[Row]:
-    with Process() as process:
-        size = process(_write_chain, directory, "bfloat16", False)
-    return [
-        Row("a delta of large in bfloat16 with 1% of the elements changed: size", [size], "%", at_most=2.5),
-        _chain(directory, repeats, f"restoring a chain of {_CHAIN} of those, over the whole", None),
     ]
 
 
@@ -146,7 +146,8 @@ def _swaps(directory: Path, repeats: int) -> list[Row]:
                 client.put_object(Bucket=_BUCKET, Key=f"m/{number}/{source.name}", Body=file)
             until(lambda: server.logged("live", version=number))
             seconds = float(server.logged("live", version=number)[0]["message"].split()[-2])
-            return seconds, sum(len(each.range or ()) for each in proxy.requests)
+            found = [each for each in proxy.requests if each.target.endswith((".delta", ".safetensors"))]
+            return seconds, sum(len(each.range or ()) for each in found)
 
         point_at(proxy.endpoint, environment)
         whole = directory / "versions/1/model.safetensors"

@@ -11,7 +11,9 @@
 
 #define POSITION_BYTES 2
 #define CHUNK_BYTES (256 << 10) /* stays in cache from its read to its checksum */
-#define MOST_BYTES ((int64_t)1 << 24) /* of a segment; it keeps the arithmetic far from overflow */
+/* These keep the arithmetic far from overflow. */
+#define MOST_BYTES ((int64_t)1 << 24) /* of a segment */
+#define MOST_RECORDS ((int64_t)1 << 38)
 
 /* `origin` is where the segment starts in `out`, and may lie before it. Inlined, so that a constant `unit`
  * makes each copy one store. */
@@ -50,6 +52,8 @@ static int64_t segment_from(const Patch *patch, int64_t position) {
     return least(segment_count(patch), (position + segment_bytes(patch) - 1) / segment_bytes(patch));
 }
 
+static bool is_count(int64_t records) { return records >= 0 && records < MOST_RECORDS; }
+
 /* Checks the segments that meet bytes `start` to `end`, and returns the size of their records, or -1. */
 static int64_t select_segments(Patch *patch, int64_t start, int64_t end) {
     if (start < 0 || patch->unit <= 0 || segment_bytes(patch) <= 0 || segment_bytes(patch) > MOST_BYTES ||
@@ -57,9 +61,10 @@ static int64_t select_segments(Patch *patch, int64_t start, int64_t end) {
         return -1;
     int64_t first = least(segment_count(patch), start / segment_bytes(patch)), stop = segment_from(patch, end);
     for (int64_t i = first; i < stop; i++)
-        if (bound(patch, i) < 0 || bound(patch, i) > bound(patch, i + 1) ||
+        if (!is_count(bound(patch, i)) || bound(patch, i) > bound(patch, i + 1) ||
             bound(patch, i + 1) - bound(patch, i) > patch->segment_units)
             return -1;
+    if (!is_count(bound(patch, first)) || !is_count(bound(patch, segment_count(patch)))) return -1;
     patch->first_segment = first;
     return (bound(patch, stop) - bound(patch, first)) * record_bytes(patch);
 }
@@ -109,12 +114,27 @@ static bool read_fully(int descriptor, uint8_t *out, int64_t size, int64_t offse
     return true;
 }
 
-static bool read_records(Patch *patch, int64_t start, int64_t end) {
-    int64_t size = select_segments(patch, start, end);
-    uint8_t *records = size < 0 ? NULL : PyMem_RawMalloc((size_t)size);
-    patch->records = records;
-    return records && read_fully(patch->descriptor, records, size,
-                                 patch->offset + bound(patch, patch->first_segment) * record_bytes(patch));
+/* Room for one call's records. Taking it from the heap each time would fault all its pages in again. */
+static _Thread_local uint8_t usual_room[2 << 20];
+
+/* Reads every patch's records for a range. They lie in `usual_room`, or else in `*allocated`. */
+static bool read_records(Patch *patches, Py_ssize_t count, int64_t start, int64_t end, uint8_t **allocated) {
+    int64_t total = 0;
+    for (Patch *patch = patches; patch < patches + count; patch++) {
+        int64_t size = select_segments(patch, start, end);
+        if (size < 0) return false;
+        total += size;
+    }
+    uint8_t *room = total <= (int64_t)sizeof usual_room ? usual_room : (*allocated = PyMem_RawMalloc((size_t)total));
+    if (!room) return false;
+    for (Patch *patch = patches; patch < patches + count; patch++) {
+        int64_t size = select_segments(patch, start, end);
+        int64_t offset = patch->offset + bound(patch, patch->first_segment) * record_bytes(patch);
+        if (!read_fully(patch->descriptor, room, size, offset)) return false;
+        patch->records = room;
+        room += size;
+    }
+    return true;
 }
 
 /* The bytes that follow those kept from the base lie after the records. */
@@ -139,9 +159,10 @@ PyObject *read_patched(PyObject *module, PyObject *args) {
         if (!PyArg_Parse(PyTuple_GET_ITEM(list, held), "(iLLLiiy*)", &p->descriptor, &p->offset, &p->kept,
                          &p->nbytes, &p->unit, &p->segment_units, &p->bounds))
             break;
-    bool is_parsed = patches && held == count, is_read = is_parsed;
+    bool is_parsed = patches && held == count;
+    uint8_t *allocated = NULL;
     PyThreadState *state = PyEval_SaveThread();
-    for (Py_ssize_t i = 0; is_read && i < count; i++) is_read = read_records(&patches[i], start, start + out.len);
+    bool is_read = is_parsed && read_records(patches, count, start, start + out.len, &allocated);
     for (int64_t done = 0; is_read && done < out.len; done += CHUNK_BYTES) {
         uint8_t *chunk = (uint8_t *)out.buf + done;
         int64_t at = start + done, size = least(CHUNK_BYTES, out.len - done);
@@ -153,10 +174,8 @@ PyObject *read_patched(PyObject *module, PyObject *args) {
         sum = checksum_update(CHECKSUM_CRC32C, sum, chunk, (size_t)size);
     }
     PyEval_RestoreThread(state);
-    while (held--) {
-        PyMem_RawFree((void *)patches[held].records);
-        PyBuffer_Release(&patches[held].bounds);
-    }
+    while (held--) PyBuffer_Release(&patches[held].bounds);
+    PyMem_RawFree(allocated);
     PyMem_Free(patches);
     PyBuffer_Release(&out);
     return !is_parsed ? NULL : is_read ? PyLong_FromUnsignedLong(sum) : Py_NewRef(Py_None);

@@ -20,13 +20,13 @@ class Chain(NamedTuple):
 
     def through(self, delta: str) -> "Chain":
         """The same for this delta's base."""
-        if identity(delta) in self.deltas:
+        if (path := identity(delta)) in self.deltas:
             raise CorruptCheckpointError(
                 f"it is its own base, through this cycle:{bulleted([*self.deltas, delta])}", path=delta
             )
         if len(self.deltas) >= MAX_DELTA_CHAIN:
             raise chain_too_long(self.deltas[0])
-        return self._replace(deltas=(*self.deltas, identity(delta)))
+        return self._replace(deltas=(*self.deltas, path))
 
 
 def chain_too_long(path: str) -> LimitError:

@@ -1,12 +1,15 @@
 """A delta's header, and the list of its tensors that ends the file."""
 
 import array
+import itertools
 import json
 import math
 import struct
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, segment_units
 from formats.dtypes import BY_NAME, Shape
@@ -40,17 +43,19 @@ class Entry(NamedTuple):
     base_bytes: int = 0  # the size and the checksum of the whole of the base's tensor
     base_checksum: int = 0
     unit: int = 0  # the bytes that one record replaces: an element, or a row
-    counts: Sequence[int] = ()  # of the records in each segment
+    bounds: Sequence[int] = ()  # how many records lie before each segment, and then how many there are
 
     @property
     def stored_bytes(self) -> int:
-        return sum(self.counts) * (POSITION_BYTES + self.unit) + self.nbytes - self.kept
+        return (
+            (self.bounds[-1] if self.bounds else 0) * (POSITION_BYTES + self.unit) + self.nbytes - self.kept
+        )
 
     @property
     def encoding(self) -> str:
         if not self.kept:
             return "whole"
-        if self.kept == self.nbytes and not self.counts:
+        if self.kept == self.nbytes and not self.bounds:
             return "unchanged"
         stored = BY_NAME[self.type]
         return "elements" if stored.is_object or self.unit == stored.itemsize else "rows"
@@ -106,11 +111,14 @@ def _inflate(data: bytes) -> bytes:
 
 def _parse(document: Any) -> Manifest:
     base, metadata, rows = (document[field] for field in Manifest._fields)
-    entries = [Entry(name, type, tuple(shape), *rest) for name, type, shape, *rest in rows]
+    entries = [
+        Entry._make((name, type, tuple(shape), *sizes, array.array("q", bounds)))
+        for name, type, shape, *sizes, bounds in rows
+    ]
     "".join([base, *metadata.values(), *(each.name + each.type for each in entries)])  # refuses all but text
-    for each in entries:  # an array refuses all but integers in its range
-        array.array("Q", [*each.shape, *each[3:-1]])
-        array.array("I", [each.checksum, *each.counts])
+    numbers = array.array("q", itertools.chain.from_iterable(each.shape + each[3:-1] for each in entries))
+    if np.frombuffer(numbers, np.int64).min(initial=0) < 0:
+        raise ValueError
     return Manifest(base, metadata, entries)
 
 
@@ -119,9 +127,9 @@ def _check(entry: Entry, file: File) -> None:
         raise UnsupportedError(f"its type {entry.type!r} is unknown to this release.", tensor=entry.name)
     stored, count = BY_NAME[entry.type], math.prod(entry.shape)
     fits = count <= entry.nbytes < 1 << 59 if stored.is_object else entry.nbytes == count * stored.itemsize
-    if entry.counts:
+    if entry.bounds:
         fits &= 0 < entry.unit <= MOST_UNIT_BYTES and entry.kept % entry.unit == 0
-        fits = fits and len(entry.counts) == -(-entry.kept // entry.unit // segment_units(entry.unit))
-    if not fits or entry.kept > min(entry.nbytes, entry.base_bytes):
+        fits = fits and len(entry.bounds) - 1 == -(-entry.kept // entry.unit // segment_units(entry.unit))
+    if not fits or entry.checksum >> 32 or entry.kept > min(entry.nbytes, entry.base_bytes):
         raise corrupt("its sizes do not fit one another", entry.name)
     check_range(file, entry.offset, entry.stored_bytes, entry.name)

@@ -8,13 +8,13 @@ tensor needs one range of records.
 import array
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from formats.dtypes import Array, DType
+from formats.errors import CorruptCheckpointError
 from formats.layout.checksums import CRC32C
 from formats.native import native
 from formats.storage import File
@@ -62,10 +62,10 @@ def apply_changes(out: memoryview, changes: Changes) -> None:
 class Patch:
     """What one delta stores for a tensor: records for its first `kept` bytes, and the others as they are."""
 
-    def __init__(self, file: File, offset: int, kept: int, nbytes: int, unit: int, counts: Sequence[int]):
+    def __init__(self, file: File, offset: int, kept: int, nbytes: int, unit: int, bounds: Sequence[int]):
         self.file, self.kept, self.nbytes = file, kept, nbytes
         self._offset, self._unit, self._record_bytes = offset, unit or 1, POSITION_BYTES + unit
-        self._bounds = array.array("q", itertools.accumulate(counts, initial=0))
+        self._bounds = array.array("q", bounds or [0])
 
     def for_native(self, descriptor: Descriptor) -> tuple[Any, ...]:
         sizes = (self.kept, self.nbytes, self._unit, segment_units(self._unit))
@@ -79,6 +79,10 @@ class Patch:
         size = per_segment * self._unit
         bounds = self._bounds[start // size : -(-end // size) + 1]
         first, stop = bounds[0], bounds[-1]
+        if first < 0 or np.diff(bounds).min() < 0 or np.diff(bounds).max() > per_segment:
+            raise CorruptCheckpointError(
+                "its records are counted wrongly. It is damaged.", path=self.file.path
+            )
         if first == stop:
             return None
         records = np.empty((stop - first) * self._record_bytes, np.uint8)

@@ -78,9 +78,9 @@ class Delta:
             span = Span(ArrayFile(live.data, self.file.path, self.file.read_sizes), 0)
         else:
             span = self._find_in_base(entry, live)
-        if entry.kept == entry.nbytes and not entry.counts:
+        if entry.kept == entry.nbytes and not entry.bounds:
             return span
-        patch = Patch(self.file, entry.offset, entry.kept, entry.nbytes, entry.unit, entry.counts)
+        patch = Patch(self.file, entry.offset, entry.kept, entry.nbytes, entry.unit, entry.bounds)
         return Span(PatchedFile(*span, patch), 0)
 
     def _find_in_base(self, entry: Entry, live: LiveValue | None) -> Span:

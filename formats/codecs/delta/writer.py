@@ -120,6 +120,6 @@ def _append(output: Output, info: TensorInfo, data: Array, found: Comparison | N
         for records, segments in found.records():
             output.write(records.view(np.uint8).data)
             counts[segments[0] : segments[-1] + 1] += np.bincount(segments - segments[0])
-        entry = entry._replace(unit=found.unit, counts=counts.tolist())
+        entry = entry._replace(unit=found.unit, bounds=[0, *np.cumsum(counts).tolist()])
     output.write(data[found.kept :].data)
     return entry

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from formats import storage
 from formats.checkpoint import Checkpoint
+from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.delta.reader import DeltaIndex
 from formats.discovery.locate import GRAPH_FILES
 from formats.dtypes import Array, dtype_name
@@ -81,6 +82,9 @@ class Servable:
         """Read the graph and the index. A delta draws on `live`, which must outlast the restore."""
         with located(self.path), contextlib.ExitStack() as on_failure:
             present = {entry.name for entry in storage.list_directory(self.path)}
+            weights = self.path + "/"
+            if len(present) == 1 and (only := min(present)).endswith(DELTA_SUFFIX):
+                weights = storage.join(self.path, only)  # which spares a bucket the search for it
             if not present.isdisjoint(GRAPH_FILES):
                 self.parsed = parse(
                     files.read_files(files.list_model(self.path)), path=self.path, tags=self._settings.tags
@@ -89,11 +93,11 @@ class Servable:
                 raise CheckpointNotFoundError("it is not a SavedModel: saved_model.pb is missing.")
             elif {"variables", "fingerprint.pb", "keras_metadata.pb"} & present:
                 raise CheckpointNotFoundError("the SavedModel is incomplete: saved_model.pb is missing.")
-            elif hdf5_probe.may_use_hdf5(self.path):
+            elif hdf5_probe.may_use_hdf5(weights.removesuffix("/")):
                 hdf5_probe.probe(self.path)
             if self._settings.per_model_batching and _BATCHING_FILE in present:
                 self._batching, _ = read_batching(storage.join(self.path, _BATCHING_FILE))
-            checkpoint = on_failure.enter_context(open_alone(self.path + "/", self.bases.chain))
+            checkpoint = on_failure.enter_context(open_alone(weights, self.bases.chain))
             request = self._request(checkpoint)
             self._checksums = result_checksums(checkpoint.index, request)
             self._opened = self._share(checkpoint, request, live)
