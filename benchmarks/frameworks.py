@@ -160,7 +160,12 @@ def _jax_rows(directory: Path, repeats: int) -> list[Row]:
         theirs(_write_sharded, directory)
         contenders = {"ours": partial(_jax_load, directory), "theirs": partial(_orbax_restore, directory)}
         processes = {"ours": ours, "theirs": theirs}
-        times = race(contenders, repeats, lambda name: warm(directory / name), processes.__getitem__)
+        times = race(
+            contenders,
+            min(repeats, _MOST_SLOW_REPEATS),
+            lambda name: warm(directory / name),
+            processes.__getitem__,
+        )
     case = "512 MiB on eight devices, half by rows and half by columns: lead over Orbax"
     return [_ratio(case, times["theirs"], times["ours"], at_least=3.0)]
 

@@ -209,7 +209,7 @@ def _build(objects: StoredObjects | None, keys: Collection[str], make: Callable[
         return {key: make(Leaf(key)) for key in keys}
     text = _Note.FromString(objects.encoded).json
     with _reading_note():
-        note = json.loads(text) if text else {"version": _NOTE_VERSION, "leaves": {}}
+        note: Any = json.loads(text) if text else {"version": _NOTE_VERSION, "leaves": {}}
         if note["version"] in (_NOTE_VERSION, _ANY_ROOT_VERSION):
             if "forms" in note:
                 return _from_forms(objects, note, make)

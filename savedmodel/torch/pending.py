@@ -73,7 +73,7 @@ class _Pending:
             return arrival.device
         return function(*_arrived(args), **{name: _arrived(each) for name, each in (kwargs or {}).items()})
 
-    def detach(self) -> Any:
+    def detach(self: Any) -> Any:
         values = _arrived(self).detach()
         # `Parameter(self)` has taken this for a custom tensor, whose `detach` must keep its type.
         is_wrapped = sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
@@ -89,8 +89,8 @@ class _Pending:
 
 
 @functools.cache
-def _pending_class(plain: type) -> type:
-    return type(plain)(f"Pending{plain.__name__}", (_Pending, plain), {"plain_class": plain})  # type: ignore
+def _pending_class(plain: Any) -> Any:
+    return type(plain)(f"Pending{plain.__name__}", (_Pending, plain), {"plain_class": plain})
 
 
 def _arrived(value: Any) -> Any:
@@ -124,7 +124,7 @@ def defer(tensor: Any, arrival: Arrival) -> None:
     with _lock, _without_waiting():
         vars(tensor)[_ARRIVAL] = arrival
         if not isinstance(tensor, _Pending):
-            tensor.__class__ = _pending_class(type(tensor))
+            tensor.__class__ = _pending_class(tensor.__class__)
         # Underneath it is a meta tensor, so that what would take its memory without asking gets an error.
         other = torch.Tensor._make_subclass(
             type(tensor), arrival.outline, tensor.requires_grad, dispatch_device=True

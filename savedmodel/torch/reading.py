@@ -33,7 +33,7 @@ class WeightReads:
         is_swap: bool = False,
     ) -> None:
         self._live: dict[str, tuple[Array, torch.Tensor]] = {}
-        devices, staged = TorchDevices(), {}
+        devices, staged = TorchDevices(), dict[str, Any]()
 
         def choose(stored: Mapping[str, Stored]) -> list[Item]:
             self.match, items = match(model, stored, settings), []

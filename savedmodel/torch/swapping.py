@@ -63,19 +63,20 @@ class _Swap:
             self.futures.update({name: TensorFuture(name, read.spec) for name in weight.names})
 
     def cancel(self) -> None:
-        self._fail(RestoreCancelledError("the swap was cancelled."))
-
-    def _fail(self, error: BaseException) -> None:
         with _lock:
             was_open, self._is_open = self._is_open, False
         if was_open:
-            self._cancel_reads()
-            TensorFuture.fail_all(list(self.futures.values()), error)
+            self._fail(RestoreCancelledError("the swap was cancelled."))
+
+    def _fail(self, error: BaseException) -> None:
+        TensorFuture.fail_all(list(self.futures.values()), error)
+        self._cancel_reads()
 
     def run(self, model: torch.nn.Module, reads: WeightReads) -> None:
         try:
             self._switch(model, reads, self._verified_values(reads))
         except BaseException as error:
+            self._is_open = False
             self._fail(detached(error))
             reads.tensors.exception()  # one error speaks for the swap, so the others are not to be logged
         with _lock:
