@@ -77,6 +77,10 @@ def _shared_memory(server: Server, model: Path) -> Row:
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(Process()) for _ in range(_CLIENTS)]
 
+        def in_every_client(*call: Any) -> set[Any]:
+            with ThreadPoolExecutor(_CLIENTS) as pool:
+                return set(pool.map(lambda client: client(*call), clients))
+
         def pss() -> int:
             pids = [server.process.pid, *children(server.process.pid), *server.workers()]
             pids += [client.pid for client in clients]
@@ -92,11 +96,10 @@ def _shared_memory(server: Server, model: Path) -> Row:
                 )
             return sum(status_bytes("RssShmem", pid) >= 1 << 30 for pid in server.workers()) >= _CALL_WORKERS
 
-        with ThreadPoolExecutor(_CLIENTS) as starting:
-            list(starting.map(lambda client: client(_import_client), clients))
+        in_every_client(_import_client)
         before = pss()
         _publish(server, 1, model)
-        assert {client(_use_every_page, server.socket) for client in clients} == {1 << 30}
+        assert in_every_client(_use_every_page, server.socket) == {1 << 30}
         until(workers_read_all)
         copies = (pss() - before) / (1 << 30)
     case = f"1 GiB of weights in {_CALL_WORKERS} call workers and {_CLIENTS} clients: growth of PSS in all"
