@@ -38,8 +38,12 @@ def empty_parameters() -> Iterator[None]:
     emptied = WeakIdKeyDictionary()  # so that a parameter which is registered twice stays tied
 
     def empty(module: torch.nn.Module, name: str, parameter: Any) -> Any:
-        if not _is_building.get() or parameter.is_meta or torch.nn.parameter.is_lazy(parameter):
+        if not _is_building.get() or torch.nn.parameter.is_lazy(parameter):
             return None
+        with torch._C.DisableTorchFunction():  # or each step below would pass through `_SkipInitializers`
+            return parameter if parameter.is_meta else empty_twin(parameter)
+
+    def empty_twin(parameter: Any) -> Any:
         if parameter not in emptied:
             meta = torch.empty_like(parameter, device="meta")
             emptied[parameter] = torch.Tensor._make_subclass(type(parameter), meta, parameter.requires_grad)

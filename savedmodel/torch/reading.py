@@ -42,7 +42,7 @@ class WeightReads:
                 staged.update(dict.fromkeys(weight.keys, devices.staged(weight.device)))
             return items
 
-        places = [settings.device] if settings.device else [each.device for each in model.parameters()]
+        places = [settings.device] if settings.device else _devices_in_use(model)
         destination = Staged(staged.get) if any(map(devices.staged, places)) else None
         self.tensors, self.cancel = sources.read(
             source,
@@ -75,6 +75,11 @@ class WeightReads:
 
     def futures(self, weight: Weight) -> list[TensorFuture]:
         return [self.tensors[key] for key in weight.keys]
+
+
+def _devices_in_use(model: torch.nn.Module) -> list[torch.device]:
+    """Walking the model takes time, which a process that has never used a GPU is spared."""
+    return [each.device for each in model.parameters()] if torch.cuda.is_initialized() else []
 
 
 def values_of(weight: Weight, results: Sequence[Any]) -> torch.Tensor:

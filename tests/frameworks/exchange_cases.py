@@ -104,6 +104,6 @@ def test_the_cuda_path_on_the_cpu():
             each.nbytes for each in tensors.values()
         )
         uploads.reset_mock()
-        savedmodel.torch.load(model := Net(1).eval(), "run", subtree="model")
+        savedmodel.torch.load(model := Net(1).eval(), "run", device="cpu", subtree="model")
         assert_same(model(IDS), source(IDS))
         assert uploads.called
