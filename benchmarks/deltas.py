@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pytest
+from obstore.store import S3Store
 
 import formats
 import restore
@@ -136,21 +137,26 @@ def _swaps(directory: Path, repeats: int) -> list[Row]:
         with Process() as process:
             process(os.chdir, directory)
             table_bytes = process(_write_versions, repeats)
-        client = minio.client()
+        whole, client = directory / "versions/1/model.safetensors", minio.client()
         client.create_bucket(Bucket=_BUCKET)
+        point_at(minio.endpoint, environment)
+        store = S3Store(_BUCKET, client_options={"allow_http": True})
 
         def swap(number: int, source: Path) -> tuple[float, int]:
             """The seconds from the start of its load until it is live, and the bytes fetched."""
             proxy.requests.clear()
-            with source.open("rb") as file:
-                client.put_object(Bucket=_BUCKET, Key=f"m/{number}/{source.name}", Body=file)
+            key = f"m/{number}/{source.name}"
+            if source == whole and number > 1:
+                client.copy_object(Bucket=_BUCKET, Key=key, CopySource=f"{_BUCKET}/m/1/{source.name}")
+            else:
+                with source.open("rb") as file:
+                    store.put(key, file)
             until(lambda: server.logged("live", version=number))
             seconds = float(server.logged("live", version=number)[0]["message"].split()[-2])
             found = [each for each in proxy.requests if each.target.endswith((".delta", ".safetensors"))]
             return seconds, sum(len(each.range or ()) for each in found)
 
         point_at(proxy.endpoint, environment)
-        whole = directory / "versions/1/model.safetensors"
         # The cap on the rate would only slow the whole swap.
         with Server(f"s3://{_BUCKET}", "--load-rate", 0, poll=0.2) as server:
             swap(1, whole)

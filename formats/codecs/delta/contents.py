@@ -84,7 +84,7 @@ class DecodedFile:
     def read_into(self, buffer: memoryview, offset: int) -> None:
         with self._lock:
             if (decoded := self._decoded) is None:
-                array = self._checkpoint.read_stored(self._name, verify=False)  # the delta's checksum does
+                array = self._checkpoint.read_stored(self._name, verify=False)  # the result is checked
                 decoded, self._unread = ArrayFile(bytes_of(array), self.path, self.read_sizes), self.size
             self._unread -= len(buffer)
             self._decoded = decoded if self._unread > 0 else None

@@ -115,9 +115,9 @@ def _parse(document: Any) -> Manifest:
         Entry._make((name, type, tuple(shape), *sizes, array.array("q", bounds)))
         for name, type, shape, *sizes, bounds in rows
     ]
-    "".join([base, *metadata.values(), *(each.name + each.type for each in entries)])  # refuses all but text
+    texts = [base, *metadata.values(), *(each.name for each in entries), *(each.type for each in entries)]
     numbers = array.array("q", itertools.chain.from_iterable(each.shape + each[3:-1] for each in entries))
-    if np.frombuffer(numbers, np.int64).min(initial=0) < 0:
+    if set(map(type, texts)) != {str} or np.frombuffer(numbers, np.int64).min(initial=0) < 0:
         raise ValueError
     return Manifest(base, metadata, entries)
 

@@ -129,9 +129,10 @@ class PatchedFile:
             with contextlib.suppress(OSError):
                 origin, *others = [each.descriptor() for each in files]
                 patches = tuple(map(Patch.for_native, self._patches, others))
-                return native.read_patched(
+                found: int | None = native.read_patched(
                     buffer, offset, (origin.number, self._offset, self._kept), patches, checksum
                 )
+                return found
         return None
 
     def _read_in_python(self, buffer: memoryview, offset: int) -> None:

@@ -10,7 +10,7 @@ import functools
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -86,22 +86,21 @@ class Delta:
     def _find_in_base(self, entry: Entry, live: LiveValue | None) -> Span:
         base = self.base()
         index = base.index
-        older = index.delta.entries.get(entry.name) if isinstance(index, DeltaIndex) else None
-        if older and (older.nbytes, older.checksum) == (entry.base_bytes, entry.base_checksum):
-            return cast(DeltaIndex, index).delta.find(older, live)
-        row = index.rows.get(entry.name)
-        if row is None:
+        if isinstance(index, DeltaIndex) and (older := index.delta.entries.get(entry.name)):
+            if (older.nbytes, older.checksum) != (entry.base_bytes, entry.base_checksum):
+                raise self._replaced(entry, "this tensor has another checksum")
+            return index.delta.find(older, live)
+        if (row := index.rows.get(entry.name)) is None:
             raise self._replaced(entry, "it lacks this tensor")
         stored, shape, nbytes = index.kind(row)
         if stored.name != entry.type or (nbytes != entry.base_bytes and not stored.is_object):
             raise self._replaced(entry, f"this tensor is now {stored.name} of shape {shape}")
-        if not older:
-            if row in index.irregular:
-                return Span(DecodedFile(base, entry.name, entry.kept, self.file.read_sizes), 0)
-            [piece] = index.pieces(row)
-            if index.algorithm is not CRC32C or piece.checksum in (None, entry.base_checksum):
-                return Span(piece.file, piece.offset)
-        raise self._replaced(entry, "this tensor has another checksum")
+        if row in index.irregular:
+            return Span(DecodedFile(base, entry.name, entry.kept, self.file.read_sizes), 0)
+        [piece] = index.pieces(row)
+        if index.algorithm is CRC32C and piece.checksum not in (None, entry.base_checksum):
+            raise self._replaced(entry, "this tensor has another checksum")
+        return Span(piece.file, piece.offset)
 
     def _replaced(self, entry: Entry, difference: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(
@@ -193,7 +192,8 @@ def _make_index(delta: Delta, tensors: Sequence[tuple[str, StoredType, Piece]]) 
     advice = delta.damage_advice()
     kind_ids: dict[tuple[str, Shape], int] = {}
     file_ids: dict[File, int] = {}
-    table, irregular = [], {}
+    irregular: dict[int, tuple[Piece, ...]] = {}
+    table = []
     for row, (_, stored, piece) in enumerate(tensors):
         kind_id = kind_ids.setdefault((stored.name, piece.shape), len(kind_ids))
         file_id = file_ids.setdefault(piece.file, len(file_ids))

@@ -38,6 +38,7 @@ def assert_serves(server, name, number, tensors):
         np.testing.assert_equal(client.tensors(name).result(), tensors)
 
 
+@pytest.mark.heavy
 def test_a_swap_reads_only_the_delta_and_holds_unchanged_tensors_once(tmp_path):
     (tmp_path / "root").mkdir()
     with Server(tmp_path / "root") as server:
@@ -72,6 +73,7 @@ def test_a_region_that_is_mostly_outdated_is_let_go(server, name):
     until(lambda: server.regions(name) == {2})
 
 
+@pytest.mark.heavy
 @pytest.mark.heavy
 def test_a_base_may_arrive_late(tmp_path):
     staging, directory = tmp_path / "staging", tmp_path / "root/m"
@@ -108,6 +110,7 @@ def test_a_nan_that_is_kept_still_counts(server, name):
     server.serve(name, 3, old)  # which has no NaN that the live version lacks
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("size", [4, 1 << 19])
 def test_a_saved_model_delta_answers_calls(server, name, tmp_path, size):
     base = server.serve(name, 1, Line(1, size))
