@@ -8,6 +8,7 @@ import contextlib
 import json
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
 
 from formats import storage
 from formats.codecs.bundle import writer
@@ -59,9 +60,9 @@ class Journal:
         for name in dict.fromkeys(names):
             prefix = storage.join(self._directory, name)
             try:
-                with contextlib.ExitStack() as stages:
-                    for destination in (prefix, prefix + DELTA_SUFFIX) if were_staged else ():
-                        stages.enter_context(storage.stage(destination))  # which clears what was left in it
+                # Staging clears what a dead writer left. An ExitStack would keep the locks after Ctrl-C.
+                stage: Any = storage.stage if were_staged else contextlib.nullcontext
+                with stage(prefix), stage(prefix + DELTA_SUFFIX):
                     _delete_strays(prefix) if prefix in listed else _delete_step(prefix)
             except CheckpointError as error:
                 warnings.warn(f"an old step could not be removed: {error}", RuntimeWarning, stacklevel=1)

@@ -382,6 +382,14 @@ class Job:
             self.fail(StorageError(problem, path=self._path))
 
 
+def fail_unfinished(error: CheckpointError) -> None:
+    """End every restore of this process, without waiting."""
+    with LOCK:
+        jobs = list(_unfinished)
+    for job in jobs:
+        job.fail(error)
+
+
 def _collect_finished_units() -> None:
     """Native workers only ring a bell, so that none of them ever waits for the GIL."""
     assert native

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from formats.errors import StorageError, UnsupportedError
 from formats.storage.cloud import credentials
+from formats.storage.cloud.faults import MOST_RETRIES
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -105,7 +106,7 @@ def _client(
         except OSError as error:
             raise StorageError(f"cannot read {_PREFIXES[scheme]}CA_BUNDLE: {error.strerror}.") from None
     backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=15), "base": 2}
-    retry = {"max_retries": 20, "retry_timeout": timedelta(seconds=deadline), "backoff": backoff}
+    retry = {"max_retries": MOST_RETRIES, "retry_timeout": timedelta(seconds=deadline), "backoff": backoff}
     kind: Any = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}[scheme]
     with _without([name for name, value in environment if not value]):
         client: ObjectStore = kind(bucket, client_options=options, retry_config=retry, **arguments)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from formats.errors import CheckpointError, CheckpointNotFoundError, StorageError, already_exists
 from formats.storage.seam import AccessDeniedError
 
+MOST_RETRIES = 20  # that obstore makes itself
 _ARCHIVED = "the object is in an archive tier. Have the store bring it back first"
 _EXPIRED = "the credentials have expired. Renew them"
 _STATE_BY_CODE = {
@@ -91,7 +92,7 @@ class Fault(NamedTuple):
     def is_worth_retrying(self) -> bool:
         """obstore retries no cut listing, no write that may have arrived, and no passing 400 or 409."""
         is_network = not self.status and "HTTP error" in self.text and "BadScheme" not in self.text
-        return self.code in _PASSING_CODES or (is_network and not self.retries)
+        return self.code in _PASSING_CODES or (is_network and self.retries < MOST_RETRIES)
 
 
 def diagnose(error: BaseException) -> Fault:

@@ -232,8 +232,8 @@ def test_a_model_that_is_replaced_during_its_load_is_never_mixed(path, tmp_path,
     other.variable("only", np.float32(5))
     replacements, read_files = [other.load(tmp_path / "other")], files.read_files
 
-    def read_then_replace(listing):
-        contents = read_files(listing)
+    def read_then_replace(listing, **options):
+        contents = read_files(listing, **options)
         if replacements:
             savedmodel.save(replacements.pop(), path, overwrite=True)
         return contents
