@@ -64,6 +64,7 @@ class Batching:
     wait: float = DEFAULT_BATCH_WAIT
     allowed_sizes: tuple[int, ...] = ()
     max_queued: int | None = None  # in batches
+    pads: bool = False  # inputs of different lengths share a batch
 
 
 @dataclass(frozen=True, kw_only=True)

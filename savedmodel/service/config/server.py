@@ -35,6 +35,7 @@ def read_batching(path: str) -> tuple[Batching, int | None]:
             wait=(number("batch_timeout_micros", 0) or 0) / 1e6,
             allowed_sizes=tuple(allowed),
             max_queued=number("max_enqueued_batches", 1) or DEFAULT_BATCHING.max_queued,
+            pads=parameters.pad_variable_length_inputs,
         )
         return batching, number("num_batch_threads", 1)
 

@@ -115,6 +115,39 @@ def test_a_batch_is_padded_to_an_allowed_size(tmp_path):
     assert first["rows"].tolist() == [5]
 
 
+class Echo(savedmodel.Module):
+    @savedmodel.export(TensorSpec([None, None, 2], "int32"))
+    def pairs(self, x):
+        return {"y": x}
+
+    @savedmodel.export(TensorSpec([None, None], "string"))
+    def words(self, x):
+        return {"y": x}
+
+
+def echoed(name, inputs, limits):
+    """What each call gets back from its batch, and so how it was padded."""
+    signature = Signature(name, Echo().signatures[name])
+    calls = {at: Invocation(signature, {"x": each}) for at, each in enumerate(inputs)}
+    rows, answers = dict(enumerate(map(len, inputs))), {}
+    for batch in batching.batches(calls, rows, limits):
+        results = batching.run_joined([calls[at] for at in batch], [rows[at] for at in batch], limits, None)
+        answers |= {at: each["y"].tolist() for at, each in zip(batch, results, strict=True)}
+    return [answers[at] for at in calls]
+
+
+def test_variable_lengths_are_padded_with_each_inputs_first_value_only_on_request():
+    short, long = np.int32([[[7, 1]], [[2, 3]]]), np.int32([[[4, 5], [6, 8]]])
+    empty, misshapen = np.zeros((1, 0, 2), np.int32), np.int32([[[9]]])
+    inputs = [short, empty, long, misshapen]
+    as_sent = [each.tolist() for each in inputs]
+    assert echoed("pairs", inputs, Batching(size=8)) == as_sent
+    padding = Batching(size=8, allowed_sizes=(8,), pads=True)
+    assert echoed("pairs", inputs, padding) == [[[[7, 1], [7, 7]], [[2, 3], [7, 7]]], *as_sent[1:]]
+    words = [np.array([row], object) for row in ([b"a\0", b"b"], [b"c", b"d", b"e"])]
+    assert echoed("words", words, padding) == [[[b"a\0", b"b", b"a\0"]], [[b"c", b"d", b"e"]]]
+
+
 def test_the_queue_of_batches_has_a_limit():
     image = ModelImage(
         model="m", parsed=None, descriptors=(), tensors={}, batching=Batching(size=2, max_queued=2)

@@ -87,7 +87,7 @@ class _Job:
                 self._answer(position, call)
         if limits:
             invocations = {position: calls[position].invocations[0] for position in rows}
-            for batch in batching.batches(invocations, rows, limits.size):
+            for batch in batching.batches(invocations, rows, limits):
                 self._answer_batch({at: calls[at] for at in batch}, [rows[at] for at in batch], limits)
 
     def _answer_batch(self, calls: dict[int, Decoded], rows: list[int], limits: Batching) -> None:

@@ -137,6 +137,7 @@ def test_batching_monitoring_and_tls_files(tmp_path):
         Batching(size=8, wait=0.0005, allowed_sizes=(4, 8), max_queued=10),
         3,
     )
+    assert read(server.read_batching, "pad_variable_length_inputs: true")[0].pads
     for text in (batching + "allowed_batch_sizes: 4", "max_batch_size { value: 0 }"):
         with pytest.raises(ConfigError, match="batch_size"):
             read(server.read_batching, text)
