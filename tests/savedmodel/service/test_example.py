@@ -15,7 +15,7 @@ import pytest
 
 from tests.savedmodel.service.harness import PATIENCE, Line, until
 
-PAGE = Path(__file__).parents[3] / "docs" / "service.md"
+PAGE = Path(__file__).parents[3] / "docs" / "sharing.md"
 
 
 def score(port):
