@@ -22,7 +22,8 @@ STEP_NAME = re.compile(r"([^/\\\0]+?)-([0-9]{1,19})(-\?{5}-of-[0-9]{5})?")  # V1
 
 # Deltas are listed in comments, so that TensorFlow and earlier releases see only the whole saves.
 _DELTA_COMMENT = "# savedmodel delta, version 1: "
-_DELTA_LINE = re.compile(rb"^%b(.*)" % _DELTA_COMMENT.encode(), re.MULTILINE)
+# Any spacing counts: if an editor changed it, a line that was passed over would restore an older step.
+_DELTA_LINE = re.compile(rb"[^\w#]*#[^\w#]*savedmodel\W+delta,\W+version\W+1:(.*)")
 
 
 class DeltaStep(NamedTuple):
@@ -39,7 +40,8 @@ class DeltaStep(NamedTuple):
 def parse_deltas(path: str, data: bytes) -> dict[str, DeltaStep]:
     """By the name of the base."""
     try:
-        steps = [DeltaStep(*json.loads(line)) for line in _DELTA_LINE.findall(data)]
+        lines = filter(None, map(_DELTA_LINE.match, data.splitlines()))
+        steps = [DeltaStep(*json.loads(line[1])) for line in lines]
         if all(STEP_NAME.fullmatch(each.name) and isinstance(each.timestamp, float) for each in steps):
             return {each.base: each for each in steps}
     except (ValueError, TypeError, RecursionError):

@@ -118,3 +118,13 @@ def test_tensorflow_finds_the_latest_whole_step(tmp_path, oracle):
     listed, array = oracle(latest_by_tensorflow, str(tmp_path))
     assert listed == [f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-4"]
     np.testing.assert_array_equal(array, table(4))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("\n", "\r\n"), ("\n", "\r"), ("\n", "\n  "), ("# ", "#"), ("# ", "#\N{NO-BREAK SPACE}")]
+)
+def test_a_state_file_that_an_editor_respaced_still_lists_its_deltas(tmp_path, old, new):
+    save(tmp_path, 1, 2, 3, full_every=3)
+    state = tmp_path / "checkpoint"
+    state.write_bytes(state.read_text().replace(old, new).encode())
+    assert (versions(tmp_path), version_at(tmp_path)) == ({1: 1, 2: 2, 3: 3}, 3)
