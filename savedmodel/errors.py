@@ -14,7 +14,7 @@ class ExecutionError(CheckpointError):
 
 
 class UnsupportedOpError(UnsupportedError):
-    """A function needs ops that this release does not run. `ops` lists them all."""
+    """A function needs ops that we lack, or whose extra is not installed. `ops` lists them all."""
 
     def __init__(self, message: str, *, path: str | None = None, ops: Iterable[str] = ()) -> None:
         super().__init__(message, path=path)

@@ -237,7 +237,7 @@ class Function:
         return trace, inputs
 
     def _unsupported(self, ops: Sequence[str]) -> UnsupportedOpError:
-        problem = f"function {self.name!r} needs ops that this release does not run: {', '.join(ops)}."
+        problem = f"function {self.name!r} needs ops that cannot run here: {', '.join(ops)}."
         return UnsupportedOpError(problem, ops=ops)
 
     def _run(self, trace: Trace, inputs: Sequence[Array], frame: Frame) -> Any:
