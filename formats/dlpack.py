@@ -84,10 +84,6 @@ def is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def is_on_torch_device(value: Any) -> bool:
-    return is_torch(value) and not (value.is_cpu or value.is_meta)
-
-
 def immutable_library(tensor: Any) -> str | None:
     """The name of the library that made this tensor, if that is one whose tensors must never change."""
     producer = getattr(tensor.__dlpack__, "__self__", tensor)  # a variable may pass the call on to its value
@@ -110,11 +106,6 @@ def to_host(tensor: Any) -> Array:
     if is_torch(tensor):
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     return view(tensor) if is_on_host(tensor) else _from_capsule(_export(tensor, dl_device=(_CPU, 0)))
-
-
-def stand_in(tensor: Any) -> Array:
-    """An array of the tensor's dtype and shape that takes no memory."""
-    return np.broadcast_to(np.empty((), dtypes.as_dtype(tensor.dtype)), tuple(tensor.shape))
 
 
 def view(tensor: Any) -> Array:

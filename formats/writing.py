@@ -8,11 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from formats import dlpack, dtypes, opening, storage
 from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, encode_name
 from formats.codecs.delta import writer as delta_writer
 from formats.codecs.delta.writer import Base
+from formats.devices.pytorch import DeviceArray, Downloads
 from formats.dtypes import Array, DType
 from formats.errors import (
     CheckpointExistsError,
@@ -55,7 +58,7 @@ def write(
     `metadata` is text that safetensors, HDF5 and delta files keep; the other formats have no place for it.
     With a `base`, of any format, the file is a delta: it stores only what differs from that.
     """
-    arrays, infos = [], []
+    arrays, infos, downloads = list[Any](), [], Downloads()
     destination = storage.normalize(path)
     if not isinstance(tensors, Mapping):
         problem = f"expected a mapping from name to array, got {type(tensors).__name__}."
@@ -63,11 +66,11 @@ def write(
     check_count(len(tensors), destination)
     for name, value in tensors.items():
         with located(destination, name):
-            on_device = dlpack.is_on_torch_device(value)
-            arrays.append(value if on_device else as_saved(value))
-            infos.append(describe(name, dlpack.stand_in(value) if on_device else arrays[-1]))
-    # The host holds one of a device's tensors at a time.
-    on_host = map(as_saved, arrays) if any(map(dlpack.is_on_torch_device, arrays)) else arrays
+            arrays.append(downloads.find(value) or as_saved(value))
+            infos.append(describe(name, arrays[-1]))
+    # A delta compares whole tensors, so the host holds one of a device's at a time.
+    needs_whole = base is not None and any(isinstance(each, DeviceArray) for each in arrays)
+    on_host = map(np.asarray, arrays) if needs_whole else arrays
     with contextlib.nullcontext() if base is None else opening.open(base) as checkpoint:
         write_stream(
             path,

@@ -16,7 +16,7 @@ from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint
 from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, Shards, copy_from_jax, is_jax
 from restore.frameworks.placement import Framework, converter
-from restore.frameworks.pytorch import TorchDevices, find_device, is_wrapper, memory_identity, to_torch
+from restore.frameworks.pytorch import TorchDevices, find_device, memory_identity, to_torch
 from restore.frameworks.staging import Staged
 from restore.request.items import Item, Request, from_items, make_recipe
 from restore.request.options import Options, RestoreOptions
@@ -83,7 +83,6 @@ __all__ = [
     "from_items",
     "in_background",
     "is_jax",
-    "is_wrapper",
     "live_arrays",
     "make_recipe",
     "memory_identity",

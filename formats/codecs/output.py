@@ -12,6 +12,7 @@ from typing import BinaryIO, Self, TypeAlias
 
 import numpy as np
 
+from formats.devices.pytorch import DeviceArray
 from formats.dtypes import Array, byte_view
 from formats.layout.checksums import CRC32C
 from formats.native import native
@@ -49,8 +50,15 @@ class Output:
         self.flush()
         return checksums[0]
 
-    def queue_array(self, array: Array, on_written: _OnWritten) -> None:
+    def queue_array(self, array: Array | DeviceArray, on_written: _OnWritten) -> None:
         """`write_array` in a batch. The checksums are handed over in order, at the latest by `flush`."""
+        if isinstance(array, DeviceArray):
+            self.flush()
+            checksum = 0
+            for part in array.parts():
+                checksum = CRC32C.combine(checksum, self.write_array(part), len(part))
+            on_written(checksum)
+            return
         data = byte_view(np.ascontiguousarray(array)).data
         self._enqueue(data, on_written, is_kept=self._keep_arrays and array.flags.c_contiguous)
 

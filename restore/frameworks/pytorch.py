@@ -1,19 +1,18 @@
 """PyTorch's tensors and devices."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from formats.devices import pytorch as copying
+from formats.devices.ring import Wait
 from formats.dtypes import OBJECT, Array, Shape, StoredType, as_dtype, dtype_name
 from formats.errors import LimitError, UnsupportedError
 from formats.extras import require
 from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
 from restore.frameworks.exiting import framework_call
-from restore.frameworks.staging import Ring, Wait
 
 _PACKED_DIFFERENTLY = ("int2", "uint2", "int4", "uint4")
 
@@ -54,15 +53,8 @@ def find_device(device: Any) -> Any:
     return found
 
 
-class TorchDevice:
-    """A `staging.Device` whose copies run on a side stream. PyTorch gives the CPU the same interface."""
-
-    def __init__(self, device: Any) -> None:
-        """Make it on the caller's thread, since each thread has a current stream of its own."""
-        self._device, self._is_cpu = device, device.type == "cpu"
-        self._backend = _torch().get_device_module(device)
-        self._callers_stream = self._backend.current_stream(device)
-        self._side_stream = self._backend.Stream(device)
+class TorchDevice(copying.TorchCopier):
+    """A `staging.Device`."""
 
     def __str__(self) -> str:
         return str(self._device)
@@ -81,34 +73,9 @@ class TorchDevice:
         except _torch().OutOfMemoryError:
             raise LimitError(f"{self} has no room for it. Restore fewer tensors, or slices.") from None
 
-    def pinned(self, nbytes: int) -> Array:
-        memory = _torch().empty(nbytes, dtype=_torch().uint8, device="cpu", pin_memory=not self._is_cpu)
-        return np.asarray(memory.numpy())
-
-    def follow_caller(self) -> None:
-        self._side_stream.wait_stream(self._callers_stream)
-
     def upload(self, buffer: Array, tensor: Any, start: int) -> Wait:
-        with self._copying() as wait:
-            _bytes_of(tensor, start, len(buffer)).copy_(_torch().from_numpy(buffer), non_blocking=True)
-        return wait
-
-    def download(self, buffer: Array, tensor: Any, start: int) -> Wait:
-        with self._copying() as wait:
-            _torch().from_numpy(buffer).copy_(_bytes_of(tensor, start, len(buffer)), non_blocking=True)
-        return wait
-
-    @contextlib.contextmanager
-    def _copying(self) -> Iterator[Wait]:
-        # Inference mode lets a worker write to a tensor that the caller made in that mode.
-        with framework_call(), _torch().inference_mode(), self._backend.stream(self._side_stream):
-            ended = self._backend.Event()
-            yield framework_call()(ended.synchronize)
-            ended.record(self._side_stream)
-
-
-def _bytes_of(tensor: Any, start: int, nbytes: int) -> Any:
-    return tensor.as_strided([tensor.numel()], [1]).view(_torch().uint8)[start : start + nbytes]
+        with framework_call():
+            return framework_call()(super().upload(buffer, tensor, start))
 
 
 class TorchDevices:
@@ -116,11 +83,11 @@ class TorchDevices:
 
     def __init__(self) -> None:
         self._devices: dict[Any, TorchDevice] = {}
-        self._rings: dict[TorchDevice, Ring] = {}
+        self._downloads = copying.Downloads()
 
     def staged(self, device: Any) -> TorchDevice | None:
         """None for a device that takes its tensors whole from the host."""
-        if not is_staged(device):
+        if not copying.is_staged(device):
             return None
         if device not in self._devices:
             self._devices[device] = TorchDevice(device)
@@ -129,26 +96,14 @@ class TorchDevices:
     def copy_to_host(self, tensor: Any) -> Array:
         """A C-contiguous copy in memory of our own."""
         tensor = tensor.detach()
-        if tensor.is_meta or tensor.layout != _torch().strided or is_wrapper(tensor):
+        if not copying.is_dense(tensor):
             raise BufferError("only dense tensors that hold their own values are saved")
         dtype = as_dtype(tensor.dtype)
         array = np.ndarray(tuple(tensor.shape), dtype, allocate(tensor.numel() * dtype.itemsize))
-        if device := self.staged(tensor.device):
-            if device not in self._rings:
-                self._rings[device] = Ring(device)
-            self._rings[device].download(tensor.resolve_conj().resolve_neg().contiguous(), array)
-        else:
-            to_torch(array).copy_(tensor)  # on all of PyTorch's threads
+        if on_device := self._downloads.find(tensor):
+            return on_device.copy_to(array)
+        to_torch(array).copy_(tensor)  # on all of PyTorch's threads
         return array
-
-
-def is_staged(device: Any) -> bool:
-    return bool(device.type == "cuda")
-
-
-def is_wrapper(tensor: Any) -> bool:
-    """Whether it is a subclass that keeps its values in other tensors, such as a `DTensor`."""
-    return type(tensor).__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
 
 
 def memory_identity(tensor: Any) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from formats import Checkpoint, dlpack
+from formats.devices.pytorch import is_wrapper
 from formats.dtypes import DType, Shape, as_dtype, dtype_name
 from formats.errors import MismatchError, bulleted, located
 from restore.interface import (
@@ -26,7 +27,6 @@ from restore.interface import (
     Shards,
     UnknownAndMismatchedError,
     is_jax,
-    is_wrapper,
     to_torch,
 )
 from savedmodel.checkpoints import mappings

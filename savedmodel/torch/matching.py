@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from formats.devices.pytorch import is_wrapper
 from formats.errors import MismatchError, bulleted, nearest
-from restore.interface import UnknownAndMismatchedError, is_wrapper, memory_identity
+from restore.interface import UnknownAndMismatchedError, memory_identity
 from savedmodel.checkpoints.sources import Stored
 from savedmodel.torch import pending
 from savedmodel.torch.huggingface import Conventions, rebuild_buffer

@@ -1,6 +1,7 @@
 """`framework=`, DLPack writes, `into=`, and the staged path with PyTorch's CPU as the device."""
 
 import asyncio
+import tracemalloc
 from unittest import mock
 
 import jax
@@ -14,6 +15,7 @@ import formats
 import restore
 import savedmodel
 import savedmodel.torch
+from formats.devices import pytorch as copying
 from restore.frameworks import pytorch
 from tests.frameworks.tensors import IDS, Net, assert_same, every_dtype
 
@@ -96,7 +98,7 @@ def test_the_cuda_path_on_the_cpu():
     upload = mock.patch.object(
         pytorch.TorchDevice, "upload", autospec=True, side_effect=pytorch.TorchDevice.upload
     )
-    with mock.patch.object(pytorch, "is_staged", return_value=True), upload as uploads:
+    with mock.patch.object(copying, "is_staged", return_value=True), upload as uploads:
         with savedmodel.CheckpointManager("run") as manager:
             manager.save({"tensors": tensors, "model": source}, step=1)
         assert_same(restore.load("run", subtree="tensors", framework="torch").result(), tensors)
@@ -107,3 +109,26 @@ def test_the_cuda_path_on_the_cpu():
         savedmodel.torch.load(model := Net(1).eval(), "run", device="cpu", subtree="model")
         assert_same(model(IDS), source(IDS))
         assert uploads.called
+
+
+def test_a_write_streams_from_the_device():
+    tensors = every_dtype() | {"transposed": torch.randn(3, 4).T, "offset": torch.randn(9)[3:]}
+    download = mock.patch.object(
+        copying.TorchCopier, "download", autospec=True, side_effect=copying.TorchCopier.download
+    )
+    plain = {name: each for name, each in tensors.items() if "float8" not in name}
+    formats.write("base", plain)
+    with mock.patch.object(copying, "is_staged", return_value=True), download as downloads:
+        tracemalloc.start()  # it sees NumPy's memory, and not PyTorch's ring
+        formats.write("model", tensors)
+        formats.write("model.safetensors", tensors)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        moved = sum(len(call.args[1]) for call in downloads.call_args_list)
+        for path, base in ("model.npz", None), ("model.h5", None), ("model.delta", "base"):
+            formats.write(path, plain, base=base)
+    assert moved == 2 * sum(each.nbytes for each in tensors.values()) and peak < tensors["large"].nbytes / 2
+    for path in "model", "model.safetensors":
+        assert_same(restore.load(path, framework="torch").result(), tensors)
+    for path in "model.npz", "model.h5", "model.delta":
+        assert_same(restore.load(path, framework="torch").result(), plain)

@@ -9,8 +9,8 @@ import pytest
 
 import formats
 import restore
+from formats.devices import ring
 from formats.dtypes import byte_view
-from restore.frameworks import staging
 from restore.interface import Options, Restore, Selection, Staged
 from restore.testing import held
 from tests.arrays import assert_all_identical
@@ -56,10 +56,10 @@ class LateDevice:
         return wait
 
 
-@pytest.fixture(autouse=True, params=[1 << 16, staging.BUFFER_BYTES], ids=["narrow", "usual"])
+@pytest.fixture(autouse=True, params=[1 << 16, ring.BUFFER_BYTES], ids=["narrow", "usual"])
 def small_ring(request, monkeypatch):
-    monkeypatch.setattr(staging, "BUFFER_BYTES", request.param)
-    monkeypatch.setattr(staging, "BUFFER_COUNT", 2)
+    monkeypatch.setattr(ring, "BUFFER_BYTES", request.param)
+    monkeypatch.setattr(ring, "BUFFER_COUNT", 2)
 
 
 def start(source, device, **selection):
@@ -81,7 +81,7 @@ def test_results_are_whole_when_their_futures_resolve(tmp_path, dtype):
     np.savez(tmp_path / "model.npz", **ARRAYS)
     results = start(tmp_path / "model.npz", device := LateDevice(), dtype=dtype).result()
     assert_all_identical(results, {name: np.array(each, dtype, order="C") for name, each in ARRAYS.items()})
-    assert device.pinned_bytes == 2 * staging.BUFFER_BYTES
+    assert device.pinned_bytes == 2 * ring.BUFFER_BYTES
 
 
 def test_a_damaged_tensor_fails_alone_and_a_cancel_leaves_no_copy():
@@ -103,6 +103,9 @@ def test_free_memory_is_checked_before_any_read():
 
 
 def test_a_download_passes_through_the_ring():
-    out = np.empty_like(ARRAYS["long"])
-    staging.Ring(LateDevice()).download(ARRAYS["long"], out)
-    np.testing.assert_array_equal(out, ARRAYS["long"])
+    tensor, buffers = ARRAYS["long"], ring.Ring(device := LateDevice())
+    assert b"".join(map(bytes, buffers.download(tensor, tensor.nbytes))) == tensor.tobytes()
+    abandoned = buffers.download(tensor, tensor.nbytes)
+    next(abandoned)
+    abandoned.close()
+    assert not device.copies
