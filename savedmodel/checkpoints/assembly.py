@@ -166,7 +166,7 @@ class Resumption(Assembly):
         elif dlpack.is_torch(like):
             read = self._plan_tensor(saved, like, path)
             self._changes.append(lambda: like.detach().copy_(read()))
-        elif _is_plain_data(like) and type(saved) is type(like):  # such as a list of losses, which grows
+        elif _is_plain_data(like) and isinstance(like, type(saved)):  # such as a list of losses, which grows
             self._changes.append(functools.partial(_refill, like, self._as_saved(saved, path)))
         elif isinstance(like, dict | list) and (container := as_container(like)):
             builds = self._plan_children(saved, container, path, self._plan)

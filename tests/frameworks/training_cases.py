@@ -5,7 +5,7 @@ import copy
 import random
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import flax.linen
@@ -68,6 +68,14 @@ def test_a_pytorch_run_resumes_bit_for_bit():
         assert_same(resumed["optimizer"].state_dict()["state"], first["optimizer"].state_dict()["state"])
         assert (resumed["average"], resumed["epoch"]) == (first["average"], 6)
         assert resumed["losses"] == first["losses"]
+
+
+def test_a_growing_dict_keeps_its_type():
+    state = {"model": torch.nn.Linear(1, 1), "history": defaultdict(list)}
+    with CheckpointManager("run") as manager:
+        manager.save(state | {"history": defaultdict(list, loss=[2.0, 1.0])}, step=1)
+        manager.restore(state)
+    assert state["history"] == {"loss": [2.0, 1.0]} and type(state["history"]) is defaultdict
 
 
 def test_a_damaged_step_is_passed_over():
