@@ -15,7 +15,7 @@ from restore.engine.reuse import find_reuse, result_checksums
 from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
 from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, Shards, copy_from_jax, is_jax
-from restore.frameworks.placement import Framework, converter
+from restore.frameworks.placement import DisjointViews, Framework, converter
 from restore.frameworks.pytorch import TorchDevices, find_device, memory_identity, to_torch
 from restore.frameworks.staging import Staged
 from restore.request.items import Item, Request, from_items, make_recipe
@@ -41,6 +41,7 @@ __all__ = [
     "Claim",
     "Control",
     "Destination",
+    "DisjointViews",
     "Framework",
     "Future",
     "IfExists",

@@ -13,7 +13,7 @@ from formats.errors import MismatchError, TensorNotFoundError, bulleted, located
 from formats.layout.index import Index
 from formats.storage import PathLike
 from restore import RestoreCancelledError, TensorFuture, Tensors, cast
-from restore.interface import Destination, Item, Options, Rename, Restore, Spec, derive
+from restore.interface import Destination, DisjointViews, Item, Options, Rename, Restore, Spec, derive
 from savedmodel.client.memory import PrivateViews
 
 Source: TypeAlias = PathLike | Checkpoint | Tensors
@@ -59,6 +59,8 @@ def read(
         with located(checkpoint.path):
             return choose(_renamed({key: _describe(index, key) for key in index.names}, rename))
 
+    if destination is None and options.mmap:
+        destination = DisjointViews()
     # The root as a subtree gives a step's tensors their dotted names.
     restore = Restore(source, wanted, options, destination, subtree=subtree or "", live=live)
     return Reading(restore.start(), restore.control().cancel)
@@ -107,7 +109,10 @@ def _read_futures(source: Tensors, items: Sequence[Item]) -> Reading:
     def own(item: Item, value: Any) -> Array:
         array = value if isinstance(value, np.ndarray) else dlpack.to_host(value)
         dtype = as_stored_type(item.dtype).dtype
-        return private.writable(array if array.dtype == dtype else cast(array, dtype))
+        if array.dtype != dtype:
+            return private.writable(cast(array, dtype))
+        # Whoever else has a writable array may change it, and would see our changes.
+        return array.copy() if array.flags.writeable else private.writable(array)
 
     def cancel() -> None:
         TensorFuture.fail_all(list(pending.copy().values()), RestoreCancelledError("the load was cancelled."))
