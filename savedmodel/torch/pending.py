@@ -20,10 +20,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from formats.forking import hold_across_fork
 from restore.interface import Future
 
 _ARRIVAL, _CONTENTS, _OWNER = "_savedmodel_arrival", "_savedmodel_contents", "_savedmodel_owner"
-_lock = threading.Lock()  # for changes of state
+_lock = threading.RLock()  # for changes of state
+hold_across_fork(_lock)
 
 # The public `swap_tensors` refuses a tensor that anything else refers to, as an RNN does to its weights.
 _swap_contents = torch._C._swap_tensor_impl
@@ -95,8 +97,9 @@ def _pending_class(plain: Any) -> Any:
 
 def _arrived(value: Any) -> Any:
     """An operation's argument, once every tensor in it is plain."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_arrived, value))
+    if isinstance(value, list | tuple):
+        items = list(map(_arrived, value))
+        return type(value)(items) if type(value) in (list, tuple) else value
     if isinstance(value, _Pending):
         value = vars(value).get(_OWNER, value)  # a stand-in that was taken out speaks for its tensor
         while arrival := arrival_of(value):
@@ -135,6 +138,7 @@ def defer(tensor: Any, arrival: Arrival) -> None:
         is_first = vars(tensor).setdefault(_CONTENTS, other) is other  # or else it was pending already
         if is_first and not other.is_meta:
             other.grad = None
+            torch.autograd.graph.increment_version(other)  # a backward pass that needs the old values raises
             _set_values(other, torch.empty(0, dtype=arrival.outline.dtype, device=arrival.device))
 
 

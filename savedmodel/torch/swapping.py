@@ -1,5 +1,6 @@
 """`swap`."""
 
+import os
 import threading
 import weakref
 from typing import Unpack
@@ -7,15 +8,17 @@ from typing import Unpack
 import torch
 
 from formats.errors import MismatchError
+from formats.forking import hold_across_fork
 from restore import RestoreCancelledError, TensorFuture, Tensors
 from restore.interface import Rename, RestoreOptions, as_completed, detached, framework_call, in_background
 from savedmodel.checkpoints.sources import Source
 from savedmodel.torch import pending
 from savedmodel.torch.calls import between_calls
-from savedmodel.torch.matching import Settings, uncompiled
+from savedmodel.torch.matching import Settings, Weight, uncompiled
 from savedmodel.torch.reading import WeightReads, values_of
 
 _lock = threading.RLock()  # decides between a switch and a cancel
+hold_across_fork(_lock)
 _pending_swaps: "weakref.WeakKeyDictionary[torch.nn.Module, _Swap]" = weakref.WeakKeyDictionary()
 
 
@@ -57,6 +60,7 @@ class _Swap:
 
     def __init__(self, reads: WeightReads) -> None:
         self._is_open, self._cancel_reads = True, reads.cancel
+        self._switched: list[Weight] = []
         self.futures: dict[str, TensorFuture] = {}
         for weight in reads.match.weights:
             read = reads.futures(weight)[0]
@@ -103,11 +107,27 @@ class _Swap:
                             # Kept, because freeing memory would make the calls wait longer.
                             old.append(None if pending.arrival_of(tensor) else tensor.detach())
                             pending.fill(tensor, new)
+                            # A backward pass that needs the old values then raises.
+                            torch.autograd.graph.increment_version(tensor)
+                    self._switched = weights
 
         between_calls(model, switch, lambda: self._is_open)
-        if old:
-            with framework_call():
-                old.clear()
-            for weight in weights:
-                for name in weight.names:
-                    self.futures[name].set_result(weight.tensors[0])
+        with framework_call():
+            old.clear()
+        self.resolve()
+
+    def resolve(self) -> None:
+        for weight in self._switched:
+            for name in weight.names:
+                self.futures[name].set_result(weight.tensors[0])
+
+
+def _end_parents_swaps() -> None:
+    """A forked child has none of their threads."""
+    while _pending_swaps:
+        _, each = _pending_swaps.popitem()
+        each.cancel()
+        each.resolve()
+
+
+os.register_at_fork(after_in_child=_end_parents_swaps)
