@@ -10,6 +10,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 _is_building = contextvars.ContextVar("is_building", default=False)
+replaced = WeakIdKeyDictionary()
+"""The parameters that a meta one has taken the place of. Any that a module still holds is never filled."""
 _INITIALIZERS = frozenset(
     "normal_ uniform_ trunc_normal_ kaiming_uniform_ constant_ fill_ zero_ erfinv_ clamp_ mul_ add_".split()  # noqa: SIM905
 )
@@ -48,6 +50,7 @@ def empty_parameters() -> Iterator[None]:
             meta = torch.empty_like(parameter, device="meta")
             emptied[parameter] = torch.Tensor._make_subclass(type(parameter), meta, parameter.requires_grad)
             vars(emptied[parameter]).update(vars(parameter))
+            replaced[parameter] = True
         return emptied[parameter]
 
     token = _is_building.set(True)

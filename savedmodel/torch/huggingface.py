@@ -11,6 +11,11 @@ from typing import Any
 
 import torch
 
+from savedmodel.torch.empty import empty_parameters
+
+# Layers make their weights and biases in the default dtype, and rotary tables in float32.
+_USUAL_NAMES = ("weight", "bias", "inv_freq")
+
 
 def is_transformers_model(model: torch.nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
@@ -18,9 +23,10 @@ def is_transformers_model(model: torch.nn.Module) -> bool:
 
 
 class Conventions:
-    def __init__(self, model: torch.nn.Module, names: Collection[str]) -> None:
-        """`names` are those of the model's state dict."""
-        self._model, self._names = model, names
+    def __init__(self, model: torch.nn.Module, names: Collection[str], dtype: torch.dtype | None) -> None:
+        """`names` are those of the model's state dict, and `dtype` is the one that is asked for."""
+        self._model, self._names, self._asked = model, names, dtype
+        self._twin: dict[str, torch.Tensor] | None = None
         self._prefix = f"{model.base_model_prefix}." if is_transformers_model(model) else ""
         self.ties: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
         """The model's own record of which weight is tied to which. `to_empty` cuts ties, but leaves this."""
@@ -51,12 +57,56 @@ class Conventions:
                 ignored.append(f"^(?!{re.escape(self._prefix)})")  # the head, which a base model lacks
         return [name for name in unused if not _matches(ignored, name)]
 
-    def dtype_of(self, name: str, asked: torch.dtype) -> torch.dtype:
-        """Some layers stay in float32, because they would overflow."""
-        kept = self._declared("_keep_in_fp32_modules") if asked == torch.float16 else []
-        if asked in (torch.float16, torch.bfloat16):
+    def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
+        """That of a weight. Some layers stay in float32, because they would overflow."""
+        if self._asked is None or not tensor.is_floating_point():
+            return tensor.dtype
+        kept = self._declared("_keep_in_fp32_modules") if self._asked == torch.float16 else []
+        if self._asked in (torch.float16, torch.bfloat16):
             kept += self._declared("_keep_in_fp32_modules_strict")
-        return torch.float32 if _matches([each.replace("*", ".*") for each in kept], name) else asked
+        if _matches([each.replace("*", ".*") for each in kept], name):
+            return torch.float32
+        rebuilt = self.in_asked_dtype(name, tensor)
+        return self._asked if rebuilt is None else rebuilt.dtype
+
+    def in_asked_dtype(self, name: str, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The tensor as the class makes it for the asked dtype. None if that is no news.
+
+        Only the class knows whether a table of positions or a decay rate follows the dtype, so for such a
+        tensor the model is built a second time.
+        """
+        is_usual = name.endswith(_USUAL_NAMES) and (name in self._names or name.endswith("inv_freq"))
+        if is_usual or self._asked in (None, tensor.dtype) or not tensor.is_floating_point():
+            return None
+        if self._twin is None:
+            self._twin = _built_again(self._model, self._asked)
+        twin = self._twin.get(name)
+        if twin is None or twin.shape != tensor.shape:
+            return None
+        if name in self._names:
+            return twin
+        if twin.is_meta or twin.dtype == tensor.dtype:
+            return None
+        return twin if tensor.is_meta else twin.to(tensor.device)
+
+
+def _built_again(model: torch.nn.Module, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The parameters and buffers of such a model. A user's subclass may do anything when it is built."""
+    if not (is_transformers_model(model) and type(model).__module__.startswith("transformers.")):
+        return {}
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), empty_parameters():
+        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    return dict(twin.named_parameters(remove_duplicate=False)) | dict(
+        twin.named_buffers(remove_duplicate=False)
+    )
+
+
+def record_dtype(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Some models, and their caches, take it from the configuration."""
+    if is_transformers_model(model):
+        for config in model.config, *(getattr(model.config, key) for key in model.config.sub_configs):
+            if config is not None:
+                config.dtype = dtype
 
 
 def _matches(patterns: list[str], name: str) -> bool:

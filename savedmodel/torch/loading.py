@@ -11,6 +11,7 @@ from restore import RestoreCancelledError, TensorFuture, Tensors
 from restore.interface import Rename, RestoreOptions, derive, find_device, framework_call
 from savedmodel.checkpoints.sources import Source
 from savedmodel.torch import pending
+from savedmodel.torch.huggingface import record_dtype
 from savedmodel.torch.matching import Match, Settings, Weight, uncompiled
 from savedmodel.torch.pending import Arrival
 from savedmodel.torch.reading import WeightReads, are_identical, values_of
@@ -41,6 +42,8 @@ def load(
     try:
         cancel_swap(model)
         _prepare(model, reads.match, target)
+        if settings.dtype:
+            record_dtype(model, settings.dtype)
         # An untied weight comes after the one that it is compared with.
         for weight in sorted(reads.match.weights, key=lambda each: each.names[0] in reads.match.untied):
             _defer(model, weight, reads, futures)

@@ -11,11 +11,13 @@ from formats.devices.pytorch import is_wrapper
 from formats.errors import MismatchError, bulleted, nearest
 from restore.interface import UnknownAndMismatchedError, memory_identity
 from savedmodel.checkpoints.sources import Stored
-from savedmodel.torch import pending
+from savedmodel.torch import empty, pending
 from savedmodel.torch.huggingface import Conventions, rebuild_buffer
 
 _MOST_LISTED = 3  # of each kind of problem
 _COMPILED_PREFIX = "_orig_mod."
+# PyTorch's own bookkeeping. An RNN renews its list when it finds that a weight has changed.
+_INTERNAL_ATTRIBUTES = frozenset([*vars(torch.nn.Module()), "_flat_weights"])
 
 
 class Settings(NamedTuple):
@@ -84,7 +86,7 @@ class _Matcher:
                 self._state[name] = value
             elif settings.strict or id(value) in registered:
                 self._problems["no plain parameter or buffer, so it needs load_state_dict"].append(repr(name))
-        self._conventions = Conventions(model, self._state)
+        self._conventions = Conventions(model, self._state, settings.dtype)
         self._found = {name: each for name, each in stored.items() if name in self._state}
         self._unused: list[str] = []
         others = [name for name in stored if name not in self._state]
@@ -129,12 +131,9 @@ class _Matcher:
                 self._match.untied[name] = origin
 
     def _match_group(self, names: list[str], tensors: list[torch.Tensor]) -> None:
-        name, dtype, device = names[0], self._settings.dtype, self._settings.device
+        name, device = names[0], self._settings.device
         declared = self._state[name]
-        if dtype is None or not declared.is_floating_point():
-            dtype = declared.dtype
-        else:
-            dtype = self._conventions.dtype_of(name, dtype)
+        dtype = self._conventions.dtype_of(name, declared)
         found = [self._found[each] for each in names if each in self._found]
         if not found:
             self._note_missing(name, declared)
@@ -161,9 +160,17 @@ class _Matcher:
     def _match_transient_tensors(self) -> set[str]:
         """Those that no state dict holds, and so no checkpoint. Returns their names."""
         saved, names = set(map(id, self._state.values())), set()
-        for name, tensor, is_buffer in _transient_tensors(self._modules, saved):
+        transient = list(_transient_tensors(self._modules, saved))
+        storages = set(map(_storage, self._state.values())) - {None} if transient else set()
+        for name, tensor, is_buffer in transient:
             names.add(name)
-            if tensor.is_meta:
+            if tensor in empty.replaced or _storage(tensor) in storages:
+                kind = "a view or an alias of a weight, which would not follow it. Make it in forward"
+                self._problems[kind].append(repr(name))
+                continue
+            if is_buffer and (rebuilt := self._conventions.in_asked_dtype(name, tensor)) is not None:
+                self._match.replacements[name] = tensor = rebuilt
+            elif tensor.is_meta:
                 tensor = rebuild_buffer(self._model, name) if is_buffer else None
                 if tensor is None:
                     kind = (
@@ -194,6 +201,11 @@ class _Matcher:
         raise error(f"the checkpoint does not fit the model:{bulleted(lines)}{advice}")
 
 
+def _storage(tensor: torch.Tensor) -> Hashable:
+    has_storage = not pending.arrival_of(tensor) and _is_plain(tensor) and tensor.numel()
+    return tensor.untyped_storage()._cdata if has_storage else None
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     if pending.arrival_of(tensor):
         return True
@@ -206,7 +218,11 @@ def _transient_tensors(
     """Each one's name, the tensor, and whether it is a buffer rather than a plain attribute."""
     for path, module in modules.items():
         # A hook, such as spectral normalization's, derives its attribute from the parameters at each call.
-        attributes = {} if module._forward_pre_hooks else vars(module)
-        for name, value in (module._buffers | attributes).items():
-            if isinstance(value, torch.Tensor) and id(value) not in saved and not value.requires_grad:
-                yield f"{path}.{name}" if path else name, value, name in module._buffers
+        attributes = [] if module._forward_pre_hooks else vars(module).items()
+        for name, value in (*module._buffers.items(), *attributes):
+            if name in _INTERNAL_ATTRIBUTES:
+                continue
+            items = value.values() if type(value) is dict else value if type(value) is list else (value,)
+            for item in items:
+                if isinstance(item, torch.Tensor) and id(item) not in saved:
+                    yield f"{path}.{name}" if path else name, item, name in module._buffers

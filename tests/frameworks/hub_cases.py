@@ -76,3 +76,20 @@ def test_a_meta_built_models_rotary_tables_are_computed():
         model = transformers.LlamaForCausalLM(config)
     load(model, "model")
     assert_same(model(IDS).logits, source(IDS).logits)
+
+
+def test_the_class_decides_what_follows_the_dtype():
+    """XGLM's table of positions is in no checkpoint, and must be cast. Mamba's decay rates must not be."""
+    for config in (
+        transformers.XGLMConfig(vocab_size=4000, d_model=8, ffn_dim=8, num_layers=1, attention_heads=2),
+        transformers.MambaConfig(vocab_size=4000, hidden_size=8, num_hidden_layers=1),
+    ):
+        auto_class, path = transformers.AutoModelForCausalLM, config.model_type
+        auto_class.from_config(config).save_pretrained(path)
+        reference = auto_class.from_pretrained(path, dtype=torch.bfloat16)
+        with empty_parameters():
+            model = auto_class.from_config(config).eval()
+        load(model, path, dtype=torch.bfloat16).result()
+        assert_same(model.state_dict(), reference.state_dict())
+        assert_same(model(IDS).logits, reference(IDS).logits)
+        assert model.config.dtype == reference.config.dtype

@@ -1,12 +1,17 @@
 """`savedmodel.torch`."""
 
+import contextlib
 import copy
 import gc
+import os
 import pickle
+import signal
 import threading
 import weakref
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -17,7 +22,7 @@ import formats
 import restore
 import savedmodel
 from restore.testing import held
-from savedmodel.torch import empty_parameters, load, swap
+from savedmodel.torch import calls, empty_parameters, load, swap
 from tests.frameworks.tensors import IDS, Net, assert_same
 from tests.savedmodel.service.harness import Server, publish, until
 
@@ -55,6 +60,7 @@ ROUTES = {
     "state_dict": lambda layer: layer.state_dict()["weight"],
     "data": lambda layer: layer.weight.data,
     "list": lambda layer: torch.cat([layer.weight]),
+    "namedtuple": lambda layer: torch.cat(namedtuple("Parts", "only")(layer.weight)),
     "keyword": lambda layer: torch.add(torch.zeros(3, 3), other=layer.weight),
     "copy_": lambda layer: torch.zeros(3, 3).copy_(layer.weight),
     "foreach": lambda layer: torch._foreach_mul([layer.weight], 1)[0],
@@ -196,6 +202,39 @@ def test_either_name_fills_a_tie_and_both_must_agree():
         load(empty_net(), "untied").result()
 
 
+class Aliasing(nn.Module):
+    def __init__(self, alias):
+        super().__init__()
+        self.weight = made = nn.Parameter(torch.ones(2, 2))
+        self.alias = alias(self.weight, made)
+
+
+def test_an_alias_that_would_keep_the_old_values_is_refused():
+    formats.write("model", {"weight": torch.zeros(2, 2)})
+    with empty_parameters():
+        models = [Aliasing(lambda weight, _: weight.T), Aliasing(lambda _, made: [made])]
+    for model in *models, Aliasing(lambda weight, _: {"row": weight.data[0]}):
+        with pytest.raises(restore.MismatchError, match="alias of a weight.*'alias'"):
+            load(model, "model")
+    for harmless in (lambda weight, _: [weight]), (lambda weight, _: weight * 2):
+        load(model := Aliasing(harmless), "model").result()
+        assert not model.weight.any()
+
+
+def test_weights_that_pytorch_derives_are_no_aliases():
+    def build():
+        rnn = nn.utils.parametrizations.weight_norm(nn.GRU(2, 2), "weight_hh_l0")
+        rnn.weight_ih_l0 = nn.Parameter(torch.randn(6, 2))
+        return nn.Sequential(nn.utils.spectral_norm(nn.Linear(2, 2)), rnn).eval()
+
+    formats.write("model", (source := build()).state_dict())
+    with empty_parameters():
+        model = build()
+    for fill in load, swap:
+        fill(model, "model").result()
+        assert_same(model(torch.ones(1, 2))[0], source(torch.ones(1, 2))[0])
+
+
 def test_declared_dtypes_and_memory_formats_are_kept():
     formats.write("model", (source := nn.Conv2d(3, 4, 2)).state_dict())
     with torch.inference_mode():
@@ -211,6 +250,23 @@ def test_a_mapped_model_shares_the_file_until_it_writes():
     assert is_mapped(model.weight, "mapped.safetensors")
     model.weight.data.zero_()
     assert_same(restore.load("mapped.safetensors", framework="torch").result(), state)
+
+
+def test_weights_that_only_the_file_ties_are_apart_when_mapped():
+    torch.save(dict.fromkeys(["0.weight", "1.weight"], torch.ones(100, 100)), "tied.pt")
+    model = nn.Sequential(*(nn.Linear(100, 100, bias=False) for _ in range(2)))
+    load(model, "tied.pt", mmap=True).result()
+    assert is_mapped(model[0].weight, "tied.pt")
+    model[0].weight.data.zero_()
+    assert model[1].weight.all()
+
+
+def test_a_model_does_not_share_tensors_that_others_may_write():
+    formats.write("model", state := nn.Linear(2, 2).state_dict())
+    tensors = restore.load("model", framework="torch")
+    load(model := nn.Linear(2, 2), tensors).result()
+    tensors["weight"].result().zero_()
+    assert_same(model.state_dict(), state)
 
 
 def test_models_share_the_services_memory_until_they_write():
@@ -247,18 +303,31 @@ class Pausing(nn.Sequential):
         return self[1](x).item()
 
 
+@contextlib.contextmanager
+def gates():
+    """Gives a list of the gates that have found a call under way. They stay closed until it ends."""
+    busy, is_quiet = [], calls._Gate.is_quiet
+    with (
+        mock.patch.object(calls._Gate, "is_quiet", lambda gate: is_quiet(gate) or busy.append(gate)),
+        mock.patch.object(calls, "_FIRST_TIMEOUT_SECONDS", PATIENCE),
+    ):
+        yield busy
+
+
 def test_a_swap_waits_for_a_call_that_began_before_it():
     model = Pausing(2)
     formats.write("new", Pausing(3).state_dict())
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, gates() as busy:
         early = pool.submit(model)
         assert model.halfway.wait(PATIENCE)
         swapping = swap(model, "new")
-        until(lambda: "_compiled_call_impl" in vars(model[1]))
-        late = pool.submit(model)
+        until(lambda: busy)
+        with mock.patch.object(torch.compiler, "_is_compiling_flag", True):  # as by another thread
+            late = pool.submit(model)
+            until(lambda: busy[-1]._waiting)
         assert not swapping.done()
         model.go_on.set()
-        assert early.result() == 4 and late.result() in (4, 9)
+        assert (early.result(), late.result()) == (4, 9)
     swapping.result(PATIENCE)
     assert model() == 9 and vars(model).keys() == vars(Pausing(0)).keys()
 
@@ -315,3 +384,56 @@ def test_a_compiled_model_swaps_and_frees_its_old_weights():
     swap(compiled, "v1").result()
     assert old() is None
     assert_same(compiled(x), versions[1](x))
+
+
+def test_a_swap_waits_for_a_compiled_call():
+    versions, x = [nn.Sequential(nn.Linear(2, 2)) for _ in range(2)], torch.ones(2)
+    formats.write("new", versions[1].state_dict())
+    model, started, go_on = copy.deepcopy(versions[0]), threading.Event(), threading.Event()
+
+    def pausing_backend(graph, _):
+        return lambda *inputs: (started.set(), go_on.wait(PATIENCE), graph(*inputs))[-1]
+
+    compiled = torch.compile(model, backend=pausing_backend, fullgraph=True)
+    with ThreadPoolExecutor() as pool, gates() as busy:
+        early = pool.submit(compiled, x)
+        assert started.wait(PATIENCE)
+        swapping = swap(model, "new")
+        until(lambda: busy or swapping.done())
+        late = pool.submit(compiled, x)
+        until(lambda: swapping.done() or busy[-1]._waiting)
+        go_on.set()
+        assert_same(early.result(), versions[0](x))
+        assert_same(late.result(), versions[1](x))
+
+
+def test_a_child_forked_during_a_swap_keeps_the_old_weights():
+    model = Pausing(2)
+    formats.write("new", Pausing(3).state_dict())
+    with ThreadPoolExecutor() as pool, gates() as busy:
+        pool.submit(model)
+        assert model.halfway.wait(PATIENCE)
+        swapping = swap(model, "new")
+        until(lambda: busy)
+        if not (child := os.fork()):
+            try:
+                signal.alarm(PATIENCE)
+                assert model[0](torch.ones(1)) == 2
+                assert isinstance(swapping.exception(), restore.RestoreCancelledError)
+                swap(model, "new").result()
+                os._exit(int(model[0](torch.ones(1))))
+            finally:
+                os._exit(1)
+        model.go_on.set()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+    swapping.result(PATIENCE)
+    assert model() == 9
+
+
+def test_a_backward_pass_that_needs_the_old_weights_raises():
+    formats.write("new", nn.LayerNorm(2).state_dict())
+    for fill in load, swap:
+        loss = (model := nn.LayerNorm(2))(torch.randn(2, requires_grad=True)).sum()
+        fill(model, "new").result()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
