@@ -6,17 +6,18 @@ Python ends such a thread where it next takes the GIL, and inside those librarie
 import atexit
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 
 from formats.errors import ExitingError
 from restore.engine.scheduler import fail_unfinished
-from restore.runtime.combinators import when_all
-from restore.runtime.future import Future
 from restore.runtime.pool import LOCAL_POOL, REMOTE_POOL
+from restore.runtime.promise import are_hooks_running
 
-_calls: set[Future[None]] = set()
+_calls: set[object] = set()
 _is_exiting = _has_been_called = False
 _MOST_WAIT_SECONDS = 1.0
+_POLL_SECONDS = 0.001  # calls are many and an exit is one, so it is the exit that pays
 
 
 @contextlib.contextmanager
@@ -24,26 +25,29 @@ def framework_call() -> Iterator[None]:
     """Marks a short call into either library. An exit waits for it, and refuses later ones."""
     global _has_been_called
     _has_been_called = True
-    ended: Future[None] = Future()
+    call = object()
     try:
-        _calls.add(ended)
+        _calls.add(call)
         if _is_exiting:
             raise ExitingError("the interpreter is exiting.")
         yield
     finally:
-        _calls.discard(ended)
-        ended.set_result(None)
+        _calls.discard(call)
 
 
 @atexit.register
 def _wait_for_calls() -> None:
     global _is_exiting
     _is_exiting = True
-    when_all(_calls.copy()).result()
-    if _has_been_called:  # freeing one of their tensors is a call too, and a worker does that at any point
+    while _calls:
+        time.sleep(_POLL_SECONDS)
+    if _has_been_called:  # freeing one of their tensors is a call too, and workers and hooks do that
         fail_unfinished(ExitingError("the interpreter is exiting."))
         for pool in (LOCAL_POOL, REMOTE_POOL):
             pool.wait_until_idle(_MOST_WAIT_SECONDS)
+        deadline = time.monotonic() + _MOST_WAIT_SECONDS
+        while are_hooks_running() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
 
 
 os.register_at_fork(after_in_child=_calls.clear)

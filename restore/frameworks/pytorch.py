@@ -32,13 +32,13 @@ def to_torch(array: Any, device: Any = None) -> Any:
     """A tensor over a writable array's memory, or its copy on `device`. Strings stay in NumPy."""
     if not isinstance(array, np.ndarray) or array.dtype == OBJECT:
         return array
-    dtype = torch_dtype(dtype_name(array.dtype))
     with framework_call():
         if array.dtype.isbuiltin == 1:
             tensor = _torch().from_numpy(array)
         else:  # one of ml_dtypes', which PyTorch takes only as integers
+            dtype = torch_dtype(dtype_name(array.dtype))
             tensor = _torch().from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
-        return tensor if device is None else tensor.to(device)
+        return tensor if device in (None, tensor.device) else tensor.to(device)
 
 
 def find_device(device: Any) -> Any:

@@ -45,8 +45,13 @@ class _Sources:
         LOCAL_POOL.resume_chores()
 
 
-def derive(future: _Future, sources: Sequence[Future[Any]], compute: Callable[..., Any]) -> _Future:
-    """Settle `future` with `compute(*results)`, on a worker, or else with the first source's failure."""
+def derive(
+    future: _Future, sources: Sequence[Future[Any]], compute: Callable[..., Any], *, is_quick: bool = False
+) -> _Future:
+    """Settle `future` with `compute(*results)`, on a worker, or else with the first source's failure.
+
+    One that `is_quick` runs as a hook instead, and so takes no worker away from its reads.
+    """
     promise = future._promise
     promise.on_interest = _Sources(sources)
 
@@ -58,7 +63,8 @@ def derive(future: _Future, sources: Sequence[Future[Any]], compute: Callable[..
             outcome = Failure(detached(error))
         promise.settle((outcome,))
 
-    after_all([each._promise for each in sources], functools.partial(LOCAL_POOL.submit, run))
+    then = run if is_quick else functools.partial(LOCAL_POOL.submit, run)
+    after_all([each._promise for each in sources], then)
     return future
 
 

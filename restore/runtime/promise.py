@@ -102,6 +102,7 @@ class Promise:
             except Exception:
                 log.exception("a future's hook failed")
             self._hooks.pop(hook, None)
+            del hook  # freeing what it holds is part of running it
         _running_hooks.discard(self)
 
     def want(self, interest: Interest) -> None:
@@ -131,6 +132,10 @@ def settle_together(endings: Mapping[Promise, tuple[Sequence[Any], float]]) -> N
             promise._decide(outcomes, fraction)
     for promise in endings:
         promise._run_hooks()
+
+
+def are_hooks_running() -> bool:
+    return bool(_running_hooks)
 
 
 def after_all(promises: Collection[Promise], then: Task) -> Hook:

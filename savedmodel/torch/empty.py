@@ -46,12 +46,12 @@ def empty_parameters() -> Iterator[None]:
             return parameter if parameter.is_meta else empty_twin(parameter)
 
     def empty_twin(parameter: Any) -> Any:
-        if parameter not in emptied:
+        if (twin := emptied.get(parameter)) is None:
             meta = torch.empty_like(parameter, device="meta")
-            emptied[parameter] = torch.Tensor._make_subclass(type(parameter), meta, parameter.requires_grad)
-            vars(emptied[parameter]).update(vars(parameter))
-            replaced[parameter] = True
-        return emptied[parameter]
+            twin = torch.Tensor._make_subclass(type(parameter), meta, parameter.requires_grad)
+            vars(twin).update(vars(parameter))
+            emptied[parameter], replaced[parameter] = twin, True
+        return twin
 
     token = _is_building.set(True)
     try:

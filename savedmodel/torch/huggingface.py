@@ -30,6 +30,10 @@ class Conventions:
         self._prefix = f"{model.base_model_prefix}." if is_transformers_model(model) else ""
         self.ties: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
         """The model's own record of which weight is tied to which. `to_empty` cuts ties, but leaves this."""
+        kept = self._declared("_keep_in_fp32_modules") if dtype == torch.float16 else []
+        if dtype in (torch.float16, torch.bfloat16):
+            kept += self._declared("_keep_in_fp32_modules_strict")
+        self._kept_in_float32 = [each.replace("*", ".*") for each in kept]
 
     def _declared(self, attribute: str) -> list[str]:
         return list(getattr(self._model, attribute, None) or ())
@@ -61,10 +65,7 @@ class Conventions:
         """That of a weight. Some layers stay in float32, because they would overflow."""
         if self._asked is None or not tensor.is_floating_point():
             return tensor.dtype
-        kept = self._declared("_keep_in_fp32_modules") if self._asked == torch.float16 else []
-        if self._asked in (torch.float16, torch.bfloat16):
-            kept += self._declared("_keep_in_fp32_modules_strict")
-        if _matches([each.replace("*", ".*") for each in kept], name):
+        if _matches(self._kept_in_float32, name):
             return torch.float32
         rebuilt = self.in_asked_dtype(name, tensor)
         return self._asked if rebuilt is None else rebuilt.dtype

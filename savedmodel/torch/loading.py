@@ -94,11 +94,12 @@ def _defer(
         retie = functools.partial(_fill_untied, model, reads.match.ties, origin, weight, arrival)
         derive(future, [futures[origin], *needed], retie)
     else:
-        derive(future, needed, functools.partial(_fill, weight, arrival))
+        copies_nothing = len(needed) == 1 and weight.device.type == "cpu" and weight.outline.is_contiguous()
+        derive(future, needed, functools.partial(_fill, weight, arrival), is_quick=copies_nothing)
 
 
 def _fill(weight: Weight, arrival: Arrival, *results: Any) -> torch.Tensor:
-    with framework_call():
+    with framework_call(), torch.inference_mode(False):  # it may run on the caller's thread
         values = values_of(weight, results)
         for tensor in weight.tensors:
             pending.fill(tensor, values, arrival)

@@ -218,10 +218,9 @@ def _transient_tensors(
     """Each one's name, the tensor, and whether it is a buffer rather than a plain attribute."""
     for path, module in modules.items():
         # A hook, such as spectral normalization's, derives its attribute from the parameters at each call.
-        attributes = [] if module._forward_pre_hooks else vars(module).items()
-        for name, value in (*module._buffers.items(), *attributes):
-            if name in _INTERNAL_ATTRIBUTES:
-                continue
+        attributes = {} if module._forward_pre_hooks else vars(module)
+        own = [(name, attributes[name]) for name in sorted(attributes.keys() - _INTERNAL_ATTRIBUTES)]
+        for name, value in (*module._buffers.items(), *own):
             items = value.values() if type(value) is dict else value if type(value) is list else (value,)
             for item in items:
                 if isinstance(item, torch.Tensor) and id(item) not in saved:
