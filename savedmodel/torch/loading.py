@@ -37,11 +37,15 @@ def load(
     model = uncompiled(model)
     target = None if device is None else find_device(device)
     settings = Settings(_floating_dtype(dtype), target, strict, may_change_ties=True)
-    reads = WeightReads(model, source, settings, subtree, rename, options)
+    with torch.inference_mode(False):  # or the parameters could never be trained
+        return _start(model, WeightReads(model, source, settings, subtree, rename, options), settings)
+
+
+def _start(model: torch.nn.Module, reads: WeightReads, settings: Settings) -> Tensors:
     futures: dict[str, TensorFuture] = {}
     try:
         cancel_swap(model)
-        _prepare(model, reads.match, target)
+        _prepare(model, reads.match, settings.device)
         if settings.dtype:
             record_dtype(model, settings.dtype)
         # An untied weight comes after the one that it is compared with.
@@ -99,7 +103,7 @@ def _defer(
 
 
 def _fill(weight: Weight, arrival: Arrival, *results: Any) -> torch.Tensor:
-    with framework_call(), torch.inference_mode(False):  # it may run on the caller's thread
+    with framework_call(), torch.inference_mode(False):  # a hook may run on any thread
         values = values_of(weight, results)
         for tensor in weight.tensors:
             pending.fill(tensor, values, arrival)

@@ -15,7 +15,8 @@ from savedmodel.torch import empty, pending
 from savedmodel.torch.huggingface import Conventions, rebuild_buffer
 
 _MOST_LISTED = 3  # of each kind of problem
-_COMPILED_PREFIX = "_orig_mod."
+_MISSING_AND_EMPTY = "not in the checkpoint, and empty in the model"
+_WRAPPED = "_orig_mod."  # what `torch.compile` adds to the names in a model, or in a part of one
 # PyTorch's own bookkeeping. An RNN renews its list when it finds that a weight has changed.
 _INTERNAL_ATTRIBUTES = frozenset([*vars(torch.nn.Module()), "_flat_weights"])
 
@@ -86,14 +87,15 @@ class _Matcher:
                 self._state[name] = value
             elif settings.strict or id(value) in registered:
                 self._problems["no plain parameter or buffer, so it needs load_state_dict"].append(repr(name))
-        self._conventions = Conventions(model, self._state, settings.dtype)
+        spellings = {each: name for name in self._state for each in (name, name.replace(_WRAPPED, ""))}
+        self._conventions = Conventions(model, spellings, settings.dtype)
         self._found = {name: each for name, each in stored.items() if name in self._state}
         self._unused: list[str] = []
         others = [name for name in stored if name not in self._state]
-        own_names = self._conventions.own_names([name.removeprefix(_COMPILED_PREFIX) for name in others])
+        own_names = self._conventions.own_names([name.replace(_WRAPPED, "") for name in others])
         for name, own in zip(others, own_names, strict=True):
-            if own in self._state and own not in self._found:
-                self._found[own] = stored[name]
+            if own in spellings and spellings[own] not in self._found:
+                self._found[spellings[own]] = stored[name]
             else:
                 self._unused.append(name)
         self._match = Match(self._conventions.ties)
@@ -153,7 +155,7 @@ class _Matcher:
         # PyTorch too lets files from before that counter do without it.
         is_optional = name.endswith("num_batches_tracked") or self._conventions.may_be_missing(name)
         if tensor.is_meta or (self._settings.strict and not is_optional):
-            kind = "not in the checkpoint" + (", and empty in the model" if tensor.is_meta else "")
+            kind = _MISSING_AND_EMPTY if tensor.is_meta else "not in the checkpoint"
             is_listed = len(self._problems[kind]) < _MOST_LISTED
             self._problems[kind].append(f"{name!r}{nearest(name, self._unused) if is_listed else ''}")
 
@@ -195,6 +197,8 @@ class _Matcher:
         advice = ""
         if is_missing and self._unused:
             advice = "\nIf the names differ, pass subtree= or rename=."
+        elif self._problems.get(_MISSING_AND_EMPTY):
+            advice = "\nTo leave those out, give them values first, and pass strict=False."
         elif self._problems.get("not in the model") or self._problems.get("not in the checkpoint"):
             advice = "\nTo leave those out, pass strict=False."
         error = UnknownAndMismatchedError if is_missing else MismatchError

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import os
 import pickle
@@ -23,6 +24,7 @@ import restore
 import savedmodel
 from restore.testing import held
 from savedmodel.torch import calls, empty_parameters, load, swap
+from savedmodel.torch import loading as loading_module
 from tests.frameworks.tensors import IDS, Net, assert_same
 from tests.savedmodel.service.harness import Server, publish, until
 
@@ -180,6 +182,9 @@ def test_what_cannot_be_filled_is_one_short_error():
     formats.write("part", {"embed.weight": state["embed.weight"], "other": torch.ones(1)})
     with pytest.raises(restore.MismatchError, match="empty in the model"):
         load(empty_net(), "part", strict=False)
+    formats.write("most", {name: each for name, each in state.items() if name != "norm.bias"})
+    with pytest.raises(restore.MismatchError, match="give them values first"):
+        load(empty_net(), "most")
     load(model, "part", strict=False).result()
     assert_same(
         model.state_dict(), before | dict.fromkeys(["embed.weight", "head.weight"], state["embed.weight"])
@@ -242,6 +247,33 @@ def test_declared_dtypes_and_memory_formats_are_kept():
         load(model.requires_grad_(False), "model").result()
     assert model.weight.is_contiguous(memory_format=torch.channels_last) and not model.weight.requires_grad
     assert_same(model.state_dict(), source.bfloat16().state_dict())
+
+
+def test_weights_that_had_arrived_in_inference_mode_train():
+    formats.write("model", nn.Linear(2, 2).state_dict())
+    model, derive = nn.Linear(2, 2, device="meta"), loading_module.derive
+
+    def after_arrival(future, sources, *args, **kwargs):
+        sources[0].result()
+        return derive(future, sources, *args, **kwargs)
+
+    with torch.inference_mode(), mock.patch.object(loading_module, "derive", after_arrival):
+        load(model, "model").result()
+    model(torch.ones(2, requires_grad=True)).sum().backward()
+    assert model.weight.grad.all()
+
+
+def test_scripted_models_and_compiled_parts_are_filled():
+    def build(wrap=lambda layer: layer):
+        return nn.Sequential(wrap(nn.Linear(2, 2)))
+
+    compile_ = functools.partial(torch.compile, backend="eager")
+    formats.write("plain", (source := build()).state_dict())
+    formats.write("compiled", {f"0._orig_mod.{name}": each for name, each in source[0].state_dict().items()})
+    for fill, path in (load, "plain"), (swap, "compiled"):
+        for model in build(), torch.jit.script(build()), build(compile_):
+            fill(model, path).result(PATIENCE)
+            assert_same(model(torch.ones(2)), source(torch.ones(2)))
 
 
 def test_a_mapped_model_shares_the_file_until_it_writes():
