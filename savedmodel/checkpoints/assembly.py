@@ -78,7 +78,7 @@ class Assembly:
         return lambda: None
 
     def _plan(self, saved: Any, like: Any, path: IndexPath) -> Build:
-        if like is None or state_of(like):
+        if like is None or state_of(like) or (saved is None and isinstance(like, int | float | str)):
             return self._as_saved(saved, path)
         if container := as_container(like):
             children = self._plan_children(saved, container, path, self._plan)

@@ -23,7 +23,8 @@ def state_of(value: Any) -> State | None:
     if type(value) in (np.ndarray, dict, list, tuple, int, float, str):  # the usual case
         return None
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
-        value = getattr(value, "_orig_mod", value)  # `torch.compile` would add this to every name
+        if _is_module(value) and any("_orig_mod" in each._modules for each in value.modules()):
+            return _compiled_state(value)
         return State(value.state_dict, value.load_state_dict)
     if isinstance(value, random.Random):
         return State(value.getstate, value.setstate)
@@ -35,6 +36,29 @@ def state_of(value: Any) -> State | None:
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator):
         return State(value.get_state, value.set_state)
     return None
+
+
+def _is_module(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def uncompiled_name(name: str) -> str:
+    """`torch.compile` adds a level to the names in a module, or in the parts of one that it wraps."""
+    return name.replace("_orig_mod.", "")
+
+
+def _compiled_state(module: Any) -> State:
+    """Under the names that it has when nothing is compiled."""
+    module = getattr(module, "_orig_mod", module)
+
+    def renamed(state: Any, rename: Callable[[str], str]) -> Any:
+        return in_types_of(state, {rename(name): each for name, each in state.items()})
+
+    def load(state: Any) -> None:
+        own_names = {uncompiled_name(name): name for name in module.state_dict()}
+        module.load_state_dict(renamed(state, own_names.__getitem__))
+
+    return State(lambda: renamed(module.state_dict(), uncompiled_name), load)
 
 
 def is_live(value: Any) -> bool:
@@ -53,9 +77,9 @@ def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
 
 def module_tensors(value: Any) -> Mapping[str, Any] | None:
     """The state dict of a PyTorch module, with the parameters themselves. None for any other object."""
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module):
-        return dict(getattr(value, "_orig_mod", value).state_dict(keep_vars=True))
-    return None
+    if not _is_module(value):
+        return None
+    return {uncompiled_name(name): each for name, each in value.state_dict(keep_vars=True).items()}
 
 
 def in_types_of(current: Any, state: Any) -> Any:

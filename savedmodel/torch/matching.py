@@ -11,12 +11,12 @@ from formats.devices.pytorch import is_wrapper
 from formats.errors import MismatchError, bulleted, nearest
 from restore.interface import UnknownAndMismatchedError, memory_identity
 from savedmodel.checkpoints.sources import Stored
+from savedmodel.checkpoints.stateful import uncompiled_name
 from savedmodel.torch import empty, pending
 from savedmodel.torch.huggingface import Conventions, rebuild_buffer
 
 _MOST_LISTED = 3  # of each kind of problem
 _MISSING_AND_EMPTY = "not in the checkpoint, and empty in the model"
-_WRAPPED = "_orig_mod."  # what `torch.compile` adds to the names in a model, or in a part of one
 # PyTorch's own bookkeeping. An RNN renews its list when it finds that a weight has changed.
 _INTERNAL_ATTRIBUTES = frozenset([*vars(torch.nn.Module()), "_flat_weights"])
 
@@ -87,12 +87,12 @@ class _Matcher:
                 self._state[name] = value
             elif settings.strict or id(value) in registered:
                 self._problems["no plain parameter or buffer, so it needs load_state_dict"].append(repr(name))
-        spellings = {each: name for name in self._state for each in (name, name.replace(_WRAPPED, ""))}
+        spellings = {each: name for name in self._state for each in (name, uncompiled_name(name))}
         self._conventions = Conventions(model, spellings, settings.dtype)
         self._found = {name: each for name, each in stored.items() if name in self._state}
         self._unused: list[str] = []
         others = [name for name in stored if name not in self._state]
-        own_names = self._conventions.own_names([name.replace(_WRAPPED, "") for name in others])
+        own_names = self._conventions.own_names([uncompiled_name(name) for name in others])
         for name, own in zip(others, own_names, strict=True):
             if own in spellings and spellings[own] not in self._found:
                 self._found[spellings[own]] = stored[name]

@@ -78,6 +78,29 @@ def test_a_growing_dict_keeps_its_type():
     assert state["history"] == {"loss": [2.0, 1.0]} and type(state["history"]) is defaultdict
 
 
+def test_a_number_may_have_been_saved_as_none():
+    state = {"model": torch.nn.Linear(1, 1), "best": 0.5}
+    with CheckpointManager("run") as manager:
+        manager.save(state | {"best": None}, step=1)
+        manager.restore(state)
+    assert state["best"] is None
+
+
+def test_compiling_changes_no_stored_name():
+    def build(seed):
+        plain, in_part = Net(seed), Net(seed)
+        in_part.norm = torch.compile(in_part.norm, backend="eager")
+        return plain, torch.compile(Net(seed), backend="eager"), in_part
+
+    with CheckpointManager("run") as manager:
+        for step, saved in enumerate(build(0)):
+            manager.save({"model": saved}, step=step).result()
+            assert_same(restore.load("run", subtree="model", framework="torch").result(), Net(0).state_dict())
+            for model in build(1):
+                manager.restore({"model": model})
+                assert_same(model.norm.running_mean, saved.norm.running_mean)
+
+
 def test_a_damaged_step_is_passed_over():
     model = torch.nn.Linear(64, 64)
     with CheckpointManager("run") as manager:
