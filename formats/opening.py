@@ -10,6 +10,7 @@ from formats.codecs import table
 from formats.codecs.delta.bases import Chain
 from formats.codecs.delta.reader import DeltaIndex, resolve_all
 from formats.discovery.locate import is_unzipped_keras, locate
+from formats.discovery.state_file import STATE_FILE
 from formats.errors import CheckpointError, CheckpointNotFoundError, StorageError, located
 from formats.layout.index import IndexBuilder
 from formats.storage import File, PathLike
@@ -26,7 +27,7 @@ class Source(os.PathLike[str]):
 
 def open(path: PathLike) -> Checkpoint:
     """Read a checkpoint's metadata. `path` is a prefix, any of its files, or a directory that holds it."""
-    checkpoint = open_alone(path)
+    checkpoint = _open(path, Chain(open_alone), with_bases=True)
     if not isinstance(checkpoint.index, DeltaIndex):
         return checkpoint
     with ExitStack() as resources:
@@ -36,13 +37,17 @@ def open(path: PathLike) -> Checkpoint:
 
 def open_alone(path: PathLike, chain: Chain | None = None) -> Checkpoint:
     """Like `open`, but a delta's base is opened only when a tensor needs it."""
-    chain = chain or Chain(open_alone)
+    return _open(path, chain or Chain(open_alone), with_bases=False)
+
+
+def _open(path: PathLike, chain: Chain, *, with_bases: bool) -> Checkpoint:
     if isinstance(path, Source):
         return path.open_checkpoint()
     normalized = storage.pin(storage.normalize(path))
     with located(normalized):
         for _ in range(_ATTEMPTS):
-            if checkpoint := _try_open(normalized, chain, prefer_directory=os.fsdecode(path).endswith("/")):
+            checkpoint = _try_open(normalized, chain, prefer_directory=os.fsdecode(path).endswith("/"))
+            if checkpoint and not _lost_its_chain(checkpoint, normalized, with_bases):
                 return checkpoint
         raise StorageError("it is being overwritten faster than it can be opened.")
 
@@ -64,6 +69,23 @@ def _try_open(path: str, chain: Chain, *, prefer_directory: bool) -> Checkpoint 
         checkpoint.close()
         return None
     return checkpoint
+
+
+def _lost_its_chain(checkpoint: Checkpoint, path: str, with_bases: bool) -> bool:
+    """Whether it is a delta that has been pruned with its bases since it was opened. Then this closes it."""
+    if not isinstance(checkpoint.index, DeltaIndex):
+        return False
+    delta = checkpoint.index.delta
+    # A run's latest step may be pruned before its bases are needed. On disk, open files outlive that.
+    is_latest_step = not storage.is_url(path) and os.path.exists(storage.join(path, STATE_FILE))
+    if with_bases or is_latest_step:
+        try:
+            delta.bases()
+        except CheckpointError:  # if the delta is still there, whoever needs the base meets this again
+            if not storage.stat(delta.file.path):
+                checkpoint.close()
+                return True
+    return False
 
 
 def _was_replaced(file: File) -> bool:

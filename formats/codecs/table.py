@@ -139,6 +139,7 @@ DELTA = Format(
     "formats.codecs.delta.reader",
     (manifest.SUFFIX,),
     instead="A delta needs a base: pass base=, or use `savedmodel delta`.",
+    nearly=lambda candidate: candidate.is_named(manifest.SUFFIX),
 )
 SHARD_INDEX = Format(
     "shards",

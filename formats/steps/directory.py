@@ -17,6 +17,7 @@ from formats.codecs.delta.writer import Base
 from formats.discovery.state_file import STATE_FILE, STEP_NAME
 from formats.dtypes import Array
 from formats.errors import (
+    CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -114,7 +115,8 @@ class StepDirectory:
             after.remove(expired)
             # An unlisted save under the new name is someone else's, and must outlive a failed save.
             is_foreign = replaces and prefix not in before.records
-            others = [*stuck, *dependents, *(each.name for each in expired if each.is_here)]
+            # A delta goes before its base, so that a reader can tell a pruned step from a broken one.
+            others = [*stuck, *dependents, *(each.name for each in reversed(expired) if each.is_here)]
             noted = others if is_foreign else [*others, name]
             with self._journal.noting(noted, is_first=not before.records):
                 if base:
@@ -141,7 +143,7 @@ class StepDirectory:
             return None
         try:
             return Base(files.enter_context(opening.open(latest.prefix)), latest.prefix, may_be_damaged=True)
-        except DAMAGE:
+        except CheckpointError:  # whatever is wrong with an old step must not cost the new one
             return None
 
     def _detach_deltas(self, history: History, step: Record, stuck: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Directories of steps in which only some are whole."""
 
+import itertools
 import os
 
 import numpy as np
@@ -8,8 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import formats
-from formats.steps.directory import StepDirectory
+from formats.opening import open_alone
+from formats.steps.directory import DAMAGE, StepDirectory
+from formats.storage.local import LocalFile
 from formats.writing import describe
+from tests.formats import faults
 from tests.formats.test_deltas import flip
 
 
@@ -76,6 +80,48 @@ def test_a_step_after_a_damaged_one_does_not_depend_on_the_damage(tmp_path):
     (tmp_path / "ckpt-1.index").unlink()
     save(tmp_path, 4, full_every=9)
     assert version_at(tmp_path) == 4 and "ckpt-4.index" in saves(tmp_path)
+
+
+@pytest.mark.parametrize("offset", [0, 8], ids=["magic", "version"])
+def test_a_damaged_header_does_not_stop_the_saves(tmp_path, offset):
+    save(tmp_path, 1, 2, full_every=9)
+    flip(tmp_path / "ckpt-2.delta", offset)
+    with pytest.raises(formats.UnsupportedError if offset else DAMAGE):  # a restore passes over damage
+        formats.open(tmp_path)
+    save(tmp_path, 3, full_every=9)
+    assert version_at(tmp_path) == 3
+
+
+def test_a_bad_sector_in_the_base_does_not_stop_the_saves(tmp_path, monkeypatch):
+    save(tmp_path, 1, full_every=9)
+    read_into = LocalFile.read_into
+
+    def read_all_but_data(file, buffer, offset):
+        if ".data-" in file.path:
+            raise formats.StorageError("cannot read: Input/output error.", path=file.path)
+        read_into(file, buffer, offset)
+
+    monkeypatch.setattr(LocalFile, "read_into", read_all_but_data)
+    with pytest.warns(RuntimeWarning, match="storing a tensor whole"):
+        save(tmp_path, 2, full_every=9)
+    assert version_at(tmp_path) == 2
+
+
+@pytest.mark.parametrize("open_path", [formats.open, open_alone])
+@pytest.mark.parametrize("moment", range(12))
+def test_a_reader_follows_a_writer_that_prunes_its_chain(tmp_path, open_path, moment):
+    save(tmp_path, 1, 2, 3, keep=1, full_every=3)
+    opens = itertools.count()
+
+    def overtake(call):
+        if call == "open" and next(opens) == moment:
+            save(tmp_path, 4, keep=1, full_every=3)
+
+    with faults.before_each_step(overtake):
+        checkpoint = open_path(tmp_path)
+    save(tmp_path, 5, keep=1)
+    with checkpoint:
+        assert checkpoint.read("w").tobytes() == table(3 if checkpoint.format == "delta" else 4).tobytes()
 
 
 def test_saving_a_damaged_step_again_drops_the_deltas_that_it_spoilt(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, segment_units
+from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.dtypes import BY_NAME, Shape
 from formats.errors import LimitError, UnsupportedError, size_text
 from formats.layout.checksums import CRC32C
@@ -76,6 +77,8 @@ def encode(manifest: Manifest, offset: int) -> tuple[bytes, bytes]:
 
 
 def read(file: File) -> Manifest:
+    if not (head := read_head(file)).startswith(MAGIC):
+        raise explain_impostor(file.path, head) or corrupt("it does not start as a delta does")
     _, version, checksum, offset, length = HEADER.unpack(read_bytes(file, 0, HEADER.size))
     if version != VERSION:
         raise UnsupportedError(

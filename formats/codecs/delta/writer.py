@@ -17,7 +17,7 @@ from formats.codecs.delta.patches import segment_units
 from formats.codecs.delta.reader import bases_of
 from formats.codecs.output import Output
 from formats.dtypes import Array
-from formats.errors import CheckpointExistsError, CorruptCheckpointError, located
+from formats.errors import CheckpointError, CheckpointExistsError, located
 from formats.layout.buffers import ALIGNMENT
 from formats.layout.index import TensorInfo
 from formats.limits import MAX_DELTA_CHAIN
@@ -30,7 +30,7 @@ class Base(NamedTuple):
 
     checkpoint: Checkpoint
     path: str  # by which the delta is to find it
-    may_be_damaged: bool = False  # then a damaged tensor is no error, and its new value is stored whole
+    may_be_damaged: bool = False  # then a tensor whose base cannot be read is stored whole
 
 
 def refusal(info: TensorInfo) -> str | None:
@@ -96,10 +96,10 @@ def _compare(base: Base, info: TensorInfo, data: Array) -> Comparison | None:
     try:
         with located(base.checkpoint.path, info.name):
             return Comparison(base.checkpoint, info, data)
-    except CorruptCheckpointError as error:
+    except CheckpointError as error:
         if not base.may_be_damaged:
             raise
-        warnings.warn(f"storing a tensor whole, since its base is damaged: {error}", RuntimeWarning, 1)
+        warnings.warn(f"storing a tensor whole, since its base cannot be read: {error}", RuntimeWarning, 1)
         return None
 
 
