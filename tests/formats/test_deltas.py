@@ -330,3 +330,38 @@ def test_a_chain_in_a_bucket(any_bucket, pair):
         tensors = tensors | {"large": changed(tensors["large"], np.s_[number::100], number)}
         formats.write(f"{url}/v{number}/model.delta", tensors, base=f"{url}/v{number - 1}")
     assert_holds(f"{url}/v3", tensors)
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "next_target"),
+    [("current", "v1", "v2"), ("latest.safetensors", "v1/model.safetensors", "v2/model.delta")],
+)
+def test_a_link_that_gave_the_base_may_move_on(pair, tmp_path, link, target, next_target):
+    _, delta, new = pair
+    (tmp_path / link).symlink_to(target)
+    formats.write(delta, new, base=tmp_path / link, overwrite=True)
+    (tmp_path / link).unlink()
+    (tmp_path / link).symlink_to(next_target)
+    assert_holds(delta, new)
+    assert_holds(tmp_path / link, new)
+
+
+def test_files_that_are_links_into_a_store_keep_their_names(pair, tmp_path):
+    base, delta, new = pair
+    (store := tmp_path / "store").mkdir()
+    base.symlink_to(base.rename(store / "0"))
+    formats.write(delta, new, base=base, overwrite=True)
+    delta.symlink_to(delta.rename(store / "1"))
+    (store / "0").rename(store / "2")
+    base.unlink()
+    base.symlink_to(store / "2")
+    assert_holds(delta, new)
+
+
+def test_the_longest_chain_opens_and_closes(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    formats.write(path := tmp_path / "0", {"w": (array := noise(200))})
+    for number in range(1, bases.MAX_DELTA_CHAIN + 1):
+        base, path, array = path, tmp_path / f"{number}.delta", changed(array, [number], number)
+        formats.write(path, {"w": array}, base=base)
+    assert_holds(path, {"w": array})

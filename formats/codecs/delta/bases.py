@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 from formats import storage
 from formats.checkpoint import Checkpoint
+from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.delta.manifest import SUFFIX
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, bulleted
 from formats.limits import MAX_DELTA_CHAIN
+
+_SELF_CONTAINED = (SUFFIX, ".safetensors", ".npz", ".h5", ".keras", ".pt", ".pth", ".ckpt", ".bin")
 
 
 class Chain(NamedTuple):
@@ -62,21 +66,47 @@ def name_base(delta: str, base: str) -> str:
             path=delta,
         )
     name = posixpath.relpath(target, start)
-    if identity(find_base(delta, name)) == identity(base):
+    if root:
         return name
-    return posixpath.relpath(target, identity(directory))  # `..` leaves a linked directory's target
+    if identity(_follow(identity(directory), name)) != identity(base):
+        name = posixpath.relpath(target, identity(directory))  # `..` leaves a linked directory's target
+    # A link such as `latest` will move on. One that leads further out is a part of the layout, and stays.
+    direct = posixpath.relpath(_without_links(base), identity(directory))
+    return min(direct, name, key=lambda each: each.split("/").count(".."))
+
+
+def _without_links(path: str) -> str:
+    """A link to a file stays where its reader may need its name, or the files beside it."""
+    real, suffix = identity(path), posixpath.splitext(path)[1]
+    if suffix in _SELF_CONTAINED and real.endswith(suffix):
+        return real
+    directory, name = posixpath.split(path)
+    return posixpath.join(identity(directory), name)
+
+
+def _follow(directory: str, name: str) -> str:
+    root, start = _split_root(directory)
+    return root + posixpath.normpath(posixpath.join(start, name))
 
 
 def find_base(delta: str, name: str, within: str | None = None) -> str:
+    """If links lead to the delta, the name may start at either end of them."""
     if not name or "\0" in name or name.startswith("/") or storage.is_url(name):
         raise CorruptCheckpointError(f"its base {name[:500]!r} is no relative path.", path=delta)
     directory = storage.split(delta)[0] or "."
-    root, start = _split_root(directory if within else identity(directory))
-    base = root + posixpath.normpath(posixpath.join(start, name))
-    if within and not base.startswith("".join(_split_root(within)).rstrip("/") + "/"):
-        raise UnsupportedError(
-            f"its base {base[:500]!r} lies outside the model's directory, and is not followed. "
-            "Publish the base as another version, or make this one whole with `savedmodel save`.",
-            path=delta,
-        )
-    return base
+    starts = [identity(directory), storage.split(identity(delta))[0], directory]
+    places = list(dict.fromkeys(_follow(each, name) for each in (starts[::-1] if within else starts)))
+    if within:
+        roots = tuple(_follow(each, ".").rstrip("/") + "/" for each in (within, identity(within)))
+        if not places[0].startswith(roots):
+            raise UnsupportedError(
+                f"its base {places[0][:500]!r} lies outside the model's directory, and is not followed. "
+                "Publish the base as another version, or make this one whole with `savedmodel save`.",
+                path=delta,
+            )
+        places = [each for each in places if each.startswith(roots)]
+    return next(filter(_exists, places), places[0]) if len(places) > 1 else places[0]
+
+
+def _exists(prefix: str) -> bool:
+    return any(os.path.lexists(prefix + suffix) for suffix in ("", INDEX_SUFFIX, SUFFIX))
