@@ -11,7 +11,7 @@ from restore.engine.destinations import Destination, Nowhere, Stream, Targets
 from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
 from restore.engine.restore import Control, Restore, verify
-from restore.engine.reuse import find_reuse, result_checksums
+from restore.engine.reuse import Provenance, find_reuse, provenances
 from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
 from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, Shards, copy_from_jax, is_jax
@@ -53,6 +53,7 @@ __all__ = [
     "Options",
     "Patch",
     "Progress",
+    "Provenance",
     "Rename",
     "Request",
     "Restore",
@@ -91,8 +92,8 @@ __all__ = [
     "no_value",
     "off_loop",
     "parse_shape_and_slice",
+    "provenances",
     "reraisable",
-    "result_checksums",
     "to_torch",
     "uninterrupted",
     "verify",

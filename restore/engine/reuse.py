@@ -1,21 +1,25 @@
 """Lets a restore of a delta draw on arrays that are already in memory, in place of the base's files.
 
 An array counts only if it has the size and the checksum that the delta records. So one that has been written
-since, or is of another version, is passed over, and that tensor is rebuilt from the files.
+since, or is of another version, is passed over, and that tensor is rebuilt from the files. A widened array is
+cast back first. A narrowed or sliced one has lost bytes, so it can only be kept, and only by its provenance.
 """
 
 import dataclasses
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from formats.checkpoint import Checkpoint
 from formats.codecs.delta.contents import bytes_of
 from formats.codecs.delta.reader import DeltaIndex, LiveValue, resolve
 from formats.dtypes import Array
 from formats.layout.checksums import CRC32C
-from formats.layout.index import NO_CHECKSUM, Index
+from formats.layout.index import NO_CHECKSUM, Index, Kind
 from formats.storage.threads import map_concurrently
+from restore.engine.casts import cast
 from restore.request.items import Recipe, Request
 from restore.runtime.future import TensorFuture
 from restore.runtime.pool import LOCAL_POOL
@@ -40,56 +44,73 @@ class Reuse(NamedTuple):
         return Columns(request.names, request.recipes, list(promises), list(positions))
 
 
+class Provenance(NamedTuple):
+    """What a verified result was made from, and how. Results with the same provenance are the same."""
+
+    kind: Kind
+    checksum: int  # the stored tensor's CRC-32C
+    recipe: Recipe
+
+
+def provenances(index: Index, request: Request) -> dict[str, Provenance]:
+    """By result name, where the files have a CRC-32C."""
+    rows, checksums = request.rows.tolist(), index.checksums[request.rows].tolist()
+    return {
+        name: Provenance(index.kind(row), checksum, recipe)
+        for name, row, checksum, recipe in zip(request.names, rows, checksums, request.recipes, strict=True)
+        if index.algorithm is CRC32C and checksum != NO_CHECKSUM and not recipe.source.is_object
+    }
+
+
 def find_reuse(
-    checkpoint: Checkpoint, request: Request, live: Mapping[str, Array], known: Mapping[str, int] = {}
+    checkpoint: Checkpoint, request: Request, live: Mapping[str, Array], known: Mapping[str, Provenance] = {}
 ) -> Reuse:
     """`live` has arrays by result name, which must not change until the restore has ended.
 
-    This blocks: it checksums those whose CRC-32C is not `known`, and opens the bases that are still needed.
+    This blocks: it checksums those that are not `known`, and opens the bases that are still needed.
     """
     index = checkpoint.index
     if not isinstance(index, DeltaIndex):
         return Reuse(checkpoint, request, {})
-    rows, recipes = request.rows.tolist(), request.recipes
-    offered = [
-        name
-        for name, row, recipe in zip(request.names, rows, recipes, strict=True)
-        if name in live
-        and _is_as_stored(recipe)
-        and live[name].dtype == recipe.dtype
-        and index.pieces(row)[0].file is not index.delta.file
-    ]
+    names, rows, recipes = request.names, request.rows.tolist(), request.recipes
 
-    def prove(name: str) -> LiveValue:
-        data = bytes_of(live[name])
-        return LiveValue(data, known[name] if name in known else CRC32C.update(data.data, 0))
+    def examine(slot: int) -> LiveValue | Literal["keep"] | None:
+        name, row, recipe = names[slot], rows[slot], recipes[slot]
+        array, [piece], origin = live[name], index.pieces(row), known.get(name)
+        can_keep = array.shape == recipe.shape and name not in request.targets
+        if can_keep and origin == (index.kind(row), piece.checksum, recipe):
+            return "keep"
+        if not _is_reversible(recipe) or piece.file is index.delta.file:
+            return None
+        stored = cast(array, recipe.source.dtype) if recipe.is_cast else array
+        data = bytes_of(stored)
+        if origin and _is_reversible(origin.recipe) and not (origin.recipe.is_cast or recipe.is_cast):
+            value = LiveValue(data, origin.checksum)
+        else:
+            value = LiveValue(data, CRC32C.update(data.data, 0))
+        if not (can_keep and value.matches(piece.length, piece.checksum)):
+            return value
+        # Casting back may have rounded a small write away.
+        is_exact = stored is array or np.array_equal(bytes_of(cast(stored, array.dtype)), bytes_of(array))
+        return "keep" if is_exact else value
 
-    values = dict(zip(offered, map_concurrently(prove, offered, LOCAL_POOL.default_size), strict=True))
-    kept, slots, origins = {}, [], {}
-    for slot, (name, row) in enumerate(zip(request.names, rows, strict=True)):
-        value, [piece] = values.get(name), index.pieces(row)
-        is_result = value and value.matches(piece.length, piece.checksum) and live[name].shape == piece.shape
-        if is_result and name not in request.targets:
+    offered = [at for at, name in enumerate(names) if name in live and live[name].dtype == recipes[at].dtype]
+    found = dict(zip(offered, map_concurrently(examine, offered, LOCAL_POOL.default_size), strict=True))
+    kept, slots, origins = {}, [], dict[int, LiveValue | None]()
+    for slot, (name, row) in enumerate(zip(names, rows, strict=True)):
+        if (value := found.get(slot)) == "keep":
             kept[name] = live[name]
         else:
             slots.append(slot)
-            origins[row] = value
+            origins[row] = value or origins.get(row)
     return Reuse(Checkpoint(resolve(index, origins), ExitStack()), _take(request, slots), kept)
 
 
-def result_checksums(index: Index, request: Request) -> dict[str, int]:
-    """By result name, the CRC-32Cs that a verified restore proves without further work."""
-    checksums = index.checksums[request.rows].tolist()
-    return {
-        name: checksum
-        for name, recipe, checksum in zip(request.names, request.recipes, checksums, strict=True)
-        if index.algorithm is CRC32C and checksum != NO_CHECKSUM and _is_as_stored(recipe)
-        if not recipe.source.is_object
-    }
-
-
-def _is_as_stored(recipe: Recipe) -> bool:
-    return recipe.box is None and not (recipe.is_cast or recipe.dequantize)
+def _is_reversible(recipe: Recipe) -> bool:
+    """Whether the stored bytes can be had from the result: it is whole, and at most widened."""
+    source, result = recipe.source, recipe.type
+    is_widened = source.is_floating and result.is_floating and source.itemsize < result.itemsize
+    return recipe.box is None and not recipe.dequantize and (is_widened or not recipe.is_cast)
 
 
 def _take(request: Request, slots: list[int]) -> Request:

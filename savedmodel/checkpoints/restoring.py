@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from formats import Checkpoint, TensorInfo
-from formats.dtypes import OBJECT, DType, dtype_name, is_integer
+from formats.dtypes import OBJECT, Array, DType, dtype_name, is_integer
 from formats.errors import CheckpointError, MismatchError, bulleted, located, nearest
 from formats.storage import PathLike
 from restore import Tensors, cast
@@ -85,7 +85,10 @@ class Restorer:
             cells.update(found)
             return items
 
-        return Restore(path, choose, self._options, live=lambda: live_arrays(cells)), cells
+        def live() -> dict[str, Array]:
+            return live_arrays(cells) | self._tables.live_arrays()
+
+        return Restore(path, choose, self._options, live=live), cells
 
     def _plan(self, checkpoint: Checkpoint) -> tuple[list[Item], dict[str, Cell]]:
         tree, rules = self._tree, self._rules

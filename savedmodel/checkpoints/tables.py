@@ -8,6 +8,7 @@ from formats.protos.saved_model import TrackableObjectGraph
 from restore import Tensors
 from restore.interface import Cell, Future, Item
 from savedmodel.core.module import Module
+from savedmodel.core.state import snapshot
 from savedmodel.graph.resources import Resource
 from savedmodel.loading.origin import RestoredTable, origin_of
 from savedmodel.values.object_graph import ObjectGraph
@@ -56,6 +57,15 @@ class StoredTables:
             else:
                 missing.append(items[0].key.removesuffix(_KEYS_SUFFIX))
         return found, missing
+
+    def live_arrays(self) -> dict[str, Array]:
+        """For a delta to draw on: the tensors of the tables that nothing has written since their restore."""
+        return {
+            item.name: tensor.result()
+            for at, table in snapshot({at: self.cells[at] for at in self._items}).items()
+            if isinstance(table, RestoredTable) and table.has_result()
+            for item, tensor in zip(self._items[at], table.tensors, strict=True)
+        }
 
     def restored(self, tensors: Tensors) -> dict[Cell, Future[Any]]:
         """The new value of each table that `tensors` has."""

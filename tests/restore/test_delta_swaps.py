@@ -10,6 +10,7 @@ import formats
 import restore
 import savedmodel
 from restore import Registry, VarHandle
+from restore.interface import Item, find_reuse, from_items, provenances
 from tests.formats.test_deltas import changed, flip
 
 OLD = {name: np.random.default_rng(seed).random((2000, 32), np.float32) for seed, name in enumerate("ab")}
@@ -117,11 +118,38 @@ def test_a_damaged_delta_changes_nothing(live, files):
     assert_holds(live, OLD)
 
 
-def test_values_that_were_cast_are_rebuilt_from_the_files(files):
+def test_values_that_were_narrowed_are_rebuilt_from_the_files(files):
     live = Variables("bfloat16")
     for path in files:
         live.restore(path, "swap").result()
     assert_holds(live, {name: restore.cast(array, "bfloat16") for name, array in NEW.items()})
+
+
+def test_values_that_were_widened_need_no_base(files):
+    new = OLD | {"b": np.where(OLD["b"] < 0.01, 2, OLD["b"])}
+    formats.write(files[1], new, base=files[0], overwrite=True)
+    live, wide = Variables("float64"), {name: array.astype(np.float64) for name, array in new.items()}
+    live.restore(files[0], "swap").result()
+    files[0].unlink()
+    unchanged = live.read("a")
+    live.restore(files[1], "swap").result()
+    assert_holds(live, wide)
+    assert live.read("a") is unchanged
+    live.assign("a", np.nextafter(unchanged, 2))  # too small a write for float32 to show
+    live.restore(files[1], "swap").result()
+    assert_holds(live, wide)
+
+
+def test_a_slice_is_not_kept_if_its_tensor_has_been_reshaped(tmp_path):
+    formats.write(tmp_path / "old", {"w": OLD["a"]})
+    for name, array in {"same": OLD["a"], "wider": OLD["a"].reshape(1000, 64)}.items():
+        formats.write(tmp_path / f"{name}.delta", {"w": array}, base=tmp_path / "old")
+    items, live = [Item("w", "w", np.dtype("f4"), index=np.s_[:2, :8])], {"w": OLD["a"][:2, :8]}
+    with formats.open(tmp_path / "old") as old:
+        known = provenances(old.index, from_items(old.index, items))
+    for name, expected in {"same": {"w"}, "wider": set()}.items():
+        with formats.open(tmp_path / f"{name}.delta") as new:
+            assert find_reuse(new, from_items(new.index, items), live, known).kept.keys() == expected
 
 
 def test_a_manager_swaps_in_a_step_without_its_base(tmp_path):

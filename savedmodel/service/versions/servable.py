@@ -15,13 +15,14 @@ from formats.opening import open_alone
 from restore import TensorFuture, Tensors
 from restore.interface import (
     Options,
+    Provenance,
     Request,
     Restore,
     Selection,
     Targets,
     find_reuse,
     from_items,
-    result_checksums,
+    provenances,
 )
 from savedmodel.loading import files
 from savedmodel.loading.parse import parse
@@ -65,7 +66,7 @@ class Servable:
         self._batching = settings.batching
         self._weights: Weights | None = None
         self._opened: _Opened | None = None
-        self._checksums: dict[str, int] = {}  # of its tensors, where the files give them
+        self._provenances: dict[str, Provenance] = {}
         self._kept_non_finite: dict[str, tuple[int, int]] = {}
 
     @property
@@ -99,7 +100,7 @@ class Servable:
                 self._batching, _ = read_batching(storage.join(self.path, _BATCHING_FILE))
             checkpoint = on_failure.enter_context(open_alone(weights, self.bases.chain))
             request = self._request(checkpoint)
-            self._checksums = result_checksums(checkpoint.index, request)
+            self._provenances = provenances(checkpoint.index, request)
             self._opened = self._share(checkpoint, request, live)
             on_failure.pop_all()
 
@@ -107,7 +108,7 @@ class Servable:
         if live is None or not isinstance(checkpoint.index, DeltaIndex):
             self._weights = Weights(request, None, {})
             return _Opened(checkpoint, request, *find_reuse(checkpoint, request, {}))
-        reuse = find_reuse(checkpoint, request, live.tensors.result(), live._checksums)
+        reuse = find_reuse(checkpoint, request, live.tensors.result(), live._provenances)
         self._weights = Weights(request, live._weights, reuse.kept)
         self._kept_non_finite = {
             name: n for name, n in live.contents.non_finite.items() if name in reuse.kept

@@ -1,5 +1,7 @@
 """Checkpoints go both ways, with `tf.train.Checkpoint` as the oracle."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -144,3 +146,37 @@ def test_a_loaded_models_mutable_table_is_part_of_a_step(oracle, tmp_path):
         with pytest.raises(savedmodel.UnsupportedError, match="mutable lookup table"):
             manager.save({"model": model}, step=2)
     assert oracle(_restore_table, prefix) == 5
+
+
+def _export_vocabulary(path):
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1)
+    module.table.insert([str(number) for number in range(999)], np.arange(999))
+    word = tf.TensorSpec([], tf.string)
+
+    def put(key):
+        module.table.insert(key, tf.constant(7, tf.int64))
+        return key
+
+    module.put, module.get = tf.function(put, [word]), tf.function(lambda x: module.table.lookup(x), [word])
+    tf.saved_model.save(module, path)
+
+
+def test_a_swap_of_a_delta_draws_on_a_table_that_has_not_been_written(oracle, tmp_path):
+    oracle(_export_vocabulary, str(tmp_path / "model"))
+    manager = CheckpointManager(tmp_path / "run", full_every=9)
+    with savedmodel.load(tmp_path / "model") as trainer, savedmodel.load(tmp_path / "model") as follower:
+        put, get = follower.functions["put"], follower.functions["get"]
+        base = Path(manager.save(trainer, 0).result() + ".index")
+        manager.restore(follower)
+        aside = tmp_path / "aside"
+        for step, word in enumerate([b"5", b"new"], 1):
+            trainer.functions["put"](word)
+            manager.save(trainer, step).result()
+            base.rename(aside)
+            assert (manager.restore(follower, step), get(word), get(b"6")) == (step, 7, 6)
+            aside.rename(base)
+        put(b"6")
+        assert (manager.restore(follower), get(b"6")) == (2, 6)

@@ -74,7 +74,6 @@ def test_a_region_that_is_mostly_outdated_is_let_go(server, name):
 
 
 @pytest.mark.heavy
-@pytest.mark.heavy
 def test_a_base_may_arrive_late(tmp_path):
     staging, directory = tmp_path / "staging", tmp_path / "root/m"
     formats.write(staging / "base/model.h5", {"table": V1["table"]})
@@ -85,6 +84,55 @@ def test_a_base_may_arrive_late(tmp_path):
         assert "its base cannot be opened" in server.failure("m", 2)
         shutil.move(staging / "base", directory)
         assert_serves(server, "m", 2, tensors)
+
+
+@pytest.mark.heavy
+def test_a_restart_needs_the_chain_and_waits_for_a_base_that_is_gone(tmp_path):
+    root, directory = tmp_path / "root", tmp_path / "root/m"
+    publish(root, "m", 1, version(9))
+    publish(root, "m", 2, version(2))
+    with Server(root) as server:
+        for number in (3, 4):
+            publish_delta(directory, number, version(number), directory / str(number - 1))
+            assert_serves(server, "m", number, version(number))
+    with Server(root) as server:
+        assert_serves(server, "m", 4, version(4))
+        (directory / "2").rename(tmp_path / "aside")
+        server.wait_for_scans()
+        assert_serves(server, "m", 4, version(4))
+    with Server(root) as server:
+        assert f"{directory}/2/weights" in server.failure("m", 4)
+        assert_serves(server, "m", 1, version(9))
+        publish(root, "m", 2, version(5))  # another model under the base's name
+        assert_serves(server, "m", 2, version(5))
+        until(lambda: "has been replaced" in server.failure("m", 4))
+        (directory / "2").rename(tmp_path / "wrong")
+        (tmp_path / "aside").rename(directory / "2")
+        assert_serves(server, "m", 4, version(4))
+
+
+@pytest.mark.heavy
+def test_a_narrowed_tensor_that_is_unchanged_keeps_its_memory(tmp_path):
+    staging, directory = tmp_path / "staging", tmp_path / "root/m"
+    new = V1 | {"table": V1["table"] + 1}
+    publish(tmp_path, "staging", 1, V1)
+    publish_delta(staging, 2, new, staging / "1")
+    publish(tmp_path / "root", "m", 1, V1)
+    with Server(directory.parent, "--dtype", "float16") as server:
+        server.wait_for("m", 1)
+        shutil.rmtree(directory / "1")
+        shutil.move(staging / "2", directory)
+        narrowed = {name: x if x.dtype == object else x.astype(np.float16) for name, x in new.items()}
+        assert_serves(server, "m", 2, narrowed)
+        assert server.regions("m") == {1, 2}
+
+
+def test_versions_may_be_links_to_builds_in_the_models_directory(server, name):
+    builds = server.root / name / "builds"
+    formats.write(builds / "a/model", V1)
+    formats.write(builds / "b/model.delta", version(2), base=builds / "a")
+    builds.with_name("2").symlink_to("builds/b")
+    assert_serves(server, name, 2, version(2))
 
 
 def test_a_base_outside_the_models_directory_is_not_followed(server, name):
