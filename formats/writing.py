@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from formats import dlpack, dtypes, opening, storage
+from formats.checkpoint import Checkpoint
 from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, encode_name
 from formats.codecs.delta import writer as delta_writer
+from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.delta.writer import Base
 from formats.devices.pytorch import DeviceArray, Downloads
+from formats.discovery.locate import VARIABLES_PREFIX
 from formats.dtypes import Array, DType
 from formats.errors import (
     CheckpointExistsError,
@@ -80,8 +83,15 @@ def write(
             overwrite=overwrite,
             max_shard_bytes=max_shard_bytes,
             metadata=metadata,
-            base=Base(checkpoint, checkpoint.path) if checkpoint else None,
+            base=as_base(checkpoint) if checkpoint else None,
         )
+
+
+def as_base(checkpoint: Checkpoint) -> Base:
+    """A SavedModel's delta goes by its prefix, so that it still serves once it is made whole in place."""
+    prefix = checkpoint.path.removesuffix(DELTA_SUFFIX)
+    is_model = f"/{prefix}".endswith(f"/{VARIABLES_PREFIX}") and not storage.stat(prefix + INDEX_SUFFIX)
+    return Base(checkpoint, prefix if is_model else checkpoint.path)
 
 
 def as_saved(value: Any) -> Array:

@@ -19,7 +19,7 @@ from formats.discovery.locate import GRAPH_FILES, VARIABLES_PREFIX
 from formats.dtypes import Array
 from formats.errors import CheckpointExistsError, already_exists, printable, size_text
 from formats.opening import open_alone
-from formats.writing import write_stream
+from formats.writing import as_base, write_stream
 from savedmodel.cli import cautions, inspect_model, output, streaming
 from savedmodel.cli.choosing import Choice
 from savedmodel.cli.options import OverwriteOption
@@ -46,7 +46,7 @@ def command(
         old, new = (cleanup.enter_context(formats.open(each)) for each in (base_path, new_path))
         entries = streaming.make_plan([streaming.Input(new)], Choice(), to_bundle=True).entries
         cautions.check_quantized(entries, force=False)
-        infos, base = [each.result for each in entries], Base(old, old.path)
+        infos, base = [each.result for each in entries], as_base(old)
         stream = cleanup.enter_context(contextlib.closing(streaming.stream(entries, Choice(), Options())))
         show = cleanup.enter_context(output.progress_bar("comparing", sum(each.nbytes for each in infos)))
         arrays = with_progress(entries, stream, show)

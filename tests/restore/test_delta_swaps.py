@@ -140,6 +140,23 @@ def test_values_that_were_widened_need_no_base(files):
     assert_holds(live, wide)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_swaps_in_any_order_and_between_writes_give_the_version(tmp_path, dtype):
+    random, versions = np.random.default_rng(0), [OLD]
+    formats.write(tmp_path / "0", OLD)
+    for number in range(1, 6):
+        name = "ab"[random.integers(2)]
+        array = np.where(random.random(OLD[name].shape) < 0.01, np.float32(number), versions[-1][name])
+        versions.append(versions[-1] | {name: array})
+        formats.write(tmp_path / f"{number}.delta", versions[-1], base=tmp_path / str(number - 1))
+    live = Variables(dtype)
+    for number, other, name in random.integers(0, [6, 6, 4], (40, 3)).tolist():
+        live.restore(tmp_path / str(number), "swap").result()
+        assert_holds(live, {key: array.astype(dtype) for key, array in versions[number].items()})
+        if name < 2:  # a value of another version, or of the other variable
+            live.assign("a", versions[other]["ab"[name]].astype(dtype))
+
+
 def test_a_slice_is_not_kept_if_its_tensor_has_been_reshaped(tmp_path):
     formats.write(tmp_path / "old", {"w": OLD["a"]})
     for name, array in {"same": OLD["a"], "wider": OLD["a"].reshape(1000, 64)}.items():

@@ -1,6 +1,7 @@
 """`savedmodel delta`, and the other commands on a delta."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -64,6 +65,25 @@ def test_a_delta_of_saved_models_loads_and_can_be_made_whole(tmp_path):
         run("save m/2 m/2/variables/variables --overwrite")
     with formats.open("m/2") as whole, formats.open("trained") as trained:
         assert (whole.format, set(whole.tensors)) == ("bundle", set(trained.tensors))
+
+
+def test_making_a_saved_model_whole_in_place_frees_the_later_ones_of_its_base(tmp_path):
+    savedmodel.save(Line(1, 5000), "m/1")
+    run("delta m/1 m/1 m/2")
+    run("delta m/2 m/1 m/3")
+    run("verify m/3")
+    run("save m/2 m/2/variables/variables")
+    shutil.rmtree("m/1")
+    assert savedmodel.load("m/3").signatures["serving_default"](ids=[0])["y"].tolist() == [1001]
+
+
+def test_making_a_file_whole_in_place_frees_the_later_ones_of_its_base(tmp_path):
+    run("delta old new.npz v2/model.delta")
+    run("delta v2 new.npz v3/model.delta")
+    run("save v2 v2/model.delta --format safetensors --overwrite")
+    (tmp_path / "old.index").unlink()
+    assert_holds("v2", NEW)
+    assert_holds("v3", NEW)
 
 
 @pytest.mark.heavy
