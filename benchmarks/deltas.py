@@ -33,10 +33,11 @@ def run(directory: Path, repeats: int) -> list[Row]:
     rows = _writing_and_restoring(directory / "rows", repeats)
     shutil.rmtree(directory / "rows")
     with Process() as process:
-        size = process(_write_chain, directory / "elements", "bfloat16", False, 1)
+        size = process(_write_chain, directory / "elements", "bfloat16", False)
     rows.append(
         Row("a delta of large in bfloat16 with 1% of the elements changed: size", [size], "%", at_most=2.5)
     )
+    rows.append(_chain(directory / "elements", repeats, "bfloat16 deltas by elements"))
     shutil.rmtree(directory / "elements")
     return rows + _swaps(directory, min(repeats, _MOST_SLOW_ROUNDS))
 
@@ -50,16 +51,15 @@ def _change(arrays: Arrays, seed: int, *, by_rows: bool) -> None:
         units[random.choice(len(units), round(len(units) / 100), replace=False, shuffle=False)] ^= 1
 
 
-def _write_chain(directory: Path, dtype: str, by_rows: bool, length: int) -> float:
+def _write_chain(directory: Path, dtype: str, by_rows: bool) -> float:
     """Returns the first delta's size, as a percentage of the whole."""
     arrays = {name: restore.cast(array, dtype) for name, array in workloads.large().items()}
     formats.write(base := directory / _BASE, arrays)
-    for number in range(1, length + 1):
+    for number in range(1, _CHAIN + 1):
         _change(arrays, number, by_rows=by_rows)
         formats.write(path := directory / f"{number}.delta", arrays, base=base)
         base = path
-    if length > 1:
-        formats.write(directory / "whole.safetensors", arrays)
+    formats.write(directory / "whole.safetensors", arrays)
     return 100 * (directory / "1.delta").stat().st_size / (directory / _BASE).stat().st_size
 
 
@@ -67,7 +67,7 @@ def _restoring(path: Path) -> Callable[[], Any]:
     return lambda: restore.load(path).result()
 
 
-def _chain(directory: Path, repeats: int) -> Row:
+def _chain(directory: Path, repeats: int, deltas: str) -> Row:
     contenders = {
         "chain": partial(_restoring, directory / f"{_CHAIN}.delta"),
         "whole": partial(_restoring, directory / "whole.safetensors"),
@@ -75,7 +75,7 @@ def _chain(directory: Path, repeats: int) -> Row:
     warm(directory)
     chain, whole = race(contenders, repeats).values()
     return Row(
-        f"restoring a chain of {_CHAIN} such deltas, over the whole",
+        f"restoring a chain of {_CHAIN} {deltas}, over the whole",
         ratios(chain.seconds, whole.seconds),
         at_most=1.5,
         note=f"{chain.note}, {whole.note}",
@@ -90,8 +90,8 @@ def _saving(path: Path, base: Path | None) -> Callable[[], Any]:
 
 def _writing_and_restoring(directory: Path, repeats: int) -> list[Row]:
     with Process() as process:
-        size = process(_write_chain, directory, "float32", True, _CHAIN)
-    chain = _chain(directory, repeats)
+        size = process(_write_chain, directory, "float32", True)
+    chain = _chain(directory, repeats, "such deltas")
     (directory / "whole.safetensors").unlink()
     out = directory / "out"
 

@@ -6,7 +6,7 @@ import typer
 
 import formats
 from formats import Checkpoint
-from formats.codecs.delta.reader import bases_of
+from formats.codecs.delta.reader import as_version, bases_of
 from formats.errors import UnsupportedError, printable, size_text
 from savedmodel.cli.choosing import Choice, ExcludeOption, OnlyOption, SubtreeOption
 from savedmodel.cli.options import PathArgument
@@ -35,7 +35,7 @@ def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
     with formats.open(path) as whole:
         report = _check(choice.narrow(choice.view(whole)), finite)
         # A base is checked as a version in its own right, which also shows where a chain's damage lies.
-        bases = [_check(base, finite=False) for base in bases_of(whole) if choice == Choice()]
+        bases = [_check(as_version(base), finite=False) for base in bases_of(whole) if choice == Choice()]
     if bases:
         report["bases"] = bases
         report["ok"] &= all(len(each["damage"]) == each["unreadable"] for each in bases)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, segment_units
+from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, Patch, segment_units
 from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.dtypes import BY_NAME, Shape
 from formats.errors import LimitError, UnsupportedError, size_text
@@ -26,6 +26,7 @@ SUFFIX = ".delta"
 MAGIC = b"\x89SMDELTA"
 VERSION = 1
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, and the manifest's CRC-32C, offset and length
+_NO_RECORDS = array.array("q", [0])
 
 
 class Entry(NamedTuple):
@@ -51,6 +52,10 @@ class Entry(NamedTuple):
         return (
             (self.bounds[-1] if self.bounds else 0) * (POSITION_BYTES + self.unit) + self.nbytes - self.kept
         )
+
+    def patch(self, file: File) -> Patch:
+        unit, bounds = self.unit or 1, self.bounds or _NO_RECORDS
+        return Patch(file, self.offset, self.kept, self.nbytes, unit, segment_units(unit), bounds)
 
     @property
     def encoding(self) -> str:

@@ -5,7 +5,6 @@ segments, and each record holds a unit's position in its segment and then its ne
 tensor needs one range of records.
 """
 
-import array
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from formats.errors import CorruptCheckpointError
 from formats.layout.checksums import CRC32C
 from formats.native import native
 from formats.storage import File
-from formats.storage.local import Descriptor, LocalFile
+from formats.storage.local import LocalFile
 from formats.storage.threads import map_concurrently
 
 POSITION_BYTES = 2
@@ -38,7 +37,7 @@ class Changes(NamedTuple):
     """The records of a run of segments, for a buffer that starts `skipped` bytes into the first of them."""
 
     records: Array
-    bounds: "array.array[int]"  # the number of each segment's first record in the patch, and then the end
+    bounds: Sequence[int]  # int64s: the number of each segment's first record in the patch, then the end
     unit: int
     segment_units: int
     skipped: int
@@ -59,40 +58,41 @@ def apply_changes(out: memoryview, changes: Changes) -> None:
     out[:] = window.data
 
 
-class Patch:
-    """What one delta stores for a tensor: records for its first `kept` bytes, and the others as they are."""
+class Patch(NamedTuple):
+    """What one delta stores for a tensor: records for its first `kept` bytes, and the others as they are.
 
-    def __init__(self, file: File, offset: int, kept: int, nbytes: int, unit: int, bounds: Sequence[int]):
-        self.file, self.kept, self.nbytes = file, kept, nbytes
-        self._offset, self._unit, self._record_bytes = offset, unit or 1, POSITION_BYTES + unit
-        self._bounds = array.array("q", bounds or [0])
+    `native.read_patched` takes these fields in this order, with a descriptor for the file.
+    """
 
-    def for_native(self, descriptor: Descriptor) -> tuple[Any, ...]:
-        sizes = (self.kept, self.nbytes, self._unit, segment_units(self._unit))
-        return (descriptor.number, self._offset, *sizes, self._bounds)
+    file: File
+    offset: int
+    kept: int
+    nbytes: int
+    unit: int
+    segment_units: int
+    bounds: Sequence[int]  # an array of int64
 
     def read_changes(self, start: int, end: int) -> Changes | None:
         end = min(end, self.kept)
-        if start >= end or len(self._bounds) == 1:
+        if start >= end or len(self.bounds) == 1:
             return None
-        per_segment = segment_units(self._unit)
-        size = per_segment * self._unit
-        bounds = self._bounds[start // size : -(-end // size) + 1]
+        size, record_bytes = self.segment_units * self.unit, POSITION_BYTES + self.unit
+        bounds = self.bounds[start // size : -(-end // size) + 1]
         first, stop = bounds[0], bounds[-1]
-        if first < 0 or np.diff(bounds).min() < 0 or np.diff(bounds).max() > per_segment:
+        if first < 0 or np.diff(bounds).min() < 0 or np.diff(bounds).max() > self.segment_units:
             raise CorruptCheckpointError(
                 "its records are counted wrongly. It is damaged.", path=self.file.path
             )
         if first == stop:
             return None
-        records = np.empty((stop - first) * self._record_bytes, np.uint8)
-        self.file.read_into(records.data, self._offset + first * self._record_bytes)
-        return Changes(records, bounds, self._unit, per_segment, start % size)
+        records = np.empty((stop - first) * record_bytes, np.uint8)
+        self.file.read_into(records.data, self.offset + first * record_bytes)
+        return Changes(records, bounds, self.unit, self.segment_units, start % size)
 
     def read_tail(self, buffer: memoryview, start: int) -> None:
         low, high = max(start, self.kept), min(start + len(buffer), self.nbytes)
         if low < high:
-            tail = self._offset + self._bounds[-1] * self._record_bytes
+            tail = self.offset + self.bounds[-1] * (POSITION_BYTES + self.unit)
             self.file.read_into(buffer[low - start : high - start], tail + low - self.kept)
 
 
@@ -102,14 +102,14 @@ class PatchedFile:
     A chain is flat here: a read fetches the oldest bytes once, and applies each patch to them in place.
     """
 
-    def __init__(self, origin: File, offset: int, patch: Patch) -> None:
-        older = origin if isinstance(origin, PatchedFile) else None
-        self._origin: File = older._origin if older else origin
-        self._offset: int = older._offset if older else offset
-        self._kept: int = min(older._kept, patch.kept) if older else patch.kept
-        self._patches: tuple[Patch, ...] = (*older._patches, patch) if older else (patch,)
-        self.path, self.read_sizes, self.size = patch.file.path, patch.file.read_sizes, patch.nbytes
-        self.version = patch.file.version
+    def __init__(self, origin: File, offset: int, patches: tuple[Patch, ...]) -> None:
+        """The oldest patch comes first."""
+        self._origin, self._offset, self._patches = origin, offset, patches
+        self._kept = min([patch.kept for patch in patches])
+        self._files: list[Any] = [origin, *[patch.file for patch in patches]]
+        self._is_local = set(map(type, self._files)) == {LocalFile}
+        file, self.size = patches[-1].file, patches[-1].nbytes
+        self.path, self.read_sizes, self.version = file.path, file.read_sizes, file.version
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if self._read_natively(buffer, offset, 0) is None:
@@ -124,11 +124,10 @@ class PatchedFile:
 
     def _read_natively(self, buffer: memoryview, offset: int, checksum: int) -> int | None:
         """None unless every file is local, and after a fault, which Python then meets again and explains."""
-        files = [each for each in (self._origin, *(x.file for x in self._patches)) if type(each) is LocalFile]
-        if native and len(files) > len(self._patches):
+        if native and self._is_local:
             with contextlib.suppress(OSError):
-                origin, *others = [each.descriptor() for each in files]
-                patches = tuple(map(Patch.for_native, self._patches, others))
+                origin, *others = [each.descriptor() for each in self._files]
+                patches = tuple((x.number, *each[1:]) for x, each in zip(others, self._patches, strict=True))
                 found: int | None = native.read_patched(
                     buffer, offset, (origin.number, self._offset, self._kept), patches, checksum
                 )

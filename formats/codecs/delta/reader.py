@@ -72,24 +72,24 @@ class Delta:
 
     def find(self, entry: Entry, live: LiveValue | None = None) -> Span:
         """Where the tensor's rebuilt bytes can be read."""
+        patches: list[Patch] = []
+        origin = self._find_origin(entry, live, patches)
+        return Span(PatchedFile(*origin, tuple(reversed(patches))), 0) if patches else origin
+
+    def _find_origin(self, entry: Entry, live: LiveValue | None, patches: list[Patch]) -> Span:
+        """Goes down the chain to the tensor's oldest bytes, and adds each patch on the way to `patches`."""
         if not entry.kept:
             return Span(self.file, entry.offset)
+        if entry.bounds or entry.kept < entry.nbytes:
+            patches.append(entry.patch(self.file))
         if live and live.matches(entry.base_bytes, entry.base_checksum):
-            span = Span(ArrayFile(live.data, self.file.path, self.file.read_sizes), 0)
-        else:
-            span = self._find_in_base(entry, live)
-        if entry.kept == entry.nbytes and not entry.bounds:
-            return span
-        patch = Patch(self.file, entry.offset, entry.kept, entry.nbytes, entry.unit, entry.bounds)
-        return Span(PatchedFile(*span, patch), 0)
-
-    def _find_in_base(self, entry: Entry, live: LiveValue | None) -> Span:
-        base = self.base()
+            return Span(ArrayFile(live.data, self.file.path, self.file.read_sizes), 0)
+        base = self._base or self.base()
         index = base.index
         if isinstance(index, DeltaIndex) and (older := index.delta.entries.get(entry.name)):
-            if (older.nbytes, older.checksum) != (entry.base_bytes, entry.base_checksum):
+            if older.checksum != entry.base_checksum or older.nbytes != entry.base_bytes:
                 raise self._replaced(entry, "this tensor has another checksum")
-            return index.delta.find(older, live)
+            return index.delta._find_origin(older, live, patches)
         if (row := index.rows.get(entry.name)) is None:
             raise self._replaced(entry, "it lacks this tensor")
         stored, shape, nbytes = index.kind(row)
@@ -153,14 +153,28 @@ class DeltaIndex(Index):
 
 
 def bases_of(checkpoint: Checkpoint) -> list[Checkpoint]:
-    """Its chain, from the nearest base on. They close with it."""
+    """Its chain, from the nearest base on. They close with it.
+
+    A delta among them lists no tensors, since that would slow every opening. `as_version` gives it those.
+    """
     return checkpoint.index.delta.bases() if isinstance(checkpoint.index, DeltaIndex) else []
+
+
+def as_version(base: Checkpoint) -> Checkpoint:
+    """One of `bases_of`, to be read in its own right."""
+    if not isinstance(base.index, DeltaIndex):
+        return base
+    return Checkpoint(_unresolved_index(base.index.delta), ExitStack())
 
 
 def read_index(file: File, resources: ExitStack, chain: Chain) -> DeltaIndex:
     with located(file.path):
         delta = Delta(file, chain)
     resources.callback(delta.close)
+    return _make_index(delta, []) if chain.deltas else _unresolved_index(delta)
+
+
+def _unresolved_index(delta: Delta) -> DeltaIndex:
     tensors = []
     for entry in delta.manifest.tensors:
         span = Span(_UnresolvedFile(delta, entry), 0) if entry.kept else delta.find(entry)
@@ -188,7 +202,7 @@ def resolve_all(index: DeltaIndex) -> DeltaIndex:
 
 
 def _make_index(delta: Delta, tensors: Sequence[tuple[str, StoredType, Piece]]) -> DeltaIndex:
-    """Without an `IndexBuilder`, whose checks the manifest has passed: each link of a chain pays for this."""
+    """Without an `IndexBuilder`, whose checks the manifest has passed."""
     advice = delta.damage_advice()
     kind_ids: dict[tuple[str, Shape], int] = {}
     file_ids: dict[File, int] = {}
