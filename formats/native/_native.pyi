@@ -55,6 +55,10 @@ def read_patched(
 ) -> int | None:
     """`PatchedFile.read_checksummed` for local files. None if a read fails."""
 
+# differences.c
+def mark_differences(marks: Buffer, new: Buffer, old: Buffer, size: int, /) -> tuple[int, int, int]:
+    """Sets bits in `marks`, which must be zeros. Returns their count, and the CRC-32Cs of `new` and `old`."""
+
 # restore/engine/workers.c
 def Queue(rows: Buffer, steps: Buffer, first_steps: Buffer, descriptors: Buffer, algorithm: int, /) -> Any:
     """A `restore.engine.step_queue.StepQueue`."""

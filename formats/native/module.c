@@ -118,6 +118,7 @@ static PyMethodDef methods[] = {
     {"scan_entries", scan_entries, METH_VARARGS, NULL},
     {"write_pieces", write_pieces, METH_VARARGS, NULL},
     {"apply_changes", apply_changes, METH_VARARGS, NULL},
+    {"mark_differences", mark_differences, METH_VARARGS, NULL},
     {"read_patched", read_patched, METH_VARARGS, NULL},
     {NULL},
 };

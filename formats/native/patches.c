@@ -11,6 +11,7 @@
 
 #define POSITION_BYTES 2
 #define CHUNK_BYTES (256 << 10) /* stays in cache from its read to its checksum */
+#define WINDOW_BYTES (4 << 20)  /* whose records are read together */
 /* These keep the arithmetic far from overflow. */
 #define MOST_BYTES ((int64_t)1 << 24) /* of a segment */
 #define MOST_RECORDS ((int64_t)1 << 38)
@@ -114,12 +115,14 @@ static bool read_fully(int descriptor, uint8_t *out, int64_t size, int64_t offse
     return true;
 }
 
-/* Room for one call's records. Taking it from the heap each time would fault all its pages in again. */
+/* Room for one window's records. Taking it from the heap each time would fault all its pages in again. */
 static _Thread_local uint8_t usual_room[2 << 20];
 
 /* Reads every patch's records for a range. They lie in `usual_room`, or else in `*allocated`. */
 static bool read_records(Patch *patches, Py_ssize_t count, int64_t start, int64_t end, uint8_t **allocated) {
     int64_t total = 0;
+    PyMem_RawFree(*allocated);
+    *allocated = NULL;
     for (Patch *patch = patches; patch < patches + count; patch++) {
         int64_t size = select_segments(patch, start, end);
         if (size < 0) return false;
@@ -162,11 +165,13 @@ PyObject *read_patched(PyObject *module, PyObject *args) {
     bool is_parsed = patches && held == count;
     uint8_t *allocated = NULL;
     PyThreadState *state = PyEval_SaveThread();
-    bool is_read = is_parsed && read_records(patches, count, start, start + out.len, &allocated);
+    bool is_read = is_parsed;
     for (int64_t done = 0; is_read && done < out.len; done += CHUNK_BYTES) {
         uint8_t *chunk = (uint8_t *)out.buf + done;
         int64_t at = start + done, size = least(CHUNK_BYTES, out.len - done);
-        is_read = read_fully(descriptor, chunk, least(size, kept - at), offset + at);
+        if (done % WINDOW_BYTES == 0)
+            is_read = read_records(patches, count, at, at + least(WINDOW_BYTES, out.len - done), &allocated);
+        is_read = is_read && read_fully(descriptor, chunk, least(size, kept - at), offset + at);
         for (Py_ssize_t i = 0; is_read && i < count; i++) {
             apply_patch(&patches[i], chunk, at, size);
             is_read = read_tail(&patches[i], chunk, at, size);

@@ -1,5 +1,6 @@
 """Deltas: what they store, what they rebuild, and what is refused."""
 
+import itertools
 import json
 import shutil
 import zlib
@@ -137,6 +138,7 @@ def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, reader, seed, steps
         patch.setattr(patches, "_SEGMENT_BYTES", 200)
         patch.setattr(comparing, "_LOCAL_BAND_BYTES", 1 << 15)
         patch.setattr(patches, "native", None if reader == "numpy" else patches.native)
+        patch.setattr(comparing, "native", patches.native)
         if reader == "native patches":  # as for a bucket
             patch.setattr(patches, "LocalFile", None)
         patch.setattr("os.fsync", lambda descriptor: None)
@@ -157,6 +159,28 @@ def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, reader, seed, steps
                 start, end = sorted(random.integers(0, array.nbytes + 1, 2).tolist())
                 piece.file.read_into(memoryview(part := bytearray(end - start)), piece.offset + start)
                 assert part == array.tobytes()[start:end]
+
+
+@pytest.mark.skipif(comparing.native is None, reason="needs the C extension")
+@pytest.mark.parametrize("size", [1, 2, 4, 8])
+def test_the_native_comparison_agrees_with_numpy(size, monkeypatch):
+    pairs = []
+    for count, step in itertools.product([0, 1, 7, 128, 129, 40_003], [1, 3, 997]):
+        old = noise(count * size + 1, np.uint8)[1:]
+        pairs.append((changed(old, np.s_[::step]), old))
+    found = [comparing._mark_differences(new, old, size) for new, old in pairs]
+    monkeypatch.setattr(comparing, "native", None)
+    np.testing.assert_equal(found, [comparing._mark_differences(new, old, size) for new, old in pairs])
+
+
+@pytest.mark.parametrize("step", [3, 1001], ids=["dense", "sparse"])
+def test_a_tensor_of_many_bands_and_reads(tmp_path, step):
+    formats.write(tmp_path / "0", {"w": (array := noise(4_500_001))})
+    for number in (1, 2):
+        array = changed(array, np.s_[number::step], number)
+        formats.write(tmp_path / f"{number}.delta", {"w": array}, base=tmp_path / str(number - 1))
+    assert encodings(tmp_path / "2.delta") == {"w": "elements"}
+    assert_holds(tmp_path / "2.delta", {"w": array})
 
 
 @pytest.mark.parametrize("suffix", ["", ".safetensors", ".npz", ".h5", ".compressed.npz", ".fortran.npy"])

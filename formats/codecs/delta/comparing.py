@@ -17,11 +17,12 @@ from formats.layout.buffers import scratch
 from formats.layout.checksums import CRC32C
 from formats.layout.index import Piece, TensorInfo
 from formats.layout.reading import checksum_error
+from formats.native import native
 from formats.storage.local import LOCAL_READ_SIZES
 from formats.storage.threads import map_concurrently
 
-_LOCAL_BAND_BYTES = 1 << 20  # compared while it is in cache
-_LOCAL_THREADS, _REMOTE_THREADS = min(4, os.cpu_count() or 1), 16
+_LOCAL_BAND_BYTES = 4 << 20  # compared while it is in cache
+LOCAL_THREADS, _REMOTE_THREADS = min(4, os.cpu_count() or 1), 16
 _RUN_ELEMENTS = 1024  # the most in a "row" of a tensor whose own rows are too long
 
 
@@ -40,7 +41,8 @@ class _Band(NamedTuple):
 class Comparison:
     """Reads and verifies the base's tensor of the same name and type, and compares it with `data`."""
 
-    def __init__(self, base: Checkpoint, info: TensorInfo, data: Array) -> None:
+    def __init__(self, base: Checkpoint, info: TensorInfo, data: Array, share: float) -> None:
+        """`share` is its part of the bytes that are being compared at once, and so of the CPUs."""
         self._data, self._units = data, _unit_sizes(info)
         piece = _read_base(base, info.name)
         self.base_bytes = piece.length
@@ -54,7 +56,7 @@ class Comparison:
         self._bands = map_concurrently(
             functools.partial(self._compare, Span(piece.file, piece.offset), step),
             range(0, piece.length, step),
-            _REMOTE_THREADS if read_sizes.remote else _LOCAL_THREADS,
+            _REMOTE_THREADS if read_sizes.remote else math.ceil(share * LOCAL_THREADS),
         )
         self.base_checksum = checksum = 0
         for band in self._bands:
@@ -73,16 +75,17 @@ class Comparison:
     def _compare(self, base: Span, step: int, start: int) -> _Band:
         old = scratch(min(step, self.base_bytes - start))
         base.file.read_into(old.data, base.offset + start)
-        base_checksum = CRC32C.update(old.data, 0)
         new = self._data[start : min(start + step, self.kept)]
-        checksum = CRC32C.update(new.data, 0)
         size = min(self._units[0], 8)
-        changed = new.view(f"u{size}") != old[: len(new)].view(f"u{size}")
+        bits, count, checksum, base_checksum = _mark_differences(new, old[: len(new)], size)
+        base_checksum = CRC32C.update(old[len(new) :].data, base_checksum)
         counts, marks = {}, {}
-        for unit in self._units if changed.any() else ():
-            if unit > size:
-                changed, size = changed.reshape(-1, unit // size).any(axis=1), unit
-            counts[unit], marks[unit] = int(np.count_nonzero(changed)), np.packbits(changed)
+        for unit in self._units if count else ():
+            if (width := unit // size) > 1:
+                flags = bits if width % 8 == 0 else _unpack(bits, len(new) // size)
+                changed = flags.reshape(len(new) // unit, -1).max(axis=1)
+                bits, count = np.packbits(changed, bitorder="little"), int(np.count_nonzero(changed))
+            counts[unit], marks[unit], size = count, bits, unit
         return _Band(start, len(old), base_checksum, len(new), checksum, counts, marks)
 
     def records(self) -> Iterator[tuple[Array, Array]]:
@@ -92,10 +95,25 @@ class Comparison:
         values = self._data[: self.kept].view(dtype["value"])
         for band in self._bands:
             if band.marks:
-                changed = np.flatnonzero(np.unpackbits(band.marks[unit]).view(bool)) + band.start // unit
+                changed = np.flatnonzero(_unpack(band.marks[unit], band.kept // unit)) + band.start // unit
                 records, segments = np.empty(len(changed), dtype), changed // per_segment
                 records["position"], records["value"] = changed - segments * per_segment, values.take(changed)
                 yield records, segments
+
+
+def _mark_differences(new: Array, old: Array, size: int) -> tuple[Array, int, int, int]:
+    """A bit for each element of `size` bytes, how many are set, and the CRC-32Cs of `new` and `old`."""
+    if native:
+        bits = np.zeros(-(-len(new) // size // 8), np.uint8)
+        count, new_checksum, old_checksum = native.mark_differences(bits.data, new.data, old.data, size)
+        return bits, count, new_checksum, old_checksum
+    changed = new.view(f"u{size}") != old.view(f"u{size}")
+    bits, count = np.packbits(changed, bitorder="little"), int(np.count_nonzero(changed))
+    return bits, count, CRC32C.update(new.data, 0), CRC32C.update(old.data, 0)
+
+
+def _unpack(bits: Array, count: int) -> Array:
+    return np.unpackbits(bits, count=count, bitorder="little").view(bool)
 
 
 def _unit_sizes(info: TensorInfo) -> list[int]:

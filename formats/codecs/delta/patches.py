@@ -23,6 +23,7 @@ from formats.storage.threads import map_concurrently
 POSITION_BYTES = 2
 MOST_UNIT_BYTES = 1 << 20
 _SEGMENT_BYTES = 256 << 10
+_LOCAL_SPLIT_BYTES = 16 << 20  # Python starts each read of a patched tensor, so there should be few
 
 
 def segment_units(unit: int) -> int:
@@ -110,6 +111,8 @@ class PatchedFile:
         self._is_local = set(map(type, self._files)) == {LocalFile}
         file, self.size = patches[-1].file, patches[-1].nbytes
         self.path, self.read_sizes, self.version = file.path, file.read_sizes, file.version
+        if self._is_local:
+            self.read_sizes = self.read_sizes._replace(split_bytes=_LOCAL_SPLIT_BYTES)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if self._read_natively(buffer, offset, 0) is None:

@@ -1,5 +1,6 @@
 """Writes a delta, a few tensors at a time."""
 
+import functools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from formats import dtypes, storage
 from formats.checkpoint import Checkpoint
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.codecs.delta import bases, manifest
-from formats.codecs.delta.comparing import Comparison
+from formats.codecs.delta.comparing import LOCAL_THREADS, Comparison
 from formats.codecs.delta.contents import bytes_of
 from formats.codecs.delta.manifest import Entry, Manifest
 from formats.codecs.delta.patches import segment_units
@@ -21,8 +22,10 @@ from formats.errors import CheckpointError, CheckpointExistsError, located
 from formats.layout.buffers import ALIGNMENT
 from formats.layout.index import TensorInfo
 from formats.limits import MAX_DELTA_CHAIN
+from formats.storage.threads import map_concurrently
 
 _REMOTE_BATCH_BYTES = 32 << 20  # tensors are compared together, so that their requests overlap
+_IN_MEMORY_BATCH_BYTES = 128 << 20  # likewise, so that no CPU waits at the end of each tensor
 
 
 class Base(NamedTuple):
@@ -57,14 +60,14 @@ def write_file(
     base: Base,
     base_name: str,
 ) -> None:
-    def compare(tensor: tuple[TensorInfo, Array]) -> Comparison | None:
-        return _compare(base, *tensor)
-
+    is_remote = storage.is_url(base.path)
+    most_bytes = _REMOTE_BATCH_BYTES if is_remote else _IN_MEMORY_BATCH_BYTES * isinstance(arrays, Sequence)
     entries: list[Entry] = []
     with Output(path) as output:
         output.write(bytes(manifest.HEADER.size))
-        for batch in _batches(infos, iter(arrays), _REMOTE_BATCH_BYTES if storage.is_url(base.path) else 0):
-            comparisons = storage.overlapped(base.path, compare, batch)
+        for batch in _batches(infos, iter(arrays), most_bytes):
+            compare = functools.partial(_compare, base, sum(len(data) for _, data in batch))
+            comparisons = map_concurrently(compare, batch, 16 if is_remote else LOCAL_THREADS)
             entries += [
                 _append(output, *tensor, each) for tensor, each in zip(batch, comparisons, strict=True)
             ]
@@ -88,14 +91,15 @@ def _batches(
     yield batch
 
 
-def _compare(base: Base, info: TensorInfo, data: Array) -> Comparison | None:
+def _compare(base: Base, batch_bytes: int, tensor: tuple[TensorInfo, Array]) -> Comparison | None:
     """None if the base has nothing to offer. A swap needs the object graph, so that is never left to it."""
+    info, data = tensor
     old = base.checkpoint.tensors.get(info.name)
     if old is None or old.stored_type != info.stored_type or info.name == OBJECT_GRAPH_KEY:
         return None
     try:
         with located(base.checkpoint.path, info.name):
-            return Comparison(base.checkpoint, info, data)
+            return Comparison(base.checkpoint, info, data, len(data) / max(1, batch_bytes))
     except CheckpointError as error:
         if not base.may_be_damaged:
             raise
