@@ -132,6 +132,8 @@ def _scatter(combine: np.ufunc | None, target: Array, where: tuple[Any, ...], up
         width = math.prod(target.shape[1:])
         elements = where[0].reshape(-1, 1).astype(np.intp) * width + np.arange(width)
         updates = np.broadcast_to(updates, where[0].shape + target.shape[1:])
+        if updates.dtype == target.dtype:  # an unpickled array has a copy of its dtype, which slows `at`
+            updates = updates.view(target.dtype)
         combine.at(target.reshape(-1), elements.reshape(-1), updates.reshape(-1))
     else:
         combine.at(target, where, updates)
