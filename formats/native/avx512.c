@@ -3,7 +3,7 @@
 #define KERNEL(name) avx512_##name
 #define TARGET __attribute__((target("sse4.2,pclmul,avx2,f16c,vpclmulqdq,avx512f,avx512bw")))
 #define VECTOR_BYTES 64
-#define CRC_LANE_BYTES 16
+#define CRC_LANE_BYTES 32
 #define HAS_FLOAT16 1
 #include "x86.h"
 

@@ -9,7 +9,9 @@
 #include "kernels.h"
 
 enum {
-    CHUNK_BYTES = 1 << 20, /* what one system call writes: little enough to be in cache after its checksum */
+    /* What one system call writes, between multiples of it in the file. It is in cache after its checksum, and
+     * Linux can keep it as one huge page, which a mapping takes with one fault. */
+    CHUNK_BYTES = 2 << 20,
     CHUNK_PARTS = 512,
     WRITEBACK_BYTES = 16 << 20,
 };
@@ -34,10 +36,11 @@ static Piece *gather(Chunk *chunk, Piece *piece, const Piece *end) {
     size_t size = 0;
     chunk->offset = piece->offset + (off_t)piece->summed;
     chunk->first = chunk->end = 0;
-    while (piece < end && size < CHUNK_BYTES && chunk->end < CHUNK_PARTS &&
+    size_t room = CHUNK_BYTES - (size_t)chunk->offset % CHUNK_BYTES;
+    while (piece < end && size < room && chunk->end < CHUNK_PARTS &&
            piece->offset + (off_t)piece->summed == chunk->offset + (off_t)size) {
         struct iovec part = {(char *)piece->data.buf + piece->summed,
-                             Py_MIN((size_t)piece->data.len - piece->summed, CHUNK_BYTES - size)};
+                             Py_MIN((size_t)piece->data.len - piece->summed, room - size)};
         piece->checksum = checksum_update(CHECKSUM_CRC32C, piece->checksum, part.iov_base, part.iov_len);
         if (part.iov_len) chunk->parts[chunk->end++] = part;
         size += part.iov_len;

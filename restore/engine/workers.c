@@ -19,6 +19,7 @@
 #include <time.h>
 #include <unistd.h>
 #ifdef __linux__
+#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #endif
 
@@ -32,6 +33,9 @@
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #if defined(__linux__) && !defined(MADV_POPULATE_READ)
 #define MADV_POPULATE_READ 22
+#endif
+#if defined(__linux__) && !defined(SYS_cachestat) && (defined(__x86_64__) || defined(__aarch64__))
+#define SYS_cachestat 451
 #endif
 
 enum { FRESH, COPY, CHECK, MAPPED };
@@ -222,11 +226,23 @@ static bool read_streaming(Worker *worker, int descriptor, char *buffer, int64_t
     return read_all(descriptor, buffer + count, length - count, offset + count);
 }
 
+/* Whether every page is in the page cache. False also where Linux does not say: before 6.5, or of another's file. */
+static bool is_cached(int descriptor, int64_t length, int64_t offset) {
+#ifdef SYS_cachestat
+    int64_t page = sysconf(_SC_PAGESIZE), range[] = {offset, length}, counts[5];
+    return length && !syscall(SYS_cachestat, descriptor, range, counts, 0) &&
+           counts[0] == (offset + length - 1) / page - offset / page + 1;
+#else
+    return false;
+#endif
+}
+
 /* Faults a mapped step's pages in, with a call that reports a storage fault where a touch would be SIGBUS.
- * From a cold disk they are read first, since faults read ahead too little. */
+ * From a cold disk they are read first, since faults read ahead too little. Cached ones are quicker to touch. */
 static bool populate(Worker *worker, int descriptor, const Row *first, const Row *last) {
 #ifdef MADV_POPULATE_READ
     int64_t length = last->offset + last->length - first->offset, start = first->address & -sysconf(_SC_PAGESIZE);
+    if (is_cached(descriptor, length, first->offset)) return true;
     if (length > CHUNK_BYTES && !read_streaming(worker, descriptor, worker->scratch, 1, first->offset)) return false;
     for (int64_t done = 0; worker->source == ON_DISK && length - done > CHUNK_BYTES; done += CHUNK_BYTES)
         if (!read_streaming(worker, descriptor, worker->scratch, CHUNK_BYTES, first->offset + done)) return false;

@@ -267,3 +267,12 @@ def test_a_file_that_is_not_in_the_page_cache(model, arrays, runner, options):
     expected = {name: restore.cast(each, options.get("dtype", "f4")) for name, each in arrays.items()}
     assert_all_identical(restore.load(model, **options).result(), expected)
     assert runner()
+
+
+@pytest.mark.parametrize("checks", [False, True])
+def test_a_file_cut_short_after_it_was_mapped_fails_its_tensors_and_not_the_process(tmp_path, arrays, checks):
+    path = tmp_path / "m.safetensors"
+    formats.write(path, {"w": arrays["huge"]})
+    planned = Restore(path, Selection(), Options(mmap=True, verify=checks))
+    os.truncate(path, path.stat().st_size - 8192)
+    assert isinstance(planned.start().exception(PATIENCE), formats.CheckpointError)
