@@ -7,6 +7,7 @@ Each node yields a function that later builds its value from those tensors.
 import contextlib
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -92,6 +93,11 @@ class Assembly:
             return lambda: to_torch(read(), None if like.is_meta else like.device)
         if isinstance(like, np.ndarray) and like.dtype.kind not in "OSUT":
             return self._read(saved, path, like.dtype, like.shape)
+        if isinstance(like, deque):  # which is saved as one array
+            if not self._checkpoint.tensors[saved.key].shape:
+                return self._misfit(path, "is a deque, but was saved as one value")
+            rows = self._as_saved(saved, path)
+            return lambda: deque(rows().tolist() if rows().ndim == 1 else rows(), like.maxlen)
         return self._as_saved(saved, path)
 
     def _plan_children(
@@ -166,6 +172,8 @@ class Resumption(Assembly):
         elif dlpack.is_torch(like):
             read = self._plan_tensor(saved, like, path)
             self._changes.append(lambda: like.detach().copy_(read()))
+        elif isinstance(like, deque):
+            self._changes.append(functools.partial(_refill, like, super()._plan(saved, like, path)))
         elif _is_plain_data(like) and isinstance(like, type(saved)):  # such as a list of losses, which grows
             self._changes.append(functools.partial(_refill, like, self._as_saved(saved, path)))
         elif isinstance(like, dict | list) and (container := as_container(like)):
@@ -211,11 +219,13 @@ class Resumption(Assembly):
 
 
 def _is_plain_data(value: Any) -> bool:
-    is_template = (is_live(each) or hasattr(each, "shape") for each in leaves(value))
+    is_template = (
+        is_live(each) or hasattr(each, "shape") or isinstance(each, deque) for each in leaves(value)
+    )
     return isinstance(value, dict | list) and not any(is_template)
 
 
-def _refill(container: dict[Any, Any] | list[Any], build: Build) -> None:
+def _refill(container: dict[Any, Any] | list[Any] | deque[Any], build: Build) -> None:
     container.clear()
     (container.update if isinstance(container, dict) else container.extend)(build())
 

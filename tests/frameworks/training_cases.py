@@ -5,7 +5,7 @@ import copy
 import random
 import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 
 import flax.linen
@@ -76,6 +76,16 @@ def test_a_growing_dict_keeps_its_type():
         manager.save(state | {"history": defaultdict(list, loss=[2.0, 1.0])}, step=1)
         manager.restore(state)
     assert state["history"] == {"loss": [2.0, 1.0]} and type(state["history"]) is defaultdict
+
+
+def test_a_deque_resumes_in_place():
+    window = deque([9.0], maxlen=3)
+    state = {"model": torch.nn.Linear(1, 1), "log": {"recent": window}}
+    with CheckpointManager("run") as manager:
+        for step, recent in enumerate([deque(), deque([0.1, 2.5])]):
+            manager.save(state | {"log": {"recent": recent}}, step=step)
+            manager.restore(state)
+            assert state["log"]["recent"] is window and window == recent
 
 
 def test_a_number_may_have_been_saved_as_none():
