@@ -50,17 +50,26 @@ def apply_changes(
 ) -> None:
     """`formats.codecs.delta.patches.apply_changes`."""
 
-def read_patched(
-    out: Buffer, start: int, origin: tuple[int, int, int], patches: tuple[Any, ...], previous: int, /
-) -> int | None:
-    """`PatchedFile.read_checksummed` for local files. None if a read fails."""
+def link_patches(descriptor: int, offset: int, kept: int, patches: tuple[Any, ...], /) -> object:
+    """A `PatchedFile`, for `read_patched` and `Queue`. The caller keeps the descriptors open."""
+
+def read_patched(chain: object, out: Buffer, start: int, /) -> bool:
+    """False if a read fails."""
 
 # differences.c
 def mark_differences(marks: Buffer, new: Buffer, old: Buffer, size: int, /) -> tuple[int, int, int]:
     """Sets bits in `marks`, which must be zeros. Returns their count, and the CRC-32Cs of `new` and `old`."""
 
 # restore/engine/workers.c
-def Queue(rows: Buffer, steps: Buffer, first_steps: Buffer, descriptors: Buffer, algorithm: int, /) -> Any:
+def Queue(
+    rows: Buffer,
+    steps: Buffer,
+    first_steps: Buffer,
+    descriptors: Buffer,
+    algorithm: int,
+    chains: tuple[object, ...],
+    /,
+) -> Any:
     """A `restore.engine.step_queue.StepQueue`."""
 
 def wait_for_finished_units() -> None:

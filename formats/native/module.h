@@ -6,6 +6,7 @@
 PyObject *scan_entries(PyObject *module, PyObject *args); /* bundle_entries.c */
 PyObject *write_pieces(PyObject *module, PyObject *args); /* output.c */
 PyObject *apply_changes(PyObject *module, PyObject *args); /* patches.c */
+PyObject *link_patches(PyObject *module, PyObject *args);  /* patches.c */
 PyObject *read_patched(PyObject *module, PyObject *args);  /* patches.c */
 PyObject *mark_differences(PyObject *module, PyObject *args); /* differences.c */
 int add_workers(PyObject *module);                        /* restore/engine/workers.c */

@@ -1,16 +1,12 @@
 /* Rebuilds a range of a tensor from a delta's patches. formats/codecs/delta/patches.py describes them. */
-#include "module.h"
+#include "patches.h"
 
 #include <errno.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "kernels.h"
-
 #define POSITION_BYTES 2
-#define CHUNK_BYTES (256 << 10) /* stays in cache from its read to its checksum */
+#define CHUNK_BYTES (256 << 10) /* stays in cache from its read to its last patch */
 #define WINDOW_BYTES (4 << 20)  /* whose records are read together */
 /* These keep the arithmetic far from overflow. */
 #define MOST_BYTES ((int64_t)1 << 24) /* of a segment */
@@ -35,13 +31,21 @@ static inline __attribute__((always_inline)) void apply_segment(uint8_t *out, in
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* A patch, and its records for the range that is being rebuilt. */
-typedef struct {
+struct Patch {
     Py_buffer bounds;
     long long offset, kept, nbytes;
     int descriptor, unit, segment_units;
     const uint8_t *records; /* from the segment `first_segment` on */
     int64_t first_segment;
-} Patch;
+};
+
+/* Where the oldest bytes lie, and the patches from the oldest on. */
+struct PatchChain {
+    int descriptor;
+    long long offset, kept;
+    Py_ssize_t count;
+    Patch patches[];
+};
 
 static int64_t bound(const Patch *patch, int64_t segment) { return ((const int64_t *)patch->bounds.buf)[segment]; }
 static int64_t segment_count(const Patch *patch) { return patch->bounds.len / (int64_t)sizeof(int64_t) - 1; }
@@ -147,41 +151,79 @@ static bool read_tail(const Patch *patch, uint8_t *out, int64_t start, int64_t s
     return low >= high || read_fully(patch->descriptor, out + (low - start), high - low, tail + low - patch->kept);
 }
 
-PyObject *read_patched(PyObject *module, PyObject *args) {
-    Py_buffer out;
+static bool move_window(Rebuilding *state, const PatchChain *chain, int64_t start, int64_t end) {
+    if (state->chain != chain) {
+        size_t size = (size_t)chain->count * sizeof(Patch);
+        end_rebuilding(state);
+        if (!(state->patches = PyMem_RawMalloc(size))) return false;
+        memcpy(state->patches, chain->patches, size);
+    }
+    bool is_read = read_records(state->patches, chain->count, start, end, &state->allocated);
+    state->chain = chain, state->start = start, state->end = is_read ? end : start;
+    return is_read;
+}
+
+bool rebuild(Rebuilding *state, const PatchChain *chain, char *out, int64_t size, int64_t start, int64_t until) {
+    for (int64_t at = start, length; at < start + size; at += length) {
+        uint8_t *chunk = (uint8_t *)out + (at - start);
+        length = least(CHUNK_BYTES, start + size - at);
+        bool has_records = state->chain == chain && state->start <= at && at + length <= state->end;
+        if (!has_records && !move_window(state, chain, at, least(at + WINDOW_BYTES, until))) return false;
+        if (!read_fully(chain->descriptor, chunk, least(length, chain->kept - at), chain->offset + at)) return false;
+        for (const Patch *patch = state->patches; patch < state->patches + chain->count; patch++) {
+            apply_patch(patch, chunk, at, length);
+            if (!read_tail(patch, chunk, at, length)) return false;
+        }
+    }
+    return true;
+}
+
+void end_rebuilding(Rebuilding *state) {
+    PyMem_RawFree(state->patches);
+    PyMem_RawFree(state->allocated);
+    *state = (Rebuilding){0};
+}
+
+static const char CAPSULE_NAME[] = "formats.native._native.PatchChain";
+
+const PatchChain *patch_chain_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, CAPSULE_NAME); }
+
+static void free_chain(PatchChain *chain) {
+    while (chain->count--) PyBuffer_Release(&chain->patches[chain->count].bounds);
+    PyMem_Free(chain);
+}
+
+static void free_capsule(PyObject *capsule) { free_chain(PyCapsule_GetPointer(capsule, CAPSULE_NAME)); }
+
+PyObject *link_patches(PyObject *module, PyObject *args) {
     PyObject *list;
-    long long start, offset, kept;
+    long long offset, kept;
     int descriptor;
-    unsigned int sum;
-    if (!PyArg_ParseTuple(args, "w*L(iLL)O!I", &out, &start, &descriptor, &offset, &kept, &PyTuple_Type, &list, &sum))
-        return NULL;
-    Py_ssize_t count = PyTuple_GET_SIZE(list), held = 0;
-    Patch *patches = PyMem_Calloc((size_t)count, sizeof *patches);
-    if (!patches) PyErr_NoMemory();
-    for (Patch *p = patches; p && held < count; p++, held++)
-        if (!PyArg_Parse(PyTuple_GET_ITEM(list, held), "(iLLLiiy*)", &p->descriptor, &p->offset, &p->kept,
+    if (!PyArg_ParseTuple(args, "iLLO!", &descriptor, &offset, &kept, &PyTuple_Type, &list)) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(list);
+    PatchChain *chain = PyMem_Calloc(1, sizeof *chain + (size_t)count * sizeof(Patch));
+    if (!chain) return PyErr_NoMemory();
+    chain->descriptor = descriptor, chain->offset = offset, chain->kept = kept;
+    for (Patch *p = chain->patches; chain->count < count; p++, chain->count++)
+        if (!PyArg_Parse(PyTuple_GET_ITEM(list, chain->count), "(iLLLiiy*)", &p->descriptor, &p->offset, &p->kept,
                          &p->nbytes, &p->unit, &p->segment_units, &p->bounds))
             break;
-    bool is_parsed = patches && held == count;
-    uint8_t *allocated = NULL;
-    PyThreadState *state = PyEval_SaveThread();
-    bool is_read = is_parsed;
-    for (int64_t done = 0; is_read && done < out.len; done += CHUNK_BYTES) {
-        uint8_t *chunk = (uint8_t *)out.buf + done;
-        int64_t at = start + done, size = least(CHUNK_BYTES, out.len - done);
-        if (done % WINDOW_BYTES == 0)
-            is_read = read_records(patches, count, at, at + least(WINDOW_BYTES, out.len - done), &allocated);
-        is_read = is_read && read_fully(descriptor, chunk, least(size, kept - at), offset + at);
-        for (Py_ssize_t i = 0; is_read && i < count; i++) {
-            apply_patch(&patches[i], chunk, at, size);
-            is_read = read_tail(&patches[i], chunk, at, size);
-        }
-        sum = checksum_update(CHECKSUM_CRC32C, sum, chunk, (size_t)size);
-    }
-    PyEval_RestoreThread(state);
-    while (held--) PyBuffer_Release(&patches[held].bounds);
-    PyMem_RawFree(allocated);
-    PyMem_Free(patches);
+    PyObject *capsule = chain->count == count ? PyCapsule_New(chain, CAPSULE_NAME, free_capsule) : NULL;
+    if (!capsule) free_chain(chain);
+    return capsule;
+}
+
+PyObject *read_patched(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    Py_buffer out;
+    long long start;
+    if (!PyArg_ParseTuple(args, "Ow*L", &capsule, &out, &start)) return NULL;
+    const PatchChain *chain = patch_chain_of(capsule);
+    Rebuilding state = {0};
+    PyThreadState *thread = PyEval_SaveThread();
+    bool is_read = chain && rebuild(&state, chain, out.buf, out.len, start, start + out.len);
+    PyEval_RestoreThread(thread);
+    end_rebuilding(&state);
     PyBuffer_Release(&out);
-    return !is_parsed ? NULL : is_read ? PyLong_FromUnsignedLong(sum) : Py_NewRef(Py_None);
+    return chain ? PyBool_FromLong(is_read) : NULL;
 }

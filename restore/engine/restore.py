@@ -50,7 +50,7 @@ class Restore:
         """By default, results go to the request's targets, or else to mappings or fresh memory.
 
         `live` gives the arrays that the results are to replace, by name. A delta draws on those that are its
-        base's, and `kept` names the results that are those very arrays.
+        base's, and an unchanged result is that very array.
         """
         open_path = open_alone if live else formats.open
         with contextlib.ExitStack() as on_failure:
@@ -70,7 +70,6 @@ class Restore:
                 if live and is_delta
                 else Reuse(checkpoint, request, {})
             )
-            self.kept = frozenset(reuse.kept)
             plan = make_plan(reuse.checkpoint.index, reuse.unread, options, destination)
             self._job = Job(plan, destination, (lambda: None) if opened is source else opened.close)
             promises = np.array(self._job.promises(), object)[plan.unit_numbers].tolist()

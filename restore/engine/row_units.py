@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from formats.codecs.delta.patches import PatchedFile
 from formats.dtypes import Array, DType, Shape, byte_view
 from formats.errors import CheckpointError
 from formats.layout.buffers import scratch
@@ -98,12 +97,8 @@ class RowUnit(Unit):
             offset = int(row["offset"] + row["done"])
             if is_direct:
                 with self._window(row, length) as out:
-                    if isinstance(file, PatchedFile):
-                        row["checksum"] = file.read_checksummed(out.data, offset, int(row["checksum"]))
-                        self._advance(row, length, out)
-                    else:
-                        file.read_into(out.data, offset)
-                        self._account(row, out, out)
+                    file.read_into(out.data, offset)
+                    self._account(row, out, out)
             else:
                 stored = scratch(min(length, whole_elements(file.read_sizes.chunk_bytes)))
                 turn.fetch(file, stored.data, offset)
@@ -172,14 +167,11 @@ class RowUnit(Unit):
     def _account(self, row: np.void, stored: Array, result: Array) -> None:
         if row["expected"] != NO_CHECKSUM:
             row["checksum"] = self.context.index.algorithm.update(stored.data, int(row["checksum"]))
-        self._advance(row, len(stored), result)
-
-    def _advance(self, row: np.void, stored_bytes: int, result: Array) -> None:
         if row["float_type"]:
             nans, infinities = count_non_finite(result.view(self._recipe(row).dtype))
             row["nans"] += nans
             row["infinities"] += infinities
-        row["done"] += stored_bytes
+        row["done"] += len(stored)
 
     def _window(self, row: np.void, stored_bytes: int) -> contextlib.AbstractContextManager[Array]:
         """The result's bytes for the row's next `stored_bytes`."""

@@ -20,7 +20,7 @@ from formats.errors import CheckpointError, ExitingError, StorageError
 from formats.native import native
 from formats.storage import File
 from restore.engine.destinations import Destination
-from restore.engine.files import DelayedFile, availability, open_descriptors
+from restore.engine.files import DelayedFile, availability, open_natively
 from restore.engine.plan import RATE_SLICES_PER_SECOND, Plan
 from restore.engine.step_queue import NO_STEP, StepQueue, make_queue
 from restore.engine.units import Turn, Unit
@@ -65,10 +65,10 @@ class Job:
         self._steps, self._first_steps = plan.steps, plan.first_steps
         self._first_rows = plan.steps["next_row"].copy()
         self._rows = plan.rows
-        numbers, self._descriptors = open_descriptors(plan)
+        numbers, chains, self._descriptors = open_natively(plan)
         algorithm = context.index.algorithm.number
         self._make_queue = functools.partial(
-            make_queue, plan.rows, plan.steps, plan.first_steps, numbers, algorithm
+            make_queue, plan.rows, plan.steps, plan.first_steps, numbers, algorithm, chains
         )
         self._queue: StepQueue = self._make_queue()
         self._running = 0

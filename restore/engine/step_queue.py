@@ -44,11 +44,18 @@ class StepQueue(Protocol):
 
 
 def make_queue(
-    rows: Array, steps: Array, first_steps: Column, descriptors: Column, algorithm: int
+    rows: Array,
+    steps: Array,
+    first_steps: Column,
+    descriptors: Column,
+    algorithm: int,
+    chains: tuple[object, ...] = (),
 ) -> StepQueue:
     if native is None:
         return PythonQueue(first_steps)
-    queue: StepQueue = native.Queue(rows.data, steps.data, first_steps.data, descriptors.data, algorithm)
+    queue: StepQueue = native.Queue(
+        rows.data, steps.data, first_steps.data, descriptors.data, algorithm, chains
+    )
     return queue
 
 

@@ -24,6 +24,7 @@
 #endif
 
 #include "dispatch.h"
+#include "patches.h"
 
 #define CHUNK_BYTES (256 << 10) /* still in the L2 cache when it is checksummed and cast */
 #define AHEAD_BYTES (32 << 20)
@@ -66,6 +67,8 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Py_buffer rows, steps, first_steps, descriptors;
+    PyObject *capsules;        /* which own the chains */
+    const PatchChain **chains; /* by file; NULL for a plain one */
     int algorithm;
     int64_t unit_count, step_count;
     atomic_llong epoch;    /* a change ends every run */
@@ -185,6 +188,7 @@ typedef struct {
     long long epoch, arrivals, budget, spent, thread;
     char *scratch;
     enum { CACHED, ON_DISK, ELSEWHERE } source; /* of its reads, as far as it has seen */
+    Rebuilding rebuilding;
 } Worker;
 
 typedef enum { UNFINISHED, FINISHED, FOR_PYTHON } StepEnd;
@@ -279,10 +283,18 @@ static void consume(Worker *worker, Row *row, const char *data, int64_t length) 
     worker->spent += length;
 }
 
+static bool read_chunk(Worker *worker, const Row *row, char *buffer, int64_t length, int64_t offset) {
+    const PatchChain *chain = worker->queue->chains[row->file];
+    int64_t until = Py_MAX(offset + length, row->offset + row->length);
+    if (chain) return rebuild(&worker->rebuilding, chain, buffer, length, offset, until);
+    bool is_long = row->length > CHUNK_BYTES && worker->budget > AHEAD_BYTES / 2; /* and not held to a rate */
+    return is_long ? read_streaming(worker, descriptor_of(worker, row), buffer, length, offset)
+                   : read_all(descriptor_of(worker, row), buffer, length, offset);
+}
+
 /* Runs a chunk of one row, or as many small rows as one read of a chunk spans. */
 static bool run_chunk(Worker *worker, Step *step) {
     Row *rows = worker->queue->rows.buf, *row = rows + step->next_row, *last = row, *end = rows + step->end_row;
-    int descriptor = descriptor_of(worker, row);
     int64_t offset = row->offset + row->done;
     while (!row->done && last + 1 < end && last[1].offset + last[1].length - offset <= CHUNK_BYTES) last++;
     int64_t length = last->offset + last->length - offset;
@@ -292,10 +304,7 @@ static bool run_chunk(Worker *worker, Step *step) {
     }
     char *data = worker->scratch;
     if (row->mode == MAPPED || (row->mode == FRESH && !row->cast && last == row)) data = place_of(row);
-    bool is_long = row->length > CHUNK_BYTES && worker->budget > AHEAD_BYTES / 2; /* and not held to a rate */
-    if (row->mode != MAPPED && !(is_long ? read_streaming(worker, descriptor, data, length, offset)
-                                         : read_all(descriptor, data, length, offset)))
-        return false;
+    if (row->mode != MAPPED && !read_chunk(worker, row, data, length, offset)) return false;
     for (Row *each = row; each <= last; each++) {
         consume(worker, each, data + (each->offset + each->done - offset), last == row ? length : each->length);
         step->next_row += each->done == each->length;
@@ -399,6 +408,7 @@ static PyObject *queue_run(Queue *queue, PyObject *args) {
     long long step;
     Py_BEGIN_ALLOW_THREADS
     step = work(&worker);
+    end_rebuilding(&worker.rebuilding);
     Py_END_ALLOW_THREADS
     return Py_BuildValue("LL", worker.spent, step);
 }
@@ -438,16 +448,30 @@ static void queue_free(Queue *queue) {
     PyTypeObject *type = Py_TYPE(queue);
     Py_buffer *tables[] = {&queue->rows, &queue->steps, &queue->first_steps, &queue->descriptors};
     for (size_t n = 0; n < Py_ARRAY_LENGTH(tables); n++) PyBuffer_Release(tables[n]);
-    free(queue->units), free(queue->is_taken), free(queue->finished);
+    free(queue->units), free(queue->is_taken), free(queue->finished), free(queue->chains);
+    Py_XDECREF(queue->capsules);
     type->tp_free(queue);
     Py_DECREF(type);
+}
+
+static bool take_chains(Queue *queue, PyObject *capsules) {
+    Py_ssize_t count = queue->descriptors.len / (Py_ssize_t)sizeof(int64_t);
+    queue->capsules = Py_NewRef(capsules);
+    if (!(queue->chains = calloc((size_t)count + 1, sizeof *queue->chains))) return PyErr_NoMemory();
+    for (Py_ssize_t file = 0; file < Py_MIN(count, PyTuple_GET_SIZE(capsules)); file++) {
+        PyObject *each = PyTuple_GET_ITEM(capsules, file);
+        if (each != Py_None && !(queue->chains[file] = patch_chain_of(each))) return false;
+    }
+    return true;
 }
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Queue *queue = (Queue *)type->tp_alloc(type, 0);
     if (!queue) return NULL;
-    if (!PyArg_ParseTuple(args, "w*w*y*y*i", &queue->rows, &queue->steps, &queue->first_steps, &queue->descriptors,
-                          &queue->algorithm)) {
+    PyObject *capsules;
+    if (!PyArg_ParseTuple(args, "w*w*y*y*iO!", &queue->rows, &queue->steps, &queue->first_steps, &queue->descriptors,
+                          &queue->algorithm, &PyTuple_Type, &capsules) ||
+        !take_chains(queue, capsules)) {
         Py_DECREF(queue);
         return NULL;
     }

@@ -276,3 +276,20 @@ def test_a_file_cut_short_after_it_was_mapped_fails_its_tensors_and_not_the_proc
     planned = Restore(path, Selection(), Options(mmap=True, verify=checks))
     os.truncate(path, path.stat().st_size - 8192)
     assert isinstance(planned.start().exception(PATIENCE), formats.CheckpointError)
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_a_chain_of_deltas(model, arrays, runner, dtype):
+    version, base = {name: each.copy() for name, each in arrays.items()}, model
+    for number in range(1, 4):
+        for each in version.values():
+            each[number :: 97 * number] += 1
+        version["large"] = np.append(version["large"], np.float32([number]))
+        formats.write(path := model.with_name(f"{number}.delta"), version, base=base)
+        base = path
+    expected = {name: restore.cast(each, dtype or "f4") for name, each in version.items()}
+    assert_all_identical(restore.load(path, dtype=dtype).result(), expected)
+    assert_identical(
+        restore.load(path, slices={"huge": np.s_[70_001:]})["huge"].result(), version["huge"][70_001:]
+    )
+    assert runner()

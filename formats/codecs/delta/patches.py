@@ -14,7 +14,6 @@ import numpy as np
 
 from formats.dtypes import Array, DType
 from formats.errors import CorruptCheckpointError
-from formats.layout.checksums import CRC32C
 from formats.native import native
 from formats.storage import File
 from formats.storage.local import LocalFile
@@ -23,9 +22,9 @@ from formats.storage.threads import map_concurrently
 POSITION_BYTES = 2
 MOST_UNIT_BYTES = 1 << 20
 _SEGMENT_BYTES = 256 << 10
-_LOCAL_SPLIT_BYTES = 16 << 20  # Python starts each read of a patched tensor, so there should be few
 
 
+@functools.lru_cache
 def segment_units(unit: int) -> int:
     return min(1 << 8 * POSITION_BYTES, max(1, _SEGMENT_BYTES // unit))
 
@@ -62,7 +61,7 @@ def apply_changes(out: memoryview, changes: Changes) -> None:
 class Patch(NamedTuple):
     """What one delta stores for a tensor: records for its first `kept` bytes, and the others as they are.
 
-    `native.read_patched` takes these fields in this order, with a descriptor for the file.
+    `native.link_patches` takes these fields in this order, with a descriptor for the file.
     """
 
     file: File
@@ -107,35 +106,28 @@ class PatchedFile:
         """The oldest patch comes first."""
         self._origin, self._offset, self._patches = origin, offset, patches
         self._kept = min([patch.kept for patch in patches])
-        self._files: list[Any] = [origin, *[patch.file for patch in patches]]
-        self._is_local = set(map(type, self._files)) == {LocalFile}
+        self.parts: list[Any] = [origin, *[patch.file for patch in patches]]
+        """The files that it reads."""
         file, self.size = patches[-1].file, patches[-1].nbytes
         self.path, self.read_sizes, self.version = file.path, file.read_sizes, file.version
-        if self._is_local:
-            self.read_sizes = self.read_sizes._replace(split_bytes=_LOCAL_SPLIT_BYTES)
+
+    def link(self, descriptors: Sequence[int]) -> object:
+        """What the C extension reads it by, given a descriptor for each of its `parts`. None without one."""
+        origin, *others = descriptors
+        patches = tuple([(number, *each[1:]) for number, each in zip(others, self._patches, strict=True)])
+        return native and native.link_patches(origin, self._offset, self._kept, patches)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        if self._read_natively(buffer, offset, 0) is None:
+        if not self._read_natively(buffer, offset):
             self._read_in_python(buffer, offset)
 
-    def read_checksummed(self, buffer: memoryview, offset: int, checksum: int) -> int:
-        """`read_into` that also continues a CRC-32C, while each chunk is in cache."""
-        if (found := self._read_natively(buffer, offset, checksum)) is not None:
-            return found
-        self._read_in_python(buffer, offset)
-        return CRC32C.update(buffer, checksum)
-
-    def _read_natively(self, buffer: memoryview, offset: int, checksum: int) -> int | None:
-        """None unless every file is local, and after a fault, which Python then meets again and explains."""
-        if native and self._is_local:
+    def _read_natively(self, buffer: memoryview, offset: int) -> bool:
+        """False unless every file is local, and after a fault, which Python then meets again and explains."""
+        if native and set(map(type, self.parts)) == {LocalFile}:
             with contextlib.suppress(OSError):
-                origin, *others = [each.descriptor() for each in self._files]
-                patches = tuple((x.number, *each[1:]) for x, each in zip(others, self._patches, strict=True))
-                found: int | None = native.read_patched(
-                    buffer, offset, (origin.number, self._offset, self._kept), patches, checksum
-                )
-                return found
-        return None
+                held = [each.descriptor() for each in self.parts]
+                return bool(native.read_patched(self.link([each.number for each in held]), buffer, offset))
+        return False
 
     def _read_in_python(self, buffer: memoryview, offset: int) -> None:
         def read_origin() -> None:

@@ -205,9 +205,7 @@ def _make_index(delta: Delta, tensors: Sequence[tuple[str, StoredType, Piece]]) 
     """Without an `IndexBuilder`, whose checks the manifest has passed."""
     advice = delta.damage_advice()
     kind_ids: dict[tuple[str, Shape], int] = {}
-    # A restore takes its read sizes from the first file.
-    first = next((piece.file for *_, piece in tensors if isinstance(piece.file, PatchedFile)), None)
-    file_ids: dict[File, int] = {first: 0} if first else {}
+    file_ids: dict[File, int] = {}
     irregular: dict[int, tuple[Piece, ...]] = {}
     table = []
     for row, (_, stored, piece) in enumerate(tensors):
