@@ -17,10 +17,17 @@ from formats.codecs.delta.reader import DeltaIndex, bases_of
 from formats.codecs.delta.writer import Base
 from formats.discovery.locate import GRAPH_FILES, VARIABLES_PREFIX
 from formats.dtypes import Array
-from formats.errors import CheckpointExistsError, already_exists, printable, size_text
+from formats.errors import (
+    CheckpointExistsError,
+    UnsupportedError,
+    already_exists,
+    bulleted,
+    printable,
+    size_text,
+)
 from formats.opening import open_alone
 from formats.writing import as_base, write_stream
-from savedmodel.cli import cautions, inspect_model, output, streaming
+from savedmodel.cli import inspect_model, output, streaming
 from savedmodel.cli.choosing import Choice
 from savedmodel.cli.options import OverwriteOption
 from savedmodel.cli.save import with_progress
@@ -45,7 +52,11 @@ def command(
         cleanup.enter_context(output.warnings_as_notices())
         old, new = (cleanup.enter_context(formats.open(each)) for each in (base_path, new_path))
         entries = streaming.make_plan([streaming.Input(new)], Choice(), to_bundle=True).entries
-        cautions.check_quantized(entries, force=False)
+        if quantized := [repr(each.name) for each in entries if each.result.quantization]:
+            advice = "Save their real values first, with `savedmodel save --dtype float32`"
+            raise UnsupportedError(
+                f"a delta cannot hold quantized tensors. {advice}.{bulleted(quantized, most=5)}"
+            )
         infos, base = [each.result for each in entries], as_base(old)
         stream = cleanup.enter_context(contextlib.closing(streaming.stream(entries, Choice(), Options())))
         show = cleanup.enter_context(output.progress_bar("comparing", sum(each.nbytes for each in infos)))
