@@ -16,6 +16,7 @@ from savedmodel.ops.threads import threads_for
 # In multiplications. OpenBLAS shares any product above the first among threads, and on a busy machine waiting
 # for one takes milliseconds: many times what a product below the second takes on one thread.
 _UNSHARED, _WORTH_SHARING = (1 << 19) - 1, 1 << 25
+_QUICKER_IN_BLAS = 1 << 29  # such a wait then matters little, and its kernels beat ours by up to a third
 _LEAST_ROWS = 16  # with fewer, packing `b` for each block would cost too much
 _LEAST_NATIVE_SIZE = (
     4  # rows and columns; a product with a vector is bound by memory, and BLAS copies nothing
@@ -36,7 +37,8 @@ def multiplied_natively(out: Value, a: Value, b: Value) -> bool:
 def matrix_product(a: Value, b: Value, out: Value = None) -> Value:
     """`a @ b` for two matrices. BLAS gets a middling product in blocks, which stay on this thread."""
     count, work = len(a), len(a) * b.size
-    if work <= _UNSHARED or a.shape[1] != len(b):
+    is_vast = work >= _QUICKER_IN_BLAS and a.flags.forc and b.flags.forc
+    if work <= _UNSHARED or is_vast or a.shape[1] != len(b):
         return np.matmul(a, b, out)
     out = np.empty((count, b.shape[1]), a.dtype) if out is None else out
     if multiplied_natively(out, a, b):
