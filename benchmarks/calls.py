@@ -81,7 +81,6 @@ def _warm_calls(case: Case, path: Path, ours: Process, theirs: Process, repeats:
     found, expected = ours(_prepare, "savedmodel", path, inputs), theirs(_prepare, "tensorflow", path, inputs)
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, rtol=1e-3, atol=1e-4)
-    repeats = min(repeats, _MOST_LONG_ROUNDS) if case.calls == 1 and case.batch > 1 else repeats
     rounds = [[process(_time_calls, case.calls) for process in (ours, theirs)] for _ in range(repeats)]
     times = list(zip(*rounds, strict=True))
     note = ", ".join(f"{statistics.median(each) * 1000:,.4g} ms" for each in times)

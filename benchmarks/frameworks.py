@@ -50,7 +50,7 @@ def _loading_rows(model: Path, repeats: int, processes: dict[str, Process]) -> l
     casts = {name: partial(_cast, loaders[name], model) for name in ("waiting", "theirs")}
     cast = race(casts, repeats, lambda _: warm(model), processes.__getitem__)
     firsts = {name: partial(_first_output, loader, model) for name, loader in loaders.items()}
-    first = race(firsts, min(repeats, _MOST_SLOW_REPEATS), lambda _: evict(model), processes.__getitem__)
+    first = race(firsts, repeats, lambda _: evict(model), processes.__getitem__)
     extra = [each / MIB for each in cast["waiting"].extra_bytes]
     cold = "first output, cache evicted: lead over"
     return [
