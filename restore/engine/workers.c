@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -91,7 +92,19 @@ static pthread_mutex_t bell_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t bell = PTHREAD_COND_INITIALIZER;
 static enum { SILENT, RUNG, RUNG_URGENTLY } bell_state;
 
+/* For this long after a unit is added, or an urgent one finishes, workers offer their cores between chunks.
+ * Otherwise the reader, and the collector, may each wait out a worker's whole time slice. */
+#define YIELDING_SECONDS 0.001
+static _Atomic double yielding_until;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
 static void ring_bell(bool is_urgent) {
+    if (is_urgent) yielding_until = now() + YIELDING_SECONDS;
     pthread_mutex_lock(&bell_lock);
     bool is_news = bell_state < (is_urgent ? RUNG_URGENTLY : RUNG);
     if (is_news) bell_state = is_urgent ? RUNG_URGENTLY : RUNG;
@@ -312,12 +325,6 @@ static bool run_chunk(Worker *worker, Step *step) {
     return true;
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 static StepEnd run_step(Worker *worker, Step *step) {
     Row *rows = worker->queue->rows.buf, *row = rows + step->next_row, *last = rows + step->end_row - 1;
     if (step->needs_python || descriptor_of(worker, row) < 0) return FOR_PYTHON;
@@ -325,6 +332,7 @@ static StepEnd run_step(Worker *worker, Step *step) {
     step->thread = worker->thread;
     if (row->mode == MAPPED && !row->done && !populate(worker, descriptor_of(worker, row), row, last)) return FOR_PYTHON;
     do {
+        if (now() < yielding_until) sched_yield();
         if (!run_chunk(worker, step)) return FOR_PYTHON;
     } while (step->next_row < step->end_row && !must_stop(worker) &&
              atomic_load(&worker->queue->arrivals) == worker->arrivals);
@@ -362,6 +370,7 @@ static PyObject *queue_add(Queue *queue, PyObject *args) {
     long long number;
     int is_urgent;
     if (!PyArg_ParseTuple(args, "Lp", &number, &is_urgent) || !is_in_range(number, queue->unit_count)) return NULL;
+    yielding_until = now() + YIELDING_SECONDS;
     pthread_mutex_lock(&queue->lock);
     Unit *unit = &queue->units[number];
     if (is_urgent && !unit->is_urgent) atomic_fetch_add(&queue->arrivals, 1);
