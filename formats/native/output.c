@@ -4,9 +4,9 @@
 #include <fcntl.h>
 #include <stdbool.h>
 #include <sys/uio.h>
-#include <time.h>
 
 #include "kernels.h"
+#include "system_calls.h"
 
 enum {
     /* What one system call writes, between multiples of it in the file. It is in cache after its checksum, and
@@ -73,12 +73,6 @@ static int write_some(int descriptor, Chunk *chunk) {
         if (!part->iov_len) chunk->first++;
     }
     return 0;
-}
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
 /* Takes the GIL back only now and then, so that Ctrl-C can stop a long save. False with an exception set. */

@@ -1,9 +1,9 @@
 /* Rebuilds a range of a tensor from a delta's patches. formats/codecs/delta/patches.py describes them. */
 #include "patches.h"
 
-#include <errno.h>
 #include <string.h>
-#include <unistd.h>
+
+#include "system_calls.h"
 
 #define POSITION_BYTES 2
 #define CHUNK_BYTES (256 << 10) /* stays in cache from its read to its last patch */
@@ -109,16 +109,6 @@ PyObject *apply_changes(PyObject *module, PyObject *args) {
     return is_valid ? Py_NewRef(Py_None) : NULL;
 }
 
-static bool read_fully(int descriptor, uint8_t *out, int64_t size, int64_t offset) {
-    while (size > 0) {
-        ssize_t count = pread(descriptor, out, (size_t)size, offset);
-        if (count < 0 && errno == EINTR) continue;
-        if (count <= 0) return false;
-        out += count, offset += count, size -= count;
-    }
-    return true;
-}
-
 /* Room for one window's records. Taking it from the heap each time would fault all its pages in again. */
 static _Thread_local uint8_t usual_room[2 << 20];
 
@@ -137,7 +127,7 @@ static bool read_records(Patch *patches, Py_ssize_t count, int64_t start, int64_
     for (Patch *patch = patches; patch < patches + count; patch++) {
         int64_t size = select_segments(patch, start, end);
         int64_t offset = patch->offset + bound(patch, patch->first_segment) * record_bytes(patch);
-        if (!read_fully(patch->descriptor, room, size, offset)) return false;
+        if (!read_all(patch->descriptor, room, size, offset)) return false;
         patch->records = room;
         room += size;
     }
@@ -148,7 +138,7 @@ static bool read_records(Patch *patches, Py_ssize_t count, int64_t start, int64_
 static bool read_tail(const Patch *patch, uint8_t *out, int64_t start, int64_t size) {
     int64_t low = start > patch->kept ? start : patch->kept, high = least(start + size, patch->nbytes);
     int64_t tail = patch->offset + bound(patch, segment_count(patch)) * record_bytes(patch);
-    return low >= high || read_fully(patch->descriptor, out + (low - start), high - low, tail + low - patch->kept);
+    return low >= high || read_all(patch->descriptor, out + (low - start), high - low, tail + low - patch->kept);
 }
 
 static bool move_window(Rebuilding *state, const PatchChain *chain, int64_t start, int64_t end) {
@@ -169,7 +159,7 @@ bool rebuild(Rebuilding *state, const PatchChain *chain, char *out, int64_t size
         length = least(CHUNK_BYTES, start + size - at);
         bool has_records = state->chain == chain && state->start <= at && at + length <= state->end;
         if (!has_records && !move_window(state, chain, at, least(at + WINDOW_BYTES, until))) return false;
-        if (!read_fully(chain->descriptor, chunk, least(length, chain->kept - at), chain->offset + at)) return false;
+        if (!read_all(chain->descriptor, chunk, least(length, chain->kept - at), chain->offset + at)) return false;
         for (const Patch *patch = state->patches; patch < state->patches + chain->count; patch++) {
             apply_patch(patch, chunk, at, length);
             if (!read_tail(patch, chunk, at, length)) return false;

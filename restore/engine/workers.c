@@ -8,7 +8,6 @@
  */
 #include "module.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
@@ -26,6 +25,7 @@
 
 #include "dispatch.h"
 #include "patches.h"
+#include "system_calls.h"
 
 #define CHUNK_BYTES (256 << 10) /* still in the L2 cache when it is checksummed and cast */
 #define AHEAD_BYTES (32 << 20)
@@ -96,12 +96,6 @@ static enum { SILENT, RUNG, RUNG_URGENTLY } bell_state;
  * Otherwise the reader, and the collector, may each wait out a worker's whole time slice. */
 #define YIELDING_SECONDS 0.001
 static _Atomic double yielding_until;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
 
 static void ring_bell(bool is_urgent) {
     if (is_urgent) yielding_until = now() + YIELDING_SECONDS;
@@ -212,16 +206,6 @@ static bool must_stop(Worker *worker) {
 
 static int descriptor_of(Worker *worker, const Row *row) {
     return (int)((int64_t *)worker->queue->descriptors.buf)[row->file];
-}
-
-static bool read_all(int descriptor, char *buffer, int64_t length, int64_t offset) {
-    while (length) {
-        ssize_t count = pread(descriptor, buffer, (size_t)length, (off_t)offset);
-        if (count < 0 && errno == EINTR) continue;
-        if (count <= 0) return false;
-        buffer += count, offset += count, length -= count;
-    }
-    return true;
 }
 
 /* Reads a chunk of a long row, and keeps a cold disk's queue full.
