@@ -22,7 +22,7 @@ from formats.storage.local import LOCAL_READ_SIZES
 from formats.storage.threads import map_concurrently
 
 _LOCAL_BAND_BYTES = 4 << 20  # compared while it is in cache
-LOCAL_THREADS, _REMOTE_THREADS = min(4, os.cpu_count() or 1), 16
+LOCAL_THREADS, REMOTE_THREADS = min(4, os.cpu_count() or 1), 16
 _RUN_ELEMENTS = 1024  # the most in a "row" of a tensor whose own rows are too long
 
 
@@ -56,7 +56,7 @@ class Comparison:
         self._bands = map_concurrently(
             functools.partial(self._compare, Span(piece.file, piece.offset), step),
             range(0, piece.length, step),
-            _REMOTE_THREADS if read_sizes.remote else math.ceil(share * LOCAL_THREADS),
+            REMOTE_THREADS if read_sizes.remote else math.ceil(share * LOCAL_THREADS),
         )
         self.base_checksum = checksum = 0
         for band in self._bands:

@@ -11,7 +11,7 @@ from formats import dtypes, storage
 from formats.checkpoint import Checkpoint
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.codecs.delta import bases, manifest
-from formats.codecs.delta.comparing import LOCAL_THREADS, Comparison
+from formats.codecs.delta.comparing import LOCAL_THREADS, REMOTE_THREADS, Comparison
 from formats.codecs.delta.contents import bytes_of
 from formats.codecs.delta.manifest import Entry, Manifest
 from formats.codecs.delta.patches import segment_units
@@ -67,7 +67,7 @@ def write_file(
         output.write(bytes(manifest.HEADER.size))
         for batch in _batches(infos, iter(arrays), most_bytes):
             compare = functools.partial(_compare, base, sum(len(data) for _, data in batch))
-            comparisons = map_concurrently(compare, batch, 16 if is_remote else LOCAL_THREADS)
+            comparisons = map_concurrently(compare, batch, REMOTE_THREADS if is_remote else LOCAL_THREADS)
             entries += [
                 _append(output, *tensor, each) for tensor, each in zip(batch, comparisons, strict=True)
             ]
