@@ -6,6 +6,7 @@
     versions    finds, loads, checks and frees versions
     inference   runs calls, in worker processes
     config      reads TensorFlow Serving's flags and config files
+    processes   starts the front's children, and carries their messages
 
 Unless a module says otherwise, its code runs on the front process's event loop and takes no locks.
 """

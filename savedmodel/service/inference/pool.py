@@ -24,12 +24,12 @@ from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.inference.codec import Codec
 from savedmodel.service.inference.image import ModelImage, Placed
 from savedmodel.service.inference.workers import messages
-from savedmodel.service.inference.workers.channel import Part, size_of
 from savedmodel.service.inference.workers.handle import Loss, Worker
 from savedmodel.service.inference.workers.launcher import Launcher
 from savedmodel.service.inference.workers.queues import Answer, Call, FairShare, HostedVersion
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
+from savedmodel.service.processes.channel import Part, size_of
 from savedmodel.service.settings import Settings
 
 MissingOps: TypeAlias = Mapping[str, tuple[str, ...]]

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from savedmodel.service.inference.workers import messages
-from savedmodel.service.inference.workers.channel import FrontEnd, Part
 from savedmodel.service.inference.workers.queues import Call, HostedVersion
+from savedmodel.service.processes.channel import FrontEnd, Part
 
 
 class Loss(NamedTuple):

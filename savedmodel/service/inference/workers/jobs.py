@@ -19,9 +19,9 @@ from savedmodel.service.inference.codec import Decoded
 from savedmodel.service.inference.image import Placed
 from savedmodel.service.inference.signatures import Outputs, Signatures
 from savedmodel.service.inference.workers import memory, state
-from savedmodel.service.inference.workers.channel import Part
 from savedmodel.service.inference.workers.messages import Blueprint, Deferral, Ran, Run
 from savedmodel.service.logs import log
+from savedmodel.service.processes.channel import Part
 from savedmodel.service.settings import Batching
 
 _MOST_MESSAGE_CHARACTERS = 4000

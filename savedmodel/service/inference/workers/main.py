@@ -1,4 +1,4 @@
-"""The process that forks workers, and the life of each. Its standard input is a socket from the front."""
+"""The process that forks workers, and the life of each."""
 
 import contextlib
 import gc
@@ -6,8 +6,6 @@ import os
 import pickle
 import signal
 import socket
-import sys
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -15,15 +13,14 @@ import numpy as np
 from savedmodel.service import logs
 from savedmodel.service.inference import grpc_codec, rest  # noqa: F401 (here once, not in every worker)
 from savedmodel.service.inference.workers import messages
-from savedmodel.service.inference.workers.channel import Part, WorkerEnd
 from savedmodel.service.inference.workers.jobs import AttachedVersion, portable
+from savedmodel.service.processes import child
+from savedmodel.service.processes.channel import ChildEnd, Part
 
 
 def _fork_on_request(control: socket.socket) -> None:
     """Forks a worker for each socket that the front sends. When the front goes, this kills them all."""
-    # A supervisor may signal all of a service's processes. The front alone acts on that, and drains.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _ = np.ones((256, 256)) @ np.ones((256, 256))  # BLAS exits if its first buffer is refused, as in a call
     gc.freeze()  # a collection would copy the pages that the workers share
     with contextlib.suppress(ConnectionError):
@@ -32,15 +29,14 @@ def _fork_on_request(control: socket.socket) -> None:
             with socket.socket(fileno=descriptors[0]) as connection, contextlib.suppress(OSError):
                 if not os.fork():
                     control.close()
-                    _live(WorkerEnd(connection))
+                    _live(ChildEnd(connection))
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _live(channel: WorkerEnd) -> NoReturn:
+def _live(channel: ChildEnd) -> NoReturn:
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        with contextlib.suppress(OSError):  # when memory runs out, the kernel should take a worker first
-            Path("/proc/self/oom_score_adj").write_text("1000")
+        child.volunteer_for_oom_kill()
         channel.send(messages.Started(os.getpid()), [])
         versions: dict[int, AttachedVersion] = {}
         while True:
@@ -79,9 +75,4 @@ def _reply(
 
 
 if __name__ == "__main__":
-    logs.configure(as_json=sys.argv[1] == "json")
-    # Standard input stays open, on nothing, so that no later file takes its number.
-    _control = socket.socket(fileno=os.dup(0))
-    with open(os.devnull, "rb") as _nothing:
-        os.dup2(_nothing.fileno(), 0)
-    _fork_on_request(_control)
+    _fork_on_request(child.connect_to_front())

@@ -12,7 +12,7 @@ from restore.interface import off_loop
 from savedmodel.graph.resources import Resource
 from savedmodel.service.inference.codec import Codec
 from savedmodel.service.inference.image import ModelImage
-from savedmodel.service.inference.workers.channel import Part
+from savedmodel.service.processes.channel import Part
 from savedmodel.service.traffic import OverloadedError
 
 

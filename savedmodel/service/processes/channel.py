@@ -30,7 +30,7 @@ def _frame(message: object, parts: Sequence[Part]) -> deque[bytes | memoryview]:
     return deque([b"".join(chunks)] if sum(sizes) < _CHUNK_BYTES else chunks)
 
 
-class WorkerEnd:
+class ChildEnd:
     """Every method blocks."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -62,7 +62,7 @@ class WorkerEnd:
 class FrontEnd:
     """Nothing blocks, and each turn of the loop moves at most one chunk each way.
 
-    `on_loss` is told whether the worker went before it had read all that was sent.
+    `on_loss` is told whether the child went before it had read all that was sent.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class FrontEnd:
         self._loop.add_reader(connection.fileno(), self._read)
 
     def send(self, message: object, parts: Sequence[Part] = (), descriptors: Sequence[int] = ()) -> None:
-        """The worker has answered the last message, so the socket is empty and takes the descriptors now."""
+        """The child has read the last message, so the socket is empty and takes the descriptors now."""
         self._unsent = _frame(message, parts)
         self._write(descriptors)
         if self._unsent:

@@ -1,0 +1,1 @@
+"""What the front's child processes have in common. `child` starts one, and `channel` carries its messages."""
