@@ -55,6 +55,7 @@ class Metrics:
         self.load_failures = counter("load_failures", "Loads that failed or were refused.", "model")
         self.scan_failures = counter("scan_failures", "Scans of the root or of a model that failed.")
         self.worker_restarts = counter("worker_restarts", "Call workers that were replaced.", "reason")
+        self.gateway_restarts = counter("gateway_restarts", "gRPC gateways that were replaced.")
         self.live_version = gauge("live_version", "The version that answers by default.", "model")
         self.memory = gauge("memory_reserved_bytes", "Memory of versions that are loading, live or in use.")
         self.memory_limit = gauge("memory_limit_bytes", "The value of --memory-limit, or 0.")

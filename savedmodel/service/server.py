@@ -82,7 +82,7 @@ class _Service:
         self._grpc = None
         if settings.grpc:
             services = Services(settings, metrics, manager, finder, self._configurator, caller)
-            self._grpc = GrpcServer(settings, guard, services)
+            self._grpc = GrpcServer(settings, metrics, services)
         self._stop, self._hang_up = asyncio.Event(), asyncio.Event()
 
     async def run(self, local_listener: socket.socket | None) -> None:
@@ -124,12 +124,14 @@ class _Service:
 
     async def _listen(self, http: web.Server, local_listener: socket.socket | None) -> None:
         settings = self._settings
+        if self._grpc:
+            self._grpc.prepare()
         if settings.listen_when_ready:
             await self._configurator.first_loads()
         addresses: dict[str, str | None] = {"url": None, "socket": settings.socket}
         # No wait comes between the ports, since a probe of one stands for all.
         if self._grpc:
-            addresses |= self._grpc.listen()
+            addresses |= await self._grpc.listen()
         if settings.port is not None:
             listeners = tcp_listeners(settings.host, settings.port)
             host, port, *_ = listeners[0].getsockname()
@@ -143,13 +145,13 @@ class _Service:
             self._connections.listen(
                 local_listener, lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), answer)
             )
-        if self._grpc:
-            await self._grpc.start()
         what = settings.root or settings.config_file or ", ".join(settings.models)
         where = " and ".join(
             f"{each} (gRPC)" if "grpc" in kind else each for kind, each in addresses.items() if each
         )
         log.info("serving %s on %s", what, where, extra={"event": "listening", **addresses})
+        if self._grpc:
+            await self._grpc.replace_lost_gateways()
 
     async def _reload_on_signal(self) -> None:
         while await self._hang_up.wait():

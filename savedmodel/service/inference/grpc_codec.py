@@ -28,6 +28,7 @@ _REQUESTS = {
     "regress": messages.ExamplesRequest,
     "multi_inference": messages.MultiInferenceRequest,
 }
+_SLICE_VALUES = 1 << 16
 _TASK_METHODS = {f"tensorflow/serving/{method}": method for method in ("classify", "regress")}
 
 
@@ -148,12 +149,18 @@ def _encode_as_list(array: Array) -> Message:
     if stored.name.startswith("float8"):
         tensor.float8_val = values.tobytes()
     elif stored.name not in VALUE_LISTS:
-        tensor.int_val.extend(values.astype(np.int32).tolist())
+        _extend(tensor.int_val, values.astype(np.int32))
     elif (field := VALUE_LISTS[stored.name][0]) in messages.FloatLists.DESCRIPTOR.fields_by_name:
         tensor.MergeFromString(messages.FloatLists(**{field: values.tobytes()}).SerializeToString())
     else:
-        getattr(tensor, field).extend(values.view(VALUE_LISTS[stored.name][1]).tolist())
+        _extend(getattr(tensor, field), values.view(VALUE_LISTS[stored.name][1]))
     return tensor
+
+
+def _extend(repeated_field: Message, values: Array) -> None:
+    """A slice at a time, since a list of Python's numbers is ten times the size of its array."""
+    for start in range(0, len(values), _SLICE_VALUES):
+        repeated_field.extend(values[start : start + _SLICE_VALUES].tolist())
 
 
 def _examples(given: Message) -> Array:

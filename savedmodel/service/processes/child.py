@@ -14,7 +14,7 @@ from savedmodel.service import logs
 
 class Child:
     def __init__(self, module: str, default_environment: Mapping[str, str]) -> None:
-        """The module is to call `connect_to_front`. An operator's own environment comes before the default."""
+        """The module is to call `connect_to_front`. An operator's own variables replace the defaults."""
         environment = {**default_environment, **os.environ}
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         command = [sys.executable, "-P", "-m", module, "json" if logs.is_json() else "text"]

@@ -1,11 +1,10 @@
 """The one way from a request, REST or gRPC, to the workers."""
 
-from collections.abc import Sequence
-
 from savedmodel.errors import InputError
 from savedmodel.service.inference.codec import Codec
 from savedmodel.service.inference.pool import Pool
 from savedmodel.service.inference.workers.queues import Answer
+from savedmodel.service.processes.channel import Part
 from savedmodel.service.settings import Settings
 from savedmodel.service.traffic import ByteBudget, Held
 from savedmodel.service.versions.load_throttle import RightOfWay
@@ -23,7 +22,7 @@ class Caller:
         self,
         load: Load,
         codec: Codec,
-        body: Sequence[bytes],
+        body: Part,
         held: Held,
         *,
         timeout: float | None = None,

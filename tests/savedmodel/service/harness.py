@@ -167,6 +167,13 @@ class Server:
         """The process ids of the call workers, which are the children of the server's launcher."""
         return [worker for launcher in children(self.process.pid) for worker in children(launcher)]
 
+    def gateway(self):
+        """The process id of the gRPC gateway, or None."""
+        for pid in children(self.process.pid):
+            with contextlib.suppress(OSError):
+                if b"gateway" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    return pid
+
     def regions(self, model):
         """The versions whose shared memory the server or a worker has open or mapped."""
         text = ""

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from restore.interface import off_loop
 from savedmodel.graph.resources import Resource
 from savedmodel.service.inference.codec import Codec
 from savedmodel.service.inference.image import ModelImage
@@ -20,12 +19,6 @@ class Answer(NamedTuple):
     chunks: Part
     nbytes: int
     run_seconds: float
-
-    async def joined(self) -> bytes:
-        """A long join lets go of the GIL, so a thread keeps it from holding up the loop."""
-        if len(self.chunks) > 2:
-            return await off_loop(lambda: b"".join(self.chunks))
-        return b"".join(self.chunks)
 
 
 @dataclass(eq=False, slots=True)

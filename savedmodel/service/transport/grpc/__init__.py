@@ -1,1 +1,8 @@
-"""TensorFlow Serving's gRPC services. `server` listens and answers; `services` has the methods."""
+"""TensorFlow Serving's gRPC services.
+
+The gRPC library holds the GIL while it copies a message, so it runs in a process of its own, the gateway.
+
+In the front: `server` keeps a gateway running, `rpc` stands for one of its calls, and `services` answers.
+Between the two goes the `handover`.
+In the gateway: `gateway` listens, `relay` passes each call on, and `heap` makes large copies quick.
+"""

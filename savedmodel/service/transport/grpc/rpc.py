@@ -1,21 +1,57 @@
-"""One gRPC call, as the methods see it. Messages cross it as bytes."""
+"""One gRPC call, as the methods see it, and the line over which the gateway hands it over."""
 
 import asyncio
-import enum
-from collections.abc import Awaitable, Callable
+import socket
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from formats.errors import LimitError, size_text
 from formats.protos.schema import Message
-from savedmodel.errors import InputError
+from savedmodel.service.processes.channel import FrontEnd, Part
+from savedmodel.service.transport.grpc.handover import Access, Call, End, Fetch, Write
 
 _MOST_CONTROL_BYTES = 1 << 20
-_BYTES_PER_TIMEOUT = 16 << 20  # the library does not tell how much of an answer has been read
+
+
+class Line:
+    """Answers each call in a task, which is cancelled if the gateway hangs up."""
+
+    def __init__(
+        self, connection: socket.socket, answer: Callable[["Rpc"], Coroutine[Any, Any, None]]
+    ) -> None:
+        self._answer = answer
+        self._channel: FrontEnd | None = FrontEnd(connection, self._receive, self._lose)
+        self._task: asyncio.Task[None] | None = None
+        self._reply: asyncio.Future[list[Part]] | None = None
+
+    def tell(self, order: object, parts: Sequence[Part] = ()) -> None:
+        if self._channel:
+            self._channel.send(order, parts)
+
+    async def ask(self, order: object, parts: Sequence[Part] = ()) -> list[Part]:
+        self._reply = asyncio.get_running_loop().create_future()
+        self.tell(order, parts)
+        return await self._reply
+
+    def _receive(self, message: Call | None, parts: list[Part]) -> None:
+        reply, self._reply = self._reply, None
+        if message:
+            self._task = asyncio.create_task(self._answer(Rpc(self, message, parts)))
+        elif reply and not reply.done():
+            reply.set_result(parts)
+
+    def _lose(self, _: bool) -> None:
+        self._channel = None
+        if self._task:
+            self._task.cancel()
+        self._task = None  # its frames would keep this line, and the request, in a cycle
 
 
 class Rpc:
-    def __init__(self, context: Any, stall_seconds: float, drop_connection: Callable[[], object]) -> None:
-        self._context, self._stall_seconds, self._drop_connection = context, stall_seconds, drop_connection
+    def __init__(self, line: Line, call: Call, parts: list[Part]) -> None:
+        self.call, self._line, self._parts = call, line, parts
+        self._has_ended = False
         self.model = ""
         self.version: int | None = None
         """What was asked for, once it has been found among what is served."""
@@ -23,41 +59,30 @@ class Rpc:
     @property
     def seconds_left(self) -> float:
         """Until the client's deadline."""
-        seconds: float | None = self._context.time_remaining()
-        return float("inf") if seconds is None else seconds
+        return max(0, self.call.deadline - time.monotonic())
 
-    async def read(self) -> bytes:
-        try:
-            async with asyncio.timeout(self._stall_seconds):
-                body = await self._context.read()
-        except TimeoutError:
-            raise TimeoutError(f"the request did not arrive within {self._stall_seconds:g} s.") from None
-        if not isinstance(body, bytes):
-            raise InputError("the call ended before its request.")
-        return body
+    async def read(self) -> Part:
+        if self.call.failure:
+            raise self.call.failure
+        return (self._parts or await self._line.ask(Fetch()))[0]
 
     async def read_message(self, kind: Message) -> Message:
         """For a request that the front decodes itself, and so has to be small."""
-        if len(body := await self.read()) > _MOST_CONTROL_BYTES:
+        if self.call.request_bytes > _MOST_CONTROL_BYTES:
             raise LimitError(f"the request is larger than the limit of {size_text(_MOST_CONTROL_BYTES)}.")
-        return kind.FromString(body)
+        return kind.FromString(b"".join(await self.read()))
 
-    async def write(self, answer: bytes) -> None:
-        """The library cannot take back an answer that is not read, so that costs the peer its connection."""
-        seconds = self._stall_seconds * max(1, len(answer) / _BYTES_PER_TIMEOUT)
-        timer = asyncio.get_running_loop().call_later(seconds, self._drop_connection)
-        try:
-            await self._context.write(answer)
-        except Exception:  # the library's word for a client that left, if it has yet to cancel this task
-            raise asyncio.CancelledError from None
-        finally:
-            timer.cancel()
+    async def write(self, answer: Part, *, is_last: bool = True) -> None:
+        """Returns once the client has taken it. If that takes too long, the call is cancelled."""
+        self._has_ended = is_last
+        await self._line.ask(Write(is_last), [answer])
 
+    async def write_message(self, answer: Message, *, is_last: bool = True) -> None:
+        await self.write([answer.SerializeToString()], is_last=is_last)
 
-class Access(enum.Enum):
-    PROBE = enum.auto()  # tells only whether the server is up, and needs no token
-    READ = enum.auto()
-    CHANGE = enum.auto()  # changes what is served
+    def end(self, status: End) -> None:
+        if not self._has_ended:
+            self._line.tell(status)
 
 
 class Method(NamedTuple):

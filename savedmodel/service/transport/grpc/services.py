@@ -1,6 +1,5 @@
 """The methods of TensorFlow Serving's two services, and of the standard health service."""
 
-import asyncio
 import functools
 import time
 
@@ -16,8 +15,10 @@ from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.traffic import ByteBudget, Held, OverloadedError
 from savedmodel.service.transport.caller import Caller
+from savedmodel.service.transport.connections import most_connections
 from savedmodel.service.transport.grpc.envelope import model_spec_of
-from savedmodel.service.transport.grpc.rpc import Access, Method, Rpc
+from savedmodel.service.transport.grpc.handover import Access
+from savedmodel.service.transport.grpc.rpc import Method, Rpc
 from savedmodel.service.versions.configuring import Configurator
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.models import Load
@@ -33,6 +34,7 @@ _SERVICES = ("PredictionService", "ModelService")
 # The whole server, and each service. TensorFlow Serving leaves out the package.
 _HEALTH_NAMES = {"", *_SERVICES, *(f"{PACKAGE}.{name}" for name in _SERVICES)}
 _SIGNATURES = "signature_def"
+_MOST_OTHER_CALLS = 8192  # than those that --max-requests bounds
 
 
 class Services:
@@ -49,11 +51,12 @@ class Services:
         self._options, self._metrics, self._manager = settings.grpc, metrics, manager
         self._finder, self._configurator, self._caller = finder, configurator, caller
         self._bodies = ByteBudget("gRPC requests")
-        # A message's size is known only once it is all here, so those on their way are bounded by number.
-        self._arriving = asyncio.Semaphore(settings.max_requests)
+        self._watches = 0
+        self.most_calls = min(most_connections(settings), 2 * settings.max_requests + _MOST_OTHER_CALLS)
+        """How many may be open at once. Each takes a thread in the gateway, and a descriptor here."""
 
-    def methods(self) -> dict[str, dict[str, Method]]:
-        """By the full name of the service, and the method's own."""
+    def methods(self) -> dict[str, Method]:
+        """By path."""
         calls = {name: Method(functools.partial(self._call, method)) for name, method in _CALLS.items()}
         table = {
             f"{PACKAGE}.PredictionService": calls | {"GetModelMetadata": Method(self._metadata)},
@@ -67,7 +70,7 @@ class Services:
                 "Check": Method(self._check_health, Access.PROBE),
                 "Watch": Method(self._watch_health, Access.PROBE),
             }
-        return table
+        return {f"/{service}/{name}": table[service][name] for service in table for name in table[service]}
 
     def _choice(self, rpc: Rpc, spec: Message) -> tuple[str, int | None, str | None]:
         """The name, number and label that a ModelSpec asks for."""
@@ -81,31 +84,24 @@ class Services:
         rpc.version = load.version.number
         return load
 
-    async def _body(self, rpc: Rpc, held: Held) -> bytes:
-        if self._arriving.locked():
-            raise OverloadedError("as many requests as --max-requests allows are on their way")
-        async with self._arriving:
-            body = await rpc.read()
-        held.add(len(body))
-        return body
-
     async def _call(self, method: str, rpc: Rpc) -> None:
-        started, run_seconds = time.perf_counter(), None
+        run_seconds = None
         failure: BaseException | None = None
         try:
             with Held(self._bodies) as held_body, Held(self._caller.answers) as held_answer:
-                body = await self._body(rpc, held_body)
+                held_body.add(rpc.call.request_bytes)
+                body = await rpc.read()
                 load = self._find(rpc, model_spec_of(method, body))
                 codec = GrpcCodec(method, load.model, load.version.number, self._options.tensor_content)
                 timeout = min(rpc.seconds_left, self._options.timeout)
-                answer = await self._caller.call(load, codec, [body], held_answer, timeout=timeout)
+                answer = await self._caller.call(load, codec, body, held_answer, timeout=timeout)
                 run_seconds = answer.run_seconds
-                await rpc.write(await answer.joined())
+                await rpc.write(answer.chunks)
         except BaseException as error:
             failure = error
             raise
         finally:
-            seconds = time.perf_counter() - started
+            seconds = time.monotonic() - rpc.call.began
             self._metrics.observe_call(rpc.model, rpc.version, method, "GRPC", failure, seconds, run_seconds)
             del failure  # its traceback holds this frame, and so the request
 
@@ -126,7 +122,7 @@ class Services:
             model_spec={"name": load.model, "version": {"value": load.version.number}},
             metadata={_SIGNATURES: packed},
         )
-        await rpc.write(response.SerializeToString())
+        await rpc.write_message(response)
 
     async def _status(self, rpc: Rpc) -> None:
         request = await rpc.read_message(messages.GetModelStatusRequest)
@@ -134,31 +130,34 @@ class Services:
         for version, state, _, error in self._finder.statuses(*self._choice(rpc, request.model_spec)):
             status = {"error_code": code_of_load(error), "error_message": str(error or "")}
             response.model_version_status.add(version=version, state=state.value, status=status)
-        await rpc.write(response.SerializeToString())
+        await rpc.write_message(response)
 
     async def _reload_config(self, rpc: Rpc) -> None:
         request = await rpc.read_message(messages.ReloadConfigRequest)
         await self._configurator.replace(models_of(request.config))
-        await rpc.write(messages.ReloadConfigResponse(status={}).SerializeToString())
+        await rpc.write_message(messages.ReloadConfigResponse(status={}))
 
-    def _health(self, service: str) -> bytes:
+    def _health(self, service: str) -> Message:
         status = "SERVING" if self._manager.is_ready else "NOT_SERVING"
-        response = messages.HealthCheckResponse(
-            status=status if service in _HEALTH_NAMES else "SERVICE_UNKNOWN"
-        )
-        return bytes(response.SerializeToString())
+        return messages.HealthCheckResponse(status=status if service in _HEALTH_NAMES else "SERVICE_UNKNOWN")
 
     async def _check_health(self, rpc: Rpc) -> None:
         service = (await rpc.read_message(messages.HealthCheckRequest)).service
         if service not in _HEALTH_NAMES:
             raise CheckpointNotFoundError(f"there is no service {service[:200]!r}.")
-        await rpc.write(self._health(service))
+        await rpc.write_message(self._health(service))
 
     async def _watch_health(self, rpc: Rpc) -> None:
         """Ends when the server drains, which would otherwise wait for it."""
         service, sent = (await rpc.read_message(messages.HealthCheckRequest)).service, None
-        while (health := self._health(service)) != sent or not self._manager.is_closed:
-            if health == sent:
-                await self._manager.changed()
-            else:
-                await rpc.write(sent := health)
+        if self._watches >= self.most_calls // 2:  # they need no token, and would keep out every other call
+            raise OverloadedError(f"{self._watches} clients are watching its health")
+        self._watches += 1
+        try:
+            while (health := self._health(service)) != sent or not self._manager.is_closed:
+                if health == sent:
+                    await self._manager.changed()
+                else:
+                    await rpc.write_message(sent := health, is_last=False)
+        finally:
+            self._watches -= 1

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 
+import savedmodel
 from formats.layout import checksums
 from formats.protos.tensors import decode_tensor, encode_tensor
 from savedmodel.protocol import messages
@@ -19,6 +20,16 @@ from tests.savedmodel.service.harness import PATIENCE, Server
 
 PREDICTION, MODELS = "/tensorflow.serving.PredictionService/", "/tensorflow.serving.ModelService/"
 HEALTH = "/grpc.health.v1.Health/"
+
+
+class Toy(savedmodel.Module):
+    @savedmodel.export(savedmodel.TensorSpec([None], "float32"))
+    def serving_default(self, x):
+        return {"double": x * 2, "square": x * x}
+
+    @savedmodel.export(savedmodel.TensorSpec([], "int64"))
+    def spin(self, turns):
+        return {"left": savedmodel.while_loop(lambda left: left > 0, lambda left: left - 1, turns)}
 
 
 def free_ports(count):

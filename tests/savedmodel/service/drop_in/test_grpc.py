@@ -1,30 +1,27 @@
 """The gRPC services: their answers, their statuses, and who gets them."""
 
-import contextlib
 import os
 import signal
-import socket
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
 
-import savedmodel
 from formats import dtypes
 from formats.protos.example import Example
 from formats.protos.tensors import TensorProto, decode_tensor, encode_shape
 from savedmodel.protocol import messages
 from savedmodel.service.inference import grpc_codec
 from savedmodel.service.settings import MAX_REQUEST_BYTES, Grpc, Settings
-from savedmodel.service.transport.access import Guard, Rejection
-from savedmodel.service.transport.grpc.rpc import Access
-from savedmodel.service.transport.grpc.server import GrpcServer
+from savedmodel.service.transport.grpc import relay
+from savedmodel.service.transport.grpc.envelope import model_spec_of
+from savedmodel.service.transport.grpc.handover import Access, Listen
 from tests import corpus
 from tests.savedmodel.service.drop_in.harness import (
     HEALTH,
     PREDICTION,
     Client,
+    Toy,
     entry,
     fails,
     grpc_address,
@@ -36,16 +33,6 @@ from tests.savedmodel.service.harness import PATIENCE, Line, Server, publish, un
 
 SERVING, NOT_SERVING = 1, 2
 ZERO = np.int32([0])
-
-
-class Toy(savedmodel.Module):
-    @savedmodel.export(savedmodel.TensorSpec([None], "float32"))
-    def serving_default(self, x):
-        return {"double": x * 2, "square": x * x}
-
-    @savedmodel.export(savedmodel.TensorSpec([], "int64"))
-    def spin(self, turns):
-        return {"left": savedmodel.while_loop(lambda left: left > 0, lambda left: left - 1, turns)}
 
 
 @pytest.fixture(scope="module")
@@ -122,12 +109,38 @@ def test_a_missing_input_a_malformed_request_and_a_huge_one(client):
     assert client.answer("line") == 1
 
 
-def test_the_model_spec_may_follow_the_inputs(client):
-    parts = [{"inputs": predict_request("", ids=ZERO).inputs}, {"model_spec": spec("line")}]
-    body = b"".join(messages.PredictRequest(**each).SerializeToString() for each in parts)
-    assert client.call(PREDICTION + "Predict", body, messages.PredictResponse).outputs["y"].float_val == [
-        1001
-    ]
+def with_model_spec_last(ids):
+    parts = [{"inputs": predict_request("", ids=ids).inputs}, {"model_spec": spec("line")}]
+    return b"".join(messages.PredictRequest(**each).SerializeToString() for each in parts)
+
+
+@pytest.mark.parametrize("count", [1, 300_000])
+def test_the_model_spec_may_follow_the_inputs(client, count):
+    body = with_model_spec_last(np.zeros(count, np.int32))
+    response = client.call(PREDICTION + "Predict", body, messages.PredictResponse)
+    assert response.outputs["y"].float_val == [1001] * count
+
+
+def test_the_model_spec_is_found_wherever_the_request_is_cut_into_chunks():
+    body = with_model_spec_last(np.zeros(40, np.int32))
+    for size in range(1, len(body) + 1):
+        chunks = [body[start : start + size] for start in range(0, len(body), size)]
+        assert model_spec_of("predict", chunks).name == "line"
+    assert not model_spec_of("predict", []).name
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_a_compressed_request_counts_at_its_real_size(client, compression):
+    predict = client.channel.unary_unary(PREDICTION + "Predict", None, messages.PredictResponse.FromString)
+    request = predict_request("line", ids=np.zeros(100_000, np.int32)).SerializeToString()
+    assert predict(request, PATIENCE, compression=compression).outputs["y"].float_val == [1001] * 100_000
+    with fails("RESOURCE_EXHAUSTED"):
+        predict(bytes(MAX_REQUEST_BYTES + 1), PATIENCE, compression=compression)
+
+
+def test_a_long_list_of_integers_keeps_every_value():
+    array = np.arange(-100_000, 100_001)
+    assert grpc_codec._encode_as_list(array).int64_val == array.tolist()
 
 
 @pytest.mark.parametrize(
@@ -136,24 +149,19 @@ def test_the_model_spec_may_follow_the_inputs(client):
         ("ipv4:127.0.0.1:5000", None, "", None),
         ("ipv6:%5B::1%5D:5000", None, "", None),
         ("unix:", None, "", None),
-        ("ipv4:192.0.2.1:5000", None, "", 403),
-        ("ipv6:%5B2001:db8::1%5D:5000", None, "Bearer guess", 403),
-        ("ipv4:192.0.2.1:5000", "secret", "", 401),
+        ("ipv4:192.0.2.1:5000", None, "", "PERMISSION_DENIED"),
+        ("ipv6:%5B2001:db8::1%5D:5000", None, "Bearer guess", "PERMISSION_DENIED"),
+        ("ipv4:192.0.2.1:5000", "secret", "", "UNAUTHENTICATED"),
         ("ipv4:192.0.2.1:5000", "secret", "Bearer secret", None),
     ],
 )
 def test_a_reload_from_another_host_is_never_anonymous(peer, token, sent, status):
     """Tests use loopback alone, so the peer is made up."""
     settings = Settings(allow_anonymous=True, token=token, grpc=Grpc())
-    server = GrpcServer(settings, Guard(settings), None)
-    context = SimpleNamespace(peer=lambda: peer, invocation_metadata=lambda: [("authorization", sent)])
-    server._authorize(Access.READ, context)
-    with (
-        pytest.raises(Rejection, check=lambda each: each.status == status)
-        if status
-        else contextlib.nullcontext()
-    ):
-        server._authorize(Access.CHANGE, context)
+    gate = relay.Relay(Listen(settings, None, {}, 1, 1, 1), None, None)
+    assert gate.rejection(Access.READ, relay._host_of(peer), sent) is None
+    rejection = gate.rejection(Access.CHANGE, relay._host_of(peer), sent)
+    assert (rejection and rejection.code) == status
 
 
 def test_a_call_ends_at_its_clients_deadline(server, client):
@@ -269,38 +277,3 @@ def test_tls_and_the_token_guard_all_but_health_which_follows_the_server_to_its_
         server.process.send_signal(signal.SIGTERM)
         assert [each.status for each in updates] == [NOT_SERVING]
         assert server.process.wait(PATIENCE) == 0
-
-
-@pytest.mark.heavy
-def test_a_peer_that_stalls_is_dropped(tmp_path):
-    with (
-        Server(tmp_path, "--grpc-port", 0, "--timeout", 0.5) as server,
-        Client(grpc_address(server)) as client,
-    ):
-        with socket.create_connection(grpc_address(server).split(":"), PATIENCE) as silent:
-            while silent.recv(4096):
-                pass
-        hold, release = socket.socketpair()
-        with hold, release, fails("DEADLINE_EXCEEDED", "did not arrive"):
-            client.channel.stream_unary(PREDICTION + "Predict")(iter(lambda: hold.recv(1), b""), PATIENCE)
-
-
-@pytest.mark.heavy
-def test_an_unread_answer_costs_its_client_the_connection_and_no_other_client_its_own(tmp_path):
-    many = TensorProto(dtype="DT_FLOAT", tensor_shape=encode_shape([1_500_000]), float_val=[1])
-    options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
-    with Server(tmp_path, "--grpc-port", 0, "--timeout", 3, "--access-log") as server:
-        server.serve("toy", 1, Toy())
-        with (
-            Client(grpc_address(server)) as other,
-            grpc.insecure_channel(grpc_address(server), options) as channel,
-        ):
-            watch = other.channel.unary_stream(HEALTH + "Watch")(b"")
-            next(watch)
-            request = predict_request("toy", x=many).SerializeToString()
-            unread = channel.unary_stream(PREDICTION + "Predict")(request)
-            [dropped] = until(lambda: server.logged("request", status="CANCELLED"))
-            assert dropped["path"] == PREDICTION + "Predict" and dropped["seconds"] >= 3
-            with fails("UNAVAILABLE"):
-                next(unread)
-            assert watch.is_active()

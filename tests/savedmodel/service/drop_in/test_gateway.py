@@ -1,0 +1,221 @@
+"""The process that holds gRPC's connections: its life, and clients that keep it waiting or leave."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+
+from formats.protos.tensors import TensorProto, encode_shape
+from savedmodel.protocol import messages
+from tests.savedmodel.service.drop_in.harness import (
+    HEALTH,
+    PREDICTION,
+    Client,
+    Toy,
+    fails,
+    grpc_address,
+    predict_request,
+)
+from tests.savedmodel.service.harness import PATIENCE, Line, Server, publish, until
+
+SERVING = 1
+
+
+class GrpcServer(Server):
+    """With a port and a Unix socket for gRPC, and two models."""
+
+    def __init__(self, root, *options):
+        publish(root, "line", 1, Line(1))
+        publish(root, "toy", 1, Toy())
+        super().__init__(root, *options)
+        self.addresses = {"tcp": grpc_address(self), "unix": f"unix:{self.socket}.grpc"}
+        until(lambda: self.request("/readyz").status == 200)
+
+    def arguments(self, options, poll):
+        listening = ["--grpc-port", 0, "--grpc-socket", f"{self.socket}.grpc", "--access-log"]
+        return super().arguments([*listening, *options], poll)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with GrpcServer(tmp_path_factory.mktemp("root")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory):
+    with GrpcServer(tmp_path_factory.mktemp("root"), "--timeout", 2, "--max-requests", 2) as running:
+        yield running
+
+
+@contextlib.contextmanager
+def held_back(client, path, request=b""):
+    """Begins a call, and gives its future and a function that sends its request."""
+    gate = threading.Event()
+
+    def requests():
+        gate.wait()
+        yield request
+
+    try:
+        client.health()
+        call = client.channel.stream_unary(path).future(requests(), PATIENCE)
+        client.health()  # calls on one open connection are taken in order
+        yield call, gate.set
+    finally:
+        gate.set()
+
+
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+def test_the_front_answers_while_the_gateway_is_held_up(server):
+    os.kill(gateway := server.gateway(), signal.SIGSTOP)
+    try:
+        with Client(grpc_address(server)) as client, fails("DEADLINE_EXCEEDED"):
+            client.predict("line", ids=np.int32([0]), timeout=0.2)
+        assert server.answer("line") == 1
+    finally:
+        os.kill(gateway, signal.SIGCONT)
+
+
+def test_each_call_gets_its_own_answer_among_calls_that_are_cancelled(server):
+    def call_and_cancel(number):
+        predict = client.channel.unary_unary(PREDICTION + "Predict")
+        for turn in range(25):
+            x = np.full(100_000 if turn % 8 == 0 else 1, number * 100 + turn, np.float32)
+            abandoned = predict.future(predict_request("toy", x=-x).SerializeToString())
+            answer = client.predict("toy", x=x) if turn % 2 else None
+            abandoned.cancel()
+            answer = answer or client.predict("toy", x=x)
+            assert answer.outputs["double"].float_val == (2 * x).tolist()
+
+    with Client(grpc_address(server)) as client, ThreadPoolExecutor(8) as pool:
+        list(pool.map(call_and_cancel, range(8)))
+
+
+def test_requests_that_fail_do_not_stay_in_the_front(server):
+    size, before = 16 << 20, resident_bytes(server.process.pid)
+    with Client(grpc_address(server)) as client:
+        for _ in range(12):
+            with fails("INVALID_ARGUMENT"):
+                client.predict("line", unknown=np.zeros(size, np.uint8))
+            assert resident_bytes(server.process.pid) < before + 4 * size
+
+
+def test_a_gateway_that_dies_is_replaced_on_the_same_addresses(server):
+    with Client(grpc_address(server)) as client:
+        watch = client.channel.unary_stream(HEALTH + "Watch")(b"", PATIENCE)
+        next(watch)
+        os.kill(lost := server.gateway(), signal.SIGKILL)
+        with fails("UNAVAILABLE"):
+            next(watch)
+    assert server.answer("line") == 1
+    for address in server.addresses.values():
+        with Client(address) as client:
+            grpc.channel_ready_future(client.channel).result(PATIENCE)
+            assert client.answer("line") == 1
+    assert server.gateway() != lost and server.logged("gateway-lost")
+    assert server.metric("gateway_restarts_total") == 1
+
+
+@pytest.mark.heavy
+def test_the_gateway_ends_with_a_front_that_is_killed(tmp_path):
+    with GrpcServer(tmp_path) as server:
+        gateway = server.gateway()
+        server.process.kill()
+        until(lambda: not is_running(gateway))
+
+
+@pytest.mark.heavy
+def test_a_call_that_has_begun_outlives_a_signal_to_every_process(tmp_path):
+    request = predict_request("line", ids=np.int32([0])).SerializeToString()
+    with (
+        GrpcServer(tmp_path) as server,
+        Client(server.addresses["unix"]) as client,
+        held_back(client, PREDICTION + "Predict", request) as (call, send),
+    ):
+        for pid in (server.gateway(), server.process.pid):
+            os.kill(pid, signal.SIGTERM)
+        until(lambda: server.logged("draining"))
+        send()
+        assert messages.PredictResponse.FromString(call.result()).outputs["y"].float_val == [1001]
+        assert server.process.wait(PATIENCE) == 0
+        assert not os.path.exists(f"{server.socket}.grpc") and not server.logged("gateway-lost")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("transport", ["tcp", "unix"])
+def test_a_silent_peer_is_dropped(impatient, transport):
+    kind, _, rest = impatient.addresses[transport].partition(":")
+    with socket.socket(socket.AF_UNIX if transport == "unix" else socket.AF_INET) as silent:
+        silent.settimeout(PATIENCE)
+        silent.connect(rest if transport == "unix" else (kind, int(rest)))
+        while silent.recv(4096):
+            pass
+
+
+@pytest.mark.heavy
+def test_requests_that_never_arrive_are_dropped_and_keep_no_probe_waiting(impatient):
+    with (
+        Client(grpc_address(impatient)) as client,
+        held_back(client, PREDICTION + "Classify") as (first, _),
+        held_back(client, PREDICTION + "Classify") as (second, _),
+    ):
+        with fails("UNAVAILABLE", "on their way"):
+            client.answer("line")
+        assert client.health() == SERVING
+        assert first.code().name == second.code().name == "CANCELLED"
+        until(lambda: len(impatient.logged("request", status="DEADLINE_EXCEEDED")) == 2)
+        assert client.answer("line") == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("transport", ["tcp", "unix"])
+def test_an_unread_answer_is_dropped_and_its_connection_goes_on(impatient, transport):
+    many = TensorProto(dtype="DT_FLOAT", tensor_shape=encode_shape([400_000]), float_val=[1])
+    options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]  # so it takes in little unasked
+    fields = {"path": PREDICTION + "Predict", "status": "CANCELLED"}
+    before = len(impatient.logged("request", **fields))
+    with grpc.insecure_channel(impatient.addresses[transport], options) as channel:
+        watch = channel.unary_stream(HEALTH + "Watch")(b"")
+        next(watch)
+        unread = channel.unary_stream(PREDICTION + "Predict")(
+            predict_request("toy", x=many).SerializeToString()
+        )
+        [dropped] = until(lambda: impatient.logged("request", **fields)[before:])
+        assert dropped["seconds"] >= 2
+        with fails("CANCELLED"):
+            next(unread)
+        assert watch.is_active()
+
+
+@pytest.mark.heavy
+def test_watchers_of_health_leave_room_for_calls(tmp_path):
+    class Cramped(GrpcServer):
+        limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (120, 120))"
+        program = ("-c", f"{limit}; import savedmodel.__main__")
+
+    def is_let_in(watch):
+        with contextlib.suppress(grpc.RpcError):
+            return bool(next(watch))
+
+    with Cramped(tmp_path) as server, Client(grpc_address(server)) as client:
+        begin = client.channel.unary_stream(HEALTH + "Watch")
+        watches = [watch for watch in (begin(b"") for _ in range(100)) if is_let_in(watch)]
+        assert len(watches) == 20 and client.answer("line") == 1
+        watches.pop().cancel()
+        until(lambda: is_let_in(begin(b"")))
