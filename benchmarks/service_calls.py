@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import savedmodel
+from benchmarks import service_grpc
 from benchmarks.harness import MIB, Process, Row, ratios, status_bytes
 from savedmodel import TensorSpec
 from savedmodel.service.inference.pool import DEFAULT_CALL_MEMORY
@@ -52,11 +53,13 @@ def rows(directory: Path, repeats: int) -> list[Row]:
         Server(root, "--batch-size", _BATCH_SIZE, poll=1) as batching,
         _released(directory / "release")(root, poll=1) as released,
         Server(root, "--timeout", 2, poll=1) as harmed,
+        Server(root, "--grpc-port", 0, poll=1) as over_grpc,
     ):
-        for each, model in itertools.product((server, batching, released, harmed), root.iterdir()):
+        for each, model in itertools.product((server, batching, released, harmed, over_grpc), root.iterdir()):
             each.wait_for(model.name, 1)
         found = [*_throughput(server, batching, repeats), _over_release(server, released, repeats)]
-        return [*found, _beside_a_slow_model(server, repeats), *_under_harmful_requests(harmed)]
+        found += [_beside_a_slow_model(server, repeats), *_under_harmful_requests(harmed)]
+        return [*found, *service_grpc.rows(over_grpc, repeats)]
 
 
 def _released(directory: Path) -> type[Server]:

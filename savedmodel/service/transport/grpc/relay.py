@@ -71,17 +71,20 @@ class Relay:
         """End the calls whose clients have kept them waiting for too long."""
         now = time.monotonic()
         for context, end in self._patience_ends.copy().items():
-            if end <= now:
+            if end <= now and self._patience_ends.pop(context, None) is not None:
                 context.cancel()
 
     @contextlib.contextmanager
     def _waiting_for_client(self, context: Any, nbytes: int = 0) -> Iterator[None]:
+        """Raises TimeoutError if the call was cancelled for stalling. The library may not tell."""
         seconds = self._stall_seconds * max(1, nbytes / _BYTES_PER_TIMEOUT)
         self._patience_ends[context] = time.monotonic() + seconds
         try:
             yield
         finally:
-            del self._patience_ends[context]
+            has_stalled = self._patience_ends.pop(context, None) is None
+        if has_stalled:
+            raise TimeoutError
 
     def _take_call(self, path: str, requests: Iterator[bytes], context: Any) -> tuple[Call, bytes]:
         began, access, peer_host = time.monotonic(), self._methods[path], _host_of(context.peer())
@@ -108,18 +111,16 @@ class Relay:
         """The request, or what the front is to raise in its place."""
         if not self._arriving[access].acquire(blocking=False):
             return OverloadedError("too many requests are on their way")
-        started = time.monotonic()
         try:
-            with self._waiting_for_client(context):
+            with self._waiting_for_client(context), contextlib.suppress(StopIteration, grpc.RpcError):
                 return next(requests)
-        except (StopIteration, grpc.RpcError):
-            if time.monotonic() - started >= self._stall_seconds:
-                return TimeoutError(f"the request did not arrive within {self._stall_seconds:g} s.")
-            if context.is_active():
-                return InputError("the call ended before its request.")
-            return asyncio.CancelledError()
+        except TimeoutError:
+            return TimeoutError(f"the request did not arrive within {self._stall_seconds:g} s.")
         finally:
             self._arriving[access].release()
+        if context.is_active():
+            return InputError("the call ended before its request.")
+        return asyncio.CancelledError()
 
 
 class _Lines:

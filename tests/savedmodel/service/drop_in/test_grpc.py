@@ -171,16 +171,17 @@ def test_a_call_ends_at_its_clients_deadline(server, client):
     assert client.predict("toy", signature="spin", turns=np.array(3)).outputs["left"].int64_val == [0]
 
 
-def test_a_client_that_leaves_before_it_reads_its_answer_is_no_fault(server):
+def test_a_client_that_leaves_before_it_reads_its_answer_is_no_fault(server, name):
+    server.serve(name, 1, Toy())
     many = TensorProto(dtype="DT_FLOAT", tensor_shape=encode_shape([2_000_000]), float_val=[1])
     options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]  # so it takes in little unasked
-    before = len(server.logged("request", status="CANCELLED"))
     with grpc.insecure_channel(grpc_address(server), options) as channel:
         unread = channel.unary_stream(PREDICTION + "Predict")(
-            predict_request("toy", x=many).SerializeToString()
+            predict_request(name, x=many).SerializeToString()
         )
         unread.initial_metadata()
-    until(lambda: len(server.logged("request", status="CANCELLED")) > before)
+    [record] = until(lambda: server.logged("request", model=name, method="GRPC"))
+    assert record["status"] in ("CANCELLED", "OK")  # the library may report the write's end before the cancel
 
 
 def test_classify_regress_and_multi_inference(server, client):
