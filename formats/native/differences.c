@@ -5,6 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "crc.h"
 #include "kernels.h"
 
 #define GROUP 128              /* elements that are skipped together if none differs */
@@ -27,8 +28,7 @@ static size_t mark_group(uint8_t *marks, const uint8_t *new, const uint8_t *old,
     else FLAG_EACH(uint64_t)
     uint64_t sums = 0;
     for (size_t i = 0; i < count; i += 8) {
-        uint64_t eight;
-        memcpy(&eight, flags + i, 8);
+        uint64_t eight = load_little_endian((const char *)flags + i);
         marks[i / 8] = (uint8_t)(eight * 0x0102040810204080 >> 56); /* gathers each byte's lowest bit */
         sums += eight;
     }

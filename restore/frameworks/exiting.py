@@ -5,9 +5,10 @@ Python ends such a thread where it next takes the GIL, and inside those librarie
 
 import atexit
 import contextlib
+import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from formats.errors import ExitingError
 from restore.engine.scheduler import fail_unfinished
@@ -39,15 +40,17 @@ def framework_call() -> Iterator[None]:
 def _wait_for_calls() -> None:
     global _is_exiting
     _is_exiting = True
-    while _calls:
-        time.sleep(_POLL_SECONDS)
+    _wait_while(lambda: _calls, math.inf)
     if _has_been_called:  # freeing one of their tensors is a call too, and workers and hooks do that
         fail_unfinished(ExitingError("the interpreter is exiting."))
-        for pool in (LOCAL_POOL, REMOTE_POOL):
-            pool.wait_until_idle(_MOST_WAIT_SECONDS)
-        deadline = time.monotonic() + _MOST_WAIT_SECONDS
-        while are_hooks_running() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        for is_running in (LOCAL_POOL.is_busy, REMOTE_POOL.is_busy, are_hooks_running):
+            _wait_while(is_running, _MOST_WAIT_SECONDS)
+
+
+def _wait_while(condition: Callable[[], object], most_seconds: float) -> None:
+    deadline = time.monotonic() + most_seconds
+    while condition() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 os.register_at_fork(after_in_child=_calls.clear)

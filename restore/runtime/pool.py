@@ -70,11 +70,8 @@ class Pool:
             if self._chores and not self._wake():
                 self._preempt(sparing=None)
 
-    def wait_until_idle(self, timeout: float) -> None:
-        """For an exit, which is rare enough to poll for."""
-        deadline = time.monotonic() + timeout
-        while (self._chores or self._sleeping < self._threads) and time.monotonic() < deadline:
-            time.sleep(0.001)
+    def is_busy(self) -> bool:
+        return bool(self._chores) or self._sleeping < self._threads
 
     def adopt(self, chore: Task) -> Task:
         """A chore for the caller to run itself. A child that is forked meanwhile finishes it."""
