@@ -9,11 +9,13 @@ import grpc
 import numpy as np
 
 from benchmarks.harness import MIB, Process, Row, status_bytes
+from formats.protos.schema import Message
 from savedmodel.service.settings import MAX_REQUEST_BYTES
 from tests.savedmodel.service.drop_in.harness import PREDICTION, Client, grpc_address, predict_request
 from tests.savedmodel.service.harness import Server
 
 _CALLS = 200
+_BURST = 48
 _ANSWER_NUMBERS = 16_000_000  # about as many bytes as the largest request
 
 
@@ -36,12 +38,16 @@ def rows(server: Server, repeats: int) -> list[Row]:
             healthz.append(_slowest_ms(lambda: server.json("/healthz"), sending.done))
             small.append(slowest_call.result())
             sending.result()
+        peak = status_bytes("VmHWM", server.gateway())
+        process(_send_burst, address)
+        burst_peak = status_bytes("VmHWM", server.gateway())
     case = "during gRPC messages of 64 MiB, each way and with gzip"
     return [
         Row("p50 of one small gRPC call", quiet[1:], " ms"),
         Row(f"{case}: slowest /healthz", healthz, " ms", at_most=100),
         Row(f"{case}: slowest small gRPC call", small, " ms", at_most=100),
-        Row(f"{case}: the gateway's peak memory", [status_bytes("VmHWM", server.gateway()) / MIB], " MiB"),
+        Row(f"{case}: the gateway's peak memory", [peak / MIB], " MiB"),
+        Row(f"the gateway's peak memory during {_BURST} such requests at once", [burst_peak / MIB], " MiB"),
     ]
 
 
@@ -59,10 +65,22 @@ def _slowest_ms(probe: Callable[[], object], is_over: Callable[[], bool]) -> flo
     return slowest * 1000
 
 
+def _large_request() -> Message:
+    """It names an input that the model lacks, which only a worker finds out."""
+    return predict_request("costly", signature="spin", unknown=np.zeros(MAX_REQUEST_BYTES - 100, np.uint8))
+
+
+def _send_burst(address: str) -> None:
+    request = _large_request().SerializeToString()
+    with Client(address) as client, ThreadPoolExecutor(_BURST) as pool:
+        predict = client.channel.unary_unary(PREDICTION + "Predict")
+        codes = set(pool.map(lambda _: predict.future(request).code().name, range(_BURST)))
+    assert {"INVALID_ARGUMENT"} <= codes <= {"INVALID_ARGUMENT", "UNAVAILABLE"}
+
+
 def _send_large_messages(address: str) -> None:
-    """The requests name an input that the model lacks, which only a worker finds out."""
     options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-    large = predict_request("costly", signature="spin", unknown=np.zeros(MAX_REQUEST_BYTES - 100, np.uint8))
+    large = _large_request()
     with grpc.insecure_channel(address, options) as channel:
         predict = channel.unary_unary(PREDICTION + "Predict", lambda request: request.SerializeToString())
         for compression in (None, grpc.Compression.Gzip):

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from formats.codecs.inflating import inflated_pieces
 from formats.errors import LimitError, UnsupportedError, located, size_text
 from formats.layout.checksums import CRC32
 from formats.layout.decoding import check_disjoint, corrupt
@@ -132,13 +133,7 @@ def inflate(file: File, member: Member, chunks: Iterator[bytes], *, verify: bool
 
 
 def _decompress(member: Member, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     try:
-        for chunk in chunks:
-            while not inflater.eof and (data := inflater.decompress(chunk, 512 << 10)):
-                yield data
-                chunk = inflater.unconsumed_tail
-            if inflater.eof:
-                return
+        yield from inflated_pieces(zlib.decompressobj(-zlib.MAX_WBITS), chunks)
     except zlib.error as error:
         raise corrupt(f"member {member.name!r} cannot be decompressed ({error})") from None

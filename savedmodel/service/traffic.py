@@ -72,8 +72,11 @@ class Held:
         self._budget, self.nbytes = budget, 0
 
     def add(self, nbytes: int) -> None:
-        self._budget.resize(self.nbytes, self.nbytes + nbytes)
-        self.nbytes += nbytes
+        self.resize(self.nbytes + nbytes)
+
+    def resize(self, nbytes: int) -> None:
+        self._budget.resize(self.nbytes, nbytes)
+        self.nbytes = nbytes
 
     def __enter__(self) -> Self:
         return self

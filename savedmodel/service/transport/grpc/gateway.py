@@ -24,6 +24,7 @@ from savedmodel.service.transport.grpc.handover import Listen, Listening, tcp_ad
 from savedmodel.service.transport.grpc.heap import Heap
 from savedmodel.service.transport.grpc.relay import Relay
 
+_CHECK_SECONDS = 0.05  # requests may take a gigabyte more each second
 _LEAST_PING_TIMEOUT_MS = 5000
 _NEVER_MS = 2**31 - 1
 
@@ -32,8 +33,9 @@ def _serve(control: socket.socket) -> None:
     front = ChildEnd(control)
     plan: Listen = front.receive()[0]
     heap = Heap()
-    relay = Relay(plan, control, heap)
-    server = _new_server(plan, relay)
+    threads = ThreadPoolExecutor(2 * plan.most_calls)  # a call takes a second one for its request
+    relay = Relay(plan, control, heap, threads)
+    server = _new_server(plan, relay, threads)
     try:
         port = _listen(server, plan)
     except CheckpointError as error:
@@ -42,13 +44,13 @@ def _serve(control: socket.socket) -> None:
     front.send(Listening(port), [])
     gc.freeze()  # a collection holds up every call, so it should not visit the imported modules
     server.start()
-    while not select.select([control], [], [], min(plan.stall_seconds / 10, 1))[0]:
-        relay.cancel_stalled()
+    while not select.select([control], [], [], _CHECK_SECONDS)[0]:
+        relay.enforce_limits()
         heap.trim_if_quiet()
     server.stop(front.receive()[0].grace_seconds).wait()
 
 
-def _new_server(plan: Listen, relay: Relay) -> Any:
+def _new_server(plan: Listen, relay: Relay, threads: ThreadPoolExecutor) -> Any:
     """The kind with a thread for each call, because the asyncio one cannot cancel a call."""
     # As streams, so that a request is read only after its token, and within a timeout.
     handlers = {
@@ -61,7 +63,7 @@ def _new_server(plan: Listen, relay: Relay) -> Any:
             return handlers.get(details.method)
 
     return grpc.server(
-        ThreadPoolExecutor(plan.most_calls),
+        threads,
         [ByPath()],
         options=list(_channel_arguments(plan).items()),
         maximum_concurrent_rpcs=plan.most_calls,
@@ -77,6 +79,7 @@ def _channel_arguments(plan: Listen) -> dict[str, int | str]:
         "grpc.so_reuseport": 0,  # or a second server would silently share the port
         "grpc.max_allowed_incoming_connections": plan.most_connections,
         "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+        "grpc.per_message_decompression": 0,  # see `pieces`
         "grpc.server_handshake_timeout_ms": stall_ms,
         "grpc.max_connection_idle_ms": idle_ms,
         # During a call, a peer that has stopped reading is found by its silence after a ping.

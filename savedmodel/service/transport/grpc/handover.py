@@ -12,8 +12,6 @@ from typing import NamedTuple
 from formats.errors import CheckpointError
 from savedmodel.service.settings import Settings
 
-MOST_UNASKED_BYTES = 256 << 10  # a larger request waits for `Fetch`, so that the front can refuse it
-
 
 class Access(enum.Enum):
     PROBE = enum.auto()  # tells only whether the server is up, and needs no token
@@ -48,20 +46,27 @@ class End(NamedTuple):
     details: str = ""
 
 
+class Progress(NamedTuple):
+    """Its part is the next piece of a request, which may be empty."""
+
+    request_bytes: int  # once decompressed, as far as that is known
+    is_whole: bool
+    failure: BaseException | None = None  # why there is no request
+
+
 class Call(NamedTuple):
-    """Its part is the request, if that is small. The times are by `time.monotonic`."""
+    """Its part is that of its progress. The times are by `time.monotonic`."""
 
     path: str
     peer_host: str
     began: float
     deadline: float
-    request_bytes: int
     rejection: End | None  # the client may not make this call
-    failure: BaseException | None  # why there is no request
+    progress: Progress
 
 
 class Fetch(NamedTuple):
-    """The reply's part is the request."""
+    """The reply is a `Progress`."""
 
 
 class Write(NamedTuple):

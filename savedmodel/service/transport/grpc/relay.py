@@ -1,101 +1,94 @@
 """Passes calls between the gRPC library and the front. This runs in the gateway, a thread to a call."""
 
-import asyncio
 import contextlib
 import math
 import socket
 import threading
 import time
 import urllib.parse
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Generator, Iterator
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
 
 import grpc
 
-from savedmodel.errors import InputError
 from savedmodel.service.processes.channel import ChildEnd
-from savedmodel.service.settings import DEFAULT_MAX_REQUESTS
-from savedmodel.service.traffic import OverloadedError
 from savedmodel.service.transport.access import Guard, Rejection
-from savedmodel.service.transport.grpc.handover import (
-    MOST_UNASKED_BYTES,
-    Access,
-    Call,
-    End,
-    Fetch,
-    Listen,
-)
+from savedmodel.service.transport.grpc.arrivals import Arrivals
+from savedmodel.service.transport.grpc.handover import Access, Call, End, Listen, Progress
 from savedmodel.service.transport.grpc.heap import Heap
+from savedmodel.service.transport.grpc.pieces import pieces_of
 
 _BYTES_PER_TIMEOUT = 16 << 20  # the library does not tell how much of an answer has been read
+_COPIES_OF_ANSWERS = 2  # ours and the library's
 _NO_DEADLINE_SECONDS = 1e12  # the library gives a huge time, and not an infinite one
 _REJECTIONS = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
 
 
+class _Unread(NamedTuple):
+    nbytes: int
+    patience_end: float
+
+
 class Relay:
-    def __init__(self, plan: Listen, control: socket.socket, heap: Heap) -> None:
+    def __init__(self, plan: Listen, control: socket.socket, heap: Heap, threads: Executor) -> None:
         assert plan.settings.grpc
         self._methods, self._stall_seconds = plan.methods, plan.stall_seconds
         self._guard, self._lines, self._heap = Guard(plan.settings), _Lines(control), heap
         tls = plan.settings.grpc.tls
         self._verifies_clients = tls is not None and tls.client_authority is not None
-        # A message's size is known only once it is all here, so those on their way are bounded by number.
-        self._arriving = {access: threading.Semaphore(DEFAULT_MAX_REQUESTS) for access in Access}
-        self._arriving[Access.READ] = threading.Semaphore(plan.settings.max_requests)
-        self._patience_ends: dict[Any, float] = {}  # of the calls that are waiting for their clients
+        self._arrivals = Arrivals(plan, heap, threads)
+        self._unread: dict[Any, _Unread] = {}  # by the call's context
 
     def answer(self, path: str, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        call, request = self._take_call(path, requests, context)
-        self._heap.note_message(len(request))
-        try:
-            with self._lines.borrowed(context) as line:
-                line.send(call, [[request]] if len(request) <= MOST_UNASKED_BYTES else [])
-                self._lines.hang_up_at_end(context)
-                order, parts, _ = line.receive()
-                if isinstance(order, Fetch):
-                    line.send(None, [[request]])
-                    del request
-                    order, parts, _ = line.receive()
-                while not isinstance(order, End):
-                    self._heap.note_message(len(parts[0]))
-                    with self._waiting_for_client(context, len(parts[0])):
-                        yield parts.pop()
-                    line.send(None, [])
-                    order, parts = (End("OK"), []) if order.is_last else line.receive()[:2]
-        except (EOFError, OSError):
-            order = End("UNAVAILABLE", "the server is shutting down, or has run out of descriptors.")
-        context.set_code(grpc.StatusCode[order.code])
-        context.set_details(order.details)
-
-    def cancel_stalled(self) -> None:
-        """End the calls whose clients have kept them waiting for too long."""
-        now = time.monotonic()
-        for context, end in self._patience_ends.copy().items():
-            if end <= now and self._patience_ends.pop(context, None) is not None:
-                context.cancel()
-
-    @contextlib.contextmanager
-    def _waiting_for_client(self, context: Any, nbytes: int = 0) -> Iterator[None]:
-        """Raises TimeoutError if the call was cancelled for stalling. The library may not tell."""
-        seconds = self._stall_seconds * max(1, nbytes / _BYTES_PER_TIMEOUT)
-        self._patience_ends[context] = time.monotonic() + seconds
-        try:
-            yield
-        finally:
-            has_stalled = self._patience_ends.pop(context, None) is None
-        if has_stalled:
-            raise TimeoutError
-
-    def _take_call(self, path: str, requests: Iterator[bytes], context: Any) -> tuple[Call, bytes]:
         began, access, peer_host = time.monotonic(), self._methods[path], _host_of(context.peer())
         seconds = context.time_remaining()
         deadline = began + seconds if seconds < _NO_DEADLINE_SECONDS else math.inf
         authorization = dict(context.invocation_metadata()).get("authorization", "")
         rejection = self.rejection(access, peer_host, authorization)
-        request = b"" if rejection else self._read(access, requests, context)
-        if isinstance(request, BaseException):
-            return Call(path, peer_host, began, deadline, 0, None, request), b""
-        return Call(path, peer_host, began, deadline, len(request), rejection, None), request
+        pieces = pieces_of(b"" if rejection else self._arrivals.wait_for(access, requests, context))
+        try:
+            with self._lines.borrowed(context) as line:
+                progress, piece = next(pieces)
+                line.send(Call(path, peer_host, began, deadline, rejection, progress), [[piece]])
+                self._lines.hang_up_at_end(context)
+                status = _pass_rest(pieces, line) or (yield from self._pass_answers(line, context))
+        except (EOFError, OSError):
+            status = End("UNAVAILABLE", "the server is shutting down, or has run out of descriptors.")
+        context.set_code(grpc.StatusCode[status.code])
+        context.set_details(status.details)
+
+    def enforce_limits(self) -> None:
+        """Cancel the calls whose answers have been unread for too long, and shed requests."""
+        now, unread = time.monotonic(), self._unread.copy()
+        for context, answer in unread.items():
+            if answer.patience_end <= now and self._unread.pop(context, None) is not None:
+                context.cancel()
+        self._arrivals.shed(_COPIES_OF_ANSWERS * sum(answer.nbytes for answer in unread.values()))
+
+    def _pass_answers(self, line: ChildEnd, context: Any) -> Generator[bytes, None, End]:
+        while True:
+            order, parts, _ = line.receive()
+            if isinstance(order, End):
+                return order
+            with self._waiting_for_reader(context, len(parts[0])):
+                yield parts.pop()
+            line.send(None, [])
+            if order.is_last:
+                return End("OK")
+
+    @contextlib.contextmanager
+    def _waiting_for_reader(self, context: Any, nbytes: int) -> Iterator[None]:
+        """Raises TimeoutError if the call was cancelled for stalling. The library may not tell."""
+        self._heap.note_message(nbytes)
+        seconds = self._stall_seconds * max(1, nbytes / _BYTES_PER_TIMEOUT)
+        self._unread[context] = _Unread(nbytes, time.monotonic() + seconds)
+        try:
+            yield
+        finally:
+            has_stalled = self._unread.pop(context, None) is None
+        if has_stalled:
+            raise TimeoutError
 
     def rejection(self, access: Access, peer_host: str, authorization: str) -> End | None:
         try:
@@ -106,21 +99,6 @@ class Relay:
         except Rejection as error:
             return End(_REJECTIONS[error.status], str(error))
         return None
-
-    def _read(self, access: Access, requests: Iterator[bytes], context: Any) -> bytes | BaseException:
-        """The request, or what the front is to raise in its place."""
-        if not self._arriving[access].acquire(blocking=False):
-            return OverloadedError("too many requests are on their way")
-        try:
-            with self._waiting_for_client(context), contextlib.suppress(StopIteration, grpc.RpcError):
-                return next(requests)
-        except TimeoutError:
-            return TimeoutError(f"the request did not arrive within {self._stall_seconds:g} s.")
-        finally:
-            self._arriving[access].release()
-        if context.is_active():
-            return InputError("the call ended before its request.")
-        return asyncio.CancelledError()
 
 
 class _Lines:
@@ -165,6 +143,15 @@ class _Lines:
         with theirs:
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
         return ours
+
+
+def _pass_rest(pieces: Iterator[tuple[Progress, bytes]], line: ChildEnd) -> End | None:
+    """The front fetches each piece, unless it ends the call."""
+    for progress, piece in pieces:
+        if isinstance(order := line.receive()[0], End):
+            return order
+        line.send(progress, [[piece]])
+    return None
 
 
 def _host_of(peer: str) -> str:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
-from formats.errors import LimitError, size_text
 from formats.protos.schema import Message
+from savedmodel.service.inference.bodies import too_large
 from savedmodel.service.processes.channel import FrontEnd, Part
 from savedmodel.service.transport.grpc.handover import Access, Call, End, Fetch, Write
 
@@ -23,23 +23,23 @@ class Line:
         self._answer = answer
         self._channel: FrontEnd | None = FrontEnd(connection, self._receive, self._lose)
         self._task: asyncio.Task[None] | None = None
-        self._reply: asyncio.Future[list[Part]] | None = None
+        self._reply: asyncio.Future[tuple[Any, list[Part]]] | None = None
 
     def tell(self, order: object, parts: Sequence[Part] = ()) -> None:
         if self._channel:
             self._channel.send(order, parts)
 
-    async def ask(self, order: object, parts: Sequence[Part] = ()) -> list[Part]:
+    async def ask(self, order: object, parts: Sequence[Part] = ()) -> tuple[Any, list[Part]]:
         self._reply = asyncio.get_running_loop().create_future()
         self.tell(order, parts)
         return await self._reply
 
-    def _receive(self, message: Call | None, parts: list[Part]) -> None:
+    def _receive(self, message: object, parts: list[Part]) -> None:
         reply, self._reply = self._reply, None
-        if message:
+        if isinstance(message, Call):
             self._task = asyncio.create_task(self._answer(Rpc(self, message, parts)))
         elif reply and not reply.done():
-            reply.set_result(parts)
+            reply.set_result((message, parts))
 
     def _lose(self, _: bool) -> None:
         self._channel = None
@@ -61,16 +61,25 @@ class Rpc:
         """Until the client's deadline."""
         return max(0, self.call.deadline - time.monotonic())
 
-    async def read(self) -> Part:
-        if self.call.failure:
-            raise self.call.failure
-        return (self._parts or await self._line.ask(Fetch()))[0]
+    async def read(self, admit: Callable[[int], None]) -> Part:
+        """`admit` is told the request's size as that becomes known, and raises to refuse it."""
+        progress, chunks = self.call.progress, [*self._parts[0]]
+        while not progress.failure:
+            admit(progress.request_bytes)
+            if progress.is_whole:
+                return chunks
+            progress, (piece,) = await self._line.ask(Fetch())
+            chunks += piece
+        raise progress.failure
 
     async def read_message(self, kind: Message) -> Message:
         """For a request that the front decodes itself, and so has to be small."""
-        if self.call.request_bytes > _MOST_CONTROL_BYTES:
-            raise LimitError(f"the request is larger than the limit of {size_text(_MOST_CONTROL_BYTES)}.")
-        return kind.FromString(b"".join(await self.read()))
+
+        def admit(nbytes: int) -> None:
+            if nbytes > _MOST_CONTROL_BYTES:
+                raise too_large(limit=_MOST_CONTROL_BYTES)
+
+        return kind.FromString(b"".join(await self.read(admit)))
 
     async def write(self, answer: Part, *, is_last: bool = True) -> None:
         """Returns once the client has taken it. If that takes too long, the call is cancelled."""

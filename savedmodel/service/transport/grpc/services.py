@@ -89,8 +89,7 @@ class Services:
         failure: BaseException | None = None
         try:
             with Held(self._bodies) as held_body, Held(self._caller.answers) as held_answer:
-                held_body.add(rpc.call.request_bytes)
-                body = await rpc.read()
+                body = await rpc.read(held_body.resize)
                 load = self._find(rpc, model_spec_of(method, body))
                 codec = GrpcCodec(method, load.model, load.version.number, self._options.tensor_content)
                 timeout = min(rpc.seconds_left, self._options.timeout)

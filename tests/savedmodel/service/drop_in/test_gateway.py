@@ -1,6 +1,7 @@
 """The process that holds gRPC's connections: its life, and clients that keep it waiting or leave."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -71,6 +72,33 @@ def held_back(client, path, request=b""):
         yield call, gate.set
     finally:
         gate.set()
+
+
+@contextlib.contextmanager
+def half_sent(address, request, gate):
+    """Gives the future of a call whose last megabyte a proxy holds back until the gate opens."""
+    host, _, port = address.rpartition(":")
+    is_held = threading.Event()
+
+    def forward(source, target, most_bytes=math.inf):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 18):
+                if (most_bytes := most_bytes - len(data)) < 0:
+                    is_held.set()
+                    gate.wait(PATIENCE)
+                target.sendall(data)
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as proxy,
+        Client(f"127.0.0.1:{proxy.getsockname()[1]}") as client,
+    ):
+        call = client.channel.unary_unary(PREDICTION + "Predict").future(request, PATIENCE)
+        call.add_done_callback(lambda _: is_held.set())
+        with proxy.accept()[0] as near, socket.create_connection((host, port)) as far:
+            for arguments in ((near, far, len(request) - 2**20), (far, near)):
+                threading.Thread(target=forward, args=arguments, daemon=True).start()
+            assert is_held.wait(PATIENCE)
+            yield call
 
 
 def resident_bytes(pid):
@@ -178,9 +206,33 @@ def test_requests_that_never_arrive_are_dropped_and_keep_no_probe_waiting(impati
         with fails("UNAVAILABLE", "on their way"):
             client.answer("line")
         assert client.health() == SERVING
-        assert first.code().name == second.code().name == "CANCELLED"
+        assert first.code().name == second.code().name == "DEADLINE_EXCEEDED"
         until(lambda: len(impatient.logged("request", status="DEADLINE_EXCEEDED")) == 2)
         assert client.answer("line") == 1
+
+
+@pytest.mark.heavy
+def test_requests_on_their_way_are_refused_past_the_gateways_bound(tmp_path):
+    request = predict_request("line", unknown=np.zeros(60 << 20, np.uint8)).SerializeToString()
+    gate = threading.Event()
+    with GrpcServer(tmp_path, "--timeout", PATIENCE) as server, contextlib.ExitStack() as calls:
+
+        def begin(count):
+            return [calls.enter_context(half_sent(grpc_address(server), request, gate)) for _ in range(count)]
+
+        oldest, others = begin(8), begin(4)
+        assert not any(call.done() for call in oldest + others)
+        others += begin(8)
+        with fails("UNAVAILABLE", "1.0 GiB of requests are on their way"):
+            others[0].result()
+        with Client(grpc_address(server)) as client:
+            assert client.answer("line") == 1
+        assert not any(call.done() for call in oldest)
+        for call in oldest[1:] + others:
+            call.cancel()
+        gate.set()
+        with fails("INVALID_ARGUMENT", "'unknown'"):
+            oldest[0].result()
 
 
 @pytest.mark.heavy

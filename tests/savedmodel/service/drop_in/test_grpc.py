@@ -134,8 +134,13 @@ def test_a_compressed_request_counts_at_its_real_size(client, compression):
     predict = client.channel.unary_unary(PREDICTION + "Predict", None, messages.PredictResponse.FromString)
     request = predict_request("line", ids=np.zeros(100_000, np.int32)).SerializeToString()
     assert predict(request, PATIENCE, compression=compression).outputs["y"].float_val == [1001] * 100_000
-    with fails("RESOURCE_EXHAUSTED"):
+    with fails("RESOURCE_EXHAUSTED", "once decompressed"):
         predict(bytes(MAX_REQUEST_BYTES + 1), PATIENCE, compression=compression)
+    check = client.channel.unary_unary(HEALTH + "Check", messages.HealthCheckRequest.SerializeToString)
+    with fails("NOT_FOUND", "no service 'aaa"):
+        check(messages.HealthCheckRequest(service="a" * 1000), PATIENCE, compression=compression)
+    with fails("RESOURCE_EXHAUSTED", "1.0 MiB"):
+        check(messages.HealthCheckRequest(service="a" * 2**20), PATIENCE, compression=compression)
 
 
 def test_a_long_list_of_integers_keeps_every_value():
@@ -158,7 +163,7 @@ def test_a_long_list_of_integers_keeps_every_value():
 def test_a_reload_from_another_host_is_never_anonymous(peer, token, sent, status):
     """Tests use loopback alone, so the peer is made up."""
     settings = Settings(allow_anonymous=True, token=token, grpc=Grpc())
-    gate = relay.Relay(Listen(settings, None, {}, 1, 1, 1), None, None)
+    gate = relay.Relay(Listen(settings, None, {}, 1, 1, 1), None, None, None)
     assert gate.rejection(Access.READ, relay._host_of(peer), sent) is None
     rejection = gate.rejection(Access.CHANGE, relay._host_of(peer), sent)
     assert (rejection and rejection.code) == status

@@ -1,0 +1,67 @@
+"""The requests that are on their way to the gateway, and their bounds in time, number and memory."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from typing import Any, TypeAlias
+
+import grpc
+
+from formats.errors import size_text
+from savedmodel.errors import InputError
+from savedmodel.service.settings import DEFAULT_MAX_REQUESTS
+from savedmodel.service.traffic import OverloadedError
+from savedmodel.service.transport.grpc.handover import Access, Listen
+from savedmodel.service.transport.grpc.heap import Heap
+
+Arrival: TypeAlias = bytes | BaseException
+"""A request, or what the front is to raise in its place."""
+
+_MOST_BYTES = 1 << 30
+_NEVER_SHED = 8  # as many of the largest requests as the front's budget takes
+
+
+class Arrivals:
+    def __init__(self, plan: Listen, heap: Heap, threads: Executor) -> None:
+        self._stall_seconds, self._heap, self._threads = plan.stall_seconds, heap, threads
+        self._places = {access: threading.Semaphore(DEFAULT_MAX_REQUESTS) for access in Access}
+        self._places[Access.READ] = threading.Semaphore(plan.settings.max_requests)
+        self._awaited: dict[queue.SimpleQueue[Arrival], None] = {}  # oldest first
+
+    def wait_for(self, access: Access, requests: Iterator[bytes], context: Any) -> Arrival:
+        if not self._places[access].acquire(blocking=False):
+            return OverloadedError("too many requests are on their way")
+        outcome: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
+        self._awaited[outcome] = None
+        try:
+            # Nothing interrupts the library's read, and only this thread can end the call with a status.
+            self._threads.submit(lambda: outcome.put(self._read(requests, context)))
+            return outcome.get(timeout=min(self._stall_seconds, threading.TIMEOUT_MAX))
+        except queue.Empty:
+            return TimeoutError(f"the request did not arrive within {self._stall_seconds:g} s.")
+        finally:
+            del self._awaited[outcome]
+            self._places[access].release()
+
+    def shed(self, answer_bytes: int) -> None:
+        """Refuse some, if the process is too large even without its answers.
+
+        The library tells a request's size only once it is whole. Small ones pass quickly, so they are among
+        the newest, which are spared.
+        """
+        others = list(self._awaited)[_NEVER_SHED:]
+        if len(others) > 1 and self._heap.used_bytes() - answer_bytes > _MOST_BYTES:
+            for outcome in others[: len(others) // 2]:
+                outcome.put(OverloadedError(f"over {size_text(_MOST_BYTES)} of requests are on their way"))
+
+    def _read(self, requests: Iterator[bytes], context: Any) -> Arrival:
+        with contextlib.suppress(StopIteration, grpc.RpcError):
+            request = next(requests)
+            self._heap.note_message(len(request))
+            return request
+        if context.is_active():
+            return InputError("the call ended before its request.")
+        return asyncio.CancelledError()

@@ -1,0 +1,63 @@
+"""Cuts a request into the pieces that the front fetches, and decompresses it on the way.
+
+The library would decompress every request at once and whole, before any could be refused.
+"""
+
+import threading
+import zlib
+from collections.abc import Iterator
+
+from formats.codecs.inflating import inflated_pieces
+from formats.errors import CheckpointError
+from savedmodel.errors import InputError
+from savedmodel.service.inference.bodies import too_large
+from savedmodel.service.settings import MAX_REQUEST_BYTES
+from savedmodel.service.transport.grpc.handover import Progress
+
+_MOST_UNASKED_BYTES = 256 << 10
+_SLICE_BYTES = 256 << 10  # zlib copies what it has not used of its input, for every piece
+# The library does not pass on the encoding. No request has a field that begins as gzip or deflate does.
+_COMPRESSED_STARTS = (b"\x1f\x8b", b"\x78")
+_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
+_inflating = threading.Lock()  # many requests together take only one core from the front and the workers
+
+
+def pieces_of(request: bytes | BaseException) -> Iterator[tuple[Progress, bytes]]:
+    """The first is small, since it is sent before the front can refuse it."""
+    if isinstance(request, BaseException):
+        yield Progress(0, True, request), b""
+        return
+    if len(request) > _MOST_UNASKED_BYTES:
+        yield Progress(len(request), False), b""
+    if not request.startswith(_COMPRESSED_STARTS):
+        yield Progress(len(request), True), request
+        return
+    try:
+        yield from _decompress(memoryview(request))
+    except CheckpointError as error:
+        yield from pieces_of(error.with_traceback(None))
+
+
+def _decompress(request: memoryview) -> Iterator[tuple[Progress, bytes]]:
+    inflater, size = zlib.decompressobj(_GZIP_OR_DEFLATE), 0
+    slices = (request[start : start + _SLICE_BYTES] for start in range(0, len(request), _SLICE_BYTES))
+    pieces, last = inflated_pieces(inflater, slices), b""
+    try:
+        while piece := _next_in_turn(pieces):
+            size += len(piece)
+            if size > MAX_REQUEST_BYTES:
+                raise too_large("the request, once decompressed,")
+            if inflater.eof:
+                last = piece
+            else:
+                yield Progress(max(size, len(request)), False), piece
+    except zlib.error as error:
+        raise InputError(f"the request cannot be decompressed: {error}.") from None
+    if not inflater.eof or inflater.unused_data or any(slices):
+        raise InputError("the request cannot be decompressed: it is cut short, or has bytes after its end.")
+    yield Progress(size, True), last
+
+
+def _next_in_turn(pieces: Iterator[bytes]) -> bytes:
+    with _inflating:
+        return next(pieces, b"")
