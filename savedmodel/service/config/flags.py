@@ -183,6 +183,8 @@ def _grpc(flags: argparse.Namespace) -> Grpc:
         if not has_value:
             raise ConfigError(f"--grpc_channel_arguments takes NAME=VALUE pairs, not {pair!r}.")
         arguments[name] = int(value) if value.removeprefix("-").isdecimal() else value
+        if isinstance(number := arguments[name], int) and not -(2**31) <= number < 2**31:
+            raise ConfigError(f"--grpc_channel_arguments takes numbers of 32 bits, not {pair!r}.")
     return Grpc(
         port=flags.port or None,
         socket=flags.grpc_socket_path or None,

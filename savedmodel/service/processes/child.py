@@ -11,6 +11,9 @@ from pathlib import Path
 
 from savedmodel.service import logs
 
+# A supervisor may signal all of a service's processes. The front alone acts on that, and drains.
+_FRONTS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 class Child:
     def __init__(self, module: str, default_environment: Mapping[str, str]) -> None:
@@ -19,9 +22,13 @@ class Child:
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         command = [sys.executable, "-P", "-m", module, "json" if logs.is_json() else "text"]
         self.connection, theirs = socket.socketpair()
-        with theirs:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FRONTS_SIGNALS)  # inherited, for the child's imports
+        try:
             # In a group of its own, so that Ctrl-C reaches only the front, which then drains.
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, process_group=0)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
         self.pid = self._process.pid
 
     def kill(self) -> None:
@@ -32,9 +39,9 @@ class Child:
 
 def connect_to_front() -> socket.socket:
     """A child's first step. It also takes on the front's format for the log."""
-    # A supervisor may signal all of a service's processes. The front alone acts on that, and drains.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in _FRONTS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _FRONTS_SIGNALS)
     logs.configure(as_json=sys.argv[1] == "json")
     connection = socket.socket(fileno=os.dup(0))
     # Standard input stays open, on nothing, so that no later file takes its number.

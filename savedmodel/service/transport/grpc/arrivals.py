@@ -12,7 +12,6 @@ import grpc
 
 from formats.errors import size_text
 from savedmodel.errors import InputError
-from savedmodel.service.settings import DEFAULT_MAX_REQUESTS
 from savedmodel.service.traffic import OverloadedError
 from savedmodel.service.transport.grpc.handover import Access, Listen
 from savedmodel.service.transport.grpc.heap import Heap
@@ -27,12 +26,14 @@ _NEVER_SHED = 8  # as many of the largest requests as the front's budget takes
 class Arrivals:
     def __init__(self, plan: Listen, heap: Heap, threads: Executor) -> None:
         self._stall_seconds, self._heap, self._threads = plan.stall_seconds, heap, threads
-        self._places = {access: threading.Semaphore(DEFAULT_MAX_REQUESTS) for access in Access}
-        self._places[Access.READ] = threading.Semaphore(plan.settings.max_requests)
+        # Probes need no token, so they have places of their own, and neither kind can keep the other out.
+        self._probe_places = threading.Semaphore(plan.most_calls // 4)
+        self._places = threading.Semaphore(plan.most_calls * 3 // 4)
         self._awaited: dict[queue.SimpleQueue[Arrival], None] = {}  # oldest first
 
     def wait_for(self, access: Access, requests: Iterator[bytes], context: Any) -> Arrival:
-        if not self._places[access].acquire(blocking=False):
+        places = self._probe_places if access is Access.PROBE else self._places
+        if not places.acquire(blocking=False):
             return OverloadedError("too many requests are on their way")
         outcome: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
         self._awaited[outcome] = None
@@ -44,7 +45,7 @@ class Arrivals:
             return TimeoutError(f"the request did not arrive within {self._stall_seconds:g} s.")
         finally:
             del self._awaited[outcome]
-            self._places[access].release()
+            places.release()
 
     def shed(self, answer_bytes: int) -> None:
         """Refuse some, if the process is too large even without its answers.

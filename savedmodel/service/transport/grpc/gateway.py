@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import gc
+import logging
 import os
 import select
 import socket
+import sys
 import threading
+import time
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
@@ -18,13 +21,14 @@ from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.logs import log
 from savedmodel.service.processes import child
 from savedmodel.service.processes.channel import ChildEnd
-from savedmodel.service.settings import MAX_REQUEST_BYTES, Tls
+from savedmodel.service.settings import Tls
 from savedmodel.service.transport import sockets
 from savedmodel.service.transport.grpc.handover import Listen, Listening, tcp_address
 from savedmodel.service.transport.grpc.heap import Heap
 from savedmodel.service.transport.grpc.relay import Relay
 
 _CHECK_SECONDS = 0.05  # requests may take a gigabyte more each second
+_LAST_WRITES_SECONDS = 5.0
 _LEAST_PING_TIMEOUT_MS = 5000
 _NEVER_MS = 2**31 - 1
 
@@ -47,7 +51,18 @@ def _serve(control: socket.socket) -> None:
     while not select.select([control], [], [], _CHECK_SECONDS)[0]:
         relay.enforce_limits()
         heap.trim_if_quiet()
-    server.stop(front.receive()[0].grace_seconds).wait()
+    _drain(server.stop(front.receive()[0].grace_seconds), relay, control)
+
+
+def _drain(stopped: threading.Event, relay: Relay, control: socket.socket) -> None:
+    """The library also waits for peers that have no call, and a silent one takes it 20 s."""
+    last_busy = time.monotonic()
+    while not stopped.wait(_CHECK_SECONDS) and time.monotonic() < last_busy + _LAST_WRITES_SECONDS:
+        if select.select([control], [], [], 0)[0]:
+            return  # the front has gone
+        relay.enforce_limits()
+        if relay.open_calls:
+            last_busy = time.monotonic()
 
 
 def _new_server(plan: Listen, relay: Relay, threads: ThreadPoolExecutor) -> Any:
@@ -78,7 +93,7 @@ def _channel_arguments(plan: Listen) -> dict[str, int | str]:
     return {
         "grpc.so_reuseport": 0,  # or a second server would silently share the port
         "grpc.max_allowed_incoming_connections": plan.most_connections,
-        "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+        "grpc.max_receive_message_length": plan.most_request_bytes,
         "grpc.per_message_decompression": 0,  # see `pieces`
         "grpc.server_handshake_timeout_ms": stall_ms,
         "grpc.max_connection_idle_ms": idle_ms,
@@ -95,7 +110,7 @@ def _listen(server: Any, plan: Listen) -> int | None:
     host, port, options = plan.settings.host, plan.port, plan.settings.grpc
     assert options
     if port is not None:
-        _check_port(host, port)
+        _check_port(host, port, is_shared=options.channel_arguments.get("grpc.so_reuseport") == 1)
         port = _bind(server, tcp_address(host, port), options.tls)
     if options.socket:
         with sockets.bound_socket(options.socket, None):
@@ -104,11 +119,12 @@ def _listen(server: Any, plan: Listen) -> int | None:
     return port
 
 
-def _check_port(host: str, port: int) -> None:
+def _check_port(host: str, port: int, *, is_shared: bool) -> None:
     """The library does not say why it cannot bind, so we try first."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
             trial.bind((host, port))
     except OSError as error:
         raise ServiceError(f"cannot listen for gRPC on {host}, port {port}: {error.strerror}.") from None
@@ -136,6 +152,10 @@ def _fail(error: BaseException | None) -> NoReturn:
 if __name__ == "__main__":
     _control = child.connect_to_front()
     child.volunteer_for_oom_kill()
+    # The library logs every metadata value that is not UTF-8, whoever sent it, and it may be a secret.
+    logging.getLogger("grpc._cython.cygrpc").addFilter(
+        lambda record: not isinstance(sys.exception(), UnicodeDecodeError)
+    )
     threading.excepthook = lambda failed: _fail(failed.exc_value)
     try:
         with contextlib.suppress(EOFError, ConnectionError):

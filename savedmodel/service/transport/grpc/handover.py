@@ -26,6 +26,7 @@ class Listen(NamedTuple):
     stall_seconds: float
     most_connections: int
     most_calls: int
+    most_request_bytes: int
 
 
 class Listening(NamedTuple):

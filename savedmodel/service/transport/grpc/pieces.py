@@ -11,19 +11,18 @@ from formats.codecs.inflating import inflated_pieces
 from formats.errors import CheckpointError
 from savedmodel.errors import InputError
 from savedmodel.service.inference.bodies import too_large
-from savedmodel.service.settings import MAX_REQUEST_BYTES
 from savedmodel.service.transport.grpc.handover import Progress
 
 _MOST_UNASKED_BYTES = 256 << 10
 _SLICE_BYTES = 256 << 10  # zlib copies what it has not used of its input, for every piece
 # The library does not pass on the encoding. No request has a field that begins as gzip or deflate does.
-_COMPRESSED_STARTS = (b"\x1f\x8b", b"\x78")
+_COMPRESSED_STARTS = (b"\x1f\x8b", *(bytes([window << 4 | zlib.DEFLATED]) for window in range(8)))
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 _inflating = threading.Lock()  # many requests together take only one core from the front and the workers
 
 
-def pieces_of(request: bytes | BaseException) -> Iterator[tuple[Progress, bytes]]:
-    """The first is small, since it is sent before the front can refuse it."""
+def pieces_of(request: bytes | BaseException, most_bytes: int) -> Iterator[tuple[Progress, bytes]]:
+    """A large request begins with an empty piece, so that the front can refuse it before it is copied."""
     if isinstance(request, BaseException):
         yield Progress(0, True, request), b""
         return
@@ -33,20 +32,20 @@ def pieces_of(request: bytes | BaseException) -> Iterator[tuple[Progress, bytes]
         yield Progress(len(request), True), request
         return
     try:
-        yield from _decompress(memoryview(request))
+        yield from _decompress(memoryview(request), most_bytes)
     except CheckpointError as error:
-        yield from pieces_of(error.with_traceback(None))
+        yield from pieces_of(error.with_traceback(None), most_bytes)
 
 
-def _decompress(request: memoryview) -> Iterator[tuple[Progress, bytes]]:
+def _decompress(request: memoryview, most_bytes: int) -> Iterator[tuple[Progress, bytes]]:
     inflater, size = zlib.decompressobj(_GZIP_OR_DEFLATE), 0
     slices = (request[start : start + _SLICE_BYTES] for start in range(0, len(request), _SLICE_BYTES))
     pieces, last = inflated_pieces(inflater, slices), b""
     try:
         while piece := _next_in_turn(pieces):
             size += len(piece)
-            if size > MAX_REQUEST_BYTES:
-                raise too_large("the request, once decompressed,")
+            if size > most_bytes:
+                raise too_large("the request, once decompressed,", most_bytes)
             if inflater.eof:
                 last = piece
             else:

@@ -34,27 +34,24 @@ class Relay:
     def __init__(self, plan: Listen, control: socket.socket, heap: Heap, threads: Executor) -> None:
         assert plan.settings.grpc
         self._methods, self._stall_seconds = plan.methods, plan.stall_seconds
+        self._most_request_bytes = plan.most_request_bytes
         self._guard, self._lines, self._heap = Guard(plan.settings), _Lines(control), heap
         tls = plan.settings.grpc.tls
         self._verifies_clients = tls is not None and tls.client_authority is not None
         self._arrivals = Arrivals(plan, heap, threads)
         self._unread: dict[Any, _Unread] = {}  # by the call's context
+        self.open_calls: set[Any] = set()
 
     def answer(self, path: str, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        began, access, peer_host = time.monotonic(), self._methods[path], _host_of(context.peer())
-        seconds = context.time_remaining()
-        deadline = began + seconds if seconds < _NO_DEADLINE_SECONDS else math.inf
-        authorization = dict(context.invocation_metadata()).get("authorization", "")
-        rejection = self.rejection(access, peer_host, authorization)
-        pieces = pieces_of(b"" if rejection else self._arrivals.wait_for(access, requests, context))
+        self.open_calls.add(context)
         try:
-            with self._lines.borrowed(context) as line:
-                progress, piece = next(pieces)
-                line.send(Call(path, peer_host, began, deadline, rejection, progress), [[piece]])
-                self._lines.hang_up_at_end(context)
-                status = _pass_rest(pieces, line) or (yield from self._pass_answers(line, context))
+            status = yield from self._pass_call(path, requests, context)
+        except TimeoutError:
+            status = End("CANCELLED", "the answer was not read in time.")
         except (EOFError, OSError):
             status = End("UNAVAILABLE", "the server is shutting down, or has run out of descriptors.")
+        finally:
+            self.open_calls.remove(context)
         context.set_code(grpc.StatusCode[status.code])
         context.set_details(status.details)
 
@@ -65,6 +62,23 @@ class Relay:
             if answer.patience_end <= now and self._unread.pop(context, None) is not None:
                 context.cancel()
         self._arrivals.shed(_COPIES_OF_ANSWERS * sum(answer.nbytes for answer in unread.values()))
+
+    def _pass_call(self, path: str, requests: Iterator[bytes], context: Any) -> Generator[bytes, None, End]:
+        began, access, peer_host = time.monotonic(), self._methods[path], _host_of(context.peer())
+        seconds = context.time_remaining()
+        deadline = began + seconds if seconds < _NO_DEADLINE_SECONDS else math.inf
+        authorization = dict(context.invocation_metadata()).get("authorization", "")
+        rejection = self.rejection(access, peer_host, authorization)
+        pieces = pieces_of(
+            b"" if rejection else self._arrivals.wait_for(access, requests, context), self._most_request_bytes
+        )
+        with self._lines.borrowed(context) as line:
+            progress, piece = next(pieces)
+            line.send(Call(path, peer_host, began, deadline, rejection, progress), [[piece]])
+            self._lines.hang_up_at_end(context)
+            if (refusal := _pass_rest(pieces, line)) is not None:
+                return refusal
+            return (yield from self._pass_answers(line, context))
 
     def _pass_answers(self, line: ChildEnd, context: Any) -> Generator[bytes, None, End]:
         while True:

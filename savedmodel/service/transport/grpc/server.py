@@ -18,10 +18,10 @@ from savedmodel.service import logs
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.processes.channel import ChildEnd
 from savedmodel.service.processes.child import Child
-from savedmodel.service.settings import DEFAULT_TIMEOUT, Settings
+from savedmodel.service.settings import DEFAULT_TIMEOUT, MAX_REQUEST_BYTES, Settings
 from savedmodel.service.transport.connections import most_connections
 from savedmodel.service.transport.grpc import heap
-from savedmodel.service.transport.grpc.handover import End, Listen, Stop, tcp_address
+from savedmodel.service.transport.grpc.handover import End, Listen, Listening, Stop, tcp_address
 from savedmodel.service.transport.grpc.rpc import Line, Rpc
 from savedmodel.service.transport.grpc.services import Services
 
@@ -32,6 +32,8 @@ _GATEWAY_ENVIRONMENT = {
     "GLIBC_TUNABLES": heap.TUNABLES,
 }
 _MOST_DETAIL_BYTES = 2000  # a status travels escaped in a header, and clients take only 8 KiB of those
+_MOST_MESSAGE_BYTES = 2**31 - 1  # Protobuf's own limit
+_MOST_STARTS = 5
 _EXIT_SECONDS = 2.0
 
 
@@ -55,16 +57,11 @@ class GrpcServer:
 
     async def listen(self) -> dict[str, str]:
         """Open its addresses, and return them as the fields of a log record."""
+        listening = await self._hand_over_plan()
+        if listening.error:
+            raise listening.error
         assert self._gateway
-        control = self._gateway.connection
-        try:
-            ChildEnd(control).send(self._plan(), [])
-            (self._port, error), *_ = await off_loop(ChildEnd(control).receive, may_block=True)
-        except (EOFError, OSError):
-            error = ServiceError("the gRPC gateway ended before it listened.")
-        if error:
-            raise error
-        self._is_listening = True
+        self._port, self._is_listening, control = listening.port, True, self._gateway.connection
         asyncio.get_running_loop().add_reader(control, self._accept_line, control)
         fields = {} if self._port is None else {"grpc": tcp_address(self._settings.host, self._port)}
         return fields | ({"grpc_socket": self._options.socket} if self._options.socket else {})
@@ -72,13 +69,8 @@ class GrpcServer:
     async def replace_lost_gateways(self) -> None:
         """Runs until it is cancelled, or a new gateway cannot listen."""
         while await self._gateway_ended.wait():
-            assert self._gateway
             self._gateway_ended.clear()
-            logs.log.warning("gRPC gateway %d died", self._gateway.pid, extra={"event": "gateway-lost"})
-            self._metrics.gateway_restarts.inc()
-            self._gateway.kill()
-            self._gateway = None
-            self.prepare()
+            self._replace_gateway()
             await self.listen()
 
     async def stop(self, grace_seconds: float) -> None:
@@ -95,8 +87,33 @@ class GrpcServer:
             asyncio.get_running_loop().remove_reader(gateway.connection)
             gateway.kill()
 
+    async def _hand_over_plan(self) -> Listening:
+        """Whatever killed one gateway, such as a lack of memory, may take the next as it starts."""
+        for attempt in range(_MOST_STARTS):
+            if attempt:
+                await asyncio.sleep(attempt - 1)
+                self._replace_gateway()
+            assert self._gateway
+            gateway = ChildEnd(self._gateway.connection)
+            with contextlib.suppress(EOFError, OSError):
+                gateway.send(self._plan(), [])
+                listening: Listening = (await off_loop(gateway.receive, may_block=True))[0]
+                return listening
+        raise ServiceError(f"{_MOST_STARTS} gRPC gateways in a row ended before they listened.")
+
+    def _replace_gateway(self) -> None:
+        assert self._gateway
+        logs.log.warning("gRPC gateway %d died", self._gateway.pid, extra={"event": "gateway-lost"})
+        self._metrics.gateway_restarts.inc()
+        self._gateway.kill()
+        self._gateway = None
+        self.prepare()
+
     def _plan(self) -> Listen:
         timeout = self._options.timeout
+        most_bytes = self._options.channel_arguments.get("grpc.max_receive_message_length")
+        if not isinstance(most_bytes, int):
+            most_bytes = MAX_REQUEST_BYTES
         return Listen(
             dataclasses.replace(self._settings, models={}),
             self._port,
@@ -104,6 +121,7 @@ class GrpcServer:
             timeout if math.isfinite(timeout) else DEFAULT_TIMEOUT,
             most_connections(self._settings),
             self._most_calls,
+            most_bytes if most_bytes >= 0 else _MOST_MESSAGE_BYTES,
         )
 
     def _accept_line(self, control: socket.socket) -> None:

@@ -117,6 +117,7 @@ def test_unknown_flags_and_tuning_are_logged_and_ignored(caplog):
         "--rest_api_port=8500",
         "--enable_batching=maybe",
         "--grpc_channel_arguments=grpc.so_reuseport",
+        "--grpc_channel_arguments=grpc.max_receive_message_length=4294967296",
         "--model_base_path=",
     ],
 )

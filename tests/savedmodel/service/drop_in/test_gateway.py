@@ -44,6 +44,13 @@ class GrpcServer(Server):
         return super().arguments([*listening, *options], poll)
 
 
+class Cramped(GrpcServer):
+    """It has descriptors for 40 open calls."""
+
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (120, 120))"
+    program = ("-c", f"{limit}; import savedmodel.__main__")
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with GrpcServer(tmp_path_factory.mktemp("root")) as running:
@@ -160,10 +167,41 @@ def test_a_gateway_that_dies_is_replaced_on_the_same_addresses(server):
     assert server.metric("gateway_restarts_total") == 1
 
 
+def test_metadata_that_is_not_utf8_stays_out_of_the_log(server):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.primary_user_agent", b"J\xf6rg")]
+    fields = {"path": HEALTH + "Check", "status": "OK"}
+    before = len(server.logged("request", **fields))
+    with grpc.insecure_channel(grpc_address(server), options) as channel:
+        channel.unary_unary(HEALTH + "Check")(b"", PATIENCE)
+    until(lambda: server.logged("request", **fields)[before:])
+    assert not [record for record in server.records if "xf6rg" in str(record)]
+
+
 @pytest.mark.heavy
-def test_the_gateway_ends_with_a_front_that_is_killed(tmp_path):
+def test_a_gateway_that_dies_as_it_starts_is_replaced_too(tmp_path):
     with GrpcServer(tmp_path) as server:
+        os.kill(first := server.gateway(), signal.SIGKILL)
+        os.kill(until(lambda: (pid := server.gateway()) != first and pid), signal.SIGKILL)
+        until(lambda: len(server.logged("gateway-lost")) == 2)
+        os.kill(until(server.gateway), signal.SIGHUP)
+        with Client(grpc_address(server)) as client:
+            grpc.channel_ready_future(client.channel).result(PATIENCE)
+            assert client.answer("line") == 1
+        assert server.metric("gateway_restarts_total") == 2
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("is_draining", [False, True])
+def test_the_gateway_ends_with_a_front_that_is_killed(tmp_path, is_draining):
+    with (
+        GrpcServer(tmp_path, "--timeout", 10 * PATIENCE) as server,
+        Client(grpc_address(server)) as client,
+        held_back(client, PREDICTION + "Predict"),
+    ):
         gateway = server.gateway()
+        if is_draining:
+            server.process.terminate()
+            until(lambda: client.channel.unary_unary(HEALTH + "Check").future(b"").exception())
         server.process.kill()
         until(lambda: not is_running(gateway))
 
@@ -197,18 +235,25 @@ def test_a_silent_peer_is_dropped(impatient, transport):
 
 
 @pytest.mark.heavy
-def test_requests_that_never_arrive_are_dropped_and_keep_no_probe_waiting(impatient):
+def test_requests_that_never_arrive_are_dropped_and_keep_no_call_waiting(impatient):
     with (
         Client(grpc_address(impatient)) as client,
         held_back(client, PREDICTION + "Classify") as (first, _),
         held_back(client, PREDICTION + "Classify") as (second, _),
     ):
+        assert client.answer("line") == 1
+        assert first.code().name == second.code().name == "DEADLINE_EXCEEDED"
+        until(lambda: len(impatient.logged("request", status="DEADLINE_EXCEEDED")) == 2)
+
+
+@pytest.mark.heavy
+def test_requests_that_never_arrive_leave_room_for_probes(tmp_path):
+    with Cramped(tmp_path) as server, Client(grpc_address(server)) as client, contextlib.ExitStack() as calls:
+        for _ in range(30):
+            calls.enter_context(held_back(client, PREDICTION + "Classify"))
         with fails("UNAVAILABLE", "on their way"):
             client.answer("line")
         assert client.health() == SERVING
-        assert first.code().name == second.code().name == "DEADLINE_EXCEEDED"
-        until(lambda: len(impatient.logged("request", status="DEADLINE_EXCEEDED")) == 2)
-        assert client.answer("line") == 1
 
 
 @pytest.mark.heavy
@@ -257,10 +302,6 @@ def test_an_unread_answer_is_dropped_and_its_connection_goes_on(impatient, trans
 
 @pytest.mark.heavy
 def test_watchers_of_health_leave_room_for_calls(tmp_path):
-    class Cramped(GrpcServer):
-        limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (120, 120))"
-        program = ("-c", f"{limit}; import savedmodel.__main__")
-
     def is_let_in(watch):
         with contextlib.suppress(grpc.RpcError):
             return bool(next(watch))

@@ -163,7 +163,7 @@ def test_a_long_list_of_integers_keeps_every_value():
 def test_a_reload_from_another_host_is_never_anonymous(peer, token, sent, status):
     """Tests use loopback alone, so the peer is made up."""
     settings = Settings(allow_anonymous=True, token=token, grpc=Grpc())
-    gate = relay.Relay(Listen(settings, None, {}, 1, 1, 1), None, None, None)
+    gate = relay.Relay(Listen(settings, None, {}, 1, 1, 1, 1), None, None, None)
     assert gate.rejection(Access.READ, relay._host_of(peer), sent) is None
     rejection = gate.rejection(Access.CHANGE, relay._host_of(peer), sent)
     assert (rejection and rejection.code) == status

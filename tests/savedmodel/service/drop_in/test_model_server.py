@@ -140,6 +140,23 @@ def test_the_ports_stay_closed_while_a_model_is_retried(tmp_path, monkeypatch):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])
+def test_channel_arguments_set_the_limit_of_a_request_and_share_a_port(tmp_path, compression):
+    publish(tmp_path, "line", 1, Line(1))
+    arguments = "--grpc_channel_arguments=grpc.so_reuseport=1,grpc.max_receive_message_length=70000000"
+    with socket.socket() as other:
+        other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        other.bind(("127.0.0.1", 0))
+        flags = [f"--port={other.getsockname()[1]}", f"--model_base_path={tmp_path / 'line'}", arguments]
+        with ModelServer(tmp_path, *flags) as server, Client(grpc_address(server)) as client:
+            predict = client.channel.unary_unary(PREDICTION + "Predict")
+            for size, code in ((69_000_000, "INVALID_ARGUMENT"), (70_000_000, "RESOURCE_EXHAUSTED")):
+                request = predict_request("default", unknown=np.zeros(size, np.uint8))
+                with fails(code):
+                    predict(request.SerializeToString(), PATIENCE, compression=compression)
+
+
+@pytest.mark.heavy
 def test_tls_method_names_and_a_versions_own_batching(tmp_path):
     def with_batching(size):
         return lambda directory: (directory / "batching_params.pbtxt").write_text(
