@@ -33,6 +33,7 @@ _GATEWAY_ENVIRONMENT = {
 }
 _MOST_DETAIL_BYTES = 2000  # a status travels escaped in a header, and clients take only 8 KiB of those
 _MOST_MESSAGE_BYTES = 2**31 - 1  # Protobuf's own limit
+_CALLS_PER_TURN = 16
 _MOST_STARTS = 5
 _EXIT_SECONDS = 2.0
 
@@ -47,6 +48,7 @@ class GrpcServer:
         self._gateway: Child | None = None
         self._is_listening = False
         self._gateway_ended = asyncio.Event()
+        self._starting = asyncio.Semaphore(_CALLS_PER_TURN)
 
     def prepare(self) -> None:
         """Start the gateway, so that its imports run beside the first loads."""
@@ -140,6 +142,8 @@ class GrpcServer:
     async def _answer(self, rpc: Rpc) -> None:
         call, status = rpc.call, End("CANCELLED")
         try:
+            async with self._starting:  # a burst takes many turns of the loop, so that REST goes on
+                await asyncio.sleep(0)
             if not call.rejection:
                 await self._methods[call.path].answer(rpc)
             status = call.rejection or End("OK")
