@@ -1,5 +1,8 @@
 """The rows of the `service` section that time gRPC: a small call, and the harm that large messages do."""
 
+import contextlib
+import os
+import signal
 import statistics
 import time
 from collections.abc import Callable
@@ -39,7 +42,7 @@ def rows(server: Server, repeats: int) -> list[Row]:
             small.append(slowest_call.result())
             sending.result()
         peak = status_bytes("VmHWM", server.gateway())
-        process(_send_burst, address)
+        process(_send_burst, address, server.gateway())
         burst_peak = status_bytes("VmHWM", server.gateway())
     case = "during gRPC messages of 64 MiB, each way and with gzip"
     return [
@@ -47,7 +50,12 @@ def rows(server: Server, repeats: int) -> list[Row]:
         Row(f"{case}: slowest /healthz", healthz, " ms", at_most=100),
         Row(f"{case}: slowest small gRPC call", small, " ms", at_most=100),
         Row(f"{case}: the gateway's peak memory", [peak / MIB], " MiB"),
-        Row(f"the gateway's peak memory during {_BURST} such requests at once", [burst_peak / MIB], " MiB"),
+        Row(
+            f"during {_BURST} gRPC requests of 64 MiB at once: the gateway's peak memory",
+            [burst_peak / MIB],
+            " MiB",
+            at_most=2048,
+        ),
     ]
 
 
@@ -70,11 +78,19 @@ def _large_request() -> Message:
     return predict_request("costly", signature="spin", unknown=np.zeros(MAX_REQUEST_BYTES - 100, np.uint8))
 
 
-def _send_burst(address: str) -> None:
+def _send_burst(address: str, gateway: int) -> None:
+    """The gateway is paused while the calls begin, or they would come only as fast as we copy them."""
     request = _large_request().SerializeToString()
-    with Client(address) as client, ThreadPoolExecutor(_BURST) as pool:
-        predict = client.channel.unary_unary(PREDICTION + "Predict")
-        codes = set(pool.map(lambda _: predict.future(request).code().name, range(_BURST)))
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(Client(address)) for _ in range(_BURST)]
+        for client in clients:
+            client.health()
+        os.kill(gateway, signal.SIGSTOP)
+        try:
+            calls = [each.channel.unary_unary(PREDICTION + "Predict").future(request) for each in clients]
+        finally:
+            os.kill(gateway, signal.SIGCONT)
+        codes = {call.code().name for call in calls}
     assert {"INVALID_ARGUMENT"} <= codes <= {"INVALID_ARGUMENT", "UNAVAILABLE"}
 
 
