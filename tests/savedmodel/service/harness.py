@@ -49,14 +49,25 @@ def until(condition):
     return found
 
 
+def _parent_of(pid):
+    """None once the process has ended, even if nobody has collected it."""
+    with contextlib.suppress(OSError):
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+        return None if state == "Z" else int(parent)
+
+
+def is_running(pid):
+    return _parent_of(pid) is not None
+
+
 def children(parent):
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            state, its_parent = stat.read_text().rpartition(")")[2].split()[:2]
-            if int(its_parent) == parent and state != "Z":
-                found.append(int(stat.parent.name))
-    return found
+    return [int(each.name) for each in Path("/proc").glob("[0-9]*") if _parent_of(each.name) == parent]
+
+
+def with_descriptor_limit(count):
+    """A `program` for a `Server`."""
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({count}, {count}))"
+    return "-c", f"{limit}; import savedmodel.__main__"
 
 
 def flip_bit(path, position=-1):

@@ -8,13 +8,8 @@ import pytest
 
 from savedmodel.service.traffic import ByteBudget, OverloadedError
 from tests.descriptors import open_files
-from tests.savedmodel.service.harness import PATIENCE, Server, until
+from tests.savedmodel.service.harness import PATIENCE, Server, until, with_descriptor_limit
 from tests.savedmodel.service.test_workers import Costly
-
-_LOW_LIMIT = (
-    "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96)); "
-    "runpy.run_module('savedmodel', run_name='__main__')"
-)
 
 
 def connect(server, data=b""):
@@ -47,7 +42,7 @@ def test_silent_half_written_and_unread_connections_are_dropped(tmp_path):
 
 
 class Limited(Server):
-    program = ("-c", _LOW_LIMIT)
+    program = with_descriptor_limit(96)
 
 
 @pytest.mark.heavy

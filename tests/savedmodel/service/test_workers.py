@@ -14,7 +14,7 @@ import pytest
 
 import savedmodel
 from savedmodel import TensorSpec, Variable
-from tests.savedmodel.service.harness import PATIENCE, Line, Server, children, until
+from tests.savedmodel.service.harness import PATIENCE, Line, Server, children, is_running, until
 
 COUNT = {"signature_name": "count", "inputs": {}}
 SPIN = {"signature_name": "spin", "inputs": 2**62}
@@ -177,12 +177,6 @@ def test_a_call_that_ignores_its_deadline_is_killed_and_workers_end_with_the_ser
         until(lambda: not Path(f"/proc/{stuck}").exists())
         os.kill(successor, signal.SIGSTOP)
     until(lambda: not is_running(successor))
-
-
-def is_running(pid):
-    with contextlib.suppress(OSError):
-        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
-    return False
 
 
 def save_table_model(path):

@@ -7,12 +7,12 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 
+from benchmarks.harness import status_bytes
 from formats.protos.tensors import TensorProto, encode_shape
 from savedmodel.protocol import messages
 from tests.savedmodel.service.drop_in.harness import (
@@ -24,7 +24,15 @@ from tests.savedmodel.service.drop_in.harness import (
     grpc_address,
     predict_request,
 )
-from tests.savedmodel.service.harness import PATIENCE, Line, Server, publish, until
+from tests.savedmodel.service.harness import (
+    PATIENCE,
+    Line,
+    Server,
+    is_running,
+    publish,
+    until,
+    with_descriptor_limit,
+)
 
 SERVING = 1
 
@@ -47,8 +55,7 @@ class GrpcServer(Server):
 class Cramped(GrpcServer):
     """It has descriptors for 40 open calls."""
 
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (120, 120))"
-    program = ("-c", f"{limit}; import savedmodel.__main__")
+    program = with_descriptor_limit(120)
 
 
 @pytest.fixture(scope="module")
@@ -108,15 +115,6 @@ def half_sent(address, request, gate):
             yield call
 
 
-def resident_bytes(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
-def is_running(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-
-
 def test_the_front_answers_while_the_gateway_is_held_up(server):
     os.kill(gateway := server.gateway(), signal.SIGSTOP)
     try:
@@ -143,12 +141,12 @@ def test_each_call_gets_its_own_answer_among_calls_that_are_cancelled(server):
 
 
 def test_requests_that_fail_do_not_stay_in_the_front(server):
-    size, before = 16 << 20, resident_bytes(server.process.pid)
+    size, before = 16 << 20, status_bytes("VmRSS", server.process.pid)
     with Client(grpc_address(server)) as client:
         for _ in range(12):
             with fails("INVALID_ARGUMENT"):
                 client.predict("line", unknown=np.zeros(size, np.uint8))
-            assert resident_bytes(server.process.pid) < before + 4 * size
+            assert status_bytes("VmRSS", server.process.pid) < before + 4 * size
 
 
 def test_a_gateway_that_dies_is_replaced_on_the_same_addresses(server):
@@ -242,7 +240,9 @@ def test_requests_that_never_arrive_are_dropped_and_keep_no_call_waiting(impatie
         held_back(client, PREDICTION + "Classify") as (second, _),
     ):
         assert client.answer("line") == 1
-        assert first.code().name == second.code().name == "DEADLINE_EXCEEDED"
+        for call in (first, second):
+            with fails("DEADLINE_EXCEEDED", "did not arrive"):
+                call.result()
         until(lambda: len(impatient.logged("request", status="DEADLINE_EXCEEDED")) == 2)
 
 
