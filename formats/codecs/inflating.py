@@ -1,5 +1,7 @@
 """Decompresses a deflate stream a piece at a time, so that its reader can stop at a limit."""
 
+import gzip
+import io
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -14,3 +16,11 @@ def inflated_pieces(inflater: "zlib._Decompress", chunks: Iterable[bytes | memor
             chunk = inflater.unconsumed_tail
         if inflater.eof:
             return
+
+
+def gunzip_at_most(data: bytes, most: int) -> bytes:
+    """Stops once it has `most` bytes, and may have a few more by then."""
+    file, result = gzip.GzipFile(fileobj=io.BytesIO(data)), io.BytesIO()
+    while result.tell() < most and (piece := file.read1()):  # `read(most)` would allocate all of `most`
+        result.write(piece)
+    return result.getvalue()

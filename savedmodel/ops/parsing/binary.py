@@ -2,13 +2,13 @@
 
 import base64
 import gzip
-import io
 import math
 import zlib
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from formats.codecs.inflating import gunzip_at_most
 from formats.dtypes import OBJECT, DType, dtype_name
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError
 from formats.limits import MAX_DECODED_BYTES
@@ -55,13 +55,6 @@ def _check_decoded_size(size: int) -> None:
         raise LimitError(f"an input decodes to more than the limit of {MAX_DECODED_BYTES:,} bytes.")
 
 
-def _gunzip(data: bytes, most: int) -> bytes:
-    file, result = gzip.GzipFile(fileobj=io.BytesIO(data)), bytearray()
-    while len(result) < most and (piece := file.read1()):  # `read(most)` would allocate all of `most`
-        result += piece
-    return bytes(result)
-
-
 def _inflate(data: bytes, most: int) -> bytes:
     stream = zlib.decompressobj()
     result = stream.decompress(data, most)
@@ -71,7 +64,9 @@ def _inflate(data: bytes, most: int) -> bytes:
 
 
 def _decompress(*, compression_type: bytes = b"") -> Kernel:
-    expand = choose("compression_type", compression_type, {b"": None, b"GZIP": _gunzip, b"ZLIB": _inflate})
+    expand = choose(
+        "compression_type", compression_type, {b"": None, b"GZIP": gunzip_at_most, b"ZLIB": _inflate}
+    )
     if expand is None:
         return lambda x: x
 

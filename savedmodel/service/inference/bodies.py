@@ -1,7 +1,5 @@
 """From the bytes of a request to its JSON, within the limits."""
 
-import gzip
-import io
 import json
 import re
 import zlib
@@ -9,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from formats.codecs.inflating import gunzip_at_most
 from formats.errors import LimitError, size_text
 from formats.limits import MAX_NESTING
 from savedmodel.errors import InputError
@@ -32,8 +31,7 @@ def too_large(what: str = "the request", limit: int = MAX_REQUEST_BYTES) -> TooL
 
 def gunzip(body: bytes) -> bytes:
     try:
-        with gzip.GzipFile(fileobj=io.BytesIO(body)) as file:
-            body = file.read(MAX_REQUEST_BYTES + 1)
+        body = gunzip_at_most(body, MAX_REQUEST_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"the body is not valid gzip: {error}.") from None
     if len(body) > MAX_REQUEST_BYTES:

@@ -6,6 +6,7 @@ import json
 import os
 import selectors
 import signal
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 
 import savedmodel
 from savedmodel import TensorSpec, Variable
+from savedmodel.service.inference import bodies
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, children, is_running, until
 
 COUNT = {"signature_name": "count", "inputs": {}}
@@ -79,6 +81,16 @@ def test_a_call_past_its_memory_bound_is_told_the_bound(server):
         "outputs": [*range(300_000)]
     }
     assert workers <= set(server.workers())
+
+
+def test_a_small_gzip_body_takes_little_of_a_calls_memory():
+    body = gzip.compress(b"[1, 2]")
+    tracemalloc.start()
+    try:
+        assert bodies.gunzip(body) == b"[1, 2]"
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_dead_worker_fails_only_its_own_call(server):
