@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from restore import RestoreCancelledError as RestoreCancelledError
     from restore import VariableExistsError as VariableExistsError
     from restore import VariableNotFoundError as VariableNotFoundError
-    from savedmodel.checkpoints.manager import CheckpointManager as CheckpointManager
     from savedmodel.client.client import connect as connect
     from savedmodel.client.client import connect_async as connect_async
     from savedmodel.core.function import Function as Function
@@ -47,6 +46,7 @@ if TYPE_CHECKING:
     from savedmodel.tracing.control import constant as constant
     from savedmodel.tracing.control import while_loop as while_loop
     from savedmodel.tracing.export import export as export
+    from savedmodel.training.manager import CheckpointManager as CheckpointManager
     from savedmodel.values.specs import TensorSpec as TensorSpec
 
 _EXPORTS = {
@@ -55,7 +55,7 @@ _EXPORTS = {
         "MismatchError StorageError TensorNotFoundError UnsupportedError"
     ),
     "restore": "CastError RestoreCancelledError VariableExistsError VariableNotFoundError",
-    "savedmodel.checkpoints.manager": "CheckpointManager",
+    "savedmodel.training.manager": "CheckpointManager",
     "savedmodel.client.client": "connect connect_async",
     "savedmodel.protocol.errors": "ModelNotFoundError ServiceError",
     "savedmodel.errors": (

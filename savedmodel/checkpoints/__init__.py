@@ -1,1 +1,1 @@
-"""Object-based checkpoints of modules and nested mappings, and the manager of a directory of them."""
+"""Object-based checkpoints, and restoring a module from one."""

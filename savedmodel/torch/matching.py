@@ -11,7 +11,6 @@ from formats.devices.pytorch import is_wrapper
 from formats.errors import MismatchError, bulleted, nearest
 from restore.interface import UnknownAndMismatchedError, memory_identity
 from savedmodel.checkpoints.sources import Stored
-from savedmodel.checkpoints.stateful import uncompiled_name
 from savedmodel.torch import empty, pending
 from savedmodel.torch.huggingface import Conventions, rebuild_buffer
 
@@ -62,6 +61,11 @@ def uncompiled(model: Any) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     return getattr(model, "_orig_mod", model)
+
+
+def uncompiled_name(name: str) -> str:
+    """`torch.compile` adds a level to the names in a module, or in the parts of one that it wraps."""
+    return name.replace("_orig_mod.", "")
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:

@@ -15,16 +15,16 @@ from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedE
 from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
 from formats.storage import PathLike
 from restore.interface import Rename, RestoreOptions, off_loop
-from savedmodel.checkpoints import mappings
-from savedmodel.checkpoints.assembly import Assembly, Leeway, Resumption
-from savedmodel.checkpoints.background import SaveFuture, SaveQueue
 from savedmodel.checkpoints.restoring import Restorer, Rules
-from savedmodel.checkpoints.snapshots import Snapshot, take_snapshot
-from savedmodel.checkpoints.stateful import is_live, leaves
 from savedmodel.checkpoints.stored import read_objects
 from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
+from savedmodel.training import mappings
+from savedmodel.training.assembly import Assembly, Leeway, Resumption
+from savedmodel.training.background import SaveFuture, SaveQueue
+from savedmodel.training.snapshots import Snapshot, take_snapshot
+from savedmodel.training.stateful import is_live, leaves
 
 _T = TypeVar("_T")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from formats import dlpack
 from formats.limits import MAX_NESTING
-from savedmodel.checkpoints.containers import as_container
+from savedmodel.training.containers import as_container
 
 
 class State(NamedTuple):
@@ -42,13 +42,10 @@ def _is_module(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
 
 
-def uncompiled_name(name: str) -> str:
-    """`torch.compile` adds a level to the names in a module, or in the parts of one that it wraps."""
-    return name.replace("_orig_mod.", "")
-
-
 def _compiled_state(module: Any) -> State:
     """Under the names that it has when nothing is compiled."""
+    from savedmodel.torch.matching import uncompiled_name
+
     module = getattr(module, "_orig_mod", module)
 
     def renamed(state: Any, rename: Callable[[str], str]) -> Any:
@@ -79,6 +76,8 @@ def module_tensors(value: Any) -> Mapping[str, Any] | None:
     """The state dict of a PyTorch module, with the parameters themselves. None for any other object."""
     if not _is_module(value):
         return None
+    from savedmodel.torch.matching import uncompiled_name
+
     return {uncompiled_name(name): each for name, each in value.state_dict(keep_vars=True).items()}
 
 

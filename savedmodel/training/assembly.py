@@ -30,11 +30,11 @@ from restore.interface import (
     is_jax,
     to_torch,
 )
-from savedmodel.checkpoints import mappings
-from savedmodel.checkpoints.containers import Container, as_container
-from savedmodel.checkpoints.mappings import Leaf
-from savedmodel.checkpoints.stateful import State, in_types_of, is_live, leaves, module_tensors, state_of
 from savedmodel.checkpoints.stored import read_objects
+from savedmodel.training import mappings
+from savedmodel.training.containers import Container, as_container
+from savedmodel.training.mappings import Leaf
+from savedmodel.training.stateful import State, in_types_of, is_live, leaves, module_tensors, state_of
 from savedmodel.values.nest import IndexPath, dotted
 
 Build: TypeAlias = Callable[[], Any]

@@ -13,7 +13,6 @@ from formats.errors import UnsupportedError, bulleted
 from formats.writing import describe
 from restore import TensorFuture, VariableNotFoundError
 from restore.interface import Cell, Future, Interest
-from savedmodel.checkpoints import mappings
 from savedmodel.checkpoints.stored import SAVE_COUNTER, SAVE_COUNTER_KEY
 from savedmodel.checkpoints.tables import StoredTables
 from savedmodel.checkpoints.targets import is_transient, variable_tree
@@ -21,6 +20,7 @@ from savedmodel.core.module import Module
 from savedmodel.core.state import snapshot
 from savedmodel.core.variable import Variable
 from savedmodel.graph.resources import Resource
+from savedmodel.training import mappings
 from savedmodel.values import nest
 from savedmodel.values.object_graph import ObjectGraph
 from savedmodel.values.tree import Tree

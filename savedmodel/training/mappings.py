@@ -20,9 +20,9 @@ from formats.limits import MAX_NESTING
 from formats.protos.schema import define
 from formats.writing import as_saved
 from restore.interface import JaxForm, TorchDevices, copy_from_jax, is_jax, memory_identity
-from savedmodel.checkpoints.containers import as_container
-from savedmodel.checkpoints.stateful import state_of
 from savedmodel.checkpoints.stored import StoredObjects, is_bookkeeping
+from savedmodel.training.containers import as_container
+from savedmodel.training.stateful import state_of
 from savedmodel.values.nest import dotted, unique
 from savedmodel.values.object_graph import ObjectGraph
 

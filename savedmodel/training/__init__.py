@@ -1,0 +1,1 @@
+"""`CheckpointManager`, and the training states that it saves and resumes."""
