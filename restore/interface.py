@@ -10,6 +10,7 @@ The rest are the types that those take and give. None of it is a promise to othe
 from restore.engine.destinations import Destination, Nowhere, Stream, Targets
 from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
+from restore.engine.native import describe_runner
 from restore.engine.restore import Control, Restore, verify
 from restore.engine.reuse import Provenance, find_reuse, provenances
 from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
@@ -78,6 +79,7 @@ __all__ = [
     "converter",
     "copy_from_jax",
     "derive",
+    "describe_runner",
     "detached",
     "find_device",
     "find_reuse",

@@ -17,7 +17,7 @@ find_python() {
 
 # Changes whenever installing again would: with the metadata, the kernels' sources or their builds.
 fingerprint() {
-    (cd "$root" && echo "$root" "$(cat setup.* ./*/*/*.[ch] | cksum)" formats/native/*.so)
+    (cd "$root" && echo "$root" "$(cat setup.* ./*/*/*.[ch] | cksum)" ./*/*/*.so)
 }
 
 use_environment() {

@@ -59,4 +59,4 @@ def test_from_a_git_url(clone, tmp_path):
     for arguments in (("init",), ("add", "."), (*identity, "commit", "--message", "test")):
         run("git", *arguments, cwd=clone)
     extensions = list(install_and_restore(f"git+{clone.as_uri()}", tmp_path).rglob("*.so"))
-    assert len(extensions) == (1 if shutil.which("cc") else 0)
+    assert len(extensions) == (3 if shutil.which("cc") else 0)

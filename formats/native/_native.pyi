@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from typing_extensions import Buffer
@@ -12,26 +11,6 @@ def cast_elements(cast: int, out: Buffer, values: Buffer, /) -> int:
 
 def count_non_finite(float_type: int, values: Buffer, /) -> tuple[int, int]:
     """How many NaNs, and how many infinities."""
-
-# The graph kernels fill a contiguous `out`, on at most `threads` threads. They return False, with nothing
-# written, unless every array is of aligned float32, is not empty, and has a shape that fits.
-def run_elementwise(threads: int, terms: bytes, out: Buffer, /, *inputs: Buffer) -> bool:
-    """Evaluate terms, each an opcode and two operands. `out` may be one of the inputs."""
-
-def convolve_depthwise(
-    threads: int,
-    out: Buffer,
-    x: Buffer,
-    filters: Buffer,
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    before: Sequence[int],
-    /,
-) -> bool:
-    """Convolve contiguous NHWC images with HWC filters. `before` is the padding above and to the left."""
-
-def multiply_matrices(threads: int, out: Buffer, a: Buffer, b: Buffer, /) -> bool:
-    """Multiply (*batch, *rows, *depth) by (*batch, depth, columns). Also False on a CPU without AVX2."""
 
 def kernels_in_use() -> str: ...
 def use_kernels(name: str, /) -> bool:
@@ -59,18 +38,3 @@ def read_patched(chain: object, out: Buffer, start: int, /) -> bool:
 # differences.c
 def mark_differences(marks: Buffer, new: Buffer, old: Buffer, size: int, /) -> tuple[int, int, int]:
     """Sets bits in `marks`, which must be zeros. Returns their count, and the CRC-32Cs of `new` and `old`."""
-
-# restore/engine/workers.c
-def Queue(
-    rows: Buffer,
-    steps: Buffer,
-    first_steps: Buffer,
-    descriptors: Buffer,
-    algorithm: int,
-    chains: tuple[object, ...],
-    /,
-) -> Any:
-    """A `restore.engine.step_queue.StepQueue`."""
-
-def wait_for_finished_units() -> None:
-    """Block until a native worker of any queue has finished a unit since the last call."""

@@ -1,7 +1,7 @@
-/* The extension module, and Python's view of kernels.h. _native.pyi documents each function. */
+/* The core's extension module, and Python's view of kernels.h. _native.pyi documents each function. */
 #include "module.h"
 
-#include "dispatch.h"
+#include "core.h"
 
 /* Getting the GIL back can cost more than a short call does. */
 #define LEAST_BYTES_WITHOUT_GIL (64 << 10)
@@ -124,16 +124,16 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 
-static PyModuleDef_Slot slots[] = {
-    {Py_mod_exec, add_op_kernels},
-#ifdef HAS_WORKERS
-    {Py_mod_exec, add_workers},
-#endif
-#ifdef Py_MOD_GIL_NOT_USED
-    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
-#endif
-    {0, NULL},
-};
+static int export_core(PyObject *module) {
+    static Core functions = {kernels_in_use,   checksum_update, checksum_copy, cast_elements,
+                             count_non_finite, patch_chain_of,  rebuild,       end_rebuilding};
+    PyObject *capsule = PyCapsule_New(&functions, CORE_CAPSULE, NULL);
+    int status = PyModule_AddObjectRef(module, "core", capsule);
+    Py_XDECREF(capsule);
+    return status;
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, export_core}, LAST_SLOTS};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "formats.native._native", .m_methods = methods,
                                  .m_slots = slots};

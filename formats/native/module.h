@@ -1,4 +1,4 @@
-/* The parts of the extension that live outside module.c. */
+/* The parts of the core that live outside module.c. */
 #pragma once
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -9,7 +9,3 @@ PyObject *apply_changes(PyObject *module, PyObject *args); /* patches.c */
 PyObject *link_patches(PyObject *module, PyObject *args);  /* patches.c */
 PyObject *read_patched(PyObject *module, PyObject *args);  /* patches.c */
 PyObject *mark_differences(PyObject *module, PyObject *args); /* differences.c */
-int add_workers(PyObject *module);                        /* restore/engine/workers.c */
-
-/* savedmodel/ops/op_kernels.c */
-int add_op_kernels(PyObject *module);

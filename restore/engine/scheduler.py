@@ -17,8 +17,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from formats.errors import CheckpointError, ExitingError, StorageError
-from formats.native import native
 from formats.storage import File
+from restore.engine import native
 from restore.engine.destinations import Destination
 from restore.engine.files import DelayedFile, availability, open_natively
 from restore.engine.plan import RATE_SLICES_PER_SECOND, Plan
@@ -186,7 +186,7 @@ class Job:
     def _work(self, epoch: int, budget: int) -> None:
         spent, trace = 0, self._options.trace
         try:
-            if native:
+            if native.workers:
                 _collector.start()
             thread = trace.add_worker() if trace else 0
             spent, step = self._queue.run(epoch, budget, thread)
@@ -392,8 +392,8 @@ def fail_unfinished(error: CheckpointError) -> None:
 
 def _collect_finished_units() -> None:
     """Native workers only ring a bell, so that none of them ever waits for the GIL."""
-    assert native
-    native.wait_for_finished_units()
+    assert native.workers
+    native.workers.wait_for_finished_units()
     for job in _working.copy():
         job.collect()
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from formats.dtypes import Array
 from formats.layout.index import Column
-from formats.native import native
+from restore.engine import native
 from restore.runtime.threads import LOCK, uninterrupted
 
 NO_STEP = -1
@@ -51,9 +51,9 @@ def make_queue(
     algorithm: int,
     chains: tuple[object, ...] = (),
 ) -> StepQueue:
-    if native is None:
+    if native.workers is None:
         return PythonQueue(first_steps)
-    queue: StepQueue = native.Queue(
+    queue: StepQueue = native.workers.Queue(
         rows.data, steps.data, first_steps.data, descriptors.data, algorithm, chains
     )
     return queue

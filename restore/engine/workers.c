@@ -23,8 +23,7 @@
 #include <sys/sysmacros.h>
 #endif
 
-#include "dispatch.h"
-#include "patches.h"
+#include "core.h"
 #include "system_calls.h"
 
 #define CHUNK_BYTES (256 << 10) /* still in the L2 cache when it is checksummed and cast */
@@ -265,13 +264,13 @@ static void consume(Worker *worker, Row *row, const char *data, int64_t length) 
     uint32_t sum = row->checksum;
     size_t size = (size_t)length;
     char *out = place_of(row);
-    if (row->mode == COPY && !row->cast) sum = checksum_copy(algorithm, sum, out, data, size);
-    else if (algorithm) sum = checksum_update(algorithm, sum, data, size);
-    size_t overflows = row->cast ? cast_elements(row->cast, out, data, size / cast_source_size(row->cast)) : 0;
+    if (row->mode == COPY && !row->cast) sum = core->checksum_copy(algorithm, sum, out, data, size);
+    else if (algorithm) sum = core->checksum_update(algorithm, sum, data, size);
+    size_t overflows = row->cast ? core->cast_elements(row->cast, out, data, size / cast_source_size(row->cast)) : 0;
     if (row->mode == FRESH && !row->cast && data != out) memcpy(out, data, size);
     if (row->float_type) { /* in the stored bytes, since the result has bypassed the cache */
         uint64_t nans = 0, infinities = overflows;
-        count_non_finite(row->float_type, data, size / float_size(row->float_type), &nans, &infinities);
+        core->count_non_finite(row->float_type, data, size / float_size(row->float_type), &nans, &infinities);
         row->nans += (uint32_t)nans, row->infinities += (uint32_t)infinities;
     }
     row->overflows += (uint32_t)overflows;
@@ -283,7 +282,7 @@ static void consume(Worker *worker, Row *row, const char *data, int64_t length) 
 static bool read_chunk(Worker *worker, const Row *row, char *buffer, int64_t length, int64_t offset) {
     const PatchChain *chain = worker->queue->chains[row->file];
     int64_t until = Py_MAX(offset + length, row->offset + row->length);
-    if (chain) return rebuild(&worker->rebuilding, chain, buffer, length, offset, until);
+    if (chain) return core->rebuild(&worker->rebuilding, chain, buffer, length, offset, until);
     bool is_long = row->length > CHUNK_BYTES && worker->budget > AHEAD_BYTES / 2; /* and not held to a rate */
     return is_long ? read_streaming(worker, descriptor_of(worker, row), buffer, length, offset)
                    : read_all(descriptor_of(worker, row), buffer, length, offset);
@@ -401,7 +400,7 @@ static PyObject *queue_run(Queue *queue, PyObject *args) {
     long long step;
     Py_BEGIN_ALLOW_THREADS
     step = work(&worker);
-    end_rebuilding(&worker.rebuilding);
+    core->end_rebuilding(&worker.rebuilding);
     Py_END_ALLOW_THREADS
     return Py_BuildValue("LL", worker.spent, step);
 }
@@ -453,7 +452,7 @@ static bool take_chains(Queue *queue, PyObject *capsules) {
     if (!(queue->chains = calloc((size_t)count + 1, sizeof *queue->chains))) return PyErr_NoMemory();
     for (Py_ssize_t file = 0; file < Py_MIN(count, PyTuple_GET_SIZE(capsules)); file++) {
         PyObject *each = PyTuple_GET_ITEM(capsules, file);
-        if (each != Py_None && !(queue->chains[file] = patch_chain_of(each))) return false;
+        if (each != Py_None && !(queue->chains[file] = core->patch_chain_of(each))) return false;
     }
     return true;
 }
@@ -500,11 +499,11 @@ static PyMethodDef queue_methods[] = {
     {NULL},
 };
 
-int add_workers(PyObject *module) {
+static int add_workers(PyObject *module) {
     static PyMethodDef functions[] = {{"wait_for_finished_units", wait_for_finished_units, METH_NOARGS, NULL}, {NULL}};
     static PyType_Slot slots[] = {
         {Py_tp_new, queue_new}, {Py_tp_dealloc, queue_free}, {Py_tp_methods, queue_methods}, {0, NULL}};
-    static PyType_Spec spec = {"formats.native._native.Queue", sizeof(Queue), 0, Py_TPFLAGS_DEFAULT, slots};
+    static PyType_Spec spec = {"restore.engine._workers.Queue", sizeof(Queue), 0, Py_TPFLAGS_DEFAULT, slots};
     PyObject *type = PyType_FromSpec(&spec);
     int status = type ? PyModule_AddObjectRef(module, "Queue", type) : -1;
     Py_XDECREF(type);
@@ -513,3 +512,9 @@ int add_workers(PyObject *module) {
     pthread_atfork(NULL, NULL, reset_bell_in_child);
     return status < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }
+
+const Core *core;
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, import_core}, {Py_mod_exec, add_workers}, LAST_SLOTS};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "restore.engine._workers", .m_slots = slots};
+
+PyMODINIT_FUNC PyInit__workers(void) { return PyModuleDef_Init(&definition); }

@@ -30,9 +30,9 @@ def _print_version(is_asked: bool) -> None:
     if is_asked:
         from importlib.metadata import version
 
-        from formats.native import describe
+        from restore.interface import describe_runner
 
-        print(f"savedmodel {version('savedmodel')} ({describe()})")
+        print(f"savedmodel {version('savedmodel')} ({describe_runner()})")
         raise typer.Exit
 
 

@@ -6,11 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from formats.native import native
 from savedmodel.ops.common import FLOAT32, Value, choose, widened
 from savedmodel.ops.linear_algebra import matrix_product, multiplied_natively
+from savedmodel.ops.native import kernels, threads_for
 from savedmodel.ops.op import Kernel, Op, row
-from savedmodel.ops.threads import threads_for
 from savedmodel.ops.windows import Geometry
 
 _BLOCK_ELEMENTS = 1 << 18
@@ -71,11 +70,11 @@ def _depthwise(geometry: Geometry, x: Value, filters: Value) -> Value:
     if multiplier != 1:
         x, channels = np.repeat(x, multiplier, 3), channels * multiplier
     placement = geometry.place(x.shape[1:3], window)
-    if native is not None and x.dtype == filters.dtype == FLOAT32:
+    if kernels is not None and x.dtype == filters.dtype == FLOAT32:
         out = np.empty((len(x), *placement.counts, channels), FLOAT32)
         arrays = map(np.ascontiguousarray, (x, filters.reshape(*window, channels)))
         before, threads = [width for width, _ in placement.widths], threads_for(out.size * math.prod(window))
-        if native.convolve_depthwise(threads, out, *arrays, geometry.strides, geometry.dilations, before):
+        if kernels.convolve_depthwise(threads, out, *arrays, geometry.strides, geometry.dilations, before):
             return out
     windows = geometry.windows(np.ascontiguousarray(geometry.padded(x, placement)), window, placement)
     if geometry.strides[1] > 1:

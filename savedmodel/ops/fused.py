@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from formats.dtypes import Shape
-from formats.native import native
 from savedmodel.ops.common import FLOAT32, Value
+from savedmodel.ops.native import kernels, threads_for
 from savedmodel.ops.op import Kernel
-from savedmodel.ops.threads import threads_for
 
 MOST_OPS = 15
 """With their inputs, that many fill fused.c's scratch space."""
@@ -29,7 +28,7 @@ class Term(NamedTuple):
 
 
 def has_kernel(op: str, input_count: int) -> bool:
-    return native is not None and op in _OPCODES and input_count == (1 if op in _UNARY else 2)
+    return kernels is not None and op in _OPCODES and input_count == (1 if op in _UNARY else 2)
 
 
 def elementwise(terms: Sequence[Term], reusable: Sequence[int], unfused: Kernel) -> Kernel:
@@ -37,8 +36,8 @@ def elementwise(terms: Sequence[Term], reusable: Sequence[int], unfused: Kernel)
 
     `unfused` computes the same with NumPy. It takes the inputs that fused.c does not, and reports bad ones.
     """
-    assert native is not None
-    run_natively = native.run_elementwise
+    assert kernels is not None
+    run_natively = kernels.run_elementwise
     encoded = bytes(code for op, operands in terms for code in (_OPCODES[op], operands[0], operands[-1]))
     result_shape = functools.lru_cache(64)(functools.partial(_result_shape, terms))
 

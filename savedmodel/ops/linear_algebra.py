@@ -8,10 +8,9 @@ import numpy as np
 
 from formats.dtypes import DType
 from formats.errors import UnsupportedError
-from formats.native import native
 from savedmodel.ops.common import FLOAT32, Value, widened, zeros
+from savedmodel.ops.native import kernels, threads_for
 from savedmodel.ops.op import Kernel, plain, row
-from savedmodel.ops.threads import threads_for
 
 # In multiplications. OpenBLAS shares any product above the first among threads, and on a busy machine waiting
 # for one takes milliseconds: many times what a product below the second takes on one thread.
@@ -25,13 +24,13 @@ _LEAST_NATIVE_SIZE = (
 
 def multiplied_natively(out: Value, a: Value, b: Value) -> bool:
     """Have products.c fill `out`, if it can and that pays. The rows and depth of `a` may span many axes."""
-    if native is None or not a.dtype == b.dtype == FLOAT32:
+    if kernels is None or not a.dtype == b.dtype == FLOAT32:
         return False
     rows, (depth, columns) = math.prod(out.shape[b.ndim - 2 : -1]), b.shape[-2:]
     if min(rows, columns) < _LEAST_NATIVE_SIZE or rows * depth * columns <= _UNSHARED // 8:
         return False
     # Some 32 multiplications take as long as one element of an elementwise op.
-    return bool(native.multiply_matrices(threads_for(out.size * depth // 32), out, a, b))
+    return bool(kernels.multiply_matrices(threads_for(out.size * depth // 32), out, a, b))
 
 
 def matrix_product(a: Value, b: Value, out: Value = None) -> Value:

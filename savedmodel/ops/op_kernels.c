@@ -1,4 +1,4 @@
-/* Adds the graph kernels to the extension module, and gives them their arrays. */
+/* The graph kernels' extension module, which gives them their arrays. */
 #include "op_kernels.h"
 
 #include <pthread.h>
@@ -30,7 +30,13 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 
-int add_op_kernels(PyObject *module) {
-    if (pthread_atfork(NULL, NULL, forget_helpers)) return PyErr_NoMemory(), -1;
-    return PyModule_AddFunctions(module, methods);
+static int watch_forks(PyObject *module) {
+    return pthread_atfork(NULL, NULL, forget_helpers) ? PyErr_NoMemory(), -1 : 0;
 }
+
+const Core *core;
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, import_core}, {Py_mod_exec, watch_forks}, LAST_SLOTS};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "savedmodel.ops._kernels", .m_methods = methods,
+                                 .m_slots = slots};
+
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&definition); }

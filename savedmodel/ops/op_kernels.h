@@ -1,4 +1,4 @@
-/* The graph kernels that NumPy cannot match. formats/native/_native.pyi documents those that Python calls.
+/* The graph kernels that NumPy cannot match. _kernels.pyi documents those that Python calls.
  *
  * Each is written once, and compiled for every instruction set that it runs on.
  */
@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-#include "dispatch.h"
+#include "core.h"
 
 PyObject *run_elementwise(PyObject *module, PyObject *const *args, Py_ssize_t count); /* fused.c */
 PyObject *convolve_depthwise(PyObject *module, PyObject *args);                       /* depthwise.c */
@@ -27,7 +27,9 @@ bool hold_floats(const Py_buffer *views, int count);
 
 #ifdef __x86_64__
 #define FOR_AVX2 __attribute__((target("avx2,fma")))
-static inline bool uses_avx2(void) { return !strncmp(kernels_in_use(), "AVX", 3) && __builtin_cpu_supports("fma"); }
+static inline bool uses_avx2(void) {
+    return !strncmp(core->kernels_in_use(), "AVX", 3) && __builtin_cpu_supports("fma");
+}
 #else
 #define FOR_AVX2
 static inline bool uses_avx2(void) { return false; }

@@ -37,7 +37,7 @@ typedef void MultiplyBlock(const Block *block);
 
 static MultiplyBlock *choose_kernel(void) {
     if (!uses_avx2()) return NULL;
-    return strcmp(kernels_in_use(), "AVX-512") ? multiply_block_avx2 : multiply_block_avx512;
+    return strcmp(core->kernels_in_use(), "AVX-512") ? multiply_block_avx2 : multiply_block_avx512;
 }
 #else
 static MultiplyBlock *choose_kernel(void) { return NULL; }

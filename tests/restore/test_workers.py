@@ -31,7 +31,7 @@ MIB = 1 << 20
 def runner(request, monkeypatch):
     """Native runs must not fall back to Python unnoticed, so the steps that did are counted."""
     if request.param == "python":
-        monkeypatch.setattr(step_queue, "native", None)
+        monkeypatch.setattr("restore.engine.native.workers", None)
     elif native is None:
         pytest.skip("the extension is not built")
     python_steps, run = [], RowUnit.run

@@ -17,7 +17,7 @@ X86 = [*builds.PORTABLE, *(builds.SOURCES / f"{name}.c" for name in ("avx512", "
     ("setting", "expected"), [("1", f"native workers, {builds.RUNNABLE[0]} kernels"), ("0", "Python runner")]
 )
 def test_a_new_process_says_what_it_uses(setting, expected):
-    command = [sys.executable, "-c", "import formats.native; print(formats.native.describe())"]
+    command = [sys.executable, "-c", "from restore.engine import native; print(native.describe_runner())"]
     assert (
         subprocess.check_output(command, env=os.environ | {"SAVEDMODEL_NATIVE": setting}, text=True).strip()
         == expected

@@ -18,6 +18,7 @@ from savedmodel.graph.compiling.derived import Memo
 from savedmodel.ops import OPS, convolution, fused
 from savedmodel.ops.fused import Term
 from savedmodel.ops.linear_algebra import matrix_product
+from savedmodel.ops.native import kernels
 from tests.savedmodel.graphs import FLOAT, Model
 from tests.savedmodel.ops.harness import assert_same, run, sample
 
@@ -108,7 +109,7 @@ def test_the_native_depthwise_convolution_equals_numpys(each_instruction_set, mo
             explicit_paddings=(0, 0, pad * 3, 0, 1, pad * 3, 0, 0),
         )
         with monkeypatch.context() as patch:
-            patch.setattr(convolution, "native", None)
+            patch.setattr(convolution, "kernels", None)
             expected = kernel(*inputs)
         assert_same(kernel(*inputs), expected)
 
@@ -130,11 +131,11 @@ def test_native_products_are_exact_for_any_size_and_layout(each_instruction_set)
         )
         a, b = ([x, np.asfortranarray(x), np.flip(x)][random.integers(3)] for x in (a, b))
         out = np.full((*batch, rows, 2, columns), np.nan, FLOAT)
-        is_done = native.multiply_matrices(3, out, a, b)
+        is_done = kernels.multiply_matrices(3, out, a, b)
         assert is_done == native.kernels_in_use().startswith("AVX")
         expected = (a.reshape(*batch, rows * 2, -1) @ b).reshape(out.shape)
         np.testing.assert_array_equal(out, expected if is_done else np.nan)
-        assert not native.multiply_matrices(3, out, a, b[..., 1:, :])
+        assert not kernels.multiply_matrices(3, out, a, b[..., 1:, :])
 
 
 @pytest.mark.parametrize("rows", [1, 3, 50])

@@ -27,7 +27,7 @@ def ops_in(function):
 
 
 def test_calls_are_inlined_constants_folded_and_identities_and_dead_nodes_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr("savedmodel.ops.fused.native", None)  # or what is left would be fused
+    monkeypatch.setattr("savedmodel.ops.fused.kernels", None)  # or what is left would be fused
     model = Model()
     nodes = [
         const("two", np.float32(2)),
