@@ -14,7 +14,6 @@ from formats.errors import (
     TensorNotFoundError,
     UnsupportedError,
 )
-from formats.moved import forward as _forward
 from restore.api import load, load_async
 from restore.engine.casts import cast
 from restore.errors import CastError, RestoreCancelledError, VariableExistsError, VariableNotFoundError
@@ -51,10 +50,6 @@ __all__ = [
     "restore_variables",
     "start_restore",
 ]
-
-_forward("restore.cells", "restore.variables.cells")
-_forward("restore.handles", "restore.variables.handles")
-_forward("restore.tensors", "restore.runtime.tensors")
 
 
 def __getattr__(name: str) -> ModuleType:

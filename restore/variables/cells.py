@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from formats.dtypes import Array
 from restore.runtime.future import Future, TensorFuture
 from restore.runtime.threads import LOCK, Task, holds_lock, uninterrupted
-from restore.variables.handles import VarHandle
 
 _T = TypeVar("_T")
 
@@ -52,11 +51,6 @@ class Cell:
 
 def _rebuilt(name: str, array: Array | None) -> Cell:
     return Cell(name, None if array is None else TensorFuture.ready(name, array))
-
-
-def _unpickled(handle: VarHandle, array: Array | None) -> tuple[VarHandle, Cell]:
-    """The first release's pickles call this. A cell held its variable's handle then."""
-    return handle, _rebuilt(handle.name, array)
 
 
 class _Afterwards(threading.local):

@@ -198,11 +198,6 @@ class Variable(VariableOperand):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_claim": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _claim=None)
-        if "handle" not in state:  # the first release kept it with the cell
-            self.handle, self.cell = state["cell"]
-
     def __repr__(self) -> str:
         return f"<Variable {self.name!r} {TensorSpec(self.shape, self.dtype)}>"
 
