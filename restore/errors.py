@@ -23,7 +23,7 @@ class VariableNotFoundError(CheckpointError, KeyError):
 
 
 class CastError(MismatchError):
-    """There is no such cast, or a value overflowed under `overflow="error"`."""
+    """There is no such cast, or a value overflowed its new dtype."""
 
 
 class RestoreCancelledError(CheckpointError):

@@ -31,7 +31,7 @@ class Options:
     workers: int | None = None
     memory_limit: int | None = None
     max_bytes_per_second: float | None = None
-    overflow: Overflow = "warn"
+    overflow: Overflow = "error"
     mmap: bool = False
     writable: bool = False
     as_bits: bool = False

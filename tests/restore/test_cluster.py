@@ -228,10 +228,10 @@ def test_casts_and_overflows(load, tmp_path):
     found = load(path, shards=3, dtype="bfloat16", truncate=True).read("table")
     assert found.tobytes() == restore.cast(table, "bfloat16", truncate=True).tobytes()
     with pytest.warns(RuntimeWarning, match="'table': 2 values") as warned:
-        load(path, shards=3, dtype="float16").wait()
+        load(path, shards=3, dtype="float16", overflow="warn").wait()
     assert len(warned) == 1
     with pytest.raises(restore.CastError):
-        load(path, shards=3, dtype="float16", overflow="error").gather("table", [500])
+        load(path, shards=3, dtype="float16").gather("table", [500])
 
 
 def test_limits_and_timeouts(load, model):

@@ -312,7 +312,7 @@ def test_waiting_for_a_snapshot_of_some_variables_moves_them_to_the_front(large,
 
 def test_cancelling_warns_once_of_overflows_in_what_has_arrived():
     with restore.testing.held({"big": np.float32([1e9, 1]), "late": np.float32([1e9])}) as source:
-        tensors = restore.load(source, dtype="float16")
+        tensors = restore.load(source, dtype="float16", overflow="warn")
         source.release("big")
         tensors["big"].result()
         with pytest.warns(RuntimeWarning, match="'big': 1 values$") as caught:

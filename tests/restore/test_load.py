@@ -150,10 +150,12 @@ def test_overflows_warn_once_or_fail(tmp_path):
     big = np.full(200_000, 1e6, np.float32)
     formats.write(tmp_path / "model", {"big": big, "small": big[:2], "fine": np.float32([np.inf, np.nan, 1])})
     with pytest.warns(RuntimeWarning) as caught:
-        assert np.isinf(restore.load(tmp_path / "model", dtype="float16").result()["big"]).all()
+        assert np.isinf(
+            restore.load(tmp_path / "model", dtype="float16", overflow="warn").result()["big"]
+        ).all()
     [message] = [str(each.message) for each in caught]
     assert "'big': 200,000" in message and "'small': 2 " in message and "'fine'" not in message
-    tensors = restore.load(tmp_path / "model", dtype="float16", overflow="error")
+    tensors = restore.load(tmp_path / "model", dtype="float16")
     assert [type(future.exception()) for future in tensors.values()] == [
         restore.CastError,
         type(None),
@@ -161,7 +163,9 @@ def test_overflows_warn_once_or_fail(tmp_path):
     ]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert restore.load(tmp_path / "model", dtype="float16").exception(timeout=60) is None
+        assert (
+            restore.load(tmp_path / "model", dtype="float16", overflow="warn").exception(timeout=60) is None
+        )
 
 
 class OnlyDLPack:
