@@ -67,9 +67,7 @@ class ExitingError(StorageError):
 
 
 def already_exists(path: str) -> CheckpointExistsError:
-    return CheckpointExistsError(
-        "it already exists. Choose another name, or pass overwrite=True (--overwrite).", path=path
-    )
+    return CheckpointExistsError("it already exists. Choose another name, or pass overwrite=True.", path=path)
 
 
 @contextlib.contextmanager

@@ -161,7 +161,7 @@ def _join(path: str, label: str) -> str:
 def _unknown_subtree(tree: _NameTree | _ObjectTree, path: str) -> TensorNotFoundError:
     """It lists what lies below the longest part of `path` that exists."""
     if tree.below(path):
-        return TensorNotFoundError(f"{path!r} is a tensor, not a subtree. Choose it with names= (--only).")
+        return TensorNotFoundError(f"{path!r} is a tensor, not a subtree. Choose it with names=.")
     parent, members = "", tree.below("")
     for level in _levels(path):
         if not (deeper := [each for each in tree.below(_join(parent, level)) if each.name]):

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -34,12 +33,10 @@ from formats.storage import PathLike
 from formats.storage.cloud.uploads import cannot_replace
 
 SHARDED_FORMATS = ("bundle", "huggingface")
-# Programs may rely on a bundle under these formats' suffixes, so they get a warning and no error.
-_TOLERATED_AS_PREFIX = ("pytorch", "pytorch-dcp", "gguf", "onnx", "delta")
 _OTHER_TOOLS_SUFFIXES = (
-    *(".pb", ".pkl", ".pickle", ".joblib", ".msgpack", ".json"),
-    *(".pt2", ".ptl", ".ort", ".engine", ".mlmodel", ".nemo"),
-    *(".zip", ".tar", ".gz", ".tgz", ".hdf", ".safetensor"),
+    *(".pb", ".pkl", ".pickle", ".joblib", ".msgpack", ".json", ".pbtxt", ".mat", ".csv", ".parquet"),
+    *(".pt2", ".ptl", ".ort", ".engine", ".mlmodel", ".mlpackage", ".nemo", ".pte", ".ggml", ".pdparams"),
+    *(".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".hdf", ".zarr", ".safetensor", ".sft"),
 )
 
 
@@ -55,7 +52,7 @@ def write(
 ) -> None:
     """Save arrays or DLPack tensors, all or nothing.
 
-    The suffix chooses the format; any other name is a bundle's prefix.
+    The suffix chooses the format, and a name that suggests none is a bundle's prefix.
     `format="huggingface"` writes a directory for `from_pretrained`.
     `max_shard_bytes` spreads that, or a bundle, over several files, and keeps each tensor whole.
     `metadata` is text that safetensors, HDF5 and delta files keep; the other formats have no place for it.
@@ -135,7 +132,10 @@ def choose_format(path: str, format: str | None, *, has_base: bool = False) -> s
             raise UnsupportedError(f"cannot write the format {format!r}. Use one of: {choices}.", path=path)
         return format
     row = format_by_suffix(path)
-    if row is None or row.name in _TOLERATED_AS_PREFIX:
+    if row is None and path.lower().endswith(_OTHER_TOOLS_SUFFIXES):
+        problem = f"{os.path.splitext(path)[1]} files are not written. Save a .safetensors, .h5 or .npz file."
+        raise UnsupportedError(problem, path=path)
+    if row is None:
         return "bundle"
     if not row.writer:
         raise UnsupportedError(f"this format is read, but not written. {row.instead}", path=path)
@@ -184,8 +184,6 @@ def write_stream(
             return
         with storage.stage(destination) as stage:
             _check_not_directory(destination, os.fsdecode(path).endswith("/"))
-            if format is None and chosen == "bundle":
-                _check_prefix(destination)
             _check_replaceable(destination, chosen, overwrite)
             name = storage.split(destination)[1]
             staged = os.path.join(stage.directory, name)
@@ -222,7 +220,7 @@ def _check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], w
         elif info.name in seen:
             problems.append(f"{info.name!r}: the name is used twice")
         elif reason := writer.refusal(info):
-            problems.append(f"{info.name!r}: {reason}. Leave it out with --exclude {_as_glob(info.name)}")
+            problems.append(f"{info.name!r}: {reason}. Leave it out")
         seen.add(info.name)
     if problems:
         raise UnsupportedError(f"cannot be saved as {format}:{bulleted(problems)}", path=destination)
@@ -234,13 +232,6 @@ def _is_encodable(name: str) -> bool:
     except UnicodeError:  # a surrogate that stands for no undecodable byte of a stored name
         return False
     return True
-
-
-def _as_glob(name: str) -> str:
-    import glob
-    import shlex
-
-    return shlex.quote(glob.escape(name))
 
 
 def _check_not_directory(destination: str, has_trailing_slash: bool) -> None:
@@ -264,22 +255,6 @@ def _check_replaceable(destination: str, format: str, overwrite: bool) -> None:
         raise cannot_replace(destination)
     if not overwrite and (has_index or storage.stat(destination)):
         raise already_exists(destination)
-
-
-def _check_prefix(prefix: str) -> None:
-    """Someone who names a bundle `out.pt` most likely expects a PyTorch file."""
-    row = format_by_suffix(prefix)
-    if row is None and not prefix.lower().endswith(_OTHER_TOOLS_SUFFIXES):
-        return
-    problem = f"{os.path.splitext(prefix)[1]} files are not written"
-    advice = (row and row.instead) or "Save a .safetensors, .h5 or .npz file."
-    if storage.stat(prefix):
-        raise UnsupportedError(f"{problem}, so this one cannot be replaced. {advice}")
-    warnings.warn(
-        f"{prefix}: {problem}, so this is the prefix of a TensorFlow bundle. {advice} "
-        "If you want the bundle, pass format='bundle' (--format bundle).",
-        stacklevel=4,
-    )
 
 
 def _checked(destination: str, infos: Sequence[TensorInfo], arrays: Iterable[Array]) -> Iterator[Array]:

@@ -16,7 +16,7 @@ from formats.storage import File, read_bytes
 
 STALE_CHECKSUM_ADVICE = (
     "Either the file is damaged, or another tool changed the tensor and left its checksum stale. "
-    "If it was changed on purpose, read it with verify=False (--no-verify) and save it again."
+    "If it was changed on purpose, read it with verify=False and save it again."
 )
 PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 _BAND_ELEMENTS = 1 << 19
@@ -77,7 +77,7 @@ def tensorflow_type(number: int) -> StoredType:
 
 def refusing(problem: str) -> Decoder:
     def refuse(piece: Piece, verify: bool) -> NoReturn:
-        raise UnsupportedError(f"{problem}. Leave it out (--exclude).", path=piece.file.path)
+        raise UnsupportedError(f"{problem}. Leave it out.", path=piece.file.path)
 
     return refuse
 

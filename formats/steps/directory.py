@@ -203,7 +203,7 @@ class StepDirectory:
             save_exists(each) and _is_good(each) for each in {prefix, old.prefix if old else prefix}
         ):
             raise CheckpointExistsError(
-                f"step {number} already exists. Choose another, or pass overwrite=True (--overwrite).",
+                f"step {number} already exists. Choose another, or pass overwrite=True.",
                 path=self.path,
             )
         if storage.is_url(prefix) and save_exists(prefix) and not (overwrite and _is_good(prefix)):

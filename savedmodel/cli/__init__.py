@@ -7,6 +7,7 @@ import typer
 
 from formats.errors import CheckpointError, printable
 from savedmodel.cli import delta, diff, freeze, inspect, model_server, restore, run, save, serve, verify
+from savedmodel.cli.output import with_flags
 
 app = typer.Typer(
     help="Save, restore and serve model weights, with no framework needed.",
@@ -54,6 +55,6 @@ def main() -> None:
     try:
         app(prog_name="savedmodel")
     except CheckpointError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {with_flags(str(error))}")
     except OSError as error:
         sys.exit(f"error: {printable(str(error))}")

@@ -19,6 +19,12 @@ AllOption = Annotated[bool, typer.Option("--all", help="List everything, and fol
 
 _WIDEST_PADDED = 100
 _REFRESH_SECONDS = 0.05
+_FLAGS = {
+    "pass overwrite=True": "pass --overwrite",
+    "with verify=False": "with --no-verify",
+    "with names=": "with --only",
+    "Leave it out": "Leave it out with --exclude",
+}
 
 
 def print_json(result: Any) -> None:
@@ -35,6 +41,13 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, right: 
 
 def notice(text: str) -> None:
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+
+
+def with_flags(message: str) -> str:
+    """An error of the library's, with its advice in the command line's terms."""
+    for advice, reworded in _FLAGS.items():
+        message = message.replace(advice, reworded)
+    return message
 
 
 def warn(problem: object) -> None:

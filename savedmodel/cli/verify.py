@@ -10,7 +10,7 @@ from formats.codecs.delta.reader import as_version, bases_of
 from formats.errors import UnsupportedError, printable, size_text
 from savedmodel.cli.choosing import Choice, ExcludeOption, OnlyOption, SubtreeOption
 from savedmodel.cli.options import PathArgument
-from savedmodel.cli.output import JsonOption, counted, print_json, wait_with_progress
+from savedmodel.cli.output import JsonOption, counted, print_json, wait_with_progress, with_flags
 
 
 def command(
@@ -52,7 +52,7 @@ def _check(checkpoint: Checkpoint, finite: bool) -> dict[str, Any]:
     for name, check in checks.items():
         if error := check.exception():
             errors.append(error)
-            damage.append({"tensor": name, "file": error.path, "problem": error.message})
+            damage.append({"tensor": name, "file": error.path, "problem": with_flags(error.message)})
         elif count := sum(verifying.non_finite.get(name, ())):
             problem = f"{counted(count, 'value')} NaN or infinite, and so not finite."
             damage.append({"tensor": name, "file": checkpoint.path, "problem": problem})

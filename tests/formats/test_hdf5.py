@@ -54,7 +54,7 @@ def test_edits_by_h5py(path):
     with formats.open(path) as checkpoint:
         assert list(checkpoint.tensors) == ["b", "moved", "w/a"]
         assert checkpoint.read("moved").tolist() == CUBE.tolist()
-        with pytest.raises(formats.CorruptCheckpointError, match="'b'.*another tool.*stale.*--no-verify"):
+        with pytest.raises(formats.CorruptCheckpointError, match="'b'.*another tool.*stale.*verify=False"):
             checkpoint.read("b")
         assert (checkpoint.read("b", 0, verify=False) == 7).all()
 

@@ -54,7 +54,7 @@ def test_another_tools_edit_fails_only_what_it_changed(tmp_path):
     with formats.open(path) as checkpoint:
         assert {name for name, info in checkpoint.tensors.items() if info.checksummed} == {"w", "half"}
         assert checkpoint.read("half").tolist() == [1, 1, 1]
-        with pytest.raises(formats.CorruptCheckpointError, match="'w'.*another tool.*stale.*--no-verify"):
+        with pytest.raises(formats.CorruptCheckpointError, match="'w'.*another tool.*stale.*verify=False"):
             checkpoint.read("w")
     assert_same(read_all(path, verify=False), edited)
 

@@ -31,26 +31,27 @@ def test_the_suffix_chooses_and_the_content_tells(name, format, expected, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "name", ["m.keras", "m.tflite", "m.npy", "m.weights.json", "m.safetensors.index.json"]
+    "suffix",
+    [
+        "keras",
+        "tflite",
+        "npy",
+        "weights.json",
+        "safetensors.index.json",
+        "pt",
+        "PTH",
+        "bin",
+        "gguf",
+        "onnx",
+        "delta",
+        "pb",
+        "safetensor",
+    ],
 )
-def test_no_bundle_is_written_under_another_formats_name(name, tmp_path):
-    with pytest.raises(formats.UnsupportedError, match="read, but not written"):
-        formats.write(tmp_path / name, {"w": np.ones(2)})
+def test_no_bundle_is_written_under_another_formats_name(suffix, tmp_path):
+    with pytest.raises(formats.UnsupportedError, match="not written"):
+        formats.write(tmp_path / f"m.{suffix}", {"w": np.ones(2)})
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("name", ["m.pt", "m.PTH", "m.bin", "m.gguf", "m.onnx", "m.pb", "m.safetensor"])
-def test_a_bundle_under_another_tools_suffix_is_warned_of_and_hides_no_file(name, tmp_path):
-    with pytest.warns(
-        UserWarning, match="not written, so this is the prefix of a TensorFlow bundle"
-    ) as caught:
-        formats.write(tmp_path / name, {"w": np.ones(2)})
-    assert caught[0].filename == __file__
-    with formats.open(tmp_path / name) as checkpoint:
-        assert checkpoint.format == "bundle"
-    (tmp_path / f"real-{name}").touch()
-    with pytest.raises(formats.UnsupportedError, match="cannot be replaced"):
-        formats.write(tmp_path / f"real-{name}", {"w": np.ones(2)}, overwrite=True)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_a_bundle_under_another_tools_suffix_is_warned_of_and_hides_no_file(name
     ],
 )
 def test_a_dtype_that_does_not_fit_is_refused_before_writing(name, array, tmp_path):
-    with pytest.raises(formats.UnsupportedError, match="(?s)cannot hold.*--exclude a\n.*--exclude 'b c'"):
+    with pytest.raises(formats.UnsupportedError, match="(?s)'a': .*cannot hold.*'b c': .*Leave it out"):
         formats.write(tmp_path / name, {"fine": np.ones(2), "a": array, "b c": array})
     assert not list(tmp_path.iterdir())
 

@@ -47,11 +47,9 @@ def test_a_cast_that_erases_the_model_needs_force(command, dtype):
             "--truncate changes nothing in a cast from float16",
         ),
         ("save fp8.npz out --dtype bfloat16", "does not apply the scales that are stored beside 1 tensor"),
-        ("save model.npz out.pt", "prefix of a TensorFlow bundle. PyTorch reads safetensors"),
         ("save model.npz out.pt --format npz", "suggests the format pytorch"),
         ("save model.npz out.weights.h5", "load_weights will find nothing"),
         ("save model.npz out --format huggingface --prefix state_dict.", "Pass --subtree state_dict"),
-        ("save model.npz out.pt2", "prefix of a TensorFlow bundle"),
         ("save empty.npz out", "the result is empty"),
         ("save model.npz out --rename dense/=d", "--rename dense/=d changes no name"),
         ("save model.npz out --rename dense=d --rename dense=e", "--rename dense=e changes no name"),
@@ -71,7 +69,6 @@ def test_what_is_most_likely_a_mistake_is_warned_of(line, warning):
         "save model.npz out.safetensors --dtype bfloat16 --truncate --exclude step --rename dense=d",
         "save model.npz out --dtype float8_e4m3fn",
         "save model.npz out.pt --format bundle",
-        "save model.npz run.pt --step 1",
     ],
 )
 def test_a_sound_command_has_no_warning(line):

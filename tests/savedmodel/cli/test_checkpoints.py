@@ -82,6 +82,10 @@ def test_variants_are_skipped_by_restore_and_checked_by_verify():
     assert savedmodel("verify", written.DIRECTORY / "variant").stdout.startswith("OK: 3 tensors")
 
 
+def test_the_librarys_advice_is_given_as_flags(prefix):
+    assert "pass --overwrite" in savedmodel("save", prefix, prefix, status=1).stderr
+
+
 def test_verify_lists_all_the_damage(prefix):
     assert "all checksums match" in savedmodel("verify", prefix).stdout
     report = json.loads(savedmodel("verify", prefix, "--finite", "--json", status=1).stdout)

@@ -68,7 +68,7 @@ def test_real_files_convert_and_compare_equal(case):
 
 
 def test_the_destination_may_be_the_source_but_needs_overwrite():
-    with pytest.raises(formats.CheckpointExistsError, match="--overwrite"):
+    with pytest.raises(formats.CheckpointExistsError, match="overwrite=True"):
         run("save model model --dtype float16")
     with pytest.raises(formats.TensorNotFoundError, match="leave no tensor"):
         run("save model model --exclude '*' --overwrite")
@@ -115,7 +115,7 @@ def test_variants_and_quantized_types_are_copied_or_refused():
     run("diff odd copy")
     with formats.open("copy") as copy:
         assert (copy.tensors["q"].stored_type, copy.read_stored("iterator").tolist()) == ("qint8", [b"abc"])
-    with pytest.raises(formats.UnsupportedError, match="--exclude iterator"):
+    with pytest.raises(formats.UnsupportedError, match="'iterator': .*Leave it out"):
         run("save odd x.npz")
     run("save odd x.npz --exclude iterator")
     run("diff odd x.npz --exclude iterator")
