@@ -1,0 +1,112 @@
+"""Pairs quantized codes with the scales and zero points that are stored beside them as separate tensors.
+
+No format records the link, so it is read from names. A scale is named after its tensor (`fc.weight_scale`
+for `fc.weight`), or after its layer (`fc.scales` for `fc.qweight`). Only integers and floats of 8 bits or
+fewer are codes, so a float layer's own `scale` parameter is never paired.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from formats.dtypes import Shape
+from formats.layout.index import Index
+
+Described: TypeAlias = tuple[str, str, Shape]
+"""A tensor's name, its dtype's name and its shape."""
+
+_CODE_TYPE = re.compile(r"float[48]_.*|u?int(2|4|8|16|32)")
+_VARIABLE = "/.ATTRIBUTES/VARIABLE_VALUE"
+_TAIL = 64  # patterns search only a name's end, so that time is linear in its length
+
+# Zero points and codebooks belong to the codes too, but only a factor shows that a tensor is quantized.
+_FACTOR = r"(?:q|w|wc|wt)?scale[sr]?|scb|absmax"
+_OFFSET = r"[qw]?zeros?(?:_?points?)?|zp|shift|offset|biases|g_idx|codebooks|quant_map|quant_state\.\w+"
+_QUALIFIER = r"q|dq|quant|quantized|quantizer|inv|global|block|nested|per_tensor"
+_SCALE_ENDING = re.compile(
+    rf"(?:^|(?P<joint>[._/:]+))(?:(?:{_QUALIFIER})[._]+)*(?:(?P<factor>{_FACTOR})|{_OFFSET})"
+    r"(?:_(?:inv|2|max|and_zeros?|(?P<weight>weight)))?$",
+    re.IGNORECASE,
+)
+_CODE_ENDING = re.compile(
+    r"(?:[._/:]+(?:packed|quant|quantized|q?data|int_data|blocks|qvalue|(?:dq_)?q\d?|int[48]|fp[48]))+$",
+    re.IGNORECASE,
+)
+_WEIGHT_OF_LAYER = re.compile(
+    r"(?:^|[./])(?:q_?)?(?:weights?|kernel|w|embeddings?|codes|blocks|qvalue)$", re.IGNORECASE
+)
+_KERAS_VARIABLE = re.compile(r"(?P<layer>.*/vars)/\d+")
+
+
+def find_scales(tensors: Iterable[Described]) -> dict[str, tuple[str, ...]]:
+    """For each tensor of codes, the names of the tensors without which its values mean nothing."""
+    by_name = {each[0].removesuffix(_VARIABLE): each for each in tensors}
+    of_tensor: defaultdict[str, list[tuple[Described, bool]]] = defaultdict(list)
+    of_layer: defaultdict[str, list[tuple[Described, bool]]] = defaultdict(list)
+    codes = {}
+    for name, tensor in by_name.items():
+        stem, ending = _split(name, _SCALE_ENDING)
+        if ending:
+            scale = tensor, bool(ending["factor"])
+            of_tensor[stem].append(scale)
+            if ending["weight"] or not (ending["joint"] or "").startswith("_"):
+                of_layer[stem].append(scale)
+        elif _holds_codes(name, tensor, by_name):
+            codes[name] = tensor
+    # Keras numbers a layer's variables, and a quantized layer's scale comes last.
+    last_variable = {
+        found["layer"]: tensor
+        for name, tensor in by_name.items()
+        if (found := _KERAS_VARIABLE.fullmatch(name)) and tensor[1].startswith(("float", "bfloat"))
+    }
+
+    paired = {}
+    for name, code in codes.items():
+        stem, marked = _split(name, _CODE_ENDING)
+        scales = of_tensor.get(name, []) + (of_tensor.get(stem, []) if marked else [])
+        layer, is_weight = _split(stem, _WEIGHT_OF_LAYER)
+        if is_weight and not any(is_factor for _, is_factor in scales):
+            scales += [each for each in of_layer.get(layer, []) if _could_scale(each, code)]
+        if code[1] == "int8" and name.endswith("/vars/0") and name[:-2] in last_variable:
+            scales.append((last_variable[name[:-2]], True))
+        if any(is_factor for _, is_factor in scales) and (marked or code[2] or code[1] != "int32"):
+            paired[code[0]] = tuple(dict.fromkeys(scale[0] for scale, _ in scales))
+    return paired
+
+
+def scales_in(index: Index) -> dict[str, tuple[str, ...]]:
+    """`find_scales` for a checkpoint. It leaves out tensors whose scales the format itself holds."""
+    if not any(_may_be_codes(kind.stored.name, kind.shape) for kind in index.kinds):
+        return {}
+    kinds = (index.kinds[each] for each in index.kind_ids.tolist())
+    return find_scales(
+        (name, kind.stored.name, kind.shape)
+        for row, (name, kind) in enumerate(zip(index.names, kinds, strict=True))
+        if not index.is_quantized(row)
+    )
+
+
+def _split(name: str, ending: re.Pattern[str]) -> tuple[str, re.Match[str] | None]:
+    found = ending.search(name, max(0, len(name) - _TAIL))
+    return (name[: found.start()] if found else name), found
+
+
+def _may_be_codes(dtype: str, shape: Shape) -> bool:
+    return bool(_CODE_TYPE.fullmatch(dtype)) or shape[1:] == (1,)
+
+
+def _holds_codes(name: str, tensor: Described, by_name: dict[str, Described]) -> bool:
+    _, dtype, shape = tensor
+    # bitsandbytes can pack its 4-bit codes into a column of floats.
+    return _may_be_codes(dtype, shape) and bool(_CODE_TYPE.fullmatch(dtype) or f"{name}.absmax" in by_name)
+
+
+def _could_scale(scale: tuple[Described, bool], code: Described) -> bool:
+    """False for a layer's own `scale` parameter, in a model whose every tensor was cast to float8."""
+    (_, dtype, shape), is_factor = scale
+    _, code_dtype, code_shape = code
+    if not is_factor or not code_dtype.startswith("float"):
+        return True
+    return dtype != code_dtype and (len(code_shape) > 1 or math.prod(shape) == 1)
