@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+from tests import corpus
 from tests.minio import any_bucket, bucket, memory_bucket, minio  # noqa: F401
 from tests.oracle import Oracle
 
@@ -34,7 +35,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_makereport(item):
     report = yield
     must_run = os.environ.get("CI") and item.config.getoption("--all")
-    if report.skipped and must_run and not item.get_closest_marker("hardware"):
+    may_skip = report.skipped and (
+        item.get_closest_marker("hardware") or corpus.ABSENT in str(report.longrepr)
+    )
+    if report.skipped and must_run and not may_skip:
         report.outcome = "failed"
         report.longrepr = f"nothing may be skipped in CI: {report.longrepr}"
     return report

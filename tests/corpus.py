@@ -1,4 +1,7 @@
-"""The corpus of real model files, which lies beside the checkout and is read in place."""
+"""The corpus of real model files, which lies beside the checkout and is read in place.
+
+Tests reach it only through these functions, each of which skips the test where there is no corpus.
+"""
 
 import hashlib
 import json
@@ -7,23 +10,27 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(os.environ.get("SAVEDMODEL_CORPUS") or Path(__file__).parents[2] / "shared" / "corpus")
-_ANSWERS = ROOT / "expected.json"
-EXPECTED = json.loads(_ANSWERS.read_text()) if _ANSWERS.exists() else {}
-_ABSENT = f"no corpus at {ROOT}; set SAVEDMODEL_CORPUS"
+_ROOT = Path(os.environ.get("SAVEDMODEL_CORPUS") or Path(__file__).parents[2] / "shared" / "corpus")
+_ANSWERS = json.loads((_ROOT / "expected.json").read_text()) if (_ROOT / "expected.json").exists() else {}
+ABSENT = "there is no corpus; set SAVEDMODEL_CORPUS"
 
 
 def names(*kinds):
     """Case names to parametrize over: all, or those of the given kinds."""
-    found = [name for name, case in EXPECTED.items() if not kinds or case["kind"] in kinds]
-    return found or [pytest.param(None, marks=pytest.mark.skip(reason=_ABSENT))]
+    found = [name for name, case in _ANSWERS.items() if not kinds or case["kind"] in kinds]
+    return found if _ANSWERS else [pytest.param(None, marks=pytest.mark.skip(reason=ABSENT))]
+
+
+def answers(name):
+    """What `expected.json` records of a case."""
+    if not _ANSWERS:
+        pytest.skip(ABSENT)
+    return _ANSWERS[name]
 
 
 def path(name):
-    """What to open for a case. Skips the test where there is no corpus."""
-    if not EXPECTED:
-        pytest.skip(_ABSENT)
-    return ROOT / EXPECTED[name]["path"]
+    """What to open for a case."""
+    return _ROOT / answers(name)["path"]
 
 
 def describe(array):

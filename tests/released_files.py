@@ -1,6 +1,6 @@
 """What the first release stored in tests/data/released. These files must keep opening: never rewrite them.
 
-A release that changes a format adds a directory of its own, by running `write_all` in its checkout.
+A release that changes a format adds a directory of its own, and a module like this one that writes it.
 """
 
 import os

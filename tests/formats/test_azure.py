@@ -59,7 +59,7 @@ def test_steps_are_kept_and_pruned(container):
 
 
 def test_a_saved_model_is_saved_and_loaded(container):
-    source = corpus.ROOT / "half-plus-two-tf2.14"
+    source = corpus.path("half-plus-two-tf2.14")
     with savedmodel.load(source) as model:
         savedmodel.save(model, f"{container}/1")
     savedmodel.load(f"{container}/1").close()

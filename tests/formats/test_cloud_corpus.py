@@ -17,7 +17,7 @@ def described(path):
 
 @pytest.mark.parametrize("case", corpus.names())
 def test_a_bucket_gives_what_the_disk_gives(memory_bucket, monkeypatch, case):
-    monkeypatch.setattr(
-        "formats.storage.cloud.clients.connect", lambda *args, **options: LocalStore(corpus.ROOT)
-    )
-    assert described(memory_bucket / corpus.EXPECTED[case]["path"]) == described(corpus.path(case))
+    path, key = corpus.path(case), corpus.answers(case)["path"]
+    store = LocalStore(path.parents[key.count("/")])
+    monkeypatch.setattr("formats.storage.cloud.clients.connect", lambda *args, **options: store)
+    assert described(memory_bucket / key) == described(path)

@@ -20,7 +20,7 @@ FORMATS = {
 
 
 def expected_tensors(case):
-    answers = corpus.EXPECTED[case]
+    answers = corpus.answers(case)
     both = answers["tensors"] | answers.get("constants", {})
     return {name: {key: each[key] for key in ("dtype", "shape", "sha256")} for name, each in both.items()}
 
@@ -28,7 +28,7 @@ def expected_tensors(case):
 @pytest.mark.parametrize("case", corpus.names())
 def test_open_gives_the_expected_tensors(case):
     with formats.open(corpus.path(case)) as checkpoint:
-        assert checkpoint.format == FORMATS[corpus.EXPECTED[case]["kind"]]
+        assert checkpoint.format == FORMATS[corpus.answers(case)["kind"]]
         found = {name: corpus.describe(checkpoint.read(name)) for name in checkpoint.tensors}
     assert found == expected_tensors(case)
 

@@ -141,7 +141,7 @@ def test_what_is_cached_opens_offline(hub, tmp_path, monkeypatch):
 
 
 def test_a_saved_model_loads(hub):
-    hub.push(corpus.ROOT / "half-plus-two-tf2.14")
+    hub.push(corpus.path("half-plus-two-tf2.14"))
     with savedmodel.load(URL) as model:
         assert model.signatures["serving_default"](x=np.float32([2]))["y"] == 3
 

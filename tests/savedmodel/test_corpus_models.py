@@ -76,7 +76,7 @@ def seeded_calls(name, model):
 
 @pytest.mark.parametrize("name", corpus.names("savedmodel"))
 def test_tags_signatures_and_values_are_as_expected(name):
-    expected, model = corpus.EXPECTED[name], savedmodel.load(corpus.path(name))
+    expected, model = corpus.answers(name), savedmodel.load(corpus.path(name))
     assert model.tags == set(expected["tags"])
     assert set(model.signatures) == set(expected["signatures"])
     for key, signature in model.signatures.items():
@@ -103,9 +103,9 @@ def test_saving_again_keeps_every_tensor_asset_and_missing_op(name, tmp_path):
     model = savedmodel.load(corpus.path(name))
     savedmodel.save(model, tmp_path / "again")
     with formats.open(tmp_path / "again") as checkpoint:
-        assert {key: corpus.describe(checkpoint.read(key)) for key in checkpoint.tensors} == corpus.EXPECTED[
+        assert {key: corpus.describe(checkpoint.read(key)) for key in checkpoint.tensors} == corpus.answers(
             name
-        ]["tensors"]
+        )["tensors"]
     for asset in corpus.path(name).glob("assets/*"):
         assert (tmp_path / "again" / "assets" / asset.name).read_bytes() == asset.read_bytes()
     again = savedmodel.load(tmp_path / "again")
@@ -254,7 +254,7 @@ def test_tensorflows_verifier_accepts_the_mlir(name, oracle):
 def test_signatures_have_the_importers_index_paths(name, oracle):
     _, ours = in_tensorflow.interface(savedmodel.load(corpus.path(name)).to_mlir())
     _, theirs = oracle(in_tensorflow.imported_signatures, corpus.path(name))
-    for key in corpus.EXPECTED[name]["signatures"]:
+    for key in corpus.answers(name)["signatures"]:
         assert [set(side) for side in ours.get((f"signatures.{key}",), ours[key,])] == [
             set(side) for side in theirs[key,]
         ]

@@ -92,7 +92,7 @@ def test_any_real_file_may_be_a_base(name):
     try:
         tensors = restore.load(corpus.path(name)).result()
     except formats.CheckpointError:
-        assert not corpus.EXPECTED[name].get("tensors")
+        assert not corpus.answers(name).get("tensors")
         return
     formats.write("same.delta", tensors, base=corpus.path(name))
     assert_holds("same.delta", tensors)

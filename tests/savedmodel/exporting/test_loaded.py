@@ -68,7 +68,7 @@ def test_a_closed_model_whose_variables_arrived_is_saved_with_an_object_graph(tm
         loaded.restoring.result()
     savedmodel.save(loaded, tmp_path)
     with formats.open(tmp_path) as checkpoint:
-        assert set(checkpoint.tensors) == set(corpus.EXPECTED["tfjs-two-signatures"]["tensors"])
+        assert set(checkpoint.tensors) == set(corpus.answers("tfjs-two-signatures")["tensors"])
 
 
 def widened_on_restore(tmp_path):

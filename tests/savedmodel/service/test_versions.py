@@ -181,7 +181,7 @@ def test_every_saved_model_of_the_corpus_goes_live_with_the_right_tensors(server
     with savedmodel.connect(server.socket) as client:
         tensors = client.tensors(name)
     for key in filter(None, (each["checkpoint_key"] for each in listed)):
-        assert corpus.describe(tensors[key].result()) == corpus.EXPECTED[case]["tensors"][key]
+        assert corpus.describe(tensors[key].result()) == corpus.answers(case)["tensors"][key]
     shutil.rmtree(server.root / name)
 
 

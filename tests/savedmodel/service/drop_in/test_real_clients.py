@@ -33,10 +33,10 @@ def server_for(tmp_path_factory):
     servers = {}
 
     def find(name):
-        tags = ",".join(corpus.EXPECTED[name]["tags"])
+        tags = ",".join(corpus.answers(name)["tags"])
         if tags not in servers:
             root = tmp_path_factory.mktemp("root")
-            names = [each for each in {*MODELS, TAXI} if ",".join(corpus.EXPECTED[each]["tags"]) == tags]
+            names = [each for each in {*MODELS, TAXI} if ",".join(corpus.answers(each)["tags"]) == tags]
             for each in names:
                 publish(root, each, 1, corpus.path(each))
             config = write_config(root, *(entry(root, each) for each in names))
@@ -64,7 +64,7 @@ def from_json(value, like):
 def test_both_protocols_give_tensorflows_values(name, server_for, oracle):
     path, server = corpus.path(name), server_for(name)
     calls = seeded_calls(name, savedmodel.load(path))
-    expected = oracle(in_tensorflow.run_session, path, calls, corpus.EXPECTED[name]["tags"])
+    expected = oracle(in_tensorflow.run_session, path, calls, corpus.answers(name)["tags"])
     over_grpc, over_rest = oracle(stubs.predict, grpc_address(server), name, calls), []
     for (key, inputs), like in zip(calls, over_grpc, strict=True):
         body = {"signature_name": key, "inputs": {label: as_json(each) for label, each in inputs.items()}}
