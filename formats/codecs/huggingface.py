@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from formats import storage
-from formats.codecs import safetensors
+from formats.codecs.safetensors import writer as safetensors
 from formats.dtypes import Array
 from formats.errors import CheckpointExistsError, already_exists
 from formats.layout.index import TensorInfo

@@ -162,9 +162,9 @@ FORMATS = (
     Format(
         "safetensors",
         _starts(rb".{4}\0{4}\s*\{"),
-        "formats.codecs.safetensors",
+        "formats.codecs.safetensors.reader",
         (".safetensors",),
-        "formats.codecs.safetensors",
+        "formats.codecs.safetensors.writer",
         nearly=_starts(rb'.{5,7}[\0\xff].{0,2}(?<=^.{8})\{"'),
     ),
     Format(

@@ -66,7 +66,7 @@ def test_too_many_tensors(tmp_path, monkeypatch):
     for _ in range(3):
         model.tensor("string", (9,), b"short")
     model.save(tmp_path / "m.tflite")
-    for module in ("formats.layout.index", "formats.codecs.safetensors"):
+    for module in ("formats.layout.index", "formats.codecs.safetensors.reader"):
         monkeypatch.setattr(f"{module}.MAX_TENSORS", 2)
     for path in tmp_path.iterdir():
         with pytest.raises(formats.LimitError, match="more than 2 tensors"):

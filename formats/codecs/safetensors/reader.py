@@ -1,18 +1,24 @@
-"""safetensors: the length of a JSON header, the header, and then the tensors' bytes without gaps."""
+"""Turns a safetensors header into an index."""
 
-import functools
 import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from formats import dtypes
-from formats.codecs.output import Output
+from formats.codecs.safetensors.header import (
+    CHECKSUMS_KEY,
+    CHECKSUMS_VERSION,
+    METADATA,
+    PACKED,
+    PREFIX_BYTES,
+    TYPES,
+)
 from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError, LimitError, located, size_text
 from formats.layout.checksums import CRC32C
@@ -20,7 +26,6 @@ from formats.layout.decoding import (
     STALE_CHECKSUM_ADVICE,
     corrupt,
     foreign_type,
-    is_unicode,
     read_chunks,
     refusing,
     unpack_bits,
@@ -32,7 +37,6 @@ from formats.layout.index import (
     Index,
     Kind,
     Piece,
-    TensorInfo,
     check_count,
     make_kind,
 )
@@ -40,31 +44,7 @@ from formats.layout.reading import checksum_error
 from formats.limits import MAX_INDEX_BYTES, MAX_TENSORS
 from formats.storage import File, read_bytes
 
-_PREFIX_BYTES = 8
-_METADATA = "__metadata__"
-CHECKSUMS_KEY = "savedmodel.checksums"
-_CHECKSUMS_VERSION = 1
-_MOST_WRITTEN_HEADER_BYTES = 100_000_000  # the safetensors library reads no more
 _MOST_UNKNOWN_BYTES = 256 << 20
-_PACKED = "float4_e2m1fn"  # two values to a byte, the first in its low bits
-_DEFAULT_METADATA = {"format": "pt"}  # accelerate refuses a file that has metadata and no format
-
-_TYPE_NAMES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F4": _PACKED,
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
-_TYPES = {code: dtypes.BY_NAME[name] for code, name in _TYPE_NAMES.items()}
-_WRITTEN_CODES = {stored.name: code for code, stored in _TYPES.items()}
 
 # An entry as nearly every writer spells it: the name, the dtype with the shape, and the offsets.
 _COMPACT_ENTRY = re.compile(
@@ -86,14 +66,14 @@ def read_index(file: File, resources: ExitStack) -> Index:
         (metadata, names, kinds, kind_ids, bounds), data_start = _read_header(file)
         metadata = metadata or {}
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-            raise corrupt(f"its {_METADATA} is not a map of strings")
+            raise corrupt(f"its {METADATA} is not a map of strings")
         _check_layout(names, kinds, kind_ids, bounds, file.size - data_start)
         checksums = _decode_checksums(metadata.pop(CHECKSUMS_KEY, None), names)
     starts, ends = bounds.T
     table = np.stack([kind_ids, np.zeros_like(starts), starts + data_start, ends - starts, checksums], axis=1)
     index = Index("safetensors", file.path, names, kinds, [file], table)
     index.metadata, index.damage_advice = metadata, STALE_CHECKSUM_ADVICE
-    needs_decoder = np.array([kind.stored.name == _PACKED or _is_unknown(kind) for kind in kinds], bool)
+    needs_decoder = np.array([kind.stored.name == PACKED or _is_unknown(kind) for kind in kinds], bool)
     for row in np.flatnonzero(needs_decoder[kind_ids]).tolist():
         problem = f"its dtype {index.kind(row).stored.name!r} is unknown to this release"
         decoder = refusing(problem) if _is_unknown(index.kind(row)) else _decode_packed
@@ -110,7 +90,7 @@ def _decode_packed(piece: Piece, verify: bool) -> Iterator[Array]:
     left, checksum = math.prod(piece.shape), 0
     for chunk in read_chunks(piece.file, piece.offset, piece.length):
         checksum = CRC32C.update(chunk, checksum)
-        values = unpack_bits(chunk, dtypes.BY_NAME[_PACKED].dtype, 4)[:left]
+        values = unpack_bits(chunk, dtypes.BY_NAME[PACKED].dtype, 4)[:left]
         left -= len(values)
         yield values
     if verify and piece.checksum not in (None, checksum):
@@ -118,16 +98,16 @@ def _decode_packed(piece: Piece, verify: bool) -> Iterator[Array]:
 
 
 def _read_header(file: File) -> tuple[_Header, int]:
-    length = int.from_bytes(read_bytes(file, 0, _PREFIX_BYTES), "little")
-    if length > file.size - _PREFIX_BYTES:
+    length = int.from_bytes(read_bytes(file, 0, PREFIX_BYTES), "little")
+    if length > file.size - PREFIX_BYTES:
         raise corrupt(f"its header claims {length:,} bytes, but the file has only {file.size:,}")
     if length > MAX_INDEX_BYTES:
         raise LimitError(f"its header is {size_text(length)}; the limit is {size_text(MAX_INDEX_BYTES)}.")
     try:
-        text = read_bytes(file, _PREFIX_BYTES, length).decode()
+        text = read_bytes(file, PREFIX_BYTES, length).decode()
         if length > MAX_TENSORS:  # parsing so many would take a minute, and many GiB
             check_count(text.count('"data_offsets"'), file.path)
-        return _parse_compact(text) or _parse(text), _PREFIX_BYTES + length
+        return _parse_compact(text) or _parse(text), PREFIX_BYTES + length
     except (ValueError, RecursionError) as error:
         raise corrupt(f"its header is not valid JSON ({error})") from None
 
@@ -135,14 +115,14 @@ def _read_header(file: File) -> tuple[_Header, int]:
 def _parse_compact(text: str) -> _Header | None:
     """Three times as fast as `_parse`, as it makes no containers. None for any other spelling."""
     metadata, start = None, 1
-    if text.startswith(opening := f'{{"{_METADATA}":{{'):
+    if text.startswith(opening := f'{{"{METADATA}":{{'):
         metadata, end = json.JSONDecoder().raw_decode(text, len(opening) - 1)
         start = end + 1
     if text[start - 1 : start] != ("{" if metadata is None else ","):
         return None
     parts = _COMPACT_ENTRY.split(text[start:])
     names, spellings = parts[1::4], parts[2::4]
-    if not names or any(parts[::4]) or _METADATA in names:
+    if not names or any(parts[::4]) or METADATA in names:
         return None
     first_rows: dict[str, int] = {}
     rows = np.fromiter(map(first_rows.setdefault, spellings, itertools.count()), np.int64, len(names))
@@ -156,7 +136,7 @@ def _parse(text: str) -> _Header:
     entries = json.loads(text)
     if not isinstance(entries, dict):
         raise corrupt("its header is not a JSON object")
-    metadata = entries.pop(_METADATA, None)
+    metadata = entries.pop(METADATA, None)
     numbers: dict[tuple[Any, ...], int] = {}
     kinds: list[Kind] = []
     kind_ids = []
@@ -178,7 +158,7 @@ def _is_entry(entry: Any) -> bool:
 
 
 def _make_kind(name: str, entry: dict[str, Any]) -> Kind:
-    stored = _TYPES.get(entry["dtype"]) or foreign_type(entry["dtype"][:40].upper())
+    stored = TYPES.get(entry["dtype"]) or foreign_type(entry["dtype"][:40].upper())
     try:
         kind = make_kind(stored, entry["shape"])
     except (LimitError, CorruptCheckpointError) as error:
@@ -189,7 +169,7 @@ def _make_kind(name: str, entry: dict[str, Any]) -> Kind:
 
 
 def _check_layout(names: list[str], kinds: list[Kind], kind_ids: Column, bounds: Column, room: int) -> None:
-    sizes = [math.ceil(kind.nbytes / 2) if kind.stored.name == _PACKED else kind.nbytes for kind in kinds]
+    sizes = [math.ceil(kind.nbytes / 2) if kind.stored.name == PACKED else kind.nbytes for kind in kinds]
     starts, ends = bounds.T
     is_sized = np.array([not _is_unknown(kind) for kind in kinds], bool)[kind_ids]
     misfit = (
@@ -217,7 +197,7 @@ def _decode_checksums(text: str | None, names: list[str]) -> Column:
     """A checksum for each row. They are stored by name, so another tool may add or reorder tensors."""
     try:
         record = None if text is None else json.loads(text)
-        if record is None or record["version"] != _CHECKSUMS_VERSION:
+        if record is None or record["version"] != CHECKSUMS_VERSION:
             return np.full(len(names), NO_CHECKSUM, np.int64)
         values = np.frombuffer(bytes.fromhex(record["crc32c"]), ">u4").astype(np.int64)
         if record["names"] == names and len(values) == len(names):
@@ -226,77 +206,3 @@ def _decode_checksums(text: str | None, names: list[str]) -> Column:
     except (ValueError, TypeError, KeyError, RecursionError):
         raise corrupt(f"its metadata entry {CHECKSUMS_KEY!r} cannot be parsed") from None
     return np.array([by_name.get(name, NO_CHECKSUM) for name in names], np.int64)
-
-
-def refusal(info: TensorInfo) -> str | None:
-    if info.dtype.name not in _WRITTEN_CODES:
-        return f"safetensors cannot hold {info.stored_type}"
-    if info.dtype.name == _PACKED and math.prod(info.shape) % 2:
-        return f"safetensors cannot hold an odd number of {_PACKED} values"
-    if info.name == _METADATA:
-        return "safetensors reserves this name"
-    if not is_unicode(info.name):
-        return "safetensors needs names that are valid UTF-8"
-    return None
-
-
-def stored_bytes(info: TensorInfo) -> int:
-    count = math.prod(info.shape)
-    return count // 2 if info.stored_type == _PACKED else count * info.dtype.itemsize
-
-
-def write_file(
-    path: str, infos: Sequence[TensorInfo], arrays: Iterable[Array], metadata: Mapping[str, str]
-) -> None:
-    bounds = _lay_out(infos)
-    header = _encode_header(infos, bounds, metadata)
-    checksums: list[int] = []
-    remaining = iter(arrays)
-    with Output(path, keep_arrays=isinstance(arrays, Sequence)) as output:
-        output.write(header)
-        for start, _ in bounds:
-            output.seek(len(header) + start)
-            output.queue_array(_packed(next(remaining)), checksums.append)
-        output.flush()
-        # The checksums come first in the header, so no user's text can match before them.
-        blank = header.index(b'\\"crc32c\\":\\"') + len(b'\\"crc32c\\":\\"')
-        output.overwrite(blank, np.array(checksums, ">u4").tobytes().hex().encode())
-
-
-def _packed(array: Array) -> Array:
-    if array.dtype.type.__name__ != _PACKED:
-        return array
-    halves = array.ravel().view(np.uint8)
-    return halves[::2] & 0xF | halves[1::2] << 4
-
-
-def _lay_out(infos: Sequence[TensorInfo]) -> list[tuple[int, int]]:
-    """Wide types go first. That aligns every tensor without gaps, which readers that map the file need."""
-    bounds = [(0, 0)] * len(infos)
-    end = 0
-    for row in sorted(range(len(infos)), key=lambda row: -infos[row].dtype.itemsize):
-        start, end = end, end + stored_bytes(infos[row])
-        bounds[row] = start, end
-    return bounds
-
-
-def _encode_header(
-    infos: Sequence[TensorInfo], bounds: Sequence[tuple[int, int]], metadata: Mapping[str, str]
-) -> bytes:
-    """The header and its length, with zeros where the checksums will go."""
-    dumps = functools.partial(json.dumps, separators=(",", ":"))
-    names = [info.name for info in infos]
-    record = dumps({"version": _CHECKSUMS_VERSION, "crc32c": "0" * 8 * len(infos), "names": names})
-    kept = {key: value for key, value in metadata.items() if key != CHECKSUMS_KEY}
-    header: dict[str, Any] = {_METADATA: {CHECKSUMS_KEY: record, **_DEFAULT_METADATA, **kept}}
-    for info, pair in zip(infos, bounds, strict=True):
-        code = _WRITTEN_CODES[info.dtype.name]
-        header[info.name] = {"dtype": code, "shape": info.shape, "data_offsets": pair}
-    text = dumps(header).encode()
-    text += b" " * (-(_PREFIX_BYTES + len(text)) % 64)
-    if len(text) > _MOST_WRITTEN_HEADER_BYTES:
-        raise LimitError(
-            f"the header would be {size_text(len(text))}, and the safetensors library reads at most 100 MB. "
-            "Save a bundle."
-        )
-    return len(text).to_bytes(_PREFIX_BYTES, "little") + text
