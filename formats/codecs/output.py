@@ -6,7 +6,7 @@ waits milliseconds to get it back, so the C extension writes a whole batch in on
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import BinaryIO, Self, TypeAlias
 
@@ -50,17 +50,37 @@ class Output:
         self.flush()
         return checksums[0]
 
-    def queue_array(self, array: Array | DeviceArray, on_written: _OnWritten) -> None:
-        """`write_array` in a batch. The checksums are handed over in order, at the latest by `flush`."""
+    def queue_array(self, array: Array | DeviceArray, on_written: _OnWritten, block_bytes: int = 0) -> None:
+        """`write_array` in a batch. The checksums are handed over in order, at the latest by `flush`.
+
+        With `block_bytes`, there is one for each block of that size.
+        """
         if isinstance(array, DeviceArray):
-            self.flush()
-            checksum = 0
-            for part in array.parts():
-                checksum = CRC32C.combine(checksum, self.write_array(part), len(part))
-            on_written(checksum)
+            self._write_parts(array.parts(), on_written, block_bytes or array.nbytes)
             return
         data = byte_view(np.ascontiguousarray(array)).data
-        self._enqueue(data, on_written, is_kept=self._keep_arrays and array.flags.c_contiguous)
+        is_kept = self._keep_arrays and array.flags.c_contiguous
+        if not 0 < block_bytes < len(data):
+            self._enqueue(data, on_written, is_kept=is_kept)
+            return
+        for start in range(0, len(data), block_bytes):
+            self._enqueue(data[start : start + block_bytes], on_written, is_kept=True)
+        if not is_kept:
+            self.flush()
+
+    def _write_parts(self, parts: Iterable[Array], on_written: _OnWritten, block_bytes: int) -> None:
+        """Write an array that comes in runs of bytes, each of which lasts only until the next."""
+        self.flush()
+        checksum = filled = 0
+        for part in parts:
+            while len(part):
+                if filled == block_bytes:
+                    on_written(checksum)
+                    checksum = filled = 0
+                head, part = part[: block_bytes - filled], part[block_bytes - filled :]
+                checksum = CRC32C.combine(checksum, self.write_array(head), len(head))
+                filled += len(head)
+        on_written(checksum)
 
     def align(self, multiple: int) -> None:
         self.write(bytes(-self.position % multiple))

@@ -1,9 +1,10 @@
 """A JSON index that spreads a model over several safetensors, PyTorch or HDF5 files."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from formats import storage
 from formats.codecs.siblings import open_siblings
@@ -29,7 +30,7 @@ def read_weight_map(file: File) -> WeightMap:
         raise error
     check_count(data.count(b'.safetensors"'), file.path)  # before parsing so many
     try:
-        document = json.loads(data)
+        document = json.loads(data, object_pairs_hook=functools.partial(_without_conflicts, file))
     except (ValueError, RecursionError) as error:
         raise _invalid(file, f"is not valid JSON ({error})") from None
     weight_map = document.get("weight_map") if isinstance(document, dict) else None
@@ -40,6 +41,15 @@ def read_weight_map(file: File) -> WeightMap:
         if not names or not all(isinstance(name, str) for name in names):
             raise _invalid(file, f"gives no file name for {key!r}")
     return WeightMap(places, sorted({name for names in places.values() for name in names}))
+
+
+def _without_conflicts(file: File, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A damaged name that becomes another's would hide a tensor, and with it perhaps a whole shard."""
+    entries = dict(pairs)
+    for key, value in pairs if len(entries) < len(pairs) else ():
+        if entries[key] != value:
+            raise _invalid(file, f"has two entries for {key!r}")
+    return entries
 
 
 def _invalid(file: File, problem: str) -> CorruptCheckpointError:

@@ -18,6 +18,7 @@ from formats.errors import (
     nearest,
     size_text,
 )
+from formats.layout.blocks import BlockChecksums
 from formats.layout.checksums import CRC32C, Algorithm
 from formats.limits import MAX_INDEX_BYTES, MAX_RANK, MAX_TENSORS
 from formats.storage import File
@@ -137,6 +138,7 @@ class Index:
     quantization: dict[int, Quantization] = field(default_factory=dict)
     algorithm: Algorithm = CRC32C
     guards: tuple[Piece, ...] = ()  # checksummed ranges that vouch for all the tensors at once
+    blocks: dict[File, BlockChecksums] = field(default_factory=dict)  # they vouch for pieces with no decoder
     damage_advice: str = "Copy the file again, or restore another save."
     metadata: dict[str, str] = field(default_factory=dict)  # what a conversion should carry along
     dequantizers: dict[int, Dequantizer] = field(default_factory=dict)
@@ -165,14 +167,32 @@ class Index:
         checksum = None if checksum == NO_CHECKSUM else checksum
         return (Piece(self.files[file], offset, length, self.kinds[kind].shape, checksum),)
 
+    def checked_range(self, piece: Piece, first: int, end: int) -> Piece | None:
+        """The shortest checksummed range around some bytes of a piece with no decoder, if there is one.
+
+        `first` and `end` count from the piece's start. Blocks may reach beyond the piece.
+        """
+        own = None if piece.checksum is None else piece
+        if (own and end - first == piece.length) or first == end or piece.file not in self.blocks:
+            return own
+        found = self.blocks[piece.file].around(piece.offset + first, piece.offset + end, self.algorithm)
+        return Piece(piece.file, *found[:2], (found[1],), found[2]) if found else own
+
+    def _is_checksummed(self, piece: Piece) -> bool:
+        blocks = None if piece.decoder else self.blocks.get(piece.file)
+        is_covered = blocks is not None and blocks.covers(piece.offset, piece.offset + piece.length)
+        return piece.checksum is not None or is_covered
+
     def info(self, row: int) -> TensorInfo:
         stored, shape, nbytes = self.kind(row)
         if row in self.irregular:
             pieces = self.irregular[row]
-            checksummed = bool(pieces) and all(piece.checksum is not None for piece in pieces)
+            checksummed = bool(pieces) and all(map(self._is_checksummed, pieces))
             nbytes = sum(piece.length for piece in pieces) if stored.is_object else nbytes
         else:
-            checksummed = self.checksums.item(row) != NO_CHECKSUM
+            checksummed = self.checksums.item(row) != NO_CHECKSUM or (
+                bool(self.blocks) and self._is_checksummed(self.pieces(row)[0])
+            )
         checksummed |= bool(self.guards)
         blocks = self.dequantizers[row].blocks if row in self.dequantizers else None
         quantization = self.quantization.get(row) or blocks
@@ -236,6 +256,7 @@ def concatenate(path: str, shards: Sequence[Index]) -> Index:
         index.quantization |= {first + row: each for row, each in shard.quantization.items()}
         index.dequantizers |= {first + row: each for row, each in shard.dequantizers.items()}
         index.guards += shard.guards
+        index.blocks |= shard.blocks
         index.metadata = shard.metadata | index.metadata
     return index
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from formats.dtypes import Array, DType
-from formats.errors import CheckpointError, ChecksumError, CorruptCheckpointError, located
+from formats.errors import ChecksumError, CorruptCheckpointError
 from formats.layout import boxes
 from formats.layout.boxes import Box
 from formats.layout.buffers import scratch
-from formats.layout.index import NO_CHECKSUM, Column, Index, Piece
-from formats.layout.sinks import BoxPlacement, Placement, Sink
+from formats.layout.index import Index, Piece
+from formats.layout.sinks import Placement, Sink
 from formats.storage.threads import map_concurrently
 
 _BYTES: DType = np.dtype(np.uint8)
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 class Read:
     """One worker's share of a piece: runs of `count` elements, at each of `starts`."""
 
-    __slots__ = ("checksum", "count", "dtype", "index", "piece", "placement", "starts", "verify")
+    __slots__ = ("checked", "checksum", "count", "dtype", "index", "piece", "placement", "starts", "verify")
 
     def __init__(
         self,
@@ -40,9 +40,11 @@ class Read:
         starts: Sequence[int],
         count: int,
         verify: bool,
+        checked: Piece | None = None,
     ) -> None:
         self.index, self.piece, self.dtype, self.placement = index, piece, dtype, placement
         self.starts, self.count, self.verify = starts, count, verify
+        self.checked = checked  # the checksummed range that it is a part of; a decoder checks its own
         self.checksum = 0  # of the bytes that it has read, if it verifies
 
     @property
@@ -130,19 +132,13 @@ def find_parts(index: Index, row: int, box: Box) -> list[Part]:
 def plan(
     index: Index, row: int, parts: Sequence[Part], sink: Sink, *, verify: bool, split_bytes: int | None = None
 ) -> list[Read]:
-    """Reads that may run in any order, on any threads. After them all, call `check_reads`."""
+    """Reads that may run in any order, on any threads. After them all, compare their `found_checksums`."""
     dtype = index.kind(row).stored.dtype
     reads = []
     for piece, in_piece, in_result in parts:
-        placement = BoxPlacement(sink, piece, in_piece, in_result) if sink.out.size else None
+        placement = Placement(sink, piece, in_piece, in_result) if sink.out.size else None
         reads += plan_piece(index, piece, dtype, placement, verify=verify, split_bytes=split_bytes)
     return reads
-
-
-def plan_plain(index: Index, row: int, sink: Sink, *, verify: bool, split_bytes: int) -> list[Read]:
-    """`plan` for all of a plain tensor, which needs no geometry. The sink is not `positional`."""
-    [piece], dtype = index.pieces(row), index.kind(row).stored.dtype
-    return plan_piece(index, piece, dtype, Placement(sink), verify=verify, split_bytes=split_bytes)
 
 
 def plan_guards(index: Index, split_bytes: int | None = None) -> list[Read]:
@@ -168,43 +164,59 @@ def plan_piece(
     total = math.prod(piece.shape)
     if piece.decoder:
         return [Read(index, piece, dtype, placement, (0,), total, verify)]
-    verify = verify and piece.checksum is not None
-    starts: Sequence[int] = (0,)
-    count = total
-    if placement and not verify:
-        starts, count = placement.runs(piece.file.read_sizes.gap_bytes // dtype.itemsize)
-    share = max(1, (split_bytes or piece.file.read_sizes.split_bytes) // dtype.itemsize)
-    if count > share:
-        return [
-            Read(index, piece, dtype, placement, (start + done,), min(share, count - done), verify)
-            for start in starts
-            for done in range(0, count, share)
-        ]
-    together = share // max(1, count)
+    span = placement.span if placement else range(total)
+    first, end = span.start * dtype.itemsize, span.stop * dtype.itemsize
+    checked = index.checked_range(piece, first, end) if verify else None
+
+    def reads(
+        piece: Piece, dtype: DType, placement: Placement | None, starts: Sequence[int], count: int
+    ) -> list[Read]:
+        share = max(1, (split_bytes or piece.file.read_sizes.split_bytes) // dtype.itemsize)
+        shares: list[tuple[Sequence[int], int]]
+        if count > share:
+            shares = [
+                ((at + done,), min(share, count - done)) for at in starts for done in range(0, count, share)
+            ]
+        else:
+            together = share // max(1, count)
+            shares = [(starts[at : at + together], count) for at in range(0, len(starts), together)]
+        return [Read(index, piece, dtype, placement, *each, bool(checked), checked) for each in shares]
+
+    if not checked:
+        gap = piece.file.read_sizes.gap_bytes // dtype.itemsize
+        return reads(piece, dtype, placement, *(placement.runs(gap) if placement else ((0,), total)))
+    # What lies around the wanted elements is read only for its checksum.
+    before, after = (
+        piece.offset + first - checked.offset,
+        checked.offset + checked.length - piece.offset - end,
+    )
     return [
-        Read(index, piece, dtype, placement, starts[first : first + together], count, verify)
-        for first in range(0, len(starts), together)
+        *(reads(checked, _BYTES, None, (0,), before) if before else ()),
+        *reads(piece, dtype, placement, (span.start,), len(span)),
+        *(reads(checked, _BYTES, None, (checked.length - after,), after) if after else ()),
     ]
 
 
-def check_reads(reads: Sequence[Read]) -> None:
-    """Join the checksums of finished reads, given in planned order, and compare each piece's."""
+def found_checksums(reads: Sequence[Read]) -> Iterator[tuple[Piece, int]]:
+    """Each checksummed range of finished reads, given in planned order, with the checksum found."""
     checksum = done = 0
     for read in reads:
-        if read.verify and not read.piece.decoder:
-            algorithm = read.index.algorithm
-            checksum = algorithm.combine(checksum, read.checksum, read.nbytes) if done else read.checksum
+        if read.checked:
+            checksum = (
+                read.index.algorithm.combine(checksum, read.checksum, read.nbytes) if done else read.checksum
+            )
             done += read.nbytes
-            if done == read.piece.length:
-                if checksum != read.piece.checksum:
-                    raise checksum_error(read.piece, checksum, read.index.damage_advice)
+            if done == read.checked.length:
+                yield read.checked, checksum
                 done = 0
 
 
 def run_reads(reads: Sequence[Read]) -> None:
     is_remote = bool(reads) and reads[0].piece.file.read_sizes.remote
     map_concurrently(Read.run, reads, 16 if is_remote else 1)
-    check_reads(reads)
+    for checked, found in found_checksums(reads):
+        if found != checked.checksum:
+            raise checksum_error(checked, found, reads[0].index.damage_advice)
 
 
 def checksum_error(piece: Piece, found: int, advice: str) -> ChecksumError:
@@ -213,31 +225,3 @@ def checksum_error(piece: Piece, found: int, advice: str) -> ChecksumError:
         f"(stored {piece.checksum:08x}, computed {found:08x}). {advice}",
         path=piece.file.path,
     )
-
-
-def read_neighbours(index: Index, rows: Column, buffer: Array, *, verify: bool) -> dict[int, CheckpointError]:
-    """Fill `buffer` with one read that spans plain tensors, in file order. Returns errors by position."""
-    _, files, offsets, lengths, checksums = index.table[rows].T
-    file, memory = index.files[files[0]], buffer.data
-    starts, ends = (offsets - offsets[0]).tolist(), (offsets - offsets[0] + lengths).tolist()
-    errors: dict[int, CheckpointError] = {}
-    try:
-        file.read_into(memory, offsets.item(0))
-    except CheckpointError:
-        if file.read_sizes.remote:  # it has been retried already
-            raise
-        # One bad sector must not fail the tensors beside it.
-        for position, (start, end) in enumerate(zip(starts, ends, strict=True)):
-            try:
-                with located(file.path, index.names[rows[position]]):
-                    file.read_into(memory[start:end], offsets.item(position))
-            except CheckpointError as error:
-                errors[position] = error
-    if verify and checksums.max() != NO_CHECKSUM:
-        update = index.algorithm.update
-        found = [update(memory[start:end], 0) for start, end in zip(starts, ends, strict=True)]
-        for position in np.flatnonzero((checksums != found) & (checksums != NO_CHECKSUM)).tolist():
-            mismatch = checksum_error(index.pieces(rows[position])[0], found[position], index.damage_advice)
-            mismatch.tensor = index.names[rows[position]]
-            errors.setdefault(position, mismatch)
-    return errors

@@ -31,32 +31,14 @@ class Sink:
 
 
 class Placement:
-    """Hands a sink the plain piece that is all of its result. Positions count elements as stored."""
-
-    def __init__(self, sink: Sink) -> None:
-        self.sink = sink
-
-    def runs(self, least_gap: int) -> tuple[Sequence[int], int]:
-        """The starts and the length of equal runs that cover the wanted elements, and skip long gaps."""
-        return (0,), len(self.sink.flat)
-
-    def bytes_of(self, first: int, end: int) -> Array | None:
-        """The result's own bytes for these elements, if all are wanted just as they are stored."""
-        return byte_view(self.sink.flat[first:end]) if self.sink.verbatim else None
-
-    def put(self, values: Array, first: int) -> None:
-        self.sink.put_run(values, first)
-
-
-class BoxPlacement(Placement):
-    """Hands a sink any box of any piece."""
+    """Hands a sink any box of any piece. Positions count elements as stored."""
 
     def __init__(self, sink: Sink, piece: Piece, in_piece: Box, in_result: Box) -> None:
-        super().__init__(sink)
+        self.sink = sink
         self._order = -1 if piece.transposed else 1
         self._shape, self._box = piece.shape[:: self._order], in_piece[:: self._order]
         self._in_result = in_result[:: self._order]
-        self._span = span = boxes.flat_span(self._box, self._shape)
+        self.span = span = boxes.flat_span(self._box, self._shape)
         target = boxes.flat_span(in_result, sink.out.shape)
         count = math.prod(boxes.box_shape(in_piece))
         self._is_run = len(span) == count == len(target) and not (piece.transposed or sink.positional)
@@ -64,6 +46,7 @@ class BoxPlacement(Placement):
         self._shift = target.start - span.start
 
     def runs(self, least_gap: int) -> tuple[Sequence[int], int]:
+        """The starts and the length of equal runs that cover the wanted elements, and skip long gaps."""
         box, shape = self._box, self._shape
         strides = boxes.strides(shape)
         split = 0
@@ -78,12 +61,15 @@ class BoxPlacement(Placement):
         return starts, len(inner)
 
     def bytes_of(self, first: int, end: int) -> Array | None:
-        if not self._is_run or self._is_swapped or first < self._span.start or end > self._span.stop:
+        """The result's own bytes for these elements, if all are wanted just as they are stored."""
+        if not self._is_run or self._is_swapped or first < self.span.start or end > self.span.stop:
             return None
-        return super().bytes_of(first + self._shift, end + self._shift)
+        return (
+            byte_view(self.sink.flat[first + self._shift : end + self._shift]) if self.sink.verbatim else None
+        )
 
     def put(self, values: Array, first: int) -> None:
-        low, high = max(first, self._span.start), min(first + len(values), self._span.stop)
+        low, high = max(first, self.span.start), min(first + len(values), self.span.stop)
         if low >= high:
             return
         if self._is_run:

@@ -100,7 +100,7 @@ class Shard:
         # Which bytes a decoder reads is unknown, so its shard has to check the guards whole.
         unsummed = (index.rows[item.key] for item in share.items if item.key not in share.summed)
         guards = index.guards if any(index.kind(row).nbytes for row in unsummed) else ()
-        return dataclasses.replace(index, table=table, irregular=irregular, guards=guards)
+        return dataclasses.replace(index, table=table, irregular=irregular, guards=guards, blocks={})
 
     def _gaps(self, index: Index, share: Share) -> Index:
         builder = IndexBuilder(index.format, index.path)

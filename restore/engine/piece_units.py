@@ -1,16 +1,15 @@
 """Units that no rows describe, which `formats` plans and reads."""
 
-import itertools
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from formats.dtypes import OBJECT, byte_view
 from formats.layout import boxes, reading
-from formats.layout.index import Column, Piece
+from formats.layout.index import Column
 from formats.layout.sinks import Sink
 from restore.engine.destinations import FileView, Output, Stream
 from restore.engine.memory import allocate
@@ -81,7 +80,7 @@ class PieceUnit(Unit):
 
     def findings(self) -> Findings:
         sink, options, findings = self._sink, self.context.options, Findings([None])
-        for piece, checksum in _piece_checksums(self._reads):
+        for piece, checksum in reading.found_checksums(self._reads):
             self._compare(0, piece, checksum, findings)
         if isinstance(sink, CastSink) and sink.overflows:
             findings.overflows[0] = sum(sink.overflows)
@@ -104,14 +103,3 @@ class PieceUnit(Unit):
             with stream.window(start, len(part)) as out:
                 out[:] = part
         return stream.close()
-
-
-def _piece_checksums(reads: Sequence[reading.Read]) -> Iterator[tuple[Piece, int]]:
-    """Joins the checksums of finished reads, which are in planned order. A decoder checks its own."""
-    summed = (read for read in reads if read.verify and not read.piece.decoder)
-    for _, group in itertools.groupby(summed, lambda read: id(read.piece)):
-        first, *others = group
-        checksum = first.checksum
-        for read in others:
-            checksum = read.index.algorithm.combine(checksum, read.checksum, read.nbytes)
-        yield first.piece, checksum

@@ -116,6 +116,11 @@ class _Planner:
         can_have_rows = column([not x.dequantize and not x.source.is_object for x in recipes], bool)
         can_have_rows &= ~is_lazy
         is_plain = column([x.box is None for x in recipes], bool) & (index.file_ids[request.rows] != NO_FILE)
+        if options.verify and index.blocks:  # only blocks can vouch for a tensor with no checksum of its own
+            has_blocks = np.array([file in index.blocks for file in index.files])[
+                index.file_ids[request.rows]
+            ]
+            is_plain &= ~has_blocks | (index.checksums[request.rows] != NO_CHECKSUM)
         self.is_whole = can_have_rows & is_plain
         self.runs = {
             slot: runs
@@ -160,11 +165,14 @@ class _Planner:
     def _cut(self, piece: Piece, number: int, first: int, end: int, start: int) -> Iterator[tuple[int, ...]]:
         """File, offset, length, checksum, piece, start and whether it is kept, for a piece's rows.
 
-        A checksum covers a whole piece, so verifying also reads what lies around the wanted bytes.
+        Verifying also reads the rest of the checksummed range that holds the wanted bytes.
         """
-        expected = piece.checksum if self.options.verify and piece.checksum is not None else NO_CHECKSUM
-        for low, high, is_kept in ((0, first, False), (first, end, True), (end, piece.length, False)):
-            if low < high and (is_kept or expected != NO_CHECKSUM):
+        checked = self.index.checked_range(piece, first, end) if self.options.verify else None
+        expected = (checked.checksum or 0) if checked else NO_CHECKSUM
+        before = checked.offset - piece.offset if checked else first
+        after = before + checked.length if checked else end
+        for low, high, is_kept in ((before, first, False), (first, end, True), (end, after, False)):
+            if low < high:
                 yield (
                     self._file_id(piece.file),
                     piece.offset + low,

@@ -209,7 +209,10 @@ class RowUnit(Unit):
                     if is_guard
                     else index.pieces(self.context.request.rows[self.slots[position]])
                 )
-                self._compare(position, pieces[number], checksum, findings)
+                checked = pieces[number]._replace(
+                    offset=rows[0].offset, length=sum(row.length for row in rows), checksum=rows[0].expected
+                )
+                self._compare(position, checked, checksum, findings)
         if overflows := sum(row.overflows for row in rows):
             findings.overflows[position] = findings.overflows.get(position, 0) + overflows
         if any(row.nans or row.infinities for row in rows):

@@ -10,7 +10,7 @@ ROW = np.dtype(
         ("offset", "i8"),
         ("length", "i8"),
         ("address", "i8"),  # of its place in the result
-        ("expected", "i8"),  # the checksum of its whole piece, or NO_CHECKSUM
+        ("expected", "i8"),  # the checksum of all its piece's rows together, or NO_CHECKSUM
         ("file", "i4"),
         ("mode", "i1"),
         ("cast", "i1"),  # a CAST_ constant of kernels.h

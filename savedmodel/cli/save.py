@@ -11,7 +11,7 @@ import typer
 from formats import storage
 from formats.codecs import huggingface
 from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.codecs.safetensors.header import CHECKSUMS_KEY
+from formats.codecs.safetensors.checksums import KEY as CHECKSUMS_KEY
 from formats.codecs.table import WRITERS
 from formats.dtypes import Array, dtype_name
 from formats.errors import printable, size_text

@@ -60,7 +60,7 @@ def test_another_tools_edit_fails_only_what_it_changed(tmp_path):
 
 
 def test_checksums_of_a_later_version_are_left_alone(tmp_path):
-    header = {"__metadata__": {"savedmodel.checksums": '{"version":2}'}, "a": entry(0, 1)}
+    header = {"__metadata__": {"savedmodel.checksums": '{"version":3}'}, "a": entry(0, 1)}
     with formats.open(write_raw(tmp_path / "m", header, b"\7")) as checkpoint:
         assert not checkpoint.tensors["a"].checksummed
         assert checkpoint.read("a").tolist() == [7]

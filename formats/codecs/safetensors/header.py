@@ -4,8 +4,6 @@ from formats import dtypes
 
 PREFIX_BYTES = 8  # hold the header's length
 METADATA = "__metadata__"
-CHECKSUMS_KEY = "savedmodel.checksums"
-CHECKSUMS_VERSION = 1
 PACKED = "float4_e2m1fn"  # two values to a byte, the first in its low bits
 
 _TYPE_NAMES = {

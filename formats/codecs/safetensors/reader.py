@@ -11,14 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats import dtypes
-from formats.codecs.safetensors.header import (
-    CHECKSUMS_KEY,
-    CHECKSUMS_VERSION,
-    METADATA,
-    PACKED,
-    PREFIX_BYTES,
-    TYPES,
-)
+from formats.codecs.safetensors import checksums
+from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, TYPES
 from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError, LimitError, located, size_text
 from formats.layout.checksums import CRC32C
@@ -68,10 +62,13 @@ def read_index(file: File, resources: ExitStack) -> Index:
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
             raise corrupt(f"its {METADATA} is not a map of strings")
         _check_layout(names, kinds, kind_ids, bounds, file.size - data_start)
-        checksums = _decode_checksums(metadata.pop(CHECKSUMS_KEY, None), names)
     starts, ends = bounds.T
-    table = np.stack([kind_ids, np.zeros_like(starts), starts + data_start, ends - starts, checksums], axis=1)
+    unknown = np.full(len(names), NO_CHECKSUM)
+    table = np.stack([kind_ids, np.zeros_like(starts), starts + data_start, ends - starts, unknown], axis=1)
     index = Index("safetensors", file.path, names, kinds, [file], table)
+    if (record := metadata.pop(checksums.KEY, None)) is not None:
+        with located(file.path):
+            checksums.attach(record, index)
     index.metadata, index.damage_advice = metadata, STALE_CHECKSUM_ADVICE
     needs_decoder = np.array([kind.stored.name == PACKED or _is_unknown(kind) for kind in kinds], bool)
     for row in np.flatnonzero(needs_decoder[kind_ids]).tolist():
@@ -103,8 +100,9 @@ def _read_header(file: File) -> tuple[_Header, int]:
         raise corrupt(f"its header claims {length:,} bytes, but the file has only {file.size:,}")
     if length > MAX_INDEX_BYTES:
         raise LimitError(f"its header is {size_text(length)}; the limit is {size_text(MAX_INDEX_BYTES)}.")
+    checksums.check_seal(header := read_bytes(file, PREFIX_BYTES, length))
     try:
-        text = read_bytes(file, PREFIX_BYTES, length).decode()
+        text = header.decode()
         if length > MAX_TENSORS:  # parsing so many would take a minute, and many GiB
             check_count(text.count('"data_offsets"'), file.path)
         return _parse_compact(text) or _parse(text), PREFIX_BYTES + length
@@ -113,7 +111,7 @@ def _read_header(file: File) -> tuple[_Header, int]:
 
 
 def _parse_compact(text: str) -> _Header | None:
-    """Three times as fast as `_parse`, as it makes no containers. None for any other spelling."""
+    """Six times as fast as `_parse`, as it makes no containers. None for any other spelling."""
     metadata, start = None, 1
     if text.startswith(opening := f'{{"{METADATA}":{{'):
         metadata, end = json.JSONDecoder().raw_decode(text, len(opening) - 1)
@@ -191,18 +189,3 @@ def _check_layout(names: list[str], kinds: list[Kind], kind_ids: Column, bounds:
         raise corrupt(f"its bytes overlap those of {names[order[position - 1]]!r}", names[order[position]])
     if gaps.any():
         raise corrupt(f"{gaps.sum():,} bytes belong to no tensor, so an entry is missing or named twice")
-
-
-def _decode_checksums(text: str | None, names: list[str]) -> Column:
-    """A checksum for each row. They are stored by name, so another tool may add or reorder tensors."""
-    try:
-        record = None if text is None else json.loads(text)
-        if record is None or record["version"] != CHECKSUMS_VERSION:
-            return np.full(len(names), NO_CHECKSUM, np.int64)
-        values = np.frombuffer(bytes.fromhex(record["crc32c"]), ">u4").astype(np.int64)
-        if record["names"] == names and len(values) == len(names):
-            return values
-        by_name = dict(zip(record["names"], values.tolist(), strict=True))
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise corrupt(f"its metadata entry {CHECKSUMS_KEY!r} cannot be parsed") from None
-    return np.array([by_name.get(name, NO_CHECKSUM) for name in names], np.int64)

@@ -1,6 +1,5 @@
 """Writes one safetensors file, with checksums."""
 
-import functools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,21 +8,16 @@ from typing import Any
 import numpy as np
 
 from formats.codecs.output import Output
-from formats.codecs.safetensors.header import (
-    CHECKSUMS_KEY,
-    CHECKSUMS_VERSION,
-    METADATA,
-    PACKED,
-    PREFIX_BYTES,
-    TYPES,
-)
+from formats.codecs.safetensors import checksums
+from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, TYPES
 from formats.dtypes import Array
 from formats.errors import LimitError, size_text
 from formats.layout.decoding import is_unicode
-from formats.layout.index import TensorInfo
+from formats.layout.index import Kind, TensorInfo
 
 _MOST_WRITTEN_HEADER_BYTES = 100_000_000  # the safetensors library reads no more
 _DEFAULT_METADATA = {"format": "pt"}  # accelerate refuses a file that has metadata and no format
+_OPENING = f'{{"{METADATA}":{{'
 _WRITTEN_CODES = {stored.name: code for code, stored in TYPES.items()}
 
 
@@ -47,19 +41,15 @@ def stored_bytes(info: TensorInfo) -> int:
 def write_file(
     path: str, infos: Sequence[TensorInfo], arrays: Iterable[Array], metadata: Mapping[str, str]
 ) -> None:
-    bounds = _lay_out(infos)
-    header = _encode_header(infos, bounds, metadata)
-    checksums: list[int] = []
+    header = Header(infos, metadata)
+    found: list[int] = []
     remaining = iter(arrays)
     with Output(path, keep_arrays=isinstance(arrays, Sequence)) as output:
-        output.write(header)
-        for start, _ in bounds:
-            output.seek(len(header) + start)
-            output.queue_array(_packed(next(remaining)), checksums.append)
+        for start, end in header.bounds:
+            output.seek(header.size + start)
+            output.queue_array(_packed(next(remaining)), found.append, checksums.block_bytes(end - start))
         output.flush()
-        # The checksums come first in the header, so no user's text can match before them.
-        blank = header.index(b'\\"crc32c\\":\\"') + len(b'\\"crc32c\\":\\"')
-        output.overwrite(blank, np.array(checksums, ">u4").tobytes().hex().encode())
+        output.overwrite(0, header.encode(found))
 
 
 def _packed(array: Array) -> Array:
@@ -79,23 +69,29 @@ def _lay_out(infos: Sequence[TensorInfo]) -> list[tuple[int, int]]:
     return bounds
 
 
-def _encode_header(
-    infos: Sequence[TensorInfo], bounds: Sequence[tuple[int, int]], metadata: Mapping[str, str]
-) -> bytes:
-    """The header and its length, with zeros where the checksums will go."""
-    dumps = functools.partial(json.dumps, separators=(",", ":"))
-    names = [info.name for info in infos]
-    record = dumps({"version": CHECKSUMS_VERSION, "crc32c": "0" * 8 * len(infos), "names": names})
-    kept = {key: value for key, value in metadata.items() if key != CHECKSUMS_KEY}
-    header: dict[str, Any] = {METADATA: {CHECKSUMS_KEY: record, **_DEFAULT_METADATA, **kept}}
-    for info, pair in zip(infos, bounds, strict=True):
-        code = _WRITTEN_CODES[info.dtype.name]
-        header[info.name] = {"dtype": code, "shape": info.shape, "data_offsets": pair}
-    text = dumps(header).encode()
-    text += b" " * (-(PREFIX_BYTES + len(text)) % 64)
-    if len(text) > _MOST_WRITTEN_HEADER_BYTES:
-        raise LimitError(
-            f"the header would be {size_text(len(text))}, and the safetensors library reads at most 100 MB. "
-            "Save a bundle."
-        )
-    return len(text).to_bytes(PREFIX_BYTES, "little") + text
+class Header:
+    """All that precedes the tensors' bytes. Its size is known before their checksums are."""
+
+    def __init__(self, infos: Sequence[TensorInfo], metadata: Mapping[str, str]) -> None:
+        self.bounds = _lay_out(infos)  # by tensor, counted from the header's end
+        kept = {key: value for key, value in metadata.items() if key != checksums.KEY}
+        entries: dict[str, Any] = {METADATA: _DEFAULT_METADATA | kept}
+        kinds = []
+        for info, (start, end) in zip(infos, self.bounds, strict=True):
+            code = _WRITTEN_CODES[info.dtype.name]
+            entries[info.name] = {"dtype": code, "shape": info.shape, "data_offsets": (start, end)}
+            kinds.append(Kind(TYPES[code], info.shape, end - start))
+        self._rest = json.dumps(entries, separators=(",", ":")).removeprefix(_OPENING)
+        self._record = checksums.Record([info.name for info in infos], kinds)
+        self.size = len(self.encode())
+        if self.size - PREFIX_BYTES > _MOST_WRITTEN_HEADER_BYTES:
+            raise LimitError(
+                f"the header would be {size_text(self.size)}, and the safetensors library reads at most "
+                "100 MB. Save a bundle."
+            )
+
+    def encode(self, found: Sequence[int] | None = None) -> bytes:
+        """`found` has the CRC-32C of each block of each tensor, in the order of the infos."""
+        record = json.dumps(self._record.encode(found))
+        text = checksums.seal(f'{_OPENING}"{checksums.KEY}":{record},{self._rest}'.encode())
+        return len(text).to_bytes(PREFIX_BYTES, "little") + text

@@ -1,0 +1,50 @@
+"""Checksums of short ranges of a file, so that verifying a slice reads little more than the slice."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from formats.layout.checksums import Algorithm
+
+
+class Run(NamedTuple):
+    """A range of a file, cut into blocks of `block_bytes`. The last block may be shorter."""
+
+    offset: int
+    length: int
+    block_bytes: int
+    checksums: npt.NDArray[np.int64]
+
+    def join(self, first: int, stop: int, algorithm: Algorithm) -> int:
+        """The checksum of several blocks together."""
+        checksum, size = 0, self.block_bytes
+        for number, each in enumerate(self.checksums[first:stop].tolist(), first):
+            checksum = algorithm.combine(checksum, each, min(size, self.length - number * size))
+        return checksum
+
+
+class BlockChecksums:
+    """Those of one file. Its runs do not overlap, and need not cover it or begin where its tensors do."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self._runs = sorted(runs, key=lambda run: run.offset)
+        self._offsets = np.array([run.offset for run in self._runs], np.int64)
+
+    def _run_around(self, start: int, end: int) -> Run | None:
+        number = int(self._offsets.searchsorted(start, "right")) - 1
+        run = self._runs[number] if number >= 0 else None
+        return run if run and end <= run.offset + run.length else None
+
+    def covers(self, start: int, end: int) -> bool:
+        return self._run_around(start, end) is not None
+
+    def around(self, start: int, end: int, algorithm: Algorithm) -> tuple[int, int, int] | None:
+        """The offset, length and joint checksum of the blocks that hold a range, if one run has them all."""
+        if (run := self._run_around(start, end)) is None:
+            return None
+        size = run.block_bytes
+        first, stop = (start - run.offset) // size, -((run.offset - end) // size)
+        length = min(stop * size, run.length) - first * size
+        return run.offset + first * size, length, run.join(first, stop, algorithm)
