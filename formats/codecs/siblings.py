@@ -12,6 +12,16 @@ def open_siblings(
     file: File, names: Iterable[str], resources: ExitStack, kind: str = "file"
 ) -> dict[str, File]:
     """All of them, by name. They must lie in the directory of `file`, or below it."""
+    names = sorted(names)
+    files = find_siblings(file, names, resources)
+    if missing := [f"{kind} {name} is missing" for name in names if name not in files]:
+        problem = f"the checkpoint is incomplete. Copy it again.{bulleted(missing)}"
+        raise CheckpointNotFoundError(problem, path=file.path)
+    return files
+
+
+def find_siblings(file: File, names: Iterable[str], resources: ExitStack) -> dict[str, File]:
+    """Like `open_siblings`, but gives only those that exist."""
     directory, names = storage.split(file.path)[0], sorted(names)
     for name in names:
         if not name.isprintable() or not storage.is_inside(name):
@@ -24,8 +34,4 @@ def open_siblings(
         return sibling
 
     opened = zip(names, storage.overlapped(directory, open_one, names), strict=True)
-    files = {name: sibling for name, sibling in opened if sibling}
-    if missing := [f"{kind} {name} is missing" for name in names if name not in files]:
-        problem = f"the checkpoint is incomplete. Copy it again.{bulleted(missing)}"
-        raise CheckpointNotFoundError(problem, path=file.path)
-    return files
+    return {name: sibling for name, sibling in opened if sibling}

@@ -196,6 +196,7 @@ FORMATS = (
         (".gguf",),
         instead="A GGUF file needs a model's settings: save the format huggingface, and convert that.",
     ),
+    Format("orbax", _starts(rb'\s*\{\s*"tree_metadata"'), "formats.codecs.orbax.reader"),
     NPY,
     SHARD_INDEX,
     Format(

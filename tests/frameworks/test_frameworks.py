@@ -58,6 +58,11 @@ def test_jax(process, case, tmp_path):
     process(run_case, *case, tmp_path)
 
 
+@cases("orbax")
+def test_orbax(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
 @cases("training")
 def test_training(process, case, tmp_path):
     process(run_case, *case, tmp_path)
