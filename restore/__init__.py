@@ -14,7 +14,7 @@ from formats.errors import (
     TensorNotFoundError,
     UnsupportedError,
 )
-from restore.api import load, load_async
+from restore.api import load, load_async, stream
 from restore.engine.casts import cast
 from restore.errors import CastError, RestoreCancelledError, VariableExistsError, VariableNotFoundError
 from restore.op import restore_variables, start_restore
@@ -49,6 +49,7 @@ __all__ = [
     "load_async",
     "restore_variables",
     "start_restore",
+    "stream",
 ]
 
 

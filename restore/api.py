@@ -1,11 +1,12 @@
-"""`restore.load`: the short way, by stored name."""
+"""`restore.load` and `restore.stream`: the short way, by stored name."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
 
 from restore.engine.restore import Restore, Source
-from restore.frameworks.placement import Framework, place
+from restore.engine.streaming import READ_AHEAD, BatchReader, TensorStream
+from restore.frameworks.placement import Convert, Framework, place
 from restore.request.options import Options, RestoreOptions
 from restore.request.selection import DTypes, Rename, Selection
 from restore.runtime.combinators import off_loop
@@ -62,6 +63,47 @@ async def load_async(
     return (await off_loop(prepare, discard=Restore.abandon)).start()
 
 
+def stream(
+    path: Source,
+    names: Iterable[str] | None = None,
+    dtype: DTypes | None = None,
+    truncate: bool = False,
+    *,
+    read_ahead: int = READ_AHEAD,
+    slices: Mapping[str, Any] | None = None,
+    rename: Rename | None = None,
+    into: Mapping[str, Any] | None = None,
+    writable: bool = False,
+    subtree: str | None = None,
+    framework: Framework | None = None,
+    device: Any = None,
+    **options: Unpack[RestoreOptions],
+) -> TensorStream:
+    """`load` in bounded memory: verified `(name, tensor)` pairs in file order, for `for` or `async for`.
+
+    Memory is `read_ahead` plus the largest tensor. Leaving the loop cancels the reads and closes the files.
+    """
+    if not read_ahead >= 0:
+        raise ValueError(f"read_ahead must be a number of bytes, not {read_ahead}")
+    selection = Selection(
+        names=names, dtype=dtype, truncate=truncate, slices=slices, rename=rename, into=into
+    )
+    placed = functools.partial(place, framework, device, into or {})
+    settings = _settings(writable, framework, placed().convert, options)
+    return TensorStream(
+        lambda: BatchReader(
+            path, selection, settings, lambda: placed().destination, subtree=subtree, read_ahead=read_ahead
+        )
+    )
+
+
+def _settings(
+    writable: bool, framework: Framework | None, convert: Convert | None, options: RestoreOptions
+) -> Options:
+    # PyTorch has no read-only tensors.
+    return Options(writable=writable or framework == "torch", convert=convert, **options)
+
+
 def _preparer(
     path: Source,
     selection: Selection,
@@ -73,6 +115,5 @@ def _preparer(
 ) -> Callable[[], Restore]:
     """Checks the arguments on the caller's thread, and returns the part that blocks."""
     convert, destination = place(framework, device, selection.into or {})
-    # PyTorch has no read-only tensors.
-    settings = Options(writable=writable or framework == "torch", convert=convert, **options)
+    settings = _settings(writable, framework, convert, options)
     return functools.partial(Restore, path, selection, settings, destination, subtree=subtree)

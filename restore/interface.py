@@ -13,6 +13,7 @@ from restore.engine.memory import allocate
 from restore.engine.native import describe_runner
 from restore.engine.restore import Control, Restore, verify
 from restore.engine.reuse import Provenance, find_reuse, provenances
+from restore.engine.streaming import BatchReader, TensorStream
 from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
 from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, Shards, copy_from_jax, is_jax
@@ -38,6 +39,7 @@ from restore.variables.updates import assign_add, checked_copy
 
 __all__ = [
     "STORE",
+    "BatchReader",
     "Cell",
     "Claim",
     "Control",
@@ -66,6 +68,7 @@ __all__ = [
     "Staged",
     "Stream",
     "Targets",
+    "TensorStream",
     "TorchDevices",
     "Trace",
     "UnknownAndMismatchedError",

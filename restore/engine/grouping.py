@@ -12,6 +12,17 @@ _SMALL_BYTES = 256 << 10
 _REMOTE_SMALL_BYTES = 768 << 10
 
 
+def locate(index: Index, rows: Column) -> tuple[Array, Array, Array]:
+    """Each tensor's file, offset and length. One in several pieces lies at its first, and has no length."""
+    _, files, offsets, lengths, _ = index.table.take(rows, axis=0).T
+    if index.irregular:
+        file_ids = {file: number for number, file in enumerate(index.files)}
+        for slot in np.flatnonzero(files == NO_FILE).tolist():
+            for piece in index.pieces(rows.item(slot))[:1]:
+                files[slot], offsets[slot] = file_ids.setdefault(piece.file, len(file_ids)), piece.offset
+    return files, offsets, lengths
+
+
 def group_slots(
     index: Index, rows: Column, result_bytes: Column, classes: Column, read_sizes: ReadSizes, most_bytes: int
 ) -> tuple[Column, Array]:
@@ -19,14 +30,9 @@ def group_slots(
 
     Only tensors of one class share a group, and those of a negative class never do.
     """
-    _, files, offsets, lengths, _ = index.table.take(rows, axis=0).T
+    files, offsets, lengths = locate(index, rows)
     small_bytes = min(_REMOTE_SMALL_BYTES if read_sizes.remote else _SMALL_BYTES, most_bytes)
     is_small = (classes >= 0) & (np.maximum(lengths, result_bytes) <= small_bytes)
-    if index.irregular:
-        file_ids = {file: number for number, file in enumerate(index.files)}
-        for slot in np.flatnonzero(files == NO_FILE).tolist():
-            for piece in index.pieces(rows.item(slot))[:1]:
-                files[slot], offsets[slot] = file_ids.setdefault(piece.file, len(file_ids)), piece.offset
     order = np.arange(len(rows))
     if (files[1:] != files[:-1]).any() or (offsets[1:] <= offsets[:-1]).any():  # most files are in order
         order = np.lexsort((lengths, offsets, files))

@@ -87,6 +87,14 @@ class Request:
         self.distinct_recipes.append(recipe)
         return len(self.distinct_recipes) - 1
 
+    def take(self, slots: Column) -> "Request":
+        """A request for these slots alone. None of them is lazy."""
+        names = [self.names[slot] for slot in slots.tolist()]
+        used, recipe_ids = np.unique(self.recipe_ids[slots], return_inverse=True)
+        recipes = [self.distinct_recipes[each] for each in used.tolist()]
+        targets = {name: self.targets[name] for name in names if name in self.targets}
+        return Request(names, self.rows[slots], recipe_ids, recipes, targets)
+
 
 class Problems:
     """Collects all that is wrong with a request, for one error."""
