@@ -7,7 +7,6 @@ import json
 import selectors
 import socket
 import statistics
-import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,6 @@ from savedmodel.service.inference.pool import DEFAULT_CALL_MEMORY
 from tests.savedmodel import keras_models
 from tests.savedmodel.service.harness import Line, Server, publish
 
-_RELEASE = "83322cd"  # the last one that ran calls in the front process
 _CLIENTS = 16
 _BATCH_SIZE = 5  # so that the front reads one batch while workers run the other two
 _SECONDS = 0.25
@@ -51,26 +49,14 @@ def rows(directory: Path, repeats: int) -> list[Row]:
     with (
         Server(root, poll=1) as server,
         Server(root, "--batch-size", _BATCH_SIZE, poll=1) as batching,
-        _released(directory / "release")(root, poll=1) as released,
         Server(root, "--timeout", 2, poll=1) as harmed,
         Server(root, "--grpc-port", 0, poll=1) as over_grpc,
     ):
-        for each, model in itertools.product((server, batching, released, harmed, over_grpc), root.iterdir()):
+        for each, model in itertools.product((server, batching, harmed, over_grpc), root.iterdir()):
             each.wait_for(model.name, 1)
-        found = [*_throughput(server, batching, repeats), _over_release(server, released, repeats)]
+        found = _throughput(server, batching, repeats)
         found += [_beside_a_slow_model(server, repeats), *_under_harmful_requests(harmed)]
         return [*found, *service_grpc.rows(over_grpc, repeats)]
-
-
-def _released(directory: Path) -> type[Server]:
-    directory.mkdir()
-    archive = subprocess.check_output(["git", "archive", _RELEASE], cwd=Path(__file__).parents[1])
-    subprocess.run(["tar", "-x"], input=archive, cwd=directory, check=True)
-
-    class Released(Server):
-        program = ("-c", f"import sys; sys.path.insert(0, {str(directory)!r}); import savedmodel.__main__")
-
-    return Released
 
 
 def _request(model: str, body: object) -> bytes:
@@ -128,18 +114,6 @@ def _throughput(server: Server, batching: Server, repeats: int) -> list[Row]:
         row(", over one client, both with batching", many_batched, one_batched, 4),
         row(" with batching, over one client without", many_batched, one, 4),
     ]
-
-
-def _over_release(server: Server, released: Server, repeats: int) -> Row:
-    request = _request("small", {"instances": [0]})
-    rounds = [
-        [statistics.median(_timed(each, request)) for each in (server, released)] for _ in range(repeats + 1)
-    ]
-    ours, theirs = zip(*rounds[1:], strict=True)
-    note = f"{statistics.median(ours) * 1e6:,.0f} µs, {statistics.median(theirs) * 1e6:,.0f} µs"
-    return Row(
-        "p50 of one small REST call, over the first release's", ratios(ours, theirs), at_most=1.5, note=note
-    )
 
 
 def _beside_a_slow_model(server: Server, repeats: int) -> Row:

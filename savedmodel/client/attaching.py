@@ -65,7 +65,7 @@ class Attachment:
         self._manifest = json.loads(manifest)
         self._slots: dict[str, int] = {name: slot for slot, name in enumerate(self._manifest["names"])}
         self.path: str = self._manifest["path"]
-        self.tags: list[str] | None = header.get("tags")  # of the meta graph that the server loaded
+        self.tags: list[str] | None = header["tags"]  # of the meta graph that the server loaded
         self.files = {name: channel.read()[1] for name in header["files"]}
         self._regions = [
             SharedMemory.of(channel, region, is_filled=not self._unready)
@@ -111,8 +111,7 @@ class Attachment:
         dtype, shape = BY_NAME[dtype_name].dtype, tuple(sizes)
         mapped: Array | None = None
         if self._regions and dtype != OBJECT:
-            region = self._manifest["regions"][slot] if len(self._regions) > 1 else 0
-            mapped = np.ndarray(shape, dtype, self._regions[region], offset)
+            mapped = np.ndarray(shape, dtype, self._regions[self._manifest["regions"][slot]], offset)
         if index is None:
             return Wanted(slot, name, Spec(dtype, shape, nbytes), None, mapped)
         with located(self.path, name):

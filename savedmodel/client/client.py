@@ -134,7 +134,7 @@ class Client:
 
     def _attach(self, scope: Scope, model: str, version: int | None, *, graph: bool) -> Attachment:
         number = None if version is None else operator.index(version)
-        request = {"op": "attach", "model": model, "version": number, "graph": graph, "regions": True}
+        request = {"op": "attach", "model": model, "version": number, "graph": graph}
         return Attachment(self._address, self._open(scope, request))
 
     def _tensors(

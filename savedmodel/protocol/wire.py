@@ -28,7 +28,7 @@ from savedmodel.protocol.errors import ServiceError
 
 Header: TypeAlias = dict[str, Any]
 
-VERSION = 1
+VERSION = 2
 HTTP_ROUTE = "/v1/client"
 _MAGIC = b"SMDL"
 _PREFIX = struct.Struct("<4sIIIQI")
@@ -62,7 +62,7 @@ def decode_prefix(data: bytes) -> Prefix | None:
     if version != VERSION:
         raise ServiceError(
             f"protocol versions {version} and {VERSION} do not match. "
-            "Run the same release of savedmodel in the client and the server."
+            "Run the same release of savedmodel in the client and the server: upgrade the older one."
         )
     is_intact = checksum(data[: _PREFIX.size]).to_bytes(4, "little") == data[_PREFIX.size : PREFIX_BYTES]
     return Prefix(*sizes) if is_intact else None

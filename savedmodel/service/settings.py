@@ -83,6 +83,7 @@ class Grpc:
     tls: Tls | None = None
     timeout: float = DEFAULT_TIMEOUT  # of a call, unless its client's deadline is sooner
     channel_arguments: Mapping[str, int | str] = field(default_factory=dict)
+    closes_idle_channels: bool = True
     health_service: bool = True
     tensor_content: bool = False  # outputs are packed bytes, and not lists such as `float_val`
 
@@ -107,6 +108,7 @@ class Settings:
     retries: Retries = Retries()
     allow_nan: bool = False
     required: Collection[Requirement] = ()
+    needs_signatures: bool = False  # a version must be a SavedModel that can answer a call
     warmup_iterations: int = 0  # how often each of TensorFlow Serving's warm-up records is run
 
     # Who is answered, and where. A port of None is closed, and 0 takes a free one.
@@ -131,6 +133,3 @@ class Settings:
     batching: Batching | None = None
     per_model_batching: bool = False
     check_method_names: bool = False
-
-    like_tensorflow_serving: bool = False
-    """Do as TensorFlow Serving does even where a client of `serve` would break."""

@@ -122,7 +122,7 @@ def apply_flags(arguments: Sequence[str], settings: Settings) -> Settings:
     monitoring = flags.monitoring_config_file
     return dataclasses.replace(
         settings,
-        like_tensorflow_serving=True,
+        needs_signatures=True,
         listen_when_ready=True,
         port=flags.rest_api_port or None,
         grpc=_grpc(flags),
@@ -191,6 +191,7 @@ def _grpc(flags: argparse.Namespace) -> Grpc:
         tls=server.read_tls(flags.ssl_config_file) if flags.ssl_config_file else None,
         timeout=math.inf,
         channel_arguments=arguments,
+        closes_idle_channels=False,  # TensorFlow Serving never does, so its clients may not expect it
         health_service=flags.enable_grpc_healthcheck_service,
         tensor_content=flags.enable_serialization_as_tensor_content,
     )

@@ -13,7 +13,7 @@ from savedmodel.values.specs import TensorSpec
 
 def rows_of(invocation: Invocation) -> int:
     """How many rows it would bring to a batch. 0 if it cannot be part of one."""
-    signature, inputs, _ = invocation
+    signature, inputs = invocation
     specs = [*map(signature.inputs.get, inputs), *signature.outputs.values()]
     counts = {len(array) if array.ndim else 0 for array in inputs.values()}
     if signature.writes or len(counts) != 1 or not all(map(_has_free_first_axis, specs)):
@@ -40,12 +40,12 @@ def batches(
 ) -> Iterator[list[int]]:
     """The keys, in groups that can be joined and have at most the rows of a batch."""
     alike: dict[Hashable, list[int]] = {}
-    for key, (signature, inputs, any_shape) in invocations.items():
+    for key, (signature, inputs) in invocations.items():
         layout = frozenset(
             (name, array.dtype, _shared_sizes(array, signature.inputs[name], batching.pads))
             for name, array in inputs.items()
         )
-        alike.setdefault((signature, any_shape, layout), []).append(key)
+        alike.setdefault((signature, layout), []).append(key)
     for keys in alike.values():
         batch: list[int] = []
         total = 0

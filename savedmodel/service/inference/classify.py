@@ -19,28 +19,25 @@ from savedmodel.service.settings import MAX_REQUEST_BYTES
 from savedmodel.values.specs import TensorSpec
 
 
-def regress(signature: Signature, body: Mapping[str, Any], *, like_tensorflow_serving: bool) -> Decoded:
+def regress(signature: Signature, body: Mapping[str, Any]) -> Decoded:
     inputs, count = _inputs(signature, body)
 
     def encode(outputs: Sequence[Outputs]) -> Iterator[bytes]:
-        values = json_tensors.to_json("", regression(outputs[0], count), short_floats=like_tensorflow_serving)
+        values = json_tensors.to_json("", regression(outputs[0], count))
         yield json.dumps({"results": values}).encode()
 
-    return Decoded([Invocation(signature, inputs, any_shape=like_tensorflow_serving)], encode)
+    return Decoded([Invocation(signature, inputs)], encode)
 
 
-def classify(signature: Signature, body: Mapping[str, Any], *, like_tensorflow_serving: bool) -> Decoded:
+def classify(signature: Signature, body: Mapping[str, Any]) -> Decoded:
     inputs, count = _inputs(signature, body)
 
     def encode(outputs: Sequence[Outputs]) -> Iterator[bytes]:
-        labels, scores = (
-            json_tensors.to_json("", each, short_floats=like_tensorflow_serving)
-            for each in classification(outputs[0], count)
-        )
+        labels, scores = (json_tensors.to_json("", each) for each in classification(outputs[0], count))
         pairs = [list(zip(*row, strict=True)) for row in zip(labels, scores, strict=True)]
         yield json.dumps({"results": pairs}).encode()
 
-    return Decoded([Invocation(signature, inputs, any_shape=like_tensorflow_serving)], encode)
+    return Decoded([Invocation(signature, inputs)], encode)
 
 
 def examples_input(signature: Signature) -> tuple[str, TensorSpec]:

@@ -66,7 +66,7 @@ class GrpcCodec:
                 output = encode_output(results[0][key])
                 yield messages.PredictResponse(outputs={key: output}).SerializeToString()
 
-        return Decoded([Invocation(signature, inputs, any_shape=True)], encode)
+        return Decoded([Invocation(signature, inputs)], encode)
 
     def _classify_or_regress(self, request: Message, signatures: Signatures) -> Decoded:
         examples = _examples(request.input)
@@ -178,7 +178,7 @@ def _invocation(signatures: Signatures, name: str, method: str, examples: Array)
     key, spec = classify.examples_input(signature)
     if spec.dtype != OBJECT:
         raise InputError(f"signature {signature.name!r} takes {spec}, and not examples. Use Predict.")
-    return Invocation(signature, {key: examples}, any_shape=True)
+    return Invocation(signature, {key: examples})
 
 
 def _add_classes(result: Message, outputs: Outputs, count: int) -> None:

@@ -85,17 +85,17 @@ def _convert(leaves: list[Any], dtype: DType) -> Array:
         return np.array(leaves, np.float64).astype(dtype)
 
 
-def write(name: str, array: Array, *, short_floats: bool) -> Iterator[bytes]:
+def write(name: str, array: Array) -> Iterator[bytes]:
     """The JSON text of `to_json`, in pieces."""
     if array.size <= PIECE_VALUES:
-        yield json.dumps(to_json(name, array, short_floats=short_floats)).encode()
+        yield json.dumps(to_json(name, array)).encode()
     elif step := PIECE_VALUES * len(array) // array.size:
         parts = (array[start : start + step] for start in range(0, len(array), step))
-        yield from write_list(to_json(name, part, short_floats=short_floats) for part in parts)
+        yield from write_list(to_json(name, part) for part in parts)
     else:
         for position, row in enumerate(array):
             yield b", " if position else b"["
-            yield from write(name, row, short_floats=short_floats)
+            yield from write(name, row)
         yield b"]"
 
 
@@ -107,9 +107,9 @@ def write_list(parts: Iterable[list[Any]]) -> Iterator[bytes]:
     yield b"]"
 
 
-def to_json(name: str, array: Array, *, short_floats: bool = False) -> Any:
+def to_json(name: str, array: Array) -> Any:
     """Strings are base64 if the name ends in `_bytes`, and also where they are not text."""
-    if short_floats and array.dtype == np.float32:
+    if array.dtype == np.float32:
         array = _shortened(array)
     if array.dtype == OBJECT:
         convert = _binary if name.endswith("_bytes") else to_text

@@ -12,22 +12,22 @@ from savedmodel.service.inference.signatures import Invocation, Outputs, Signatu
 from savedmodel.values.specs import TensorSpec
 
 
-def predict(signature: Signature, body: Mapping[str, Any], *, like_tensorflow_serving: bool) -> Decoded:
+def predict(signature: Signature, body: Mapping[str, Any]) -> Decoded:
     if ("instances" in body) == ("inputs" in body):
         raise InputError("the body must have exactly one of the keys 'instances' and 'inputs'.")
     if "instances" in body:
         columns, write = _columns_of_rows(signature, body["instances"]), _write_rows
     elif _is_named(signature, body["inputs"]):
-        columns, write = _without_strays(signature, body["inputs"], like_tensorflow_serving), _write_columns
+        columns, write = _without_strays(signature, body["inputs"]), _write_columns
     else:
         columns, write = _only(signature, body["inputs"]), _write_columns
-    invocation = Invocation(signature, _arrays(signature, columns), any_shape=like_tensorflow_serving)
-    return Decoded([invocation], lambda outputs: write(outputs[0], short_floats=like_tensorflow_serving))
+    invocation = Invocation(signature, _arrays(signature, columns))
+    return Decoded([invocation], lambda outputs: write(outputs[0]))
 
 
-def _without_strays(signature: Signature, given: dict[str, Any], use_defaults: bool) -> dict[str, Any]:
+def _without_strays(signature: Signature, given: dict[str, Any]) -> dict[str, Any]:
     """Keys that the signature lacks are dropped, unless one may be the misspelt name of an absent input."""
-    optional = signature.function.parameters.defaults if use_defaults else ()
+    optional = signature.function.parameters.defaults
     if any(key not in given and key not in optional for key in signature.inputs):
         return given
     return {key: value for key, value in given.items() if key in signature.inputs}
@@ -72,17 +72,17 @@ def _arrays(signature: Signature, columns: Mapping[str, Any]) -> dict[str, Array
     }
 
 
-def _write_columns(outputs: Outputs, *, short_floats: bool) -> Iterator[bytes]:
+def _write_columns(outputs: Outputs) -> Iterator[bytes]:
     is_named = len(outputs) != 1
     yield b'{"outputs": {' if is_named else b'{"outputs": '
     for position, (key, array) in enumerate(outputs.items()):
         if is_named:
             yield f"{', ' * bool(position)}{json.dumps(key)}: ".encode()
-        yield from json_tensors.write(key, array, short_floats=short_floats)
+        yield from json_tensors.write(key, array)
     yield b"}}" if is_named else b"}"
 
 
-def _write_rows(outputs: Outputs, *, short_floats: bool) -> Iterator[bytes]:
+def _write_rows(outputs: Outputs) -> Iterator[bytes]:
     counts = {array.shape[:1] for array in outputs.values()}
     if len(counts) > 1 or () in counts:
         shapes = ", ".join(f"{key!r} is {array.shape}" for key, array in outputs.items())
@@ -90,20 +90,17 @@ def _write_rows(outputs: Outputs, *, short_floats: bool) -> Iterator[bytes]:
     yield b'{"predictions": '
     if len(outputs) == 1:
         [(key, array)] = outputs.items()
-        yield from json_tensors.write(key, array, short_floats=short_floats)
+        yield from json_tensors.write(key, array)
     else:
-        yield from json_tensors.write_list(_named_rows(outputs, short_floats=short_floats))
+        yield from json_tensors.write_list(_named_rows(outputs))
     yield b"}"
 
 
-def _named_rows(outputs: Outputs, *, short_floats: bool) -> Iterator[list[dict[str, Any]]]:
+def _named_rows(outputs: Outputs) -> Iterator[list[dict[str, Any]]]:
     """Some rows at a time."""
     count = max(map(len, outputs.values()), default=0)
     values = sum(array.size for array in outputs.values())
     step = max(1, json_tensors.PIECE_VALUES * count // max(1, values))
     for start in range(0, count, step):
-        columns = [
-            json_tensors.to_json(key, array[start : start + step], short_floats=short_floats)
-            for key, array in outputs.items()
-        ]
+        columns = [json_tensors.to_json(key, array[start : start + step]) for key, array in outputs.items()]
         yield [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -13,7 +13,6 @@ METHODS = {"predict": predict.predict, "classify": classify.classify, "regress":
 @dataclass(frozen=True)
 class RestCodec:
     method: str
-    like_tensorflow_serving: bool
     is_gzip: bool = False
 
     def __call__(self, body: bytes, signatures: Signatures) -> Decoded:
@@ -21,4 +20,4 @@ class RestCodec:
         if not isinstance(name := request.get("signature_name", ""), str):
             raise InputError("'signature_name' must be a string.")
         signature = signatures.find(name, self.method)
-        return METHODS[self.method](signature, request, like_tensorflow_serving=self.like_tensorflow_serving)
+        return METHODS[self.method](signature, request)

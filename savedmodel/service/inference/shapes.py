@@ -13,7 +13,7 @@ from savedmodel.values.specs import TensorSpec, shape_fits
 
 
 def conform(
-    inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec], *, any_shape: bool, has_predicates: bool
+    inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec], *, has_predicates: bool
 ) -> Mapping[str, Array]:
     """The inputs to run. That is `inputs` itself if none needs a change."""
     changed = {}
@@ -21,12 +21,12 @@ def conform(
         declared = specs[key].shape if key in specs else None
         if declared is None or (array.ndim == len(declared) and shape_fits(array.shape[1:], declared[1:])):
             continue
-        if not declared and (any_shape or not _without_ones(array.shape[1:])):
+        if not declared:
             if array.size == 1 or has_predicates or not _rows_line_up(inputs):
                 changed[key] = _repeated_scalar(key, array)
-        elif declared and (shape := _with_ones_as_declared(array.shape, declared)) is not None:
+        elif (shape := _with_ones_as_declared(array.shape, declared)) is not None:
             changed[key] = array.reshape(shape)
-        elif not any_shape or (has_predicates and array.ndim != len(declared)):
+        elif has_predicates and array.ndim != len(declared):
             raise InputError(f"input {key!r} must be {specs[key]}, but has shape {array.shape}.")
     return {**inputs, **changed} if changed else inputs
 

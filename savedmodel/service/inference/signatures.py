@@ -50,14 +50,10 @@ def _ops_in(body: Body, library: Library, seen: set[str]) -> Iterator[str]:
 class Invocation(NamedTuple):
     signature: Signature
     inputs: Mapping[str, Array]
-    any_shape: bool = True
-    """Whether a shape that the signature does not declare is left to the ops, as in TensorFlow Serving."""
 
     def run(self, deadline: float | None, *, discard_writes: bool = False) -> Outputs:
         signature = self.signature
-        inputs = shapes.conform(
-            self.inputs, signature.inputs, any_shape=self.any_shape, has_predicates=signature.has_predicates
-        )
+        inputs = shapes.conform(self.inputs, signature.inputs, has_predicates=signature.has_predicates)
         as_sent: Outputs = {}
         if inputs is not self.inputs and not signature.has_loops:
             # A client that skips or adds an axis expects the outputs to follow, and this run shows how. Its

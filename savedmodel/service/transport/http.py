@@ -138,12 +138,12 @@ class Http:
         return resolved
 
     async def _answer(self, route: Route | None, exchange: Exchange) -> web.StreamResponse:
-        request, like_tensorflow_serving = exchange.request, self._settings.like_tensorflow_serving
+        request = exchange.request
         is_preflight = request.method == "OPTIONS" and self._settings.cors
         self._guard.check(request.headers, is_probe=is_preflight or (route is not None and route.is_probe))
         # To the router, `m:explain` is the status of a model of that name.
         if route is None or (route.name == "status" and ":" in request.rel_url.raw_path):
-            status = 400 if like_tensorflow_serving and request.path.lower().startswith("/v1/") else 404
+            status = 400 if request.path.lower().startswith("/v1/") else 404
             raise Rejection(
                 status, "there is no such route. Try /v1/models/MODEL, with :predict or /metadata."
             )
@@ -152,11 +152,7 @@ class Http:
                 raise Rejection(400, "a CORS preflight needs an Origin header.")
             return exchange.json({})
         if route.method != ("GET" if request.method == "HEAD" else request.method):
-            raise Rejection(
-                400 if like_tensorflow_serving else 405,
-                f"this route takes {route.method}.",
-                {"Allow": route.method},
-            )
+            raise Rejection(400, f"this route takes {route.method}.", {"Allow": route.method})
         if not route.holds_up_drain:
             return await route.handler(exchange)
         with self._active:

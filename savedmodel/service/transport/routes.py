@@ -19,7 +19,7 @@ from savedmodel.service.inference.rest import METHODS, RestCodec
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.traffic import Held
-from savedmodel.service.transport import descriptions, transfers
+from savedmodel.service.transport import descriptions
 from savedmodel.service.transport.access import Guard, Rejection
 from savedmodel.service.transport.caller import Caller
 from savedmodel.service.transport.http import Exchange, Route
@@ -138,9 +138,10 @@ class Routes:
         return exchange.json(descriptions.metadata(self.finder.live(*exchange.target)))
 
     async def _call(self, method: str, exchange: Exchange) -> web.StreamResponse:
-        target, like_tensorflow_serving = exchange.target, self.settings.like_tensorflow_serving
-        is_gzip = transfers.is_gzip(exchange.request, ignore_unknown=like_tensorflow_serving)
-        codec = _rest_codec(method, like_tensorflow_serving, is_gzip)
+        target = exchange.target
+        # As in TensorFlow Serving, a body of any other encoding is read as it is.
+        is_gzip = exchange.request.headers.get("Content-Encoding", "").strip().lower() in ("gzip", "x-gzip")
+        codec = _rest_codec(method, is_gzip)
         with Held(self.uploads.budget) as held_body, Held(self.caller.answers) as held_answer:
             body = await self.uploads.body(exchange.request, held_body)
             load = self.finder.live(*target)

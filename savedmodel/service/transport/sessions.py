@@ -127,12 +127,10 @@ class Sessions:
         name, number = _field(request, "model", str), _field(request, "version", int, NoneType)
         load = await self._finder.wait(name, number, _timeout(request))
         with self._manager.holding(load), self._metrics.clients.track_inprogress():
-            await self._describe(
-                load, peer, with_graph=bool(request.get("graph")), with_regions=bool(request.get("regions"))
-            )
+            await self._describe(load, peer, with_graph=bool(request.get("graph")))
             await self.ended.wait()
 
-    async def _describe(self, load: Load, peer: Peer, *, with_graph: bool, with_regions: bool) -> None:
+    async def _describe(self, load: Load, peer: Peer, *, with_graph: bool) -> None:
         servable = load.servable
         parsed = servable.parsed
         files = {name: parsed.files.pieces(name) for name in parsed.files} if with_graph and parsed else {}
@@ -141,9 +139,7 @@ class Sessions:
         manifest = servable.manifest
         header = {"unready": unready, "files": list(files), "tags": sorted(parsed.tags) if parsed else None}
         head = wire.encode_head(header, manifest.nbytes, manifest.checksum)
-        # A client of the first release maps only one region, and fetches copies if it is given none.
-        can_map = len(descriptors := servable.descriptors) == 1 or (descriptors and with_regions)
-        await peer.write(peer.share(descriptors, head) if can_map else head)
+        await peer.write(peer.share(servable.descriptors, head) if servable.descriptors else head)
         await write_chunks(peer.write, manifest.chunks())
         for pieces in files.values():
             await _send_file(peer, pieces)

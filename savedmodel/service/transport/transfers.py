@@ -48,15 +48,6 @@ class Uploads:
             raise Rejection(400, "the body is cut short, or its chunks are malformed.") from None
 
 
-def is_gzip(request: web.BaseRequest, *, ignore_unknown: bool) -> bool:
-    encoding = request.headers.get("Content-Encoding", "").strip().lower()
-    if encoding in ("gzip", "x-gzip"):
-        return True
-    if encoding in ("", "identity") or ignore_unknown:
-        return False
-    raise Rejection(415, f"the Content-Encoding {encoding[:50]!r} is not supported. Use gzip, or none.")
-
-
 async def write_chunks(
     write: Callable[[bytes | memoryview], Awaitable[None]], chunks: Iterable[bytes | memoryview]
 ) -> None:

@@ -68,7 +68,7 @@ def check(new: Contents, live: Contents | None, settings: Settings, *, is_rollba
     """Raises unless `new` may go live. `live` is the version that it would replace or join, if any."""
     if live is not None:
         _check_signatures_run(new, live, is_rollback=is_rollback)
-    if settings.like_tensorflow_serving and not new.runnable:
+    if settings.needs_signatures and not new.runnable:
         raise new.why_nothing_runs() or UnsupportedError("it has no signatures, so it could answer no call.")
     if Requirement.FINITE in settings.required and new.non_finite:
         counts = [

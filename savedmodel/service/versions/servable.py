@@ -90,7 +90,7 @@ class Servable:
                 self.parsed = parse(
                     files.read_files(files.list_model(self.path)), path=self.path, tags=self._settings.tags
                 )
-            elif self._settings.like_tensorflow_serving:
+            elif self._settings.needs_signatures:
                 raise CheckpointNotFoundError("it is not a SavedModel: saved_model.pb is missing.")
             elif {"variables", "fingerprint.pb", "keras_metadata.pb"} & present:
                 raise CheckpointNotFoundError("the SavedModel is incomplete: saved_model.pb is missing.")

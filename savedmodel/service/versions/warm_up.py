@@ -27,8 +27,7 @@ _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 async def run(pool: Pool, image: ModelImage, version: int, settings: Settings) -> None:
     """Raises unless every request succeeds. What they write to variables is discarded."""
     files, path = image.parsed.files, image.parsed.path
-    # Under model-server, the timeout is that of REST calls alone.
-    timeout = max(settings.timeout, DEFAULT_TIMEOUT) if settings.like_tensorflow_serving else settings.timeout
+    timeout = max(settings.timeout, DEFAULT_TIMEOUT)  # a first call may be slower than any later one
 
     async def call(what: str, codec: Codec, body: bytes) -> None:
         try:
@@ -37,7 +36,7 @@ async def run(pool: Pool, image: ModelImage, version: int, settings: Settings) -
             raise ExecutionError(f"the warm-up in {what} failed: {error}", path=path) from None
 
     if _BODY_FILE in files:
-        await call(_BODY_FILE, RestCodec("predict", settings.like_tensorflow_serving), files[_BODY_FILE])
+        await call(_BODY_FILE, RestCodec("predict"), files[_BODY_FILE])
     if _RECORDS_FILE in files and settings.warmup_iterations:
         with located(f"{path}/{_RECORDS_FILE}"):
             calls = await off_loop(lambda: read_calls(files[_RECORDS_FILE]))
@@ -45,8 +44,8 @@ async def run(pool: Pool, image: ModelImage, version: int, settings: Settings) -
             for _ in range(settings.warmup_iterations):
                 codec = GrpcCodec(method, image.model, version)
                 await call(f"{_RECORDS_FILE}, record {position},", codec, body)
-    elif _RECORDS_FILE in files and not settings.like_tensorflow_serving:
-        notice = "%s: %s is not used, except by model-server. To warm up, put a :predict body in %s."
+    elif _RECORDS_FILE in files:
+        notice = "%s: %s is not used without model-server's --enable_model_warmup. A :predict body in %s is."
         log.warning(notice, path, _RECORDS_FILE, _BODY_FILE)
 
 

@@ -323,8 +323,8 @@ def test_an_address_without_its_scheme_is_explained(server):
 
 
 def test_another_protocol_version_is_refused(server, monkeypatch):
-    monkeypatch.setattr(wire, "VERSION", 2)
-    with pytest.raises(savedmodel.ServiceError, match="protocol versions 1 and 2"):
+    monkeypatch.setattr(wire, "VERSION", 1)
+    with pytest.raises(savedmodel.ServiceError, match="protocol versions 2 and 1.*upgrade"):
         savedmodel.connect(server.socket)
 
 

@@ -1,4 +1,4 @@
-"""Where `serve` and `model-server` answer REST differently, and what operators get over HTTP."""
+"""The corners of TensorFlow Serving's REST dialect, and what operators get over HTTP."""
 
 import json
 import math
@@ -8,7 +8,6 @@ import urllib.parse
 import numpy as np
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import savedmodel
@@ -57,32 +56,26 @@ def drop_in(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "headers", "ours", "theirs"),
+    ("path", "body", "headers", "expected"),
     [
-        (PREDICT, {"inputs": [[1, 2], [3, 4]]}, {}, 400, [[1, 2], [3, 4]]),
-        (PREDICT, {"inputs": {"x": [1], "extra": 2}}, {}, [1], [1]),
-        (PREDICT, {"instances": [{"x": 1, "extra": 2}]}, {}, 400, 400),
-        (PREDICT, {"inputs": [0.1, 1 / 3]}, {}, np.float32([0.1, 1 / 3]).tolist(), [0.1, 0.333333343]),
-        (
-            PREDICT,
-            b'{"signature_name": "", "a": "Inf", "inputs": [Inf, -Inf]}',
-            {},
-            *[[math.inf, -math.inf]] * 2,
-        ),
-        (PREDICT, {"inputs": [1]}, {"Content-Encoding": "br"}, 415, [1]),
-        (PREDICT, {"inputs": [1]}, FOREIGN, 403, [1]),
-        (PREDICT, None, {}, 405, 400),
-        ("/v1/models/same:explain", {}, {}, 404, 400),
-        ("/v1/nothing", None, {}, 404, 400),
-        ("/nothing", None, {}, 404, 404),
-        ("/V1/Models/same/Labels/stable:predict/", {"inputs": [1]}, {}, 400, [1]),
-        ("/v1/models/same/labels/canary:predict", {"inputs": [1]}, {}, 400, 400),
-        (f"/v1/models/same/versions/{2**63 - 1}", None, {}, 404, 404),
-        (f"/v1/models/same/versions/{2**63}", None, {}, 400, 400),
+        (PREDICT, {"inputs": [[1, 2], [3, 4]]}, {}, [[1, 2], [3, 4]]),
+        (PREDICT, {"inputs": {"x": [1], "extra": 2}}, {}, [1]),
+        (PREDICT, {"instances": [{"x": 1, "extra": 2}]}, {}, 400),
+        (PREDICT, {"inputs": [0.1, 1 / 3]}, {}, [0.1, 0.333333343]),
+        (PREDICT, b'{"signature_name": "", "a": "Inf", "inputs": [Inf, -Inf]}', {}, [math.inf, -math.inf]),
+        (PREDICT, {"inputs": [1]}, {"Content-Encoding": "br"}, [1]),
+        (PREDICT, None, {}, 400),
+        ("/v1/models/same:explain", {}, {}, 400),
+        ("/v1/nothing", None, {}, 400),
+        ("/nothing", None, {}, 404),
+        ("/V1/Models/same/Versions/1:predict/", {"inputs": [1]}, {}, [1]),
+        ("/v1/models/same/labels/canary:predict", {"inputs": [1]}, {}, 400),
+        (f"/v1/models/same/versions/{2**63 - 1}", None, {}, 404),
+        (f"/v1/models/same/versions/{2**63}", None, {}, 400),
     ],
 )
-def test_the_two_commands(server, drop_in, path, body, headers, ours, theirs):
-    for running, expected in ((server, ours), (drop_in, theirs)):
+def test_both_commands_speak_one_dialect(server, drop_in, path, body, headers, expected):
+    for running in (server, drop_in):
         response = running.request(path, body, headers)
         assert json.loads(response.data).get("outputs", response.status) == expected
 
@@ -94,6 +87,7 @@ def test_cors_opens_calls_to_web_pages_but_not_reloads(server, drop_in):
     for body in ({"inputs": [1]}, b"{", {"inputs": [0] * 100_000}):
         assert drop_in.request(PREDICT, body, FOREIGN).headers["Access-Control-Allow-Origin"] == "*"
     assert drop_in.request("/v1/reload", b"", FOREIGN).status == 403
+    assert server.request(PREDICT, {"inputs": [1]}, FOREIGN).status == 403
     assert "Access-Control-Allow-Origin" not in server.request(PREDICT, {"inputs": [1]}).headers
 
 
@@ -136,16 +130,16 @@ def test_a_change_is_never_anonymous_from_another_machine():
     with_token.check_change("192.0.2.2", "Bearer secret")
 
 
-@given(npst.arrays("f4", npst.array_shapes(min_dims=0, min_side=0)), st.booleans())
-def test_an_answer_in_pieces_is_the_whole_answer(array, short_floats):
+@given(npst.arrays("f4", npst.array_shapes(min_dims=0, min_side=0)))
+def test_an_answer_in_pieces_is_the_whole_answer(array):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_tensors, "PIECE_VALUES", 3)
-        text = b"".join(json_tensors.write("x", array, short_floats=short_floats))
-    assert text.decode() == json.dumps(json_tensors.to_json("x", array, short_floats=short_floats))
+        text = b"".join(json_tensors.write("x", array))
+    assert text.decode() == json.dumps(json_tensors.to_json("x", array))
     np.testing.assert_array_equal(np.float32(json.loads(text)).reshape(array.shape), array)
 
 
 def test_many_rows_of_several_outputs_are_written_in_order():
     numbers = np.arange(json_tensors.PIECE_VALUES)
-    text = b"".join(predict._write_rows({"a": numbers, "b": -numbers}, short_floats=False))
+    text = b"".join(predict._write_rows({"a": numbers, "b": -numbers}))
     assert json.loads(text) == {"predictions": [{"a": each, "b": -each} for each in numbers.tolist()]}

@@ -123,7 +123,6 @@ def test_bodies_are_limited_before_and_after_gzip(server):
     assert "64.0 MiB" in server.json(PREDICT, iter([body, b" "]), 413)["error"]
     assert "decompressed" in server.json(PREDICT, gzip.compress(body + b" ", 1), 413, headers=zipped)["error"]
     assert "gzip" in server.json(PREDICT, gzip.compress(b"{}")[:-3], 400, headers=zipped)["error"]
-    assert "'br'" in server.json(PREDICT, b"{}", 415, headers={"Content-Encoding": "br"})["error"]
     assert server.answer("line") == 1
 
 

@@ -37,14 +37,13 @@ def signatures(tmp_path_factory):
     return Signatures(savedmodel.load(path).signatures)
 
 
-def run(signatures, name, inputs, any_shape):
+def run(signatures, name, inputs):
     signature = signatures.find(name)
     arrays = {key: np.array(value, signature.inputs[key].dtype) for key, value in inputs.items()}
-    [output] = Invocation(signature, arrays, any_shape).run(None).values()
+    [output] = Invocation(signature, arrays).run(None).values()
     return output.tolist()
 
 
-@pytest.mark.parametrize("any_shape", [False, True])
 @pytest.mark.parametrize(
     ("name", "inputs", "expected"),
     [
@@ -60,11 +59,10 @@ def run(signatures, name, inputs, any_shape):
         ("twice", {"x": [1, 2, 3]}, [2, 4, 6]),
     ],
 )
-def test_a_relaxed_shape_gives_the_declared_ones_values(signatures, name, inputs, expected, any_shape):
-    assert run(signatures, name, inputs, any_shape) == expected
+def test_a_relaxed_shape_gives_the_declared_ones_values(signatures, name, inputs, expected):
+    assert run(signatures, name, inputs) == expected
 
 
-@pytest.mark.parametrize("any_shape", [False, True])
 @pytest.mark.parametrize(
     ("name", "inputs"),
     [
@@ -73,14 +71,12 @@ def test_a_relaxed_shape_gives_the_declared_ones_values(signatures, name, inputs
         ("scale", {"x": [[1, 2], [3, 4]], "factor": [2, 3]}),
     ],
 )
-def test_a_scalar_takes_one_value(signatures, name, inputs, any_shape):
+def test_a_scalar_takes_one_value(signatures, name, inputs):
     with pytest.raises(savedmodel.InputError, match="is a scalar"):
-        run(signatures, name, inputs, any_shape)
+        run(signatures, name, inputs)
 
 
 def test_any_other_shape_is_refused_or_left_to_the_ops(signatures):
-    assert run(signatures, "row_sums", {"x": [[1, 2, 3]]}, any_shape=True) == [6]
-    with pytest.raises(savedmodel.InputError, match=r"float32\[\?, 2\]"):
-        run(signatures, "row_sums", {"x": [[1, 2, 3]]}, any_shape=False)
+    assert run(signatures, "row_sums", {"x": [[1, 2, 3]]}) == [6]
     with pytest.raises(savedmodel.InputError, match="must be"):
-        run(signatures, "branch", {"x": [1, 2, 3], "training": False}, any_shape=True)
+        run(signatures, "branch", {"x": [1, 2, 3], "training": False})

@@ -88,8 +88,7 @@ def _new_server(plan: Listen, relay: Relay, threads: ThreadPoolExecutor) -> Any:
 def _channel_arguments(plan: Listen) -> dict[str, int | str]:
     assert plan.settings.grpc
     stall_ms = min(int(plan.stall_seconds * 1000), _NEVER_MS)
-    # TensorFlow Serving never closes an idle channel, so its clients may not expect that.
-    idle_ms = _NEVER_MS if plan.settings.like_tensorflow_serving else stall_ms
+    idle_ms = stall_ms if plan.settings.grpc.closes_idle_channels else _NEVER_MS
     return {
         "grpc.so_reuseport": 0,  # or a second server would silently share the port
         "grpc.max_allowed_incoming_connections": plan.most_connections,
