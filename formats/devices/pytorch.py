@@ -8,7 +8,10 @@ import numpy as np
 
 from formats import dlpack
 from formats.devices.ring import Ring, Wait
-from formats.dtypes import Array, as_dtype, byte_view
+from formats.dtypes import Array, Shape, StoredType, as_dtype, byte_view
+from formats.errors import LimitError, UnsupportedError
+
+_PACKED_DIFFERENTLY = ("int2", "uint2", "int4", "uint4")
 
 
 def is_staged(device: Any) -> bool:
@@ -26,8 +29,14 @@ def is_dense(tensor: Any) -> bool:
     return tensor.layout == sys.modules["torch"].strided and not (tensor.is_meta or is_wrapper(tensor))
 
 
-class TorchCopier:
-    """A `Copier` whose copies run on a side stream. PyTorch gives the CPU the same interface."""
+def torch_dtype(name: str) -> Any:
+    if name in _PACKED_DIFFERENTLY or not hasattr(sys.modules["torch"], name):
+        raise UnsupportedError(f"PyTorch has no dtype for {name}. Pass dtype= to cast it.")
+    return getattr(sys.modules["torch"], name)
+
+
+class TorchDevice:
+    """A `Device` whose copies run on a side stream. PyTorch gives the CPU the same interface."""
 
     def __init__(self, device: Any) -> None:
         """Make it on the caller's thread, since each thread has a current stream of its own."""
@@ -35,6 +44,23 @@ class TorchCopier:
         self._backend = self._torch.get_device_module(device)
         self._callers_stream = self._backend.current_stream(device)
         self._side_stream = self._backend.Stream(device)
+
+    def __str__(self) -> str:
+        return str(self._device)
+
+    def free_bytes(self) -> int:
+        if self._is_cpu:
+            return sys.maxsize
+        backend, device = self._backend, self._device
+        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return int(backend.mem_get_info(device)[0] + cached)
+
+    def empty(self, stored: StoredType, shape: Shape) -> Any:
+        try:
+            with self._backend.stream(self._callers_stream):
+                return self._torch.empty(shape, dtype=torch_dtype(stored.dtype_name), device=self._device)
+        except self._torch.OutOfMemoryError:
+            raise LimitError(f"{self} has no room for it. Restore fewer tensors, or slices.") from None
 
     def pinned(self, nbytes: int) -> Array:
         memory = self._torch.empty(nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=not self._is_cpu)
@@ -101,5 +127,5 @@ class Downloads:
         if not is_dense(tensor := value.detach()):
             return None
         if is_staged(tensor.device) and tensor.device not in self._rings:
-            self._rings[tensor.device] = Ring(TorchCopier(tensor.device))
+            self._rings[tensor.device] = Ring(TorchDevice(tensor.device))
         return DeviceArray(tensor, self._rings.get(tensor.device))

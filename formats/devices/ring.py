@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
-from formats.dtypes import Array
+from formats.dtypes import Array, Shape, StoredType
 
 BUFFER_BYTES = 4 << 20
 BUFFER_COUNT = 8
@@ -20,8 +20,13 @@ Wait: TypeAlias = Callable[[], object]
 """Blocks until one copy, and so every earlier one, has ended."""
 
 
-class Copier(Protocol):
-    """Copies to and from one device. They run in the background, in the order of their start."""
+class Device(Protocol):
+    """Memory that the host cannot address. Its copies run in the background, in the order of their start."""
+
+    def free_bytes(self) -> int: ...
+
+    def empty(self, stored: StoredType, shape: Shape) -> Any:
+        """A new, contiguous tensor."""
 
     def pinned(self, nbytes: int) -> Array:
         """Host bytes that a copy can use while the host goes on."""
@@ -45,8 +50,9 @@ class _Buffer:
 class Ring:
     """One device's buffers. Any number of threads may upload at once."""
 
-    def __init__(self, device: Copier) -> None:
-        self.device, self._process = device, os.getpid()
+    def __init__(self, device: Device, guard: Callable[[], Any] = contextlib.nullcontext) -> None:
+        """`guard` gives a context manager to put around a worker's calls into the device's library."""
+        self.device, self._guard, self._process = device, guard, os.getpid()
         memory = device.pinned(BUFFER_COUNT * BUFFER_BYTES)
         self._buffers = [_Buffer(part) for part in memory.reshape(BUFFER_COUNT, BUFFER_BYTES)]
         self._idle: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
@@ -58,9 +64,10 @@ class Ring:
         """A buffer to fill, whose copy starts when the block ends, and is added to `started`."""
         buffer = self._idle.get()
         try:
-            buffer.wait()
+            self.wait([buffer.wait])
             yield buffer.memory[:nbytes]
-            buffer.wait = self.device.upload(buffer.memory[:nbytes], tensor, start)
+            with self._guard():
+                buffer.wait = self.device.upload(buffer.memory[:nbytes], tensor, start)
             started.append(buffer.wait)
         finally:
             self._idle.put(buffer)
@@ -89,7 +96,8 @@ class Ring:
     def wait(self, copies: list[Wait]) -> None:
         if os.getpid() == self._process:  # a forked child cannot reach the device
             for wait in copies:
-                wait()
+                with self._guard():
+                    wait()
 
     def drain(self) -> None:
         self.wait([buffer.wait for buffer in self._buffers])

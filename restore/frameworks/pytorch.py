@@ -6,26 +6,17 @@ from typing import Any
 import numpy as np
 
 from formats.devices import pytorch as copying
-from formats.devices.ring import Wait
-from formats.dtypes import OBJECT, Array, Shape, StoredType, as_dtype, dtype_name
-from formats.errors import LimitError, UnsupportedError
+from formats.devices.pytorch import TorchDevice, torch_dtype
+from formats.dtypes import OBJECT, Array, as_dtype, dtype_name
+from formats.errors import UnsupportedError
 from formats.extras import require
-from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
 from restore.frameworks.exiting import framework_call
-
-_PACKED_DIFFERENTLY = ("int2", "uint2", "int4", "uint4")
 
 
 @functools.cache
 def _torch() -> Any:
     return require("torch", "torch", "framework='torch'")
-
-
-def torch_dtype(name: str) -> Any:
-    if name in _PACKED_DIFFERENTLY or not hasattr(_torch(), name):
-        raise UnsupportedError(f"PyTorch has no dtype for {name}. Pass dtype= to cast it.")
-    return getattr(_torch(), name)
 
 
 def to_torch(array: Any, device: Any = None) -> Any:
@@ -36,8 +27,8 @@ def to_torch(array: Any, device: Any = None) -> Any:
         if array.dtype.isbuiltin == 1:
             tensor = _torch().from_numpy(array)
         else:  # one of ml_dtypes', which PyTorch takes only as integers
-            dtype = torch_dtype(dtype_name(array.dtype))
-            tensor = _torch().from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+            bits = _torch().from_numpy(array.view(f"i{array.itemsize}"))
+            tensor = bits.view(torch_dtype(dtype_name(array.dtype)))
         return tensor if device in (None, tensor.device) else tensor.to(device)
 
 
@@ -51,31 +42,6 @@ def find_device(device: Any) -> Any:
     if found.type == "meta":
         raise UnsupportedError("the meta device holds no values. Restore to 'cpu' or 'cuda'.")
     return found
-
-
-class TorchDevice(copying.TorchCopier):
-    """A `staging.Device`."""
-
-    def __str__(self) -> str:
-        return str(self._device)
-
-    def free_bytes(self) -> int:
-        if self._is_cpu:
-            return available_bytes()
-        backend, device = self._backend, self._device
-        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
-        return int(backend.mem_get_info(device)[0] + cached)
-
-    def empty(self, stored: StoredType, shape: Shape) -> Any:
-        try:
-            with self._backend.stream(self._callers_stream):
-                return _torch().empty(shape, dtype=torch_dtype(stored.dtype_name), device=self._device)
-        except _torch().OutOfMemoryError:
-            raise LimitError(f"{self} has no room for it. Restore fewer tensors, or slices.") from None
-
-    def upload(self, buffer: Array, tensor: Any, start: int) -> Wait:
-        with framework_call():
-            return framework_call()(super().upload(buffer, tensor, start))
 
 
 class TorchDevices:

@@ -3,26 +3,18 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from formats.devices import ring
-from formats.devices.ring import Copier, Ring, Wait
-from formats.dtypes import Array, Shape, StoredType
+from formats.devices.ring import Device, Ring, Wait
+from formats.dtypes import Array
 from formats.errors import LimitError, located, size_text
 from formats.layout.index import Index
 from restore.engine.destinations import Destination, Output
+from restore.frameworks.exiting import framework_call
 from restore.request.items import Request
-
-
-class Device(Copier, Protocol):
-    """Memory that the host cannot address."""
-
-    def free_bytes(self) -> int: ...
-
-    def empty(self, stored: StoredType, shape: Shape) -> Any:
-        """A new, contiguous tensor."""
 
 
 class _Upload:
@@ -74,7 +66,7 @@ class Staged(Destination):
                 needed[device] += 0 if target else recipe.result_bytes
         for device, nbytes in needed.items():
             _check_room(device, nbytes, index.path)
-            self._rings[device] = Ring(device)
+            self._rings[device] = Ring(device, framework_call)
         for slot, device in staged.items():
             name, recipe = request.names[slot], request.recipe(slot)
             target = request.targets.get(name)

@@ -16,7 +16,6 @@ import restore
 import savedmodel
 import savedmodel.torch
 from formats.devices import pytorch as copying
-from restore.frameworks import pytorch
 from tests.frameworks.tensors import IDS, Net, assert_same, every_dtype
 
 
@@ -96,7 +95,7 @@ def test_immutable_targets_are_refused():
 def test_the_cuda_path_on_the_cpu():
     tensors, source = every_dtype(), Net().eval()
     upload = mock.patch.object(
-        pytorch.TorchDevice, "upload", autospec=True, side_effect=pytorch.TorchDevice.upload
+        copying.TorchDevice, "upload", autospec=True, side_effect=copying.TorchDevice.upload
     )
     with mock.patch.object(copying, "is_staged", return_value=True), upload as uploads:
         with savedmodel.CheckpointManager("run") as manager:
@@ -114,7 +113,7 @@ def test_the_cuda_path_on_the_cpu():
 def test_a_write_streams_from_the_device():
     tensors = every_dtype() | {"transposed": torch.randn(3, 4).T, "offset": torch.randn(9)[3:]}
     download = mock.patch.object(
-        copying.TorchCopier, "download", autospec=True, side_effect=copying.TorchCopier.download
+        copying.TorchDevice, "download", autospec=True, side_effect=copying.TorchDevice.download
     )
     plain = {name: each for name, each in tensors.items() if "float8" not in name}
     formats.write("base", plain)
