@@ -1,7 +1,8 @@
 """Copies of PyTorch tensors on a side stream, and tensors that a save reads from their device."""
 
+import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,16 @@ def torch_dtype(name: str) -> Any:
     return getattr(sys.modules["torch"], name)
 
 
+def wait_for_devices(devices: Iterable[Any]) -> None:
+    """Wait for the work of all their streams.
+
+    An allocator knows only the stream that allocated a tensor. So call this before freeing or overwriting
+    weights that queued kernels may read, and before handing out the result of a copy within a device.
+    """
+    for device in filter(is_staged, set(devices)):
+        sys.modules["torch"].get_device_module(device).synchronize(device)
+
+
 class TorchDevice:
     """A `Device` whose copies run on a side stream. PyTorch gives the CPU the same interface."""
 
@@ -48,6 +59,13 @@ class TorchDevice:
     def __str__(self) -> str:
         return str(self._device)
 
+    @contextlib.contextmanager
+    def _on(self, stream: Any) -> Iterator[None]:
+        """The device comes first: leaving a stream alone would create a context on the thread's device 0."""
+        select = getattr(self._backend, "device", contextlib.nullcontext)  # which the CPU lacks
+        with select(self._device), self._backend.stream(stream):
+            yield
+
     def free_bytes(self) -> int:
         if self._is_cpu:
             return sys.maxsize
@@ -57,13 +75,16 @@ class TorchDevice:
 
     def empty(self, stored: StoredType, shape: Shape) -> Any:
         try:
-            with self._backend.stream(self._callers_stream):
+            with self._on(self._callers_stream):
                 return self._torch.empty(shape, dtype=torch_dtype(stored.dtype_name), device=self._device)
         except self._torch.OutOfMemoryError:
             raise LimitError(f"{self} has no room for it. Restore fewer tensors, or slices.") from None
 
     def pinned(self, nbytes: int) -> Array:
-        memory = self._torch.empty(nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=not self._is_cpu)
+        with self._on(self._callers_stream):
+            memory = self._torch.empty(
+                nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=not self._is_cpu
+            )
         return np.asarray(memory.numpy())
 
     def follow_caller(self) -> None:
@@ -77,7 +98,7 @@ class TorchDevice:
 
     def _copy(self, buffer: Array, tensor: Any, start: int, *, is_upload: bool) -> Wait:
         # Inference mode lets a worker write to a tensor that the caller made in that mode.
-        with self._torch.inference_mode(), self._backend.stream(self._side_stream):
+        with self._torch.inference_mode(), self._on(self._side_stream):
             host, ended = self._torch.from_numpy(buffer), self._backend.Event()
             part = tensor.as_strided([tensor.numel()], [1]).view(host.dtype)[start : start + len(buffer)]
             target, source = (part, host) if is_upload else (host, part)

@@ -57,6 +57,9 @@ class Destination:
         """By slot, the results that are not fresh memory."""
         return {}
 
+    def prepare(self) -> None:
+        """Called once, on the caller's thread, before the first read."""
+
     def drain(self) -> None:
         """Wait for any writes that the destination itself has under way."""
 

@@ -71,6 +71,7 @@ class Restore:
                 else Reuse(checkpoint, request, {})
             )
             plan = make_plan(reuse.checkpoint.index, reuse.unread, options, destination)
+            self._destination = destination
             self._job = Job(plan, destination, (lambda: None) if opened is source else opened.close)
             promises = np.array(self._job.promises(), object)[plan.unit_numbers].tolist()
             columns = Columns(reuse.unread.names, reuse.unread.recipes, promises, plan.positions.tolist())
@@ -79,6 +80,7 @@ class Restore:
 
     def start(self) -> Tensors:
         try:
+            self._destination.prepare()
             self._job.start()
             return self.tensors
         except BaseException:

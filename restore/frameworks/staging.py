@@ -14,20 +14,21 @@ from formats.errors import LimitError, located, size_text
 from formats.layout.index import Index
 from restore.engine.destinations import Destination, Output
 from restore.frameworks.exiting import framework_call
-from restore.request.items import Request
+from restore.request.items import Recipe, Request
 
 
 class _Upload:
     """The `Stream` of one tensor."""
 
     def __init__(self, buffers: Ring, tensor: Any) -> None:
-        self._ring, self._tensor = buffers, tensor
+        """`tensor` is None until it is allocated."""
+        self._ring, self.tensor = buffers, tensor
         self._copies: list[Wait] = []
 
     def window(self, start: int, nbytes: int) -> contextlib.AbstractContextManager[Array]:
         if nbytes > ring.BUFFER_BYTES:
             return self._wide_window(start, nbytes)
-        return self._ring.upload(self._tensor, start, nbytes, self._copies)
+        return self._ring.upload(self.tensor, start, nbytes, self._copies)
 
     @contextlib.contextmanager
     def _wide_window(self, start: int, nbytes: int) -> Iterator[Array]:
@@ -40,7 +41,7 @@ class _Upload:
 
     def close(self) -> Any:
         self._ring.wait(self._copies)
-        return self._tensor
+        return self.tensor
 
 
 class Staged(Destination):
@@ -48,9 +49,13 @@ class Staged(Destination):
 
     is_borrowed = True
 
-    def __init__(self, device_of: Callable[[str], Device | None]) -> None:
-        """`device_of` takes a result's name, and gives None for one that stays on the host."""
-        self._device_of = device_of
+    def __init__(self, device_of: Callable[[str], Device | None], released: Mapping[Any, int] = {}) -> None:
+        """`device_of` takes a result's name, and gives None for one that stays on the host.
+
+        `released` has, by device, the bytes that the caller frees after the plan and before the start.
+        """
+        self._device_of, self._released = device_of, released
+        self._unallocated: list[tuple[_Upload, Device, Recipe, str, str]] = []
         self._rings: dict[Device, Ring] = {}
 
     def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
@@ -65,25 +70,30 @@ class Staged(Destination):
                 staged[slot] = device
                 needed[device] += 0 if target else recipe.result_bytes
         for device, nbytes in needed.items():
-            _check_room(device, nbytes, index.path)
+            _check_room(device, nbytes, self._released.get(device, 0), index.path)
             self._rings[device] = Ring(device, framework_call)
         for slot, device in staged.items():
-            name, recipe = request.names[slot], request.recipe(slot)
-            target = request.targets.get(name)
-            with located(index.path, name):
-                tensor = target.tensor if target else device.empty(recipe.type, recipe.shape)
-            outputs[slot] = _Upload(self._rings[device], tensor)
+            target = request.targets.get(name := request.names[slot])
+            outputs[slot] = upload = _Upload(self._rings[device], target and target.tensor)
+            if not target:
+                self._unallocated.append((upload, device, request.recipe(slot), index.path, name))
+        return outputs
+
+    def prepare(self) -> None:
+        unallocated, self._unallocated = self._unallocated, []
+        for upload, device, recipe, path, name in unallocated:
+            with located(path, name):
+                upload.tensor = device.empty(recipe.type, recipe.shape)
         for device in self._rings:
             device.follow_caller()
-        return outputs
 
     def drain(self) -> None:
         for buffers in self._rings.values():
             buffers.drain()
 
 
-def _check_room(device: Device, needed: int, path: str) -> None:
-    if needed > (free := device.free_bytes()):
+def _check_room(device: Device, needed: int, released: int, path: str) -> None:
+    if needed > (free := device.free_bytes() + released):
         raise LimitError(
             f"the tensors need {needed:,} bytes ({size_text(needed)}), but {device} has {free:,} bytes "
             f"({size_text(free)}) free. Restore fewer tensors, slices, or a narrower dtype.",
