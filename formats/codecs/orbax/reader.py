@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
+import cramjam
 import numpy as np
 
 from formats import dtypes
@@ -33,6 +34,7 @@ class _Array(NamedTuple):
     stored: StoredType
     shape: Shape
     chunk_shape: Shape
+    is_bare_zstandard: bool  # each chunk is its values in C order, compressed: Orbax's default
 
     def chunks(self) -> dict[str, boxes.Box]:
         """Each chunk's box, by its key within the array."""
@@ -112,7 +114,11 @@ def _describe(is_version_3: bool, description: bytes, path: str) -> _Array:
         array = _open(is_version_3, description, {})
     stored = dtypes.as_stored_type(array.dtype.name)
     shape = make_kind(stored, array.shape).shape
-    return _Array(is_version_3, description, stored, shape, array.chunk_layout.write_chunk.shape or ())
+    chunk_shape = make_kind(stored, array.chunk_layout.write_chunk.shape or ()).shape
+    zarr = array.spec().to_json()["metadata"]
+    is_bare = zarr.get("order") == "C" and str(zarr["dtype"]).startswith(("<", "bfloat16"))
+    is_bare_zstandard = is_bare and (zarr["compressor"] or {}).get("id") == "zstd"
+    return _Array(is_version_3, description, stored, shape, chunk_shape, is_bare_zstandard)
 
 
 def _pieces(
@@ -126,7 +132,14 @@ def _pieces(
     for key, box in chunks.items():
         value = values.get(f"{name}/{key}")
         decoder: Decoder
-        if value or omits_zeros:
+        if (
+            value
+            and not value.inline
+            and array.is_bare_zstandard
+            and boxes.box_shape(box) == array.chunk_shape
+        ):
+            decoder = functools.partial(_decompress, array.stored, key)
+        elif value or omits_zeros:
             decoder = functools.partial(_decode, array, key, value)
         else:
             decoder = functools.partial(_report_missing, f"{name}/{key}")
@@ -142,6 +155,18 @@ def _decode(array: _Array, key: str, value: Value | None, piece: Piece, verify: 
         whole = _open(array.is_version_3, array.description, chunks)
         values = whole[boxes.as_slices(boxes.box_at(piece.start, piece.shape))].read().result()
     yield np.asarray(values).reshape(-1).view(array.stored.dtype)
+
+
+def _decompress(stored: StoredType, key: str, piece: Piece, verify: bool) -> Iterator[Array]:
+    """`_decode` for the usual chunk, without the copies that TensorStore needs."""
+    compressed = np.empty(piece.length, np.uint8)
+    piece.file.read_into(compressed.data, piece.offset)
+    values = np.empty(math.prod(piece.shape), stored.dtype)
+    try:
+        nbytes = cramjam.zstd.decompress_into(compressed.data, dtypes.byte_view(values).data)
+    except cramjam.DecompressionError as error:
+        raise corrupt(f"its chunk {key} cannot be decompressed ({error})") from None
+    yield values[: nbytes // stored.itemsize]  # the caller counts them
 
 
 def _report_missing(key: str, piece: Piece, verify: bool) -> NoReturn:
