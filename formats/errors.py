@@ -70,6 +70,14 @@ def already_exists(path: str) -> CheckpointExistsError:
     return CheckpointExistsError("it already exists. Choose another name, or pass overwrite=True.", path=path)
 
 
+def cannot_replace(path: str) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        "it already exists, and a bucket cannot replace a save of several files in one step. "
+        "Save under a new name.",
+        path=path,
+    )
+
+
 @contextlib.contextmanager
 def located(path: str, tensor: str | None = None) -> Iterator[None]:
     """Add the file and the tensor to an error from code that knows neither."""

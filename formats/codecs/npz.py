@@ -7,7 +7,7 @@ import re
 import struct
 import tokenize
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -16,13 +16,14 @@ from numpy.lib import format as npy
 
 from formats import dtypes, storage
 from formats.codecs import zips
+from formats.codecs.writer import WriteRequest
 from formats.codecs.zips import Member
 from formats.dtypes import Array, DType, Shape
 from formats.errors import UnsupportedError, located
 from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, corrupt, is_unicode, read_chunks
 from formats.layout.index import Index, IndexBuilder, Piece, TensorInfo, check_written_index
-from formats.storage import File
+from formats.storage import File, Stage
 from formats.storage.streams import Stream
 
 _SUFFIX = ".npy"
@@ -174,14 +175,13 @@ def refusal(info: TensorInfo) -> str | None:
     return None
 
 
-def write_file(
-    path: str, infos: Sequence[TensorInfo], arrays: Iterable[Array], metadata: Mapping[str, str]
-) -> None:
+def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
+    infos, arrays = request.feed.infos, request.feed.arrays()
     check_written_index(sum(_MOST_ENTRY_BYTES + len((info.name + _SUFFIX).encode()) for info in infos))
-    remaining = iter(arrays)
-    with zipfile.ZipFile(path, "w") as archive:
+    with stage.create(request.name) as sink, zipfile.ZipFile(sink, "w") as archive:
         for info in infos:
-            _append(archive, info.name, next(remaining))
+            _append(archive, info.name, next(arrays))
+    return ()
 
 
 def _append(archive: zipfile.ZipFile, name: str, array: Array) -> None:

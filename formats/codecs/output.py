@@ -1,4 +1,4 @@
-"""Writes a staged file, checksumming arrays while they are in cache.
+"""Writes to a sink, checksumming arrays while they are in cache.
 
 Writes are queued and go out in batches. Beside a thread that runs Python, every call that releases the GIL
 waits milliseconds to get it back, so the C extension writes a whole batch in one call.
@@ -28,16 +28,16 @@ _WRITEBACK_BYTES = 16 << 20
 
 
 class Output:
-    """With `keep_arrays`, the caller promises that its arrays stay in memory, unchanged, until the file is
-    closed, and so they can wait in the queue. Otherwise nothing refers to an array once a call has returned.
+    """With `keep_arrays`, the caller promises that its arrays stay in memory, unchanged, until the `with`
+    block ends, so they can wait in the queue. Otherwise nothing refers to an array once a call has returned.
     """
 
-    def __init__(self, path: str, *, keep_arrays: bool = False) -> None:
-        self._file = open(path, "wb", buffering=_LARGEST_COPY)  # noqa: SIM115
+    def __init__(self, sink: BinaryIO, *, keep_arrays: bool = False) -> None:
+        self._sink = sink
         self._keep_arrays = keep_arrays
         self._queue: list[tuple[_Piece, _OnWritten | None]] = []
         self._copied_bytes = 0
-        self.position = 0
+        self.position = 0  # where the next bytes go; the caller may move it
 
     def write(self, data: bytes | memoryview) -> None:
         if view := memoryview(data):
@@ -85,10 +85,6 @@ class Output:
     def align(self, multiple: int) -> None:
         self.write(bytes(-self.position % multiple))
 
-    def seek(self, offset: int) -> None:
-        """Go on writing somewhere else."""
-        self.position = offset
-
     def overwrite(self, offset: int, data: bytes) -> None:
         """Fill in a header whose contents are known only at the end."""
         self._queue.append(((offset, data), None))
@@ -98,7 +94,7 @@ class Output:
             return
         queue, self._queue, self._copied_bytes = self._queue, [], 0
         write = _write_pieces if native is None else native.write_pieces
-        checksums = write(self._file, tuple(piece for piece, _ in queue))
+        checksums = write(self._sink, tuple(piece for piece, _ in queue))
         for (_, on_written), checksum in zip(queue, checksums, strict=True):
             if on_written:
                 on_written(checksum)
@@ -118,10 +114,9 @@ class Output:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        with self._file:
-            if error is None:
-                self.flush()
-            self._queue.clear()
+        if error is None:
+            self.flush()
+        self._queue.clear()
 
 
 def _write_pieces(file: BinaryIO, pieces: tuple[_Piece, ...], /) -> list[int]:

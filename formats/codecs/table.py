@@ -61,7 +61,7 @@ class Format(NamedTuple):
     """One row. Its modules are imported on first use.
 
     A reader has `read_index(file, resources)`, or for a zip `read_archive(archive, resources)`. Either
-    returns an `Index`, and puts whatever else it opens into `resources`. `formats.writing` calls the writer.
+    returns an `Index`, and puts whatever else it opens into `resources`. A writer is a `Writer`.
     """
 
     name: str

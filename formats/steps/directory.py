@@ -13,7 +13,7 @@ from typing import NamedTuple, SupportsIndex
 from formats import opening, storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.codecs.delta.writer import Base
+from formats.codecs.writer import Base
 from formats.discovery.state_file import STATE_FILE, STEP_NAME
 from formats.dtypes import Array
 from formats.errors import (

@@ -14,6 +14,7 @@ from formats.storage.cloud.buckets import CloudStorage
 from formats.storage.cloud.uploads import cloud_stage
 from formats.storage.commit import local_stage
 from formats.storage.local import LocalStorage
+from formats.storage.locks import InterruptSafe
 from formats.storage.ranges import read_bytes
 from formats.storage.seam import AccessDeniedError, BrokenLinkError, Entry, File, ReadSizes, Stage, Storage
 from formats.storage.threads import map_concurrently
@@ -141,18 +142,22 @@ def walk_bucket(url: str) -> Sequence[Entry]:
     return (_HUB if is_on_hub(url) else _CLOUD).walk(url)
 
 
-def stage(destination: str) -> AbstractContextManager[Stage]:
+def stage(destination: str, *, as_directory: bool = False) -> AbstractContextManager[Stage]:
     """Take the destination's writer lock, where there are locks, and clear what a dead writer left."""
     if is_on_hub(destination):
         raise hub.read_only(destination)
-    return cloud_stage(_CLOUD, destination) if is_url(destination) else local_stage(destination)
+    return InterruptSafe((cloud_stage if is_url(destination) else local_stage)(destination, as_directory))
+
+
+def create_file(stage: Stage, name: str, data: bytes) -> None:
+    with stage.create(name) as sink:
+        sink.write(data)
 
 
 def commit_bytes(stage: Stage, name: str, data: bytes) -> None:
     """Make `data` the contents of the stage's destination, whose file name is `name`."""
-    with open(os.path.join(stage.directory, name), "wb") as file:
-        file.write(data)
-    stage.commit_files([name], overwrite=True)
+    create_file(stage, name, data)
+    stage.commit(overwrite=True)
 
 
 def delete(path: str) -> None:

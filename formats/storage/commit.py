@@ -11,7 +11,8 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
+from typing import BinaryIO
 
 from formats.errors import (
     CheckpointError,
@@ -21,34 +22,47 @@ from formats.errors import (
     already_exists,
 )
 from formats.storage.local import UNSUPPORTED_CALL, storage_error
-from formats.storage.locks import InterruptSafe, writer_lock
+from formats.storage.locks import writer_lock
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_BUFFER_BYTES = 256 << 10
 
 
 class LocalStage:
-    def __init__(self, destination: str, directory: str) -> None:
-        self.directory = directory
-        self._destination = destination
+    def __init__(self, destination: str, directory: str, as_directory: bool) -> None:
+        self._destination, self._directory, self._as_directory = destination, directory, as_directory
+        self._names: list[str] = []
         self._parent = os.path.dirname(destination) or "."
         # True while a power cut could undo the last commit. What that replaced must be kept until then.
         self._may_be_undone = True
 
     def prepare(self) -> None:
-        if os.path.lexists(self.directory):
+        if os.path.lexists(self._directory):
             sync(self._parent)  # its last writer may have died between a rename and this
-            _remove(self.directory)
+            _remove(self._directory)
         self._may_be_undone = False
-        os.mkdir(self.directory)
+        os.mkdir(self._directory)
 
     def clear(self) -> None:
         if not self._may_be_undone:
             with contextlib.suppress(OSError):  # the next writer tries again
-                _remove(self.directory)
+                _remove(self._directory)
 
-    def commit_files(self, names: Sequence[str], *, overwrite: bool) -> None:
-        moves = [(os.path.join(self.directory, name), os.path.join(self._parent, name)) for name in names]
+    def create(self, name: str) -> BinaryIO:
+        path = os.path.join(self._directory, name)
+        if "/" in name:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        self._names.append(name)
+        return open(path, "w+b", buffering=_BUFFER_BYTES)
+
+    def commit(self, *, overwrite: bool) -> None:
+        (self._commit_directory if self._as_directory else self._commit_files)(overwrite)
+
+    def _commit_files(self, overwrite: bool) -> None:
+        moves = [
+            (os.path.join(self._directory, name), os.path.join(self._parent, name)) for name in self._names
+        ]
         if not overwrite and os.path.lexists(moves[-1][1]):
             raise already_exists(self._destination)
         for staged, final in moves:
@@ -59,9 +73,10 @@ class LocalStage:
         fresh = [final for _, final in moves[:-1] if not os.path.lexists(final)]
         try:
             for staged, final in moves[:-1]:
+                _make_directories(os.path.dirname(final))
                 rename(staged, final)
-            if moves[:-1]:
-                sync(self._parent)  # before the file that refers to them appears
+            for directory in {os.path.dirname(final) for _, final in moves[:-1]}:
+                sync(directory)  # before the file that refers to them appears
             self._publish(rename, *moves[-1])
         except BaseException:
             for final in fresh if os.path.lexists(moves[-1][0]) else ():
@@ -69,16 +84,16 @@ class LocalStage:
                     os.unlink(final)
             raise
 
-    def commit_directory(self, last: str, *, overwrite: bool) -> None:
+    def _commit_directory(self, overwrite: bool) -> None:
         occupied = os.path.lexists(self._destination) and not _is_empty_directory(self._destination)
         if occupied and not overwrite:
             raise already_exists(self._destination)
-        _keep_permissions(self._destination, self.directory)
-        for directory, _, names in os.walk(self.directory, topdown=False):
+        _keep_permissions(self._destination, self._directory)
+        for directory, _, names in os.walk(self._directory, topdown=False):
             for name in names:
                 sync(os.path.join(directory, name))
             sync(directory)
-        self._publish(exchange if occupied else rename, self.directory, self._destination)
+        self._publish(exchange if occupied else rename, self._directory, self._destination)
 
     def _publish(self, move: Callable[[str, str], None], staged: str, final: str) -> None:
         self._may_be_undone = True
@@ -91,11 +106,7 @@ class LocalStage:
         self._may_be_undone = False
 
 
-def local_stage(destination: str) -> InterruptSafe[LocalStage]:
-    return InterruptSafe(_staging(destination))
-
-
-def _staging(destination: str) -> Generator[LocalStage, None, None]:
+def local_stage(destination: str, as_directory: bool) -> Generator[LocalStage, None, None]:
     try:
         if os.path.basename(destination) in (".", ".."):
             destination = os.path.realpath(destination)
@@ -104,7 +115,7 @@ def _staging(destination: str) -> Generator[LocalStage, None, None]:
         if len(os.fsencode(name)) > 200:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
         area = os.path.join(parent, f".{name}.saving")
-        stage, owner = LocalStage(destination, os.path.join(area, "staged")), os.getpid()
+        stage, owner = LocalStage(destination, os.path.join(area, "staged"), as_directory), os.getpid()
         with writer_lock(area):
             try:
                 stage.prepare()

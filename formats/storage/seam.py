@@ -1,7 +1,8 @@
 """What a place that holds files must offer. Faults are `CheckpointError`s, never bare `OSError`s."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple, Protocol
 
 from formats.errors import CheckpointNotFoundError, StorageError
 
@@ -46,17 +47,14 @@ class File(Protocol):
 class Stage(Protocol):
     """One writer's work on a destination. What is not committed is gone when its `with` block ends."""
 
-    directory: str
-    """An empty local directory, in which the writer makes its files."""
+    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A sink for a new file, which is to lie beside the destination, or in it if that is a directory."""
 
-    def commit_files(self, names: Sequence[str], *, overwrite: bool) -> None:
-        """Publish staged files beside the destination, durably. The last one commits the save.
+    def commit(self, *, overwrite: bool) -> None:
+        """Publish the files, durably. Readers find none of the save before the file that was created last.
 
-        `overwrite` is about that last file. The others replace leftovers of the same name.
+        `overwrite` is about that file, or the directory. The others replace leftovers of the same name.
         """
-
-    def commit_directory(self, last: str, *, overwrite: bool) -> None:
-        """Publish the staged tree as the destination. Without a rename, the file `last` commits it."""
 
 
 class Storage(Protocol):

@@ -3,30 +3,24 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
 import formats
-from formats import Checkpoint, TensorInfo, storage
-from formats.codecs.delta import bases, writer
+from formats import Checkpoint, storage
 from formats.codecs.delta.manifest import SUFFIX
 from formats.codecs.delta.reader import DeltaIndex, bases_of
-from formats.codecs.delta.writer import Base
-from formats.discovery.locate import GRAPH_FILES, VARIABLES_PREFIX
-from formats.dtypes import Array
+from formats.codecs.writer import Feed
 from formats.errors import (
-    CheckpointExistsError,
     UnsupportedError,
-    already_exists,
     bulleted,
     printable,
     size_text,
 )
 from formats.opening import open_alone
-from formats.writing import as_base, write_stream
+from formats.writing import as_base, write_saved_model, write_stream
 from savedmodel.cli import inspect_model, output, streaming
 from savedmodel.cli.choosing import Choice
 from savedmodel.cli.options import OverwriteOption
@@ -62,7 +56,8 @@ def command(
         show = cleanup.enter_context(output.progress_bar("comparing", sum(each.nbytes for each in infos)))
         arrays = with_progress(entries, stream, show)
         if inspect_model.is_saved_model(new_path) and not destination.endswith(SUFFIX):
-            _write_model(destination, new_path, infos, arrays, base, overwrite)
+            files = _read_graph_and_assets(new_path)
+            write_saved_model(destination, Feed.of(infos, arrays), files, overwrite=overwrite, base=base)
         else:
             write_stream(path, infos, arrays, overwrite=overwrite, metadata=new.index.metadata, base=base)
     with open_alone(destination) as written:
@@ -75,47 +70,12 @@ def command(
     print_description(report)
 
 
-def _write_model(
-    destination: str,
-    model: str,
-    infos: Sequence[TensorInfo],
-    arrays: Iterator[Array],
-    base: Base,
-    overwrite: bool,
-) -> None:
-    """The graph and the assets are copied. The delta stands where the variables' bundle would."""
+def _read_graph_and_assets(model: str) -> Mapping[str, bytes]:
     from savedmodel.loading import files
 
-    variables = VARIABLES_PREFIX + SUFFIX
-    contents = files.read_files(listing := files.list_model(model))
-    if not contents:
-        raise files.kept_changing(model)
-    with storage.stage(destination) as stage:
-        _check_replaceable(destination, base, overwrite)
-        for name in (*contents, variables):
-            Path(stage.directory, name).parent.mkdir(parents=True, exist_ok=True)
-        for name, data in contents.items():
-            Path(stage.directory, name).write_bytes(data)
-        base_name = writer.name_base(storage.join(destination, variables), base)
-        writer.write_file(storage.join(stage.directory, variables), infos, arrays, {}, base, base_name)
-        stage.commit_directory(next(iter(listing.entries)), overwrite=overwrite)
-
-
-def _check_replaceable(destination: str, base: Base, overwrite: bool) -> None:
-    names = set(storage.list_names(destination))
-    if not names and ((found := storage.stat(destination)) is None or found.is_directory):
-        return
-    if not overwrite:
-        raise already_exists(destination)
-    if names.isdisjoint(GRAPH_FILES):
-        raise CheckpointExistsError("it is no SavedModel, so it is not replaced.", path=destination)
-    inside = bases.identity(destination) + "/"
-    if any(
-        bases.identity(each.path).startswith(inside) for each in (base.checkpoint, *bases_of(base.checkpoint))
-    ):
-        raise CheckpointExistsError(
-            "it holds a base that the delta needs. Choose another name.", path=destination
-        )
+    if contents := files.read_files(files.list_model(model)):
+        return contents
+    raise files.kept_changing(model)
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any] | None:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 import formats
-from formats import storage
-from formats.codecs.bundle.writer import write_files
+from formats.codecs.writer import Feed
 from formats.steps.directory import StepDirectory
-from formats.writing import describe, write_stream
+from formats.writing import describe, write_saved_model, write_stream
 
 NAMES = ("a", "b", "c")
 
@@ -48,12 +47,8 @@ def _onto_its_source(root, version):
 
 
 def _directory(root, version):
-    with storage.stage(str(root / "model")) as stage:
-        os.mkdir(os.path.join(stage.directory, "variables"))
-        write_files(os.path.join(stage.directory, "variables", "variables"), *stream(version))
-        with open(os.path.join(stage.directory, "saved_model.pb"), "w") as graph:
-            graph.write(str(version))
-        stage.commit_directory("saved_model.pb", overwrite=True)
+    files = {"saved_model.pb": str(version).encode()}
+    write_saved_model(str(root / "model"), Feed.of(*stream(version)), files, overwrite=True)
 
 
 def _read_directory(path):

@@ -8,8 +8,10 @@ import pytest
 import formats
 import restore
 from formats import storage
+from formats.codecs.writer import Feed
 from formats.errors import CheckpointExistsError, ChecksumError
 from formats.storage.threads import map_concurrently
+from formats.writing import write_saved_model
 
 SMALL = {"w": np.arange(12, dtype=np.float32).reshape(3, 4), "step": np.array(7)}
 LARGE = {"table": np.random.default_rng(0).integers(0, 1 << 31, (5000, 1000), np.int32), **SMALL}
@@ -24,12 +26,7 @@ def assert_holds(path, expected):
 
 
 def stage_directory(url, files, *, overwrite=False):
-    with storage.stage(url) as stage:
-        for name, data in files.items():
-            Path(stage.directory, name).parent.mkdir(exist_ok=True)
-            Path(stage.directory, name).write_bytes(data)
-        stage.commit_directory("saved_model.pb", overwrite=overwrite)
-    assert not Path(stage.directory).exists()
+    write_saved_model(url, Feed.of([], []), files, overwrite=overwrite)
 
 
 @pytest.mark.parametrize("name", ["model", "m.safetensors", "m.h5", "m.npz", "a b/é%20#+*[1]"])
@@ -140,17 +137,17 @@ def test_leftovers_of_a_dead_writer_are_replaced(any_bucket):
 
 
 def test_a_directory_replaces_leftovers_but_no_save_and_no_other_files(any_bucket):
-    files = {"saved_model.pb": b"graph", "variables/v": b"new"}
-    any_bucket.put("left/variables/v", b"old")
+    files = {"saved_model.pb": b"graph", "assets/v": b"new"}
+    any_bucket.put("left/assets/v", b"old")
     stage_directory(any_bucket / "left", files)
     any_bucket.put("text/saved_model.pbtxt", b"graph")
     any_bucket.put("other/notes.txt", b"mine")
     before = any_bucket.keys()
     for name, overwrite in [("left", False), ("left", True), ("text", True), ("other", False)]:
         with pytest.raises(CheckpointExistsError):
-            stage_directory(any_bucket / name, files | {"variables/v": b"newer"}, overwrite=overwrite)
+            stage_directory(any_bucket / name, files | {"assets/v": b"newer"}, overwrite=overwrite)
     assert any_bucket.keys() == before
-    assert any_bucket.get("left/variables/v") == b"new"
+    assert any_bucket.get("left/assets/v") == b"new"
 
 
 def test_opening_takes_few_requests_and_they_are_counted(any_bucket):

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import resource
 import signal
@@ -16,6 +17,12 @@ DATA = np.frombuffer(np.random.default_rng(0).bytes(3 << 20), np.uint8)
 SIZES = [0, 1, 4096, 0, (256 << 10) + 1, len(DATA) - 5, *range(3000), 1 << 20]
 
 
+@contextlib.contextmanager
+def opened(path, **options):
+    with open(path, "wb") as sink, Output(sink, **options) as output:
+        yield output
+
+
 @pytest.fixture(autouse=True, params=["extension", "Python"])
 def writer(request, monkeypatch):
     if request.param == "Python":
@@ -28,7 +35,7 @@ def writer(request, monkeypatch):
 def test_each_array_is_written_and_summed(tmp_path, keep_arrays):
     arrays = [*(DATA[size % 5 :][:size] for size in SIZES), DATA[:600].reshape(20, 30).T, DATA[::2]]
     expected, checksums = bytearray(b"head"), []
-    with Output(tmp_path / "file", keep_arrays=keep_arrays) as output:
+    with opened(tmp_path / "file", keep_arrays=keep_arrays) as output:
         output.write(b"....")
         for array in arrays:
             output.align(64)
@@ -41,9 +48,9 @@ def test_each_array_is_written_and_summed(tmp_path, keep_arrays):
 
 
 def test_arrays_go_where_the_caller_seeks(tmp_path):
-    with Output(tmp_path / "file") as output:
+    with opened(tmp_path / "file") as output:
         for offset, text in ((6, b"last"), (0, b"first")):
-            output.seek(offset)
+            output.position = offset
             output.write(text)
         assert output.write_array(np.uint8([32])) == crc32c(b" ")
     assert (tmp_path / "file").read_bytes() == b"first last"
@@ -51,7 +58,7 @@ def test_arrays_go_where_the_caller_seeks(tmp_path):
 
 @pytest.mark.parametrize("size", [10, 1 << 20])
 def test_a_streamed_array_may_be_reused_and_is_not_held(tmp_path, size):
-    with Output(tmp_path / "file") as output:
+    with opened(tmp_path / "file") as output:
         array = DATA[:size].copy()
         output.queue_array(array, lambda checksum: None)
         array[:] = 0
@@ -62,7 +69,7 @@ def test_a_streamed_array_may_be_reused_and_is_not_held(tmp_path, size):
 
 def test_kept_arrays_go_out_in_one_batch(tmp_path):
     checksums = []
-    with Output(tmp_path / "file", keep_arrays=True) as output:
+    with opened(tmp_path / "file", keep_arrays=True) as output:
         for _ in range(3):
             output.queue_array(DATA, checksums.append)
         assert not (tmp_path / "file").stat().st_size
@@ -72,7 +79,7 @@ def test_kept_arrays_go_out_in_one_batch(tmp_path):
 def test_a_write_that_is_cut_short_is_an_error(tmp_path):
     def write():
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(DATA) - 1, len(DATA) - 1))
-        with pytest.raises(OSError) as raised, Output(tmp_path / "file") as output:
+        with pytest.raises(OSError) as raised, opened(tmp_path / "file") as output:
             output.write_array(DATA)
         assert raised.value.errno == errno.EFBIG
 
@@ -82,7 +89,7 @@ def test_a_write_that_is_cut_short_is_an_error(tmp_path):
 def test_ctrl_c_stops_a_long_batch():
     def write():
         signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-        with pytest.raises(KeyboardInterrupt), Output("/dev/null", keep_arrays=True) as output:
+        with pytest.raises(KeyboardInterrupt), opened("/dev/null", keep_arrays=True) as output:
             zeros = np.zeros(1 << 30, np.uint8)
             for _ in range(4000):  # minutes of work
                 output.queue_array(zeros, print)

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from formats import dtypes, storage
 from formats.codecs.bundle import names, objects
@@ -11,12 +10,14 @@ from formats.codecs.bundle.entries import FORMAT_VERSION
 from formats.codecs.bundle.reader import load_entries
 from formats.codecs.bundle.sorted_table import build_table
 from formats.codecs.output import Output
+from formats.codecs.writer import Feed, WriteRequest
 from formats.dtypes import Array
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError
 from formats.layout.checksums import mask
 from formats.layout.index import TensorInfo, check_written_index
 from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.tensors import encode_shape
+from formats.storage import Stage
 
 _ALIGNMENT = 64  # lets a reader use small tensors where one read put them
 _OBJECT_WRITERS = {"string": objects.write_strings, "variant": objects.write_variants}
@@ -32,46 +33,30 @@ def refusal(info: TensorInfo) -> str | None:
     return None
 
 
-def write_files(
-    prefix: str,
-    infos: Sequence[TensorInfo],
-    arrays: Iterable[Array],
-    *,
-    max_shard_bytes: int | None = None,
-    avoid_shard_count: int | None = None,
-) -> list[str]:
-    """Write the files at a local, staged prefix. Returns their names, with the index last."""
-    shards = list(_divide(infos, max_shard_bytes))
-    if len(shards) == avoid_shard_count:
-        shards.append([])
+def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
+    # Tensors stay whole, because TensorFlow cannot reassemble pieces of every dtype.
+    shards = request.feed.divide(request.max_shard_bytes, lambda info: info.nbytes, _ALIGNMENT)
+    if len(shards) == committed_shard_count(request.destination):
+        shards.append(request.feed.take(()))
+    write_shards(stage, request.name, shards)
+    return list_shards(request.destination, but_of=len(shards))
+
+
+def write_shards(stage: Stage, prefix: str, shards: Sequence[Feed]) -> None:
     header = BundleHeaderProto(num_shards=len(shards), version={"producer": FORMAT_VERSION})
     entries = [(b"", header.SerializeToString())]
-    paths = [names.shard_path(prefix, shard_id, len(shards)) for shard_id in range(len(shards))]
-    remaining = iter(arrays)
-    for shard_id, shard in enumerate(shards):
-        with Output(paths[shard_id], keep_arrays=isinstance(arrays, Sequence)) as output:
-            for info in shard:
-                _append(output, entries, shard_id, info, next(remaining))
+    for shard_id, feed in enumerate(shards):
+        arrays = feed.arrays()
+        with (
+            stage.create(names.shard_path(prefix, shard_id, len(shards))) as sink,
+            Output(sink, keep_arrays=feed.is_in_memory) as output,
+        ):
+            for info in feed.infos:
+                _append(output, entries, shard_id, info, next(arrays))
     table = build_table(entries)
     # Keys share prefixes in the table, so a reader counts them again in full.
     check_written_index(len(table) + sum(len(key) for key, _ in entries))
-    paths.append(prefix + names.INDEX_SUFFIX)
-    with Output(paths[-1]) as output:
-        output.write(table)
-    return [os.path.basename(path) for path in paths]
-
-
-def _divide(infos: Sequence[TensorInfo], max_shard_bytes: int | None) -> Iterator[list[TensorInfo]]:
-    # Tensors stay whole, because TensorFlow cannot reassemble pieces of every dtype.
-    shard: list[TensorInfo] = []
-    size = 0
-    for info in infos:
-        size += -size % _ALIGNMENT + info.nbytes
-        if shard and max_shard_bytes is not None and size > max_shard_bytes:
-            yield shard
-            shard, size = [], info.nbytes
-        shard.append(info)
-    yield shard
+    storage.create_file(stage, prefix + names.INDEX_SUFFIX, table)
 
 
 def _append(
@@ -108,18 +93,22 @@ def committed_shard_count(prefix: str) -> int | None:
         return None
 
 
-def delete_shards(prefix: str, *, keep: Sequence[str] = ()) -> None:
+def list_shards(prefix: str, *, but_of: int | None = None) -> list[str]:
+    """The paths of the prefix's data files, without those of a bundle that has `but_of` shards."""
     directory, name = storage.split(prefix)
-    kept = set(keep)
-    for entry in storage.list_directory(directory, name):
-        is_shard = names.SHARD_SUFFIX.match(entry.name, len(name))
-        if is_shard and entry.name not in kept:
-            storage.delete(storage.join(directory, entry.name))
+    return [
+        storage.join(directory, entry.name)
+        for entry in storage.list_directory(directory, name)
+        if names.SHARD_SUFFIX.match(entry.name, len(name)) and int(entry.name.rpartition("-")[2]) != but_of
+    ]
+
+
+def delete_shards(prefix: str, *, but_of: int | None = None) -> None:
+    for path in list_shards(prefix, but_of=but_of):
+        storage.delete(path)
 
 
 def delete_stray_shards(prefix: str) -> None:
     """Those that the present index does not use. If it cannot be read, that is not known, and all stay."""
     if count := committed_shard_count(prefix):
-        directory, name = storage.split(prefix)
-        listed = (entry.name for entry in storage.list_directory(directory, name))
-        delete_shards(prefix, keep=[each for each in listed if each.endswith(f"-of-{count:05d}")])
+        delete_shards(prefix, but_of=count)

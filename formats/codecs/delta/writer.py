@@ -2,13 +2,11 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from formats import dtypes, storage
-from formats.checkpoint import Checkpoint
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.codecs.delta import bases, manifest
 from formats.codecs.delta.comparing import LOCAL_THREADS, REMOTE_THREADS, Comparison
@@ -17,23 +15,17 @@ from formats.codecs.delta.manifest import Entry, Manifest
 from formats.codecs.delta.patches import segment_units
 from formats.codecs.delta.reader import bases_of
 from formats.codecs.output import Output
+from formats.codecs.writer import Base, WriteRequest
 from formats.dtypes import Array
 from formats.errors import CheckpointError, CheckpointExistsError, located
 from formats.layout.buffers import ALIGNMENT
 from formats.layout.index import TensorInfo
 from formats.limits import MAX_DELTA_CHAIN
+from formats.storage import Stage
 from formats.storage.threads import map_concurrently
 
 _REMOTE_BATCH_BYTES = 32 << 20  # tensors are compared together, so that their requests overlap
 _IN_MEMORY_BATCH_BYTES = 128 << 20  # likewise, so that no CPU waits at the end of each tensor
-
-
-class Base(NamedTuple):
-    """What a delta is written over."""
-
-    checkpoint: Checkpoint
-    path: str  # by which the delta is to find it
-    may_be_damaged: bool = False  # then a tensor whose base cannot be read is stored whole
 
 
 def refusal(info: TensorInfo) -> str | None:
@@ -42,7 +34,7 @@ def refusal(info: TensorInfo) -> str | None:
     return None
 
 
-def name_base(destination: str, base: Base) -> str:
+def _name_base(destination: str, base: Base) -> str:
     """What the delta records. This refuses a chain that could not be opened."""
     chain = [base.checkpoint, *bases_of(base.checkpoint)]
     if len(chain) > MAX_DELTA_CHAIN:
@@ -52,29 +44,25 @@ def name_base(destination: str, base: Base) -> str:
     return bases.name_base(destination, base.path)
 
 
-def write_file(
-    path: str,
-    infos: Sequence[TensorInfo],
-    arrays: Iterable[Array],
-    metadata: Mapping[str, str],
-    base: Base,
-    base_name: str,
-) -> None:
-    is_remote = storage.is_url(base.path)
-    most_bytes = _REMOTE_BATCH_BYTES if is_remote else _IN_MEMORY_BATCH_BYTES * isinstance(arrays, Sequence)
+def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
+    base, feed = request.base, request.feed
+    assert base
+    base_name, is_remote = _name_base(request.destination, base), storage.is_url(base.path)
+    most_bytes = _REMOTE_BATCH_BYTES if is_remote else _IN_MEMORY_BATCH_BYTES * feed.is_in_memory
     entries: list[Entry] = []
-    with Output(path) as output:
+    with stage.create(request.name) as sink, Output(sink) as output:
         output.write(bytes(manifest.HEADER.size))
-        for batch in _batches(infos, iter(arrays), most_bytes):
+        for batch in _batches(feed.infos, feed.arrays(), most_bytes):
             compare = functools.partial(_compare, base, sum(len(data) for _, data in batch))
             comparisons = map_concurrently(compare, batch, REMOTE_THREADS if is_remote else LOCAL_THREADS)
             entries += [
                 _append(output, *tensor, each) for tensor, each in zip(batch, comparisons, strict=True)
             ]
             del batch, comparisons  # or they would stay alive while the next are read
-        header, data = manifest.encode(Manifest(base_name, dict(metadata), entries), output.position)
+        header, data = manifest.encode(Manifest(base_name, dict(request.metadata), entries), output.position)
         output.write(data)
         output.overwrite(0, header)
+    return ()
 
 
 def _batches(

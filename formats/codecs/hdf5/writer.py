@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import h5py
@@ -12,9 +12,11 @@ from h5py import h5a, h5d, h5p, h5s, h5t
 
 from formats import dtypes
 from formats.codecs.hdf5 import conventions
+from formats.codecs.writer import WriteRequest
 from formats.dtypes import Array
 from formats.layout.checksums import CRC32C
 from formats.layout.index import TensorInfo
+from formats.storage import Stage
 from formats.storage.local import UNSUPPORTED_CALL
 
 _KERAS_VARIABLE = re.compile(r"(^|/)vars/\d+$")
@@ -60,26 +62,26 @@ def refusal(info: TensorInfo) -> str | None:
     return None
 
 
-def write_file(
-    path: str, infos: Sequence[TensorInfo], arrays: Iterable[Array], metadata: Mapping[str, str]
-) -> None:
+def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
+    infos, arrays = request.feed.infos, request.feed.arrays()
     names = [info.name for info in infos]
     placed = list(zip(infos, conventions.choose_paths(names), strict=True))
-    remaining = iter(arrays)
     with (
-        _Target(path, "w+") as target,
+        stage.create(request.name) as sink,
+        _Target(sink.fileno(), "r+", closefd=False) as target,
         h5py.File(target, "w", **_FILE_OPTIONS) as root,
     ):
         for first in range(0, len(placed), _BATCH):
             for fill in [_declare(root, *each) for each in placed[first : first + _BATCH]]:
-                fill(next(remaining))
+                fill(next(arrays))
                 target.raise_fault()
-        if metadata:
-            root.attrs[conventions.METADATA] = json.dumps(dict(metadata))
+        if request.metadata:
+            root.attrs[conventions.METADATA] = json.dumps(dict(request.metadata))
         # Of all the empty groups in a `.weights.h5`, this is the one that some Keras releases insist on.
         if "vars" not in root and any(map(_KERAS_VARIABLE.search, names)):
             root.create_group("vars")
     target.raise_fault()
+    return ()
 
 
 def _declare(root: Any, info: TensorInfo, path: str) -> Callable[[Array], None]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from formats.codecs.output import Output
 from formats.codecs.safetensors import checksums
 from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, TYPES
+from formats.codecs.writer import Feed, WriteRequest
 from formats.dtypes import Array
 from formats.errors import LimitError, size_text
 from formats.layout.decoding import is_unicode
 from formats.layout.index import Kind, TensorInfo
+from formats.storage import Stage
 
 _MOST_WRITTEN_HEADER_BYTES = 100_000_000  # the safetensors library reads no more
 _DEFAULT_METADATA = {"format": "pt"}  # accelerate refuses a file that has metadata and no format
@@ -38,16 +40,18 @@ def stored_bytes(info: TensorInfo) -> int:
     return count // 2 if info.stored_type == PACKED else count * info.dtype.itemsize
 
 
-def write_file(
-    path: str, infos: Sequence[TensorInfo], arrays: Iterable[Array], metadata: Mapping[str, str]
-) -> None:
-    header = Header(infos, metadata)
+def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
+    write_file(stage, request.name, request.feed, request.metadata)
+    return ()
+
+
+def write_file(stage: Stage, name: str, feed: Feed, metadata: Mapping[str, str]) -> None:
+    header, arrays = Header(feed.infos, metadata), feed.arrays()
     found: list[int] = []
-    remaining = iter(arrays)
-    with Output(path, keep_arrays=isinstance(arrays, Sequence)) as output:
+    with stage.create(name) as sink, Output(sink, keep_arrays=feed.is_in_memory) as output:
         for start, end in header.bounds:
-            output.seek(header.size + start)
-            output.queue_array(_packed(next(remaining)), found.append, checksums.block_bytes(end - start))
+            output.position = header.size + start
+            output.queue_array(_packed(next(arrays)), found.append, checksums.block_bytes(end - start))
         output.flush()
         output.overwrite(0, header.encode(found))
 

@@ -7,14 +7,16 @@ import contextlib
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from formats.errors import (
     CheckpointError,
     CheckpointExistsError,
     UnsupportedError,
     already_exists,
+    cannot_replace,
 )
 from formats.storage.cloud import clients, urls
 from formats.storage.cloud.buckets import CloudStorage, ask
@@ -27,46 +29,32 @@ _MOST_PARTS = 10_000
 _FILES_AT_ONCE, _PARTS_AT_ONCE = 4, 4
 
 
-def cannot_replace(destination: str) -> CheckpointExistsError:
-    return CheckpointExistsError(
-        "it already exists, and a bucket cannot replace a save of several files in one step. "
-        "Save under a new name.",
-        path=destination,
-    )
-
-
 class CloudStage:
-    def __init__(self, storage: CloudStorage, destination: str, directory: str) -> None:
-        self.directory = directory
-        self._storage, self._destination = storage, destination
+    def __init__(self, destination: str, directory: str, as_directory: bool) -> None:
+        self._storage, self._destination, self._directory = CloudStorage(), destination, directory
+        self._parent = destination if as_directory else posixpath.dirname(destination)
+        self._names: list[str] = []
 
-    def commit_files(self, names: Sequence[str], *, overwrite: bool) -> None:
-        parent = posixpath.dirname(self._destination)
-        exists = self._storage.stat_file(f"{parent}/{names[-1]}") is not None
+    def create(self, name: str) -> BinaryIO:
+        Path(self._directory, name).parent.mkdir(parents=True, exist_ok=True)
+        self._names.append(name)
+        return Path(self._directory, name).open("w+b")
+
+    def commit(self, *, overwrite: bool) -> None:
+        names = self._names
+        exists = self._storage.stat_file(f"{self._parent}/{names[-1]}") is not None
         if exists and len(names) > 1:
             raise cannot_replace(self._destination)
         if exists and not overwrite:
             raise already_exists(self._destination)
-        self._publish(parent, names, replace=overwrite and len(names) == 1)
-
-    def commit_directory(self, last: str, *, overwrite: bool) -> None:
-        root = Path(self.directory)
-        names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
-        present = [entry.name for entry in self._storage.walk(self._destination)]
-        # Another spelling of the last file, such as saved_model.pbtxt, commits a save too.
-        if any(posixpath.splitext(name)[0] == posixpath.splitext(last)[0] for name in present):
-            raise cannot_replace(self._destination)
-        ours = {path.name for path in root.iterdir()}
-        if not overwrite and any(name.partition("/")[0] not in ours for name in present):
-            raise already_exists(self._destination)
-        self._publish(self._destination, [*(name for name in names if name != last), last], replace=False)
+        self._publish(self._parent, names, replace=overwrite and len(names) == 1)
 
     def _publish(self, parent: str, names: Sequence[str], *, replace: bool) -> None:
         *others, last = names
         uploaded = []
 
         def upload(name: str) -> None:
-            _put(f"{parent}/{name}", Path(self.directory, name), replace=True)
+            _put(f"{parent}/{name}", Path(self._directory, name), replace=True)
             uploaded.append(f"{parent}/{name}")
 
         try:
@@ -76,7 +64,7 @@ class CloudStage:
                 map_concurrently(self._storage.delete, uploaded)
             raise
         # If this fails the others stay, because it may have arrived all the same.
-        url, staged = f"{parent}/{last}", Path(self.directory, last)
+        url, staged = f"{parent}/{last}", Path(self._directory, last)
         try:
             _put(url, staged, replace=replace)
         except CheckpointExistsError:
@@ -109,8 +97,7 @@ def _put(url: str, staged: Path, *, replace: bool) -> None:
     )
 
 
-@contextlib.contextmanager
-def cloud_stage(storage: CloudStorage, destination: str) -> Iterator[CloudStage]:
+def cloud_stage(destination: str, as_directory: bool) -> Generator[CloudStage, None, None]:
     if not urls.parse(destination).key:
         example = f"{destination}/model"
         raise UnsupportedError(
@@ -120,7 +107,7 @@ def cloud_stage(storage: CloudStorage, destination: str) -> Iterator[CloudStage]
         # Not a `TemporaryDirectory`, which a forked child would delete as it exits.
         directory = tempfile.mkdtemp(prefix="savedmodel-")
         try:
-            yield CloudStage(storage, destination, directory)
+            yield CloudStage(destination, directory, as_directory)
         finally:
             shutil.rmtree(directory, ignore_errors=True)
     except OSError as error:

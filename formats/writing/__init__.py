@@ -3,8 +3,8 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,27 +12,29 @@ import numpy as np
 from formats import dlpack, dtypes, opening, storage
 from formats.checkpoint import Checkpoint
 from formats.codecs import table
-from formats.codecs.bundle.names import INDEX_SUFFIX, encode_name
+from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import writer as delta_writer
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.codecs.delta.writer import Base
+from formats.codecs.huggingface import SINGLE_FILE
+from formats.codecs.writer import Base, Feed, Writer, WriteRequest
 from formats.devices.pytorch import DeviceArray, Downloads
 from formats.discovery.locate import VARIABLES_PREFIX
 from formats.dtypes import Array, DType
 from formats.errors import (
     CheckpointExistsError,
-    MismatchError,
     UnsupportedError,
     already_exists,
     bulleted,
+    cannot_replace,
     located,
 )
 from formats.layout.decoding import is_unicode
 from formats.layout.index import TensorInfo, check_count, make_kind
-from formats.storage import PathLike
-from formats.storage.cloud.uploads import cannot_replace
+from formats.storage import PathLike, Stage
+from formats.writing import saved_model
 
 SHARDED_FORMATS = ("bundle", "huggingface")
+_UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # surrogates that stand for no undecodable byte
 _OTHER_TOOLS_SUFFIXES = (
     *(".pb", ".pkl", ".pickle", ".joblib", ".msgpack", ".json", ".pbtxt", ".mat", ".csv", ".parquet"),
     *(".pt2", ".ptl", ".ort", ".engine", ".mlmodel", ".mlpackage", ".nemo", ".pte", ".ggml", ".pdparams"),
@@ -158,48 +160,50 @@ def write_stream(
 
     `companions` are further files for a Hugging Face directory, by name.
     """
-    destination, metadata = storage.normalize(path), metadata or {}
+    destination = storage.normalize(path)
     chosen = choose_format(destination, format, has_base=base is not None)
-    # Every writer has `refusal(info)`, which says why it cannot hold a tensor, or is None.
-    writer = delta_writer if base else importlib.import_module(table.WRITERS[chosen].writer)
+    writer: Writer = delta_writer if base else importlib.import_module(table.WRITERS[chosen].writer)
     if chosen == "bundle":
         destination = destination.removesuffix(INDEX_SUFFIX)
-    checked: Iterable[Array] = _checked(destination, infos, arrays)
-    if isinstance(arrays, Sequence):  # they are all in memory, so a writer may batch them
-        checked = list(checked)
+    name, feed = storage.split(destination)[1], Feed.of(infos, arrays)
+    request = WriteRequest(
+        destination, name, feed, overwrite, max_shard_bytes, metadata or {}, companions or {}, base
+    )
     with located(destination):
-        _check_options(chosen, max_shard_bytes, metadata)
+        _check_options(chosen, max_shard_bytes, request.metadata)
         _check_tensors(destination, chosen, infos, writer)
         if chosen == "huggingface":
-            _check_not_hidden(destination)
-            writer.write_directory(
-                destination,
-                infos,
-                checked,
-                overwrite=overwrite,
-                max_shard_bytes=max_shard_bytes,
-                metadata=metadata,
-                companions=companions or {},
-            )
-            return
+            return _write_huggingface(writer, request)
         with storage.stage(destination) as stage:
-            _check_not_directory(destination, os.fsdecode(path).endswith("/"))
-            _check_replaceable(destination, chosen, overwrite)
-            name = storage.split(destination)[1]
-            staged = os.path.join(stage.directory, name)
-            if chosen == "bundle":
-                old_count = writer.committed_shard_count(destination)
-                files = writer.write_files(
-                    staged, infos, checked, max_shard_bytes=max_shard_bytes, avoid_shard_count=old_count
-                )
-                stage.commit_files(files, overwrite=overwrite)
-                writer.delete_shards(destination, keep=files)
-                return
-            if base:
-                writer.write_file(staged, infos, checked, metadata, base, writer.name_base(destination, base))
-            else:
-                writer.write_file(staged, infos, checked, metadata)
-            stage.commit_files([name], overwrite=overwrite)
+            _check_replaceable(destination, chosen, overwrite, os.fsdecode(path).endswith("/"))
+            _commit(stage, writer.write(stage, request), overwrite)
+
+
+def write_saved_model(
+    destination: str, feed: Feed, files: Mapping[str, bytes], *, overwrite: bool, base: Base | None = None
+) -> None:
+    """`files` are the graph and the assets, by name."""
+    request = WriteRequest(destination, "", feed, overwrite, companions=files, base=base)
+    with located(destination), storage.stage(destination, as_directory=True) as stage:
+        _commit(stage, saved_model.write(stage, request), overwrite)
+
+
+def _write_huggingface(writer: Writer, request: WriteRequest) -> None:
+    """A new directory appears in one rename. In one that exists, only the save's own files are replaced."""
+    destination, found = request.destination, storage.stat(request.destination)
+    _check_not_hidden(destination)
+    if found and not found.is_directory:
+        raise CheckpointExistsError("it is a file, and this format is a directory. Choose another name.")
+    is_new = found is None and not storage.is_url(destination)
+    locked = destination if is_new else storage.join(destination, SINGLE_FILE)
+    with storage.stage(locked, as_directory=is_new) as stage:
+        _commit(stage, writer.write(stage, request), request.overwrite and not is_new)
+
+
+def _commit(stage: Stage, replaced: Sequence[str], overwrite: bool) -> None:
+    stage.commit(overwrite=overwrite)
+    for path in replaced:
+        storage.delete(path)
 
 
 def _check_options(format: str, max_shard_bytes: int | None, metadata: Mapping[str, str]) -> None:
@@ -211,11 +215,11 @@ def _check_options(format: str, max_shard_bytes: int | None, metadata: Mapping[s
         raise UnsupportedError("metadata must map text to text.")
 
 
-def _check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], writer: ModuleType) -> None:
+def _check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], writer: Writer) -> None:
     check_count(len(infos), destination)
     problems, seen = [], set()
     for info in infos:
-        if not isinstance(info.name, str) or not _is_encodable(info.name):
+        if not isinstance(info.name, str) or _UNENCODABLE.search(info.name):
             problems.append(f"{info.name!r}: a name must be text")
         elif info.name in seen:
             problems.append(f"{info.name!r}: the name is used twice")
@@ -226,44 +230,22 @@ def _check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], w
         raise UnsupportedError(f"cannot be saved as {format}:{bulleted(problems)}", path=destination)
 
 
-def _is_encodable(name: str) -> bool:
-    try:
-        encode_name(name)
-    except UnicodeError:  # a surrogate that stands for no undecodable byte of a stored name
-        return False
-    return True
-
-
-def _check_not_directory(destination: str, has_trailing_slash: bool) -> None:
-    if has_trailing_slash or ((found := storage.stat(destination)) and found.is_directory):
-        raise CheckpointExistsError(
-            f"it is a directory. Give a name inside it, such as {storage.join(destination, 'model')!r}, "
-            "or the format 'huggingface'."
-        )
-
-
 def _check_not_hidden(destination: str) -> None:
     if storage.stat(destination + INDEX_SUFFIX):
         raise CheckpointExistsError("a bundle has this prefix, and would hide the file. Choose another name.")
 
 
-def _check_replaceable(destination: str, format: str, overwrite: bool) -> None:
+def _check_replaceable(destination: str, format: str, overwrite: bool, has_trailing_slash: bool) -> None:
+    found = storage.stat(destination)
+    if has_trailing_slash or (found and found.is_directory):
+        raise CheckpointExistsError(
+            f"it is a directory. Give a name inside it, such as {storage.join(destination, 'model')!r}, "
+            "or the format 'huggingface'."
+        )
     if format != "bundle":
         _check_not_hidden(destination)
     has_index = format == "bundle" and storage.stat(destination + INDEX_SUFFIX)
     if has_index and storage.is_url(destination):
         raise cannot_replace(destination)
-    if not overwrite and (has_index or storage.stat(destination)):
+    if not overwrite and (has_index or found):
         raise already_exists(destination)
-
-
-def _checked(destination: str, infos: Sequence[TensorInfo], arrays: Iterable[Array]) -> Iterator[Array]:
-    remaining = iter(arrays)
-    for info in infos:
-        array = next(remaining, None)
-        if array is None or (array.dtype, array.shape) != (info.dtype, info.shape):
-            found = "nothing" if array is None else f"{array.dtype} {array.shape}"
-            problem = f"declared as {info.dtype} {info.shape}, but {found} was given."
-            raise MismatchError(problem, path=destination, tensor=info.name)
-        yield array
-        del array  # or it would stay alive while the next one is read
