@@ -12,16 +12,16 @@ import numpy as np
 
 from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError
+from formats.protos import wire
 from formats.protos.schema import Message
 from formats.protos.tensors import HELD_APART_FIELD, decode_tensor
+from formats.protos.wire import Span, encode_varint
 
 LEAST_GRAPH_BYTES = 4 << 20
 """A smaller graph is not worth the walk."""
 
 _LEAST_CONSTANT_BYTES = 16 << 10
 _WINDOW_BYTES = 64 << 10
-_VARINT, _DELIMITED = 0, 2  # wire types
-_FIXED_SIZES = {1: 8, 5: 4}
 
 # The field numbers that lead to a `tensor_content`, which is None.
 _NODE: Any = {5: {2: {8: {4: None}}}}  # attr, its value, tensor
@@ -33,15 +33,11 @@ ReadInto: TypeAlias = Callable[[memoryview, int], None]
 """Fills a buffer from an offset of the serialized graph."""
 
 
-class _Span(NamedTuple):
-    offset: int
-    size: int
-
-    def read(self, read_into: ReadInto) -> Array:
-        content = np.empty(self.size, np.uint8)  # aligned, as the bytes in the graph are not
-        read_into(content.data, self.offset)
-        content.flags.writeable = False
-        return content
+def _read_constant(read_into: ReadInto, span: Span) -> Array:
+    content = np.empty(span.length, np.uint8)  # aligned, as the bytes in the graph are not
+    read_into(content.data, span.offset)
+    content.flags.writeable = False
+    return content
 
 
 class LargeConstants:
@@ -99,9 +95,10 @@ def split_graph(read_into: ReadInto, size: int, read_later: ReadInto | None = No
     Malformed bytes raise ValueError.
     """
     walk = _Walk(read_into, size)
-    slim = walk.message(_SAVED_MODEL, size)
+    slim = walk.message(_SAVED_MODEL, Span(0, size))
     contents = [
-        partial(span.read, read_later) if read_later else span.read(read_into) for span in walk.constants
+        partial(_read_constant, read_later, span) if read_later else _read_constant(read_into, span)
+        for span in walk.constants
     ]
     return SplitGraph(slim, LargeConstants(contents), list(map(bytes, walk.between)), size)
 
@@ -111,66 +108,40 @@ class _Walk:
 
     def __init__(self, read_into: ReadInto, size: int) -> None:
         self._read_into, self._size = read_into, size
-        self._offset = 0
-        self._ahead = memoryview(b"")
-        self.constants: list[_Span] = []
+        self._window, self._window_offset = bytearray(), 0
+        self.constants: list[Span] = []
         self.between = [bytearray()]
 
-    def message(self, routes: Mapping[int, Any], end: int) -> bytes:
-        """The message that lies from here to `end`, without its large constants."""
-        slim = bytearray()
-        while self._offset < end:
-            key = self._varint()
-            number, kind = divmod(key, 8)
-            slim += _encode_varint(key)
-            if kind == _VARINT:
-                slim += _encode_varint(self._varint())
-            elif kind in _FIXED_SIZES:
-                slim += self._take(_FIXED_SIZES[kind])
-            elif kind != _DELIMITED or (size := self._varint()) > end - self._offset:
-                raise ValueError(f"the field before byte {self._offset:,} is malformed or runs past the end")
-            elif size < _LEAST_CONSTANT_BYTES or number not in routes:
-                slim += _encode_varint(size) + self._take(size)
-            elif routes[number] is None:
-                self._skip_constant(size)
-                slim += _encode_varint(0)  # an empty content, and then its number
-                slim += _encode_varint(HELD_APART_FIELD * 8 + _VARINT) + _encode_varint(len(self.constants))
+    def message(self, routes: Mapping[int, Any], span: Span) -> bytes:
+        """The message without its large constants."""
+        slim, start = bytearray(), span.offset
+        for number, value, end in wire.fields(self._read_at, span):
+            if isinstance(value, Span) and value.length >= _LEAST_CONSTANT_BYTES and number in routes:
+                self._keep(start, value.offset)
+                slim += encode_varint(number * 8 + wire.DELIMITED)
+                if routes[number] is None:
+                    self.constants.append(value)
+                    self.between.append(bytearray())
+                    slim += encode_varint(0)  # an empty content, and then its number
+                    slim += encode_varint(HELD_APART_FIELD * 8 + wire.VARINT) + encode_varint(
+                        len(self.constants)
+                    )
+                else:
+                    inner = self.message(routes[number], value)
+                    slim += encode_varint(len(inner)) + inner
             else:
-                inner = self.message(routes[number], self._offset + size)
-                slim += _encode_varint(len(inner)) + inner
-        if self._offset > end:
-            raise ValueError(f"a field runs past the end of its message at byte {end:,}")
+                slim += self._keep(start, end)
+            start = end
         return bytes(slim)
 
-    def _skip_constant(self, size: int) -> None:
-        self.constants.append(_Span(self._offset, size))
-        self.between.append(bytearray())
-        self._offset, self._ahead = self._offset + size, self._ahead[size:]
+    def _keep(self, start: int, end: int) -> bytes:
+        self.between[-1] += (data := self._read_at(start, end - start))
+        return data
 
-    def _take(self, size: int) -> memoryview:
-        if size > len(self._ahead):
-            if size > self._size - self._offset:
-                raise ValueError("it ends in the middle of a field")
-            self._ahead = memoryview(bytearray(min(max(size, _WINDOW_BYTES), self._size - self._offset)))
-            self._read_into(self._ahead, self._offset)
-        taken, self._ahead = self._ahead[:size], self._ahead[size:]
-        self._offset += size
-        self.between[-1] += taken
-        return taken
-
-    def _varint(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            (byte,) = self._take(1)
-            value |= (byte & 127) << shift
-            if byte < 128:
-                return value
-        raise ValueError(f"the number before byte {self._offset:,} is too long")
-
-
-def _encode_varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value > 127:
-        encoded.append(value & 127 | 128)
-        value >>= 7
-    return bytes([*encoded, value])
+    def _read_at(self, offset: int, length: int) -> bytes:
+        if not 0 <= offset - self._window_offset <= len(self._window) - length:
+            self._window = bytearray(min(max(length, _WINDOW_BYTES), self._size - offset))
+            self._window_offset = offset
+            self._read_into(memoryview(self._window), offset)
+        start = offset - self._window_offset
+        return bytes(self._window[start : start + length])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from formats.errors import CorruptCheckpointError, LimitError, located
 from formats.layout.checksums import CRC32C, mask
 from formats.limits import MAX_INDEX_BYTES
+from formats.protos.wire import decode_varint, encode_varint
 from formats.storage import File, read_bytes
 
 MAGIC = bytes.fromhex("57fb808b247547db")
@@ -32,25 +33,6 @@ def damaged(problem: str) -> CorruptCheckpointError:
 
 def too_large() -> LimitError:
     return LimitError("the index expands to more than 1 GiB, which is the limit.")
-
-
-def decode_varint(data: bytes, position: int) -> tuple[int, int]:
-    """The value, and the position after it."""
-    value = 0
-    for count, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, position + count + 1
-    raise damaged("a number has no end")
-
-
-def encode_varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value >= 0x80:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    encoded.append(value)
-    return bytes(encoded)
 
 
 def _decode_handle(data: bytes, position: int = 0) -> tuple[Handle, int]:

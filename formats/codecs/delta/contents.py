@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from formats.checkpoint import Checkpoint
-from formats.codecs.bundle.sorted_table import decode_varint, encode_varint
 from formats.dtypes import OBJECT, Array, byte_view
 from formats.errors import CorruptCheckpointError
 from formats.layout.checksums import CRC32C
 from formats.layout.decoding import corrupt
 from formats.layout.index import Piece
 from formats.layout.reading import checksum_error
+from formats.protos.wire import decode_varint, encode_varint
 from formats.storage import File, ReadSizes, read_bytes
 
 

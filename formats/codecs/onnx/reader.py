@@ -8,14 +8,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from formats import dtypes
-from formats.codecs.onnx import wire
-from formats.codecs.onnx.wire import Span
 from formats.codecs.siblings import open_siblings
 from formats.dtypes import Array, StoredType
 from formats.errors import LimitError, located
 from formats.layout.decoding import PACKED_BITS, add_unreadable, corrupt, decode_packed, unique_name
 from formats.layout.index import Index, IndexBuilder, Piece, check_count, make_kind
 from formats.limits import MAX_NESTING
+from formats.protos import wire
+from formats.protos.wire import ReadAt, Span
 from formats.storage import File
 from formats.storage.streams import Stream
 
@@ -72,13 +72,13 @@ class _Tensor:
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
-    stream, builder = Stream(file), IndexBuilder("onnx", file.path)
+    read_at, builder = Stream(file).read_at, IndexBuilder("onnx", file.path)
     tensors: dict[str, _Tensor] = {}
     clashes: Counter[str] = Counter()
     with located(file.path):
-        if not (graphs := list(wire.messages(stream, Span(0, file.size), _MODEL_GRAPH))):
+        if not (graphs := list(wire.messages(read_at, Span(0, file.size), _MODEL_GRAPH))):
             raise corrupt("it starts as an ONNX model does, but has no graph")
-        for tensor in _initializers(stream, graphs):
+        for tensor in _initializers(read_at, graphs):
             tensors[unique_name(tensor.name, tensors, clashes)] = tensor  # two branches may share a name
             check_count(len(tensors), file.path)
     locations = {each.external.get("location", "") for each in tensors.values() if each.is_external}
@@ -94,47 +94,47 @@ def read_index(file: File, resources: ExitStack) -> Index:
     return builder.build()
 
 
-def _initializers(stream: Stream, graphs: list[Span]) -> Iterator[_Tensor]:
+def _initializers(read_at: ReadAt, graphs: list[Span]) -> Iterator[_Tensor]:
     """Outer graphs come first."""
     for _ in range(MAX_NESTING):
         inner: list[Span] = []
-        for number, value in (each for graph in graphs for each in wire.fields(stream, graph)):
+        for number, value, _ in (each for graph in graphs for each in wire.fields(read_at, graph)):
             if not isinstance(value, Span):
                 continue
             if number == _GRAPH_INITIALIZER:
-                yield _read_tensor(stream, value)
+                yield _read_tensor(read_at, value)
             elif number == _GRAPH_SPARSE_INITIALIZER:
-                yield _read_sparse(stream, value)
-            elif number == _GRAPH_NODE and _may_hold_graphs(stream, value):
-                for attribute in wire.messages(stream, value, _NODE_ATTRIBUTE):
-                    inner += wire.messages(stream, attribute, *_ATTRIBUTE_GRAPHS)
+                yield _read_sparse(read_at, value)
+            elif number == _GRAPH_NODE and _may_hold_graphs(read_at, value):
+                for attribute in wire.messages(read_at, value, _NODE_ATTRIBUTE):
+                    inner += wire.messages(read_at, attribute, *_ATTRIBUTE_GRAPHS)
         if not (graphs := inner):
             return
     raise LimitError(f"its graphs nest more than {MAX_NESTING} deep, which is the limit.")
 
 
-def _may_hold_graphs(stream: Stream, node: Span) -> bool:
+def _may_hold_graphs(read_at: ReadAt, node: Span) -> bool:
     """Spares most nodes the time that walking them takes."""
-    return node.length > _SMALL_NODE_BYTES or any(
-        map(stream.read_at(*node).__contains__, _GRAPH_ATTRIBUTE_TYPES)
-    )
+    return node.length > _SMALL_NODE_BYTES or any(map(read_at(*node).__contains__, _GRAPH_ATTRIBUTE_TYPES))
 
 
-def _read_tensor(stream: Stream, message: Span) -> _Tensor:
+def _read_tensor(read_at: ReadAt, message: Span) -> _Tensor:
     tensor = _Tensor(message)
-    for number, value in wire.fields(stream, message):
+    for number, value, _ in wire.fields(read_at, message):
         if number == _DIMS:
-            tensor.dims += _numbers(stream, value)
+            tensor.dims += _numbers(read_at, value)
         elif not isinstance(value, Span):
             if number == _TYPE:
                 tensor.type_number = value or 0
             elif number == _LOCATION:
                 tensor.is_external = value == 1
         elif number == _NAME:
-            tensor.name = _text(stream, value)
+            tensor.name = _text(read_at, value)
         elif number == _EXTERNAL_DATA:
             pair = {
-                key: _text(stream, each) for key, each in wire.fields(stream, value) if isinstance(each, Span)
+                key: _text(read_at, each)
+                for key, each, _ in wire.fields(read_at, value)
+                if isinstance(each, Span)
             }
             tensor.external[pair.get(1, "")] = pair.get(2, "")
         elif number == _SEGMENT:
@@ -144,22 +144,22 @@ def _read_tensor(stream: Stream, message: Span) -> _Tensor:
     return tensor
 
 
-def _read_sparse(stream: Stream, message: Span) -> _Tensor:
+def _read_sparse(read_at: ReadAt, message: Span) -> _Tensor:
     tensor = _Tensor(message, unsupported="sparse")
-    for number, value in wire.fields(stream, message):
+    for number, value, _ in wire.fields(read_at, message):
         if number == _SPARSE_VALUES and isinstance(value, Span):
-            tensor.name = _read_tensor(stream, value).name
+            tensor.name = _read_tensor(read_at, value).name
         elif number == _SPARSE_DIMS:
-            tensor.dims += _numbers(stream, value)
+            tensor.dims += _numbers(read_at, value)
     return tensor
 
 
-def _numbers(stream: Stream, value: int | Span | None) -> list[int]:
-    return list(wire.packed_varints(stream.read_at(*value))) if isinstance(value, Span) else [value or 0]
+def _numbers(read_at: ReadAt, value: int | Span | None) -> list[int]:
+    return list(wire.packed_varints(read_at(*value))) if isinstance(value, Span) else [value or 0]
 
 
-def _text(stream: Stream, span: Span) -> str:
-    return stream.read_at(*span).decode("utf-8", "surrogateescape")
+def _text(read_at: ReadAt, span: Span) -> str:
+    return read_at(*span).decode("utf-8", "surrogateescape")
 
 
 def _add(builder: IndexBuilder, file: File, name: str, tensor: _Tensor) -> None:

@@ -1,18 +1,15 @@
 """Finds which model a call is for. Protobuf's own parser would hold up the front for the whole request."""
 
 import bisect
+import contextlib
 import itertools
 
-from formats.codecs.bundle.sorted_table import decode_varint
-from formats.errors import CorruptCheckpointError
+from formats.protos import wire
 from formats.protos.schema import Message
 from savedmodel.errors import InputError
 from savedmodel.protocol.messages import InferenceTask, ModelSpec
 from savedmodel.service.processes.channel import Part
 
-_LENGTH_DELIMITED = 2  # the wire type of every field of these requests
-_FIRST_FIELD = 1 << 3 | _LENGTH_DELIMITED
-_MOST_HEAD_BYTES = 20  # a field's tag and its length
 _MOST_SKIPPED_FIELDS = 10_000
 _MOST_FIELD_BYTES = 256 << 10
 
@@ -31,26 +28,22 @@ def _first_field(request: Part) -> bytes:
     """The contents of field 1, which encoders write first unless a request was joined from parts."""
     *starts, size = itertools.accumulate(map(len, request), initial=0)
 
-    def between(start: int, end: int) -> bytes:
+    def read_at(start: int, length: int) -> bytes:
+        end = start + length
         chunks = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end))
         return b"".join(request[at][max(0, start - starts[at]) : end - starts[at]] for at in chunks)
 
-    position = 0
-    for _ in range(_MOST_SKIPPED_FIELDS):
-        if position == size:
+    end = 0
+    with contextlib.suppress(wire.MalformedError):
+        fields = wire.fields(read_at, wire.Span(0, size))
+        for number, value, field_end in itertools.islice(fields, _MOST_SKIPPED_FIELDS):
+            if not isinstance(value, wire.Span):  # every field of these requests is delimited
+                break
+            if number == 1 and value.length <= _MOST_FIELD_BYTES:
+                return read_at(*value)
+            end = field_end
+        if end == size:
             return b""
-        head = between(position, position + _MOST_HEAD_BYTES)
-        try:
-            tag, used = decode_varint(head, 0)
-            length, used = decode_varint(head, used)
-        except CorruptCheckpointError:
-            break
-        position += used
-        if tag & 7 != _LENGTH_DELIMITED or position + length > size:
-            break
-        if tag == _FIRST_FIELD and length <= _MOST_FIELD_BYTES:
-            return between(position, position + length)
-        position += length
     raise InputError(
         "the request is not a valid message for this method, with its model_spec near the start."
     )
