@@ -36,9 +36,8 @@ def group_slots(
     order = np.arange(len(rows))
     if (files[1:] != files[:-1]).any() or (offsets[1:] <= offsets[:-1]).any():  # most files are in order
         order = np.lexsort((lengths, offsets, files))
-        files, offsets, lengths, is_small, classes, result_bytes = (
-            each[order] for each in (files, offsets, lengths, is_small, classes, result_bytes)
-        )
+        files, offsets, lengths = files[order], offsets[order], lengths[order]
+        is_small, classes, result_bytes = is_small[order], classes[order], result_bytes[order]
     gaps = offsets[1:] - (offsets + lengths)[:-1]
     joins = is_small[1:] & is_small[:-1] & (files[1:] == files[:-1]) & (classes[1:] == classes[:-1])
     joins &= (gaps >= 0) & (gaps < min(read_sizes.gap_bytes, _SMALL_BYTES))

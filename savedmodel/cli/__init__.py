@@ -7,7 +7,7 @@ import typer
 
 from formats.errors import CheckpointError, printable
 from savedmodel.cli import delta, diff, freeze, inspect, model_server, restore, run, save, serve, verify
-from savedmodel.cli.output import with_flags
+from savedmodel.cli.output import in_command_terms
 
 app = typer.Typer(
     help="Save, restore and serve model weights, with no framework needed.",
@@ -15,14 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("inspect")(inspect.command)
-app.command("restore")(restore.command)
-app.command("verify")(verify.command)
-app.command("save")(save.command)
-app.command("delta")(delta.command)
-app.command("diff")(diff.command)
-app.command("run")(run.command)
-app.command("freeze")(freeze.command)
+for _module in (inspect, restore, verify, save, delta, diff, run, freeze):
+    app.command(_module.__name__.rpartition(".")[2])(in_command_terms()(_module.command))
 app.command("serve")(serve.command)
 app.command("model-server", context_settings=model_server.CONTEXT_SETTINGS)(model_server.command)
 
@@ -55,6 +49,6 @@ def main() -> None:
     try:
         app(prog_name="savedmodel")
     except CheckpointError as error:
-        sys.exit(f"error: {with_flags(str(error))}")
+        sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: {printable(str(error))}")

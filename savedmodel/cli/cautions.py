@@ -16,9 +16,9 @@ from formats.dtypes import BY_NAME, Array, DType, as_dtype, float_limits, is_flo
 from formats.errors import MismatchError, UnsupportedError, bulleted
 from formats.writing import format_by_suffix
 from savedmodel.cli import renaming
-from savedmodel.cli.choosing import Choice, is_castable, real_shape
 from savedmodel.cli.output import counted, notice, warn
-from savedmodel.cli.streaming import Entry
+from savedmodel.converting.choice import Choice, is_castable, real_shape
+from savedmodel.converting.plan import Entry
 
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 16, 4096
 _LOSS_TO_WARN_OF, _LOSS_TO_REFUSE = 0.1, 0.9
@@ -28,8 +28,8 @@ _WRAPPERS = ("state_dict.", "model_state_dict.", "module.", "_orig_mod.")
 _SCALE_SUFFIXES = ("_scale", "_scale_inv")
 
 
-def warn_of_idle_options(choice: Choice, entries: Sequence[Entry]) -> None:
-    for rule in renaming.idle_rules(choice.rules, [each.name for each in entries]):
+def warn_of_idle_options(choice: Choice, rules: Sequence[renaming.Rule], entries: Sequence[Entry]) -> None:
+    for rule in renaming.idle_rules(rules, [each.name for each in entries]):
         warn(f"{rule.option} changes no name.")
     if choice.dtype is None:
         return

@@ -1,21 +1,16 @@
 """The options with which commands choose, rename and cast tensors."""
 
 import contextlib
-import fnmatch
-import math
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
 
-from formats import BlockQuantization, Checkpoint, TensorInfo
-from formats.dtypes import OBJECT, Shape, as_dtype, is_floating, tensor_type_of
-from formats.errors import CheckpointError, TensorNotFoundError, bulleted, nearest
-from formats.subtrees import select_subtree
-from savedmodel.cli import renaming
-from savedmodel.cli.output import warn
+import formats
+from formats import storage
+from formats.dtypes import OBJECT, as_dtype, tensor_type_of
+from formats.errors import CheckpointError, MismatchError
+from savedmodel.converting.choice import Choice
+from savedmodel.converting.plan import Input
 
 
 def _check_dtype(name: str | None) -> str | None:
@@ -52,70 +47,21 @@ ExcludeOption = Annotated[
 NoVerifyOption = Annotated[bool, typer.Option("--no-verify", help="Do not check checksums.")]
 
 
-@dataclass(frozen=True)
-class Choice:
-    dtype: str | None = None
-    truncate: bool = False
-    only: Sequence[str] | None = None
-    exclude: Sequence[str] | None = None
-    rules: Sequence[renaming.Rule] = ()
-    subtree: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.truncate and self.dtype is None:
-            raise typer.BadParameter("--truncate needs --dtype.")
-
-    def view(self, checkpoint: Checkpoint, *, verify: bool = True) -> Checkpoint:
-        """The part of a checkpoint to which the other options apply."""
-        return checkpoint if self.subtree is None else select_subtree(checkpoint, self.subtree, verify=verify)
-
-    def select(self, names: Collection[str]) -> list[str]:
-        """A pattern that matches nothing is most likely a typo: an error in `--only`, or else a warning."""
-        matches = {pattern: matching(pattern, names) for pattern in self.only or ()}
-        if unmatched := [f"{each!r}{nearest(each, names)}" for each, found in matches.items() if not found]:
-            raise TensorNotFoundError(f"no tensor matches --only:{bulleted(unmatched)}")
-        wanted = set().union(*matches.values()) if matches else set(names)
-        for pattern in self.exclude or ():
-            wanted -= (found := matching(pattern, names))
-            if not found:
-                warn(f"--exclude {pattern!r} matches no tensor{nearest(pattern, names)}.")
-        return [name for name in names if name in wanted]
-
-    def narrow(self, checkpoint: Checkpoint) -> Checkpoint:
-        """A view of the tensors that `--only` and `--exclude` leave."""
-        if not (self.only or self.exclude):
-            return checkpoint
-        rows = [checkpoint.index.rows[name] for name in self.select(checkpoint.tensors)]
-        return Checkpoint(checkpoint.index.take(rows), contextlib.ExitStack())
-
-    def rename(self, name: str) -> str:
-        return renaming.rename(self.rules, name)
-
-    def result_info(self, info: TensorInfo, name: str) -> TensorInfo:
-        """What a stored tensor becomes. `name` is its name before renaming."""
-        name, dtype = (
-            self.rename(name),
-            as_dtype(self.dtype) if self.dtype and is_castable(info) else info.dtype,
-        )
-        dequantizes = bool(self.dtype and info.quantization and is_floating(dtype))
-        if dtype == info.dtype and not dequantizes:
-            return info if name == info.name else replace(info, name=name)
-        shape, quantization = (real_shape(info), None) if dequantizes else (info.shape, info.quantization)
-        nbytes = math.prod(shape) * dtype.itemsize
-        return TensorInfo(name, dtype, shape, nbytes, info.checksummed, dtype.name, quantization)
+def check_truncate(dtype: str | None, truncate: bool) -> None:
+    if truncate and dtype is None:
+        raise typer.BadParameter("--truncate needs --dtype.")
 
 
-def is_castable(info: TensorInfo) -> bool:
-    """Whether `--dtype` applies to it."""
-    return is_floating(info.dtype) or info.quantization is not None
+def open_input(argument: str, choice: Choice, verify: bool, cleanup: contextlib.ExitStack) -> Input:
+    """A checkpoint, or `NAME=file.npy`. A path that exists is a path, though it has an equals sign."""
+    name, equals, path = argument.partition("=")
+    if not (name and equals and path.lower().endswith(".npy")) or storage.stat(storage.normalize(argument)):
+        return Input(choice.view(cleanup.enter_context(formats.open(argument)), verify=verify))
+    return open_array(name, path, cleanup)
 
 
-def real_shape(info: TensorInfo) -> Shape:
-    """Its shape once it is dequantized."""
-    return info.quantization.shape if isinstance(info.quantization, BlockQuantization) else info.shape
-
-
-def matching(pattern: str, names: Collection[str]) -> set[str]:
-    """The names that a glob matches. A name matches itself too, even if it holds brackets."""
-    glob = re.compile(fnmatch.translate(pattern))
-    return {name for name in names if name == pattern or glob.match(name)}
+def open_array(name: str, path: str, cleanup: contextlib.ExitStack) -> Input:
+    checkpoint = cleanup.enter_context(formats.open(path))
+    if len(checkpoint.tensors) != 1:
+        raise MismatchError(f"it must hold one array to be given the name {name!r}.", path=path)
+    return Input(checkpoint, name)

@@ -21,10 +21,11 @@ from formats.errors import (
 )
 from formats.opening import open_alone
 from formats.writing import as_base, write_saved_model, write_stream
-from savedmodel.cli import inspect_model, output, streaming
-from savedmodel.cli.choosing import Choice
+from savedmodel.cli import inspect_model, output
 from savedmodel.cli.options import OverwriteOption
 from savedmodel.cli.save import with_progress
+from savedmodel.converting.choice import Choice
+from savedmodel.converting.plan import Input, make_plan, read_arrays
 
 _ENCODINGS = {"unchanged": "unchanged", "rows": "by rows", "elements": "by elements", "whole": "whole"}
 
@@ -43,16 +44,15 @@ def command(
 
     started, destination = time.perf_counter(), storage.normalize(path)
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(output.warnings_as_notices())
         old, new = (cleanup.enter_context(formats.open(each)) for each in (base_path, new_path))
-        entries = streaming.make_plan([streaming.Input(new)], Choice(), to_bundle=True).entries
+        entries = make_plan([Input(new)], Choice(), to_bundle=True).entries
         if quantized := [repr(each.name) for each in entries if each.result.quantization]:
             advice = "Save their real values first, with `savedmodel save --dtype float32`"
             raise UnsupportedError(
                 f"a delta cannot hold quantized tensors. {advice}.{bulleted(quantized, most=5)}"
             )
         infos, base = [each.result for each in entries], as_base(old)
-        stream = cleanup.enter_context(contextlib.closing(streaming.stream(entries, Choice(), Options())))
+        stream = cleanup.enter_context(contextlib.closing(read_arrays(entries, Choice(), Options())))
         show = cleanup.enter_context(output.progress_bar("comparing", sum(each.nbytes for each in infos)))
         arrays = with_progress(entries, stream, show)
         if inspect_model.is_saved_model(new_path) and not destination.endswith(SUFFIX):

@@ -12,11 +12,11 @@ from formats import Checkpoint, TensorInfo
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import BY_NAME, OBJECT, dtype_name
 from formats.errors import TensorNotFoundError
-from savedmodel.cli import cautions, choosing, diff_text, output, renaming, streaming
-from savedmodel.cli.choosing import Choice, real_shape
+from savedmodel.cli import cautions, choosing, diff_text, output, renaming
 from savedmodel.cli.comparing import Tolerance, compare
 from savedmodel.cli.diff_text import Difference
-from savedmodel.cli.streaming import Entry, Input, Plan
+from savedmodel.converting.choice import Choice, real_shape
+from savedmodel.converting.plan import Entry, Plan, make_plan, read_arrays
 
 
 def _check_tolerance(value: float) -> float:
@@ -49,14 +49,17 @@ def command(
 ) -> None:
     """Compare names, dtypes, shapes and values. The exit status is 1 if anything differs."""
     rules = renaming.make_rules(strip_prefix, rename, rename_regex, prefix)
-    choice = Choice(dtype, truncate, only, exclude, rules, subtree)
+    choosing.check_truncate(dtype, truncate)
+    choice = Choice(dtype, truncate, only, exclude, renaming.as_function(rules), subtree)
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(output.warnings_as_notices())
         left, right = (
-            streaming.open_input(a, choice, not no_verify, cleanup),
+            choosing.open_input(a, choice, not no_verify, cleanup),
             cleanup.enter_context(formats.open(b)),
         )
-        report = _diff(left, right, choice, Tolerance(atol, rtol), not no_verify)
+        plan = make_plan([left], choice, to_bundle=OBJECT_GRAPH_KEY in right.tensors)
+        cautions.warn_of_idle_options(choice, rules, plan.entries)
+        found = _diff(plan, right, choice, Tolerance(atol, rtol), not no_verify)
+    report = {"a": left.checkpoint.path} | found
     if as_json:
         output.print_json(report)
     else:
@@ -65,9 +68,7 @@ def command(
         raise typer.Exit(1)
 
 
-def _diff(a: Input, b: Checkpoint, choice: Choice, tolerance: Tolerance, verify: bool) -> dict[str, Any]:
-    plan = streaming.make_plan([a], choice, to_bundle=OBJECT_GRAPH_KEY in b.tensors)
-    cautions.warn_of_idle_options(choice, plan.entries)
+def _diff(plan: Plan, b: Checkpoint, choice: Choice, tolerance: Tolerance, verify: bool) -> dict[str, Any]:
     entries = {each.result.name: each for each in plan.entries}
     b = _counterpart(b, choice, entries.keys(), verify)
     ignored = plan.left_out | {OBJECT_GRAPH_KEY}
@@ -82,7 +83,6 @@ def _diff(a: Input, b: Checkpoint, choice: Choice, tolerance: Tolerance, verify:
             pairs.append((entry, Entry(b, name, other, other)))
     differences += _differing_values(pairs, choice, tolerance, verify)
     return {
-        "a": a.checkpoint.path,
         "b": b.path,
         "equal": not differences,
         "tensors": len(entries) + len(extra),
@@ -159,8 +159,8 @@ def _differing_values(
 
     options, done = Options(verify=verify), 0
     with (
-        contextlib.closing(streaming.stream([a for a, _ in pairs], choice, options)) as left,
-        contextlib.closing(streaming.stream([b for _, b in pairs], Choice(), options)) as right,
+        contextlib.closing(read_arrays([a for a, _ in pairs], choice, options)) as left,
+        contextlib.closing(read_arrays([b for _, b in pairs], Choice(), options)) as right,
         output.progress_bar("comparing", sum(b.stored.nbytes for _, b in pairs)) as show,
     ):
         for info in (b.stored for _, b in pairs):

@@ -14,10 +14,10 @@ from formats.dtypes import OBJECT, dtype_name
 from formats.errors import printable, size_text
 from formats.layout.index import NO_FILE, OPAQUE_TYPES, Index
 from savedmodel.cli import choosing, delta, inspect_model, output
-from savedmodel.cli.choosing import Choice
 from savedmodel.cli.folding import folded_name, grouped, without_numbers
 from savedmodel.cli.options import PathArgument, TagsOption
 from savedmodel.cli.output import counted
+from savedmodel.converting.choice import Choice, real_shape
 
 Tensor = dict[str, Any]
 
@@ -99,7 +99,7 @@ def _describe_tensor(info: TensorInfo) -> Tensor:
         "dtype": dtype_name(info.dtype),
         "stored_type": info.stored_type,
         "shape": list(info.shape),
-        "parameters": 0 if info.dtype == OBJECT else math.prod(choosing.real_shape(info)),
+        "parameters": 0 if info.dtype == OBJECT else math.prod(real_shape(info)),
         "nbytes": info.nbytes,
         "checksummed": info.checksummed,
         "quantization": info.quantization and dataclasses.asdict(info.quantization),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from formats.errors import printable
+from formats.errors import CheckpointError, printable
 
 if TYPE_CHECKING:
     from restore import Tensors
@@ -19,8 +20,11 @@ AllOption = Annotated[bool, typer.Option("--all", help="List everything, and fol
 
 _WIDEST_PADDED = 100
 _REFRESH_SECONDS = 0.05
-_FLAGS = {
-    "pass overwrite=True": "pass --overwrite",
+_KEYWORD = re.compile(
+    r"(?<!\S)(?P<keyword>dtype|exclude|force|format|keep|max_shard_bytes|metadata|only|overflow|overwrite"
+    r"|rename|step|subtree)=(?:True\b|(?=(?P<quote>['\"]))|(?=[\s.,:;]|$))"
+)
+_OTHER_WORDING = {
     "with verify=False": "with --no-verify",
     "with names=": "with --only",
     "Leave it out": "Leave it out with --exclude",
@@ -43,13 +47,6 @@ def notice(text: str) -> None:
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 
-def with_flags(message: str) -> str:
-    """An error of the library's, with its advice in the command line's terms."""
-    for advice, reworded in _FLAGS.items():
-        message = message.replace(advice, reworded)
-    return message
-
-
 def warn(problem: object) -> None:
     notice(f"warning: {problem}")
 
@@ -58,11 +55,28 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def with_flags(message: str) -> str:
+    """The library's advice names keyword arguments, such as `force=True`. A command has flags for them."""
+
+    def as_flag(found: re.Match[str]) -> str:
+        return f"--{found['keyword'].replace('_', '-')}{' ' * bool(found['quote'])}"
+
+    for advice, reworded in _OTHER_WORDING.items():
+        message = message.replace(advice, reworded)
+    return _KEYWORD.sub(as_flag, message)
+
+
 @contextlib.contextmanager
-def warnings_as_notices() -> Iterator[None]:
+def in_command_terms() -> Iterator[None]:
+    """Print the library's warnings as notices, and have those and its errors name flags."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *where, **more: warn(message)
-        yield
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *where, **more: warn(with_flags(str(message)))
+        try:
+            yield
+        except CheckpointError as error:
+            error.message = with_flags(error.message)
+            raise
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The options that rewrite names, and the search for those that make one set of names match another."""
 
+import functools
 import itertools
 import re
 import shlex
@@ -62,6 +63,10 @@ def rename(rules: Sequence[Rule], name: str) -> str:
     for rule in rules:
         name = rule.apply(name)
     return name
+
+
+def as_function(rules: Sequence[Rule]) -> Callable[[str], str]:
+    return functools.partial(rename, rules)
 
 
 def idle_rules(rules: Sequence[Rule], names: list[str]) -> Iterator[Rule]:

@@ -13,9 +13,9 @@ import formats
 from formats.errors import printable, size_text
 from formats.layout.index import OPAQUE_TYPES
 from savedmodel.cli import cautions, choosing, output, renaming, save
-from savedmodel.cli.choosing import Choice
-from savedmodel.cli.options import OverwriteOption, parse_assignments
-from savedmodel.cli.streaming import Entry, Input
+from savedmodel.cli.options import OverwriteOption
+from savedmodel.converting.choice import Choice
+from savedmodel.converting.plan import Entry, Input
 
 if TYPE_CHECKING:
     from restore.interface import Options
@@ -59,9 +59,9 @@ def command(
     if out is None and (format or overwrite or metadata or force):
         raise typer.BadParameter("--format, --overwrite, --metadata and --force need --out.")
     rules = renaming.make_rules(strip_prefix, rename, rename_regex, prefix)
-    choice = Choice(dtype, truncate, only, exclude, rules, subtree)
+    choosing.check_truncate(dtype, truncate)
+    choice = Choice(dtype, truncate, only, exclude, renaming.as_function(rules), subtree)
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(output.warnings_as_notices())
         path = _make_sample(cleanup) if path is None else path
         trace = Trace() if trace_file else None
         if trace and trace_file:
@@ -75,13 +75,12 @@ def command(
             if out is None:
                 entries = _restore(checkpoint, choice, options)
             else:
-                destination = save.Destination(
-                    out, format, overwrite, parse_assignments(metadata, "--metadata")
-                )
+                destination = save.make_destination(out, format, overwrite, metadata)
                 report["out"], entries = save.convert(
                     [Input(checkpoint)], destination, choice, options, force=force
                 )
         report |= {"seconds": time.perf_counter() - started, **_totals(entries, options.verify)}
+    cautions.warn_of_idle_options(choice, rules, entries)
     if as_json:
         output.print_json(report)
     else:
@@ -108,7 +107,6 @@ def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options")
             output.notice(f"note: skipping {name!r}, a {info.stored_type} that only TensorFlow can decode.")
         else:
             entries.append(Entry(checkpoint, name, info, choice.result_info(info, name)))
-    cautions.warn_of_idle_options(choice, entries)
     names = [each.name for each in entries]
     selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, rename=choice.rename)
     tensors = Restore(checkpoint, selection, options).start()

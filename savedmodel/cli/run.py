@@ -9,10 +9,9 @@ import typer
 
 from formats.dtypes import Array, dtype_name, is_floating
 from formats.errors import printable
-from savedmodel.cli.choosing import Choice, DTypeOption, TruncateOption
+from savedmodel.cli.choosing import DTypeOption, TruncateOption, check_truncate, open_array
 from savedmodel.cli.options import TagsOption, parse_assignments, split_tags
 from savedmodel.cli.output import JsonOption, print_json
-from savedmodel.cli.streaming import open_array
 from savedmodel.service.inference.json_tensors import to_bytes, to_text
 
 ModelArgument = Annotated[str, typer.Argument(metavar="PATH", help="A SavedModel's directory.")]
@@ -39,8 +38,9 @@ def command(
     from savedmodel import load
     from savedmodel.core.signatures import DEFAULT_SIGNATURE
 
-    choice, values = Choice(dtype, truncate), _parse_inputs(inputs)
-    with load(path, choice.dtype, choice.truncate, tags=split_tags(tags)) as model:
+    check_truncate(dtype, truncate)
+    values = _parse_inputs(inputs)
+    with load(path, dtype, truncate, tags=split_tags(tags)) as model:
         if signature is None:
             signature = next(iter(model.signatures)) if len(model.signatures) == 1 else DEFAULT_SIGNATURE
         results = model.signatures[signature](**values) or {}

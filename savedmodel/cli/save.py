@@ -3,28 +3,21 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from formats import storage
-from formats.codecs import huggingface
-from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.codecs.safetensors.checksums import KEY as CHECKSUMS_KEY
 from formats.codecs.table import WRITERS
 from formats.dtypes import Array, dtype_name
 from formats.errors import printable, size_text
-from formats.writing import SHARDED_FORMATS, choose_format, write_stream
-from savedmodel.cli import cautions, choosing, output, renaming, streaming
-from savedmodel.cli.choosing import Choice
+from savedmodel.cli import cautions, choosing, output, renaming
 from savedmodel.cli.options import OverwriteOption, parse_assignments, parse_size
-from savedmodel.cli.streaming import Entry, Input
+from savedmodel.converting.choice import Choice
+from savedmodel.converting.destination import Destination, read_companions
+from savedmodel.converting.plan import Entry, Input, make_plan, read_arrays
 
 if TYPE_CHECKING:
     from restore.interface import Options
-
-_FORMATS_WITH_METADATA = ("safetensors", "huggingface", "hdf5")
 
 
 def _check_format(name: str | None) -> str | None:
@@ -48,62 +41,13 @@ ForceOption = Annotated[
 ]
 
 
-@dataclass(frozen=True)
-class Destination:
-    path: str
-    format: str | None = None
-    overwrite: bool = False
-    metadata: dict[str, str] = field(default_factory=dict)
-    max_shard_bytes: int | None = None
-    step: int | None = None
-    keep: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.keep is not None and self.step is None:
-            raise typer.BadParameter("--keep needs --step.")
-        if self.step is not None and self.step >= 1 << 63:
-            raise typer.BadParameter("--step must fit in a signed 64-bit integer.")
-        if self.max_shard_bytes == 0:
-            raise typer.BadParameter("--max-shard-bytes must be positive.")
-        if CHECKSUMS_KEY in self.metadata:
-            raise typer.BadParameter(f"the metadata entry {CHECKSUMS_KEY} is reserved.")
-        for option, is_given, formats in (
-            ("--step", self.step is not None, ("bundle",)),
-            ("--max-shard-bytes", self.max_shard_bytes is not None, SHARDED_FORMATS),
-            ("--metadata", bool(self.metadata), _FORMATS_WITH_METADATA),
-        ):
-            if is_given and self.chosen_format not in formats:
-                raise typer.BadParameter(
-                    f"{option} is for {' or '.join(formats)}, not for {self.chosen_format}."
-                )
-
-    @property
-    def chosen_format(self) -> str:
-        return choose_format(storage.normalize(self.path), self.format)
-
-    def write(self, entries: Sequence[Entry], arrays: Iterator[Array], inputs: Sequence[Input]) -> str:
-        """Returns the path that opens what was written."""
-        from formats.steps.directory import StepDirectory
-
-        infos = [each.result for each in entries]
-        options: dict[str, Any] = {"overwrite": self.overwrite, "max_shard_bytes": self.max_shard_bytes}
-        if self.step is not None:
-            return StepDirectory(self.path, keep=self.keep).save(self.step, infos, arrays, **options)
-        metadata = {key: value for each in inputs for key, value in each.checkpoint.index.metadata.items()}
-        if self.format == "huggingface":
-            metadata.pop("format", None)  # the source's may be one that accelerate refuses
-            options["companions"] = _read_companions(inputs)
-            cautions.warn_of_model_directory(infos, options["companions"], self.metadata)
-        write_stream(
-            self.path, infos, arrays, format=self.format, metadata=metadata | self.metadata, **options
-        )
-        return self.path.removesuffix(INDEX_SUFFIX) if self.chosen_format == "bundle" else self.path
-
-
-def _read_companions(inputs: Sequence[Input]) -> dict[str, bytes]:
-    """From the first source that has any."""
-    directories = (storage.split(each.checkpoint.path)[0] for each in inputs if not each.name)
-    return next(filter(None, map(huggingface.read_companions, directories)), {})
+def make_destination(
+    path: str, format: str | None, overwrite: bool, metadata: list[str] | None, **more: int | None
+) -> Destination:
+    try:
+        return Destination(path, format, overwrite, parse_assignments(metadata, "--metadata"), **more)
+    except ValueError as error:
+        raise typer.BadParameter(output.with_flags(str(error))) from None
 
 
 def command(
@@ -148,14 +92,16 @@ def command(
     from restore.interface import Options
 
     rules = renaming.make_rules(strip_prefix, rename, rename_regex, prefix)
-    choice = Choice(dtype, truncate, only, exclude, rules, subtree)
-    new_metadata = parse_assignments(metadata, "--metadata")
-    destination = Destination(path, format, overwrite, new_metadata, max_shard_bytes, step, keep)
+    choosing.check_truncate(dtype, truncate)
+    choice = Choice(dtype, truncate, only, exclude, renaming.as_function(rules), subtree)
+    destination = make_destination(
+        path, format, overwrite, metadata, max_shard_bytes=max_shard_bytes, step=step, keep=keep
+    )
     started = time.perf_counter()
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(output.warnings_as_notices())
-        inputs = [streaming.open_input(each, choice, not no_verify, cleanup) for each in sources]
+        inputs = [choosing.open_input(each, choice, not no_verify, cleanup) for each in sources]
         written, entries = convert(inputs, destination, choice, Options(verify=not no_verify), force=force)
+    cautions.warn_of_idle_options(choice, rules, entries)
     seconds, nbytes = time.perf_counter() - started, sum(each.result.nbytes for each in entries)
     if as_json:
         tensors = [describe(each) for each in entries]
@@ -183,17 +129,19 @@ def convert(
 ) -> tuple[str, list[Entry]]:
     """Stream the chosen tensors to the destination. Returns where they are now, and which they were."""
     format = destination.chosen_format
-    entries, _, drops_graph = streaming.make_plan(inputs, choice, to_bundle=format == "bundle")
-    cautions.warn_of_idle_options(choice, entries)
+    entries, _, drops_graph = make_plan(inputs, choice, to_bundle=format == "bundle")
     cautions.check_quantized(entries, force=force)
     cautions.check_cast(choice, entries, force=force)
     if format == "huggingface":
         cautions.check_model_sources(entries, force=force)
+        cautions.warn_of_model_directory(
+            [each.result for each in entries], read_companions(inputs), destination.metadata
+        )
     cautions.warn_of_destination(destination.path, format, [each.result for each in entries])
     if drops_graph:
         output.notice("note: dropping the object graph, which only a whole copy of a bundle can keep.")
     with (
-        contextlib.closing(streaming.stream(entries, choice, options)) as arrays,
+        contextlib.closing(read_arrays(entries, choice, options)) as arrays,
         output.progress_bar("saving", sum(each.result.nbytes for each in entries)) as show,
     ):
         return destination.write(entries, with_progress(entries, arrays, show), inputs), entries

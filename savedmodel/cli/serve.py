@@ -131,7 +131,7 @@ def command(
     as_json: shared.JsonOption = False,
 ) -> None:
     """Serve the newest good version of each model, over HTTP and gRPC and as shared memory."""
-    choosing.Choice(dtype, truncate)
+    choosing.check_truncate(dtype, truncate)
     if dtype and not is_floating(as_dtype(dtype)):
         raise typer.BadParameter("it must be a floating type.", param_hint="--dtype")
     if (root is None) == (config is None):

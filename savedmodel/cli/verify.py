@@ -8,9 +8,10 @@ import formats
 from formats import Checkpoint
 from formats.codecs.delta.reader import as_version, bases_of
 from formats.errors import UnsupportedError, printable, size_text
-from savedmodel.cli.choosing import Choice, ExcludeOption, OnlyOption, SubtreeOption
+from savedmodel.cli.choosing import ExcludeOption, OnlyOption, SubtreeOption
 from savedmodel.cli.options import PathArgument
 from savedmodel.cli.output import JsonOption, counted, print_json, wait_with_progress, with_flags
+from savedmodel.converting.choice import Choice
 
 
 def command(

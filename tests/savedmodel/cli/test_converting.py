@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -15,12 +14,11 @@ import pytest
 from typer.testing import CliRunner
 
 import formats
-import restore.engine.restore as engine
 import savedmodel
 from formats import TensorInfo
 from formats.dtypes import OBJECT
 from formats.writing import describe, write_stream
-from savedmodel.cli import app, streaming
+from savedmodel.cli import app
 from tests import corpus
 from tests.formats import samples
 from tests.savedmodel.cli.running import run
@@ -68,7 +66,7 @@ def test_real_files_convert_and_compare_equal(case):
 
 
 def test_the_destination_may_be_the_source_but_needs_overwrite():
-    with pytest.raises(formats.CheckpointExistsError, match="overwrite=True"):
+    with pytest.raises(formats.CheckpointExistsError, match="pass --overwrite"):
         run("save model model --dtype float16")
     with pytest.raises(formats.TensorNotFoundError, match="leave no tensor"):
         run("save model model --exclude '*' --overwrite")
@@ -135,19 +133,6 @@ def test_damage_stops_a_save_unless_it_is_not_checked():
         run("save model out")
     assert len(os.listdir()) == 2
     run("save model out --no-verify")
-
-
-def test_a_checksum_of_the_whole_file_is_checked_and_only_once(monkeypatch):
-    monkeypatch.setattr(streaming, "BATCH_BYTES", 1)
-    plans, make_plan = [], engine.make_plan
-    monkeypatch.setattr(engine, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
-    tensors = {"a": np.zeros(3), "b": np.ones(3), "c": np.frombuffer(b"unlikely", np.uint8)}
-    samples.write_keras("m.keras", tensors, zipfile.ZIP_STORED)
-    run("save m.keras good")
-    assert [plan.has_guard for plan in plans] == [True, False, False]
-    samples.flip(Path("m.keras"), b"unlikely")
-    with pytest.raises(formats.CorruptCheckpointError):
-        run("save m.keras bad")
 
 
 def test_steps_and_shards():

@@ -1,0 +1,70 @@
+"""Where a conversion's result goes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from formats import storage
+from formats.codecs import huggingface
+from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.safetensors.checksums import KEY as CHECKSUMS_KEY
+from formats.dtypes import Array
+from formats.writing import SHARDED_FORMATS, choose_format, write_stream
+from savedmodel.converting.plan import Entry, Input
+
+_FORMATS_WITH_METADATA = ("safetensors", "huggingface", "hdf5")
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: str
+    format: str | None = None
+    overwrite: bool = False
+    metadata: dict[str, str] = field(default_factory=dict)
+    max_shard_bytes: int | None = None
+    step: int | None = None
+    keep: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and self.step is None:
+            raise ValueError("keep= needs step=.")
+        if self.step is not None and self.step >= 1 << 63:
+            raise ValueError("step= must fit in a signed 64-bit integer.")
+        if self.max_shard_bytes == 0:
+            raise ValueError("max_shard_bytes= must be positive.")
+        if CHECKSUMS_KEY in self.metadata:
+            raise ValueError(f"the metadata entry {CHECKSUMS_KEY} is reserved.")
+        for option, is_given, formats in (
+            ("step=", self.step is not None, ("bundle",)),
+            ("max_shard_bytes=", self.max_shard_bytes is not None, SHARDED_FORMATS),
+            ("metadata=", bool(self.metadata), _FORMATS_WITH_METADATA),
+        ):
+            if is_given and self.chosen_format not in formats:
+                raise ValueError(f"{option} is for {' or '.join(formats)}, not for {self.chosen_format}.")
+
+    @property
+    def chosen_format(self) -> str:
+        return choose_format(storage.normalize(self.path), self.format)
+
+    def write(self, entries: Sequence[Entry], arrays: Iterator[Array], inputs: Sequence[Input]) -> str:
+        """Returns the path that opens what was written."""
+        from formats.steps.directory import StepDirectory
+
+        infos = [each.result for each in entries]
+        options: dict[str, Any] = {"overwrite": self.overwrite, "max_shard_bytes": self.max_shard_bytes}
+        if self.step is not None:
+            return StepDirectory(self.path, keep=self.keep).save(self.step, infos, arrays, **options)
+        metadata = {key: value for each in inputs for key, value in each.checkpoint.index.metadata.items()}
+        if self.format == "huggingface":
+            metadata.pop("format", None)  # the source's may be one that accelerate refuses
+            options["companions"] = read_companions(inputs)
+        write_stream(
+            self.path, infos, arrays, format=self.format, metadata=metadata | self.metadata, **options
+        )
+        return self.path.removesuffix(INDEX_SUFFIX) if self.chosen_format == "bundle" else self.path
+
+
+def read_companions(inputs: Sequence[Input]) -> dict[str, bytes]:
+    """From the first source that has any."""
+    directories = (storage.split(each.checkpoint.path)[0] for each in inputs if not each.name)
+    return next(filter(None, map(huggingface.read_companions, directories)), {})

@@ -1,0 +1,108 @@
+"""What a conversion takes from its sources, and a stream of those arrays."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from formats import Checkpoint, TensorInfo
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
+from formats.dtypes import Array
+from formats.errors import MismatchError, TensorNotFoundError, bulleted, nearest
+from formats.layout.index import OPAQUE_TYPES
+from savedmodel.converting.choice import Choice
+
+if TYPE_CHECKING:
+    from restore.interface import Options
+
+
+class Input(NamedTuple):
+    checkpoint: Checkpoint
+    name: str | None = None  # for its only tensor
+
+
+class Entry(NamedTuple):
+    checkpoint: Checkpoint
+    name: str  # which a choice sees
+    stored: TensorInfo
+    result: TensorInfo  # renamed and cast
+
+
+class Plan(NamedTuple):
+    entries: list[Entry]
+    left_out: set[str]  # by the names that they would have had
+    drops_object_graph: bool
+
+
+def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Plan:
+    """The object graph lists a bundle's names, so it stays only where all of them do."""
+    offered = [(each, info, each.name or info.name) for each in inputs for info in _in_file_order(each)]
+    names = list(dict.fromkeys(name for _, _, name in offered))
+    chosen = set(choice.select(names))
+    # A named array replaces the stored tensor of that name, if that is excluded.
+    stored_names = {name for each, _, name in offered if not each.name}
+    for name in (each.name for each in inputs if each.name):
+        if name not in chosen and name not in stored_names:
+            raise TensorNotFoundError(
+                f"only= or exclude= leaves out the array {name!r}, "
+                f"and no stored tensor has that name for it to replace{nearest(name, stored_names)}."
+            )
+    entries = [
+        Entry(each.checkpoint, name, info, choice.result_info(info, name))
+        for each, info, name in offered
+        if name in chosen or each.name
+    ]
+    if offered and not entries:
+        raise TensorNotFoundError("only= and exclude= leave no tensor.")
+    is_copy = (
+        len(inputs) == 1
+        and inputs[0].checkpoint.format in ("bundle", "delta")
+        and len(entries) == len(offered)
+    )
+    if not (to_bundle and is_copy and all(each.stored.name == each.result.name for each in entries)):
+        kept = [each for each in entries if each.stored.name != OBJECT_GRAPH_KEY]
+    else:
+        kept = entries
+    _check_collisions(kept)
+    left_out = {choice.rename(name) for name in names if name not in chosen}
+    return Plan(kept, left_out, len(kept) < len(entries))
+
+
+def _in_file_order(source: Input) -> list[TensorInfo]:
+    index = source.checkpoint.index
+    # A bundle lists its tensors by name, but stores them in the order in which they were saved.
+    rows = np.lexsort((index.offsets, index.file_ids)).tolist() if index.format == "bundle" else None
+    return [index.info(row) for row in rows or range(len(index.names))]
+
+
+def _check_collisions(entries: Sequence[Entry]) -> None:
+    counts = Counter(each.result.name for each in entries)
+    clashes = [
+        f"{each.result.name!r}, from {each.stored.name!r} in {each.checkpoint.path}"
+        for each in entries
+        if counts[each.result.name] > 1
+    ]
+    if clashes:
+        raise MismatchError(
+            f"several tensors would get one name. Use rename= or exclude=.{bulleted(sorted(clashes))}"
+        )
+
+
+def read_arrays(entries: Sequence[Entry], choice: Choice, options: "Options") -> Generator[Array, None, None]:
+    """The arrays in order. The engine reads ahead while the caller uses one. Closing it stops the reads."""
+    from restore.interface import BatchReader, Selection, TensorStream
+
+    for checkpoint, group in itertools.groupby(entries, lambda each: each.checkpoint):
+        infos = [each.stored for each in group]
+        names = [each.name for each in infos if each.stored_type not in OPAQUE_TYPES]
+        selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate)
+        open_reader = functools.partial(BatchReader, checkpoint, selection, options, in_file_order=False)
+        with TensorStream(open_reader) as tensors:
+            for info in infos:
+                if info.stored_type in OPAQUE_TYPES:
+                    yield checkpoint.read_stored(info.name, verify=options.verify)
+                else:
+                    yield next(tensors)[1]
