@@ -1,7 +1,10 @@
-"""The mutable lookup tables of a loaded module. Each is two tensors, under the keys of its own checkpoint."""
+"""The mutable lookup tables of loaded modules, as a checkpoint holds them.
+
+A table is two tensors. They have the keys of the module's own checkpoint, below the path to that module.
+"""
 
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from formats.dtypes import Array
 from formats.protos.saved_model import TrackableObjectGraph
@@ -9,49 +12,67 @@ from restore import Tensors
 from restore.interface import Cell, Future, Item
 from savedmodel.core.module import Module
 from savedmodel.core.state import snapshot
-from savedmodel.graph.resources import Resource
+from savedmodel.graph.state.tables import Table
 from savedmodel.loading.origin import RestoredTable, origin_of
-from savedmodel.values.object_graph import ObjectGraph
+from savedmodel.values.object_graph import escape, unescape
+from savedmodel.values.tree import loaded_modules
 
 _KEYS_SUFFIX = "-keys"
 
 
+class _StoredTable(NamedTuple):
+    empty: Table
+    items: list[Item]  # its keys and its values
+
+
 class StoredTables:
-    """Empty for anything but a loaded module that has some."""
+    """Those of `root` if it is a loaded module, or else of the loaded modules that it holds."""
 
     def __init__(self, root: Module | Mapping[Any, Any]) -> None:
-        self._origin = origin = origin_of(root)
-        self.cells = origin.tables if origin else {}
-        self._items: dict[Resource, list[Item]] = {}
-        if origin:
-            request = origin.parsed.request
-            self._items = {
-                at: [Item(name, request[name].key, request[name].dtype) for name in table.stored]
-                for at, table in origin.parsed.tables.items()
-                if table.stored
-            }
+        self._tables: dict[Cell, _StoredTable] = {}
+        for path, module in loaded_modules(root):
+            if not (origin := origin_of(module)):
+                continue
+            prefix, request = f"{escape(path)}/" if path else "", origin.parsed.request
+            for at, (empty, stored) in origin.parsed.tables.items():
+                if stored:
+                    items = [Item(prefix + x, prefix + request[x].key, request[x].dtype) for x in stored]
+                    self._tables.setdefault(origin.tables[at], _StoredTable(empty, items))
+        self.cells: dict[Any, Cell] = {cell: cell for cell in self._tables}
+        """For a snapshot, which `tensors` then takes."""
 
     def __bool__(self) -> bool:
-        return bool(self._items)
+        return bool(self._tables)
 
     def tensors(self, snapshot: Mapping[Any, Future[Any]]) -> Iterator[tuple[str, Array]]:
-        for at, (keys, values) in self._items.items():
-            table = snapshot[at].result()
+        for cell, (_, (keys, values)) in self._tables.items():
+            table = snapshot[cell].result()
             yield from ((keys.key, table.keys), (values.key, table.values))
 
-    def add_attributes(self, graph: ObjectGraph, encoded: bytes) -> bytes:
-        """TensorFlow finds both tensors from one attribute, which holds their keys' common start."""
-        message = TrackableObjectGraph.FromString(encoded)
-        for keys, _ in self._items.values():
-            if (node := graph.node_for_key(keys.key)) is not None:
-                start = keys.key.removesuffix(_KEYS_SUFFIX)
-                message.nodes[node].attributes.add(name=start.rpartition("/")[2], checkpoint_key=start)
+    def add_attributes(self, encoded: bytes) -> bytes:
+        """TensorFlow finds both tensors from one attribute, which holds their keys' common start.
+
+        A declared module's object graph has only what leads to variables, so the way to a table may be new.
+        """
+        nodes = (message := TrackableObjectGraph.FromString(encoded)).nodes
+        for _, (keys, _) in self._tables.values():
+            start = keys.key.removesuffix(_KEYS_SUFFIX)
+            path, is_object_based, attribute = start.rpartition("/.ATTRIBUTES/")
+            if not is_object_based:
+                continue
+            node = nodes[0]
+            for label in unescape(path):
+                child = next((each.node_id for each in node.children if each.local_name == label), None)
+                if child is None:
+                    node.children.add(local_name=label, node_id=len(nodes))
+                node = nodes.add() if child is None else nodes[child]
+            node.attributes.add(name=attribute, checkpoint_key=start)
         return bytes(message.SerializeToString())
 
     def request(self, stored: Container[str]) -> tuple[list[Item], list[str]]:
         """What to restore for the tables that the checkpoint has whole, and the names of the others."""
         found, missing = [], []
-        for items in self._items.values():
+        for _, items in self._tables.values():
             if all(item.key in stored for item in items):
                 found += items
             else:
@@ -62,16 +83,15 @@ class StoredTables:
         """For a delta to draw on: the tensors of the tables that nothing has written since their restore."""
         return {
             item.name: tensor.result()
-            for at, table in snapshot({at: self.cells[at] for at in self._items}).items()
+            for cell, table in snapshot(self.cells).items()
             if isinstance(table, RestoredTable) and table.has_result()
-            for item, tensor in zip(self._items[at], table.tensors, strict=True)
+            for item, tensor in zip(self._tables[cell].items, table.tensors, strict=True)
         }
 
     def restored(self, tensors: Tensors) -> dict[Cell, Future[Any]]:
         """The new value of each table that `tensors` has."""
-        tables = self._origin.parsed.tables if self._origin else {}
         return {
-            self.cells[at]: RestoredTable(tables[at].empty, tensors[keys.name], tensors[values.name])
-            for at, (keys, values) in self._items.items()
+            cell: RestoredTable(empty, tensors[keys.name], tensors[values.name])
+            for cell, (empty, (keys, values)) in self._tables.items()
             if keys.name in tensors
         }

@@ -19,7 +19,6 @@ from savedmodel.checkpoints.targets import is_transient, variable_tree
 from savedmodel.core.module import Module
 from savedmodel.core.state import snapshot
 from savedmodel.core.variable import Variable
-from savedmodel.graph.resources import Resource
 from savedmodel.training import mappings
 from savedmodel.values import nest
 from savedmodel.values.object_graph import ObjectGraph
@@ -50,7 +49,7 @@ class Snapshot(NamedTuple):
         encoded = self.graph.to_checkpoint(keys, save_counter=True).item()
         if self.tables:
             tensors.update(self.tables.tensors(self.entries))
-            encoded = self.tables.add_attributes(self.graph, encoded)
+            encoded = self.tables.add_attributes(encoded)
         tensors[OBJECT_GRAPH_KEY] = np.array(encoded + self._note(keys), OBJECT)
         declared = {keys[node]: dtype for node, dtype in self.declared.items()}
         infos = [describe(key, array, declared.get(key)) for key, array in tensors.items()]
@@ -80,7 +79,7 @@ def take_snapshot(source: Any) -> Snapshot:
         if isinstance(source, Mapping):
             source = nest.map_with_paths(functools.partial(_as_member, forms), source)
     tree = variable_tree(source)
-    cells: dict[int | Resource, Cell] = {node: each.cell for node, each in tree.leaves.items()}
+    cells: dict[int | Cell, Cell] = {node: each.cell for node, each in tree.leaves.items()}
     cells.update(tables.cells.items())
     entries = snapshot(cells)
     held = _with_values(tree, entries)
@@ -110,11 +109,6 @@ def _as_member(forms: dict[nest.IndexPath, str], path: nest.IndexPath, leaf: Any
             error.tensor = nest.dotted(path)
             raise
         return Variable(array)
-    if isinstance(leaf, Module) and StoredTables(leaf):
-        raise UnsupportedError(
-            f"{nest.dotted(path)!r} has a mutable lookup table, which is saved only if the model is "
-            "given by itself, and not in a mapping."
-        )
     return leaf
 
 

@@ -92,6 +92,20 @@ def walk(
     return _pruned(objects, edges, leaves)
 
 
+def loaded_modules(root: Any) -> Iterator[tuple[tuple[Any, ...], Owner]]:
+    """The loaded modules at or under `root`, each once, with its first breadth-first path."""
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), root)] if isinstance(root, _CONTAINERS) else []
+    seen = {id(root)}
+    for path, parent in pending:
+        if isinstance(parent, Owner) and parent._loaded_tree is not None:
+            yield path, parent
+            continue
+        for label, child in _children(parent, _CONTAINERS):
+            if id(child) not in seen:
+                seen.add(id(child))
+                pending.append(((*path, label), child))
+
+
 def remember_places(root: Any, graph: ObjectGraph) -> Callable[[], None]:
     """A function that puts each of the objects in `root`'s graph back where it is now."""
     objects = {0: root}

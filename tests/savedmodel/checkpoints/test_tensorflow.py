@@ -143,9 +143,33 @@ def test_a_loaded_models_mutable_table_is_part_of_a_step(oracle, tmp_path):
             assert swap.exception()
         assert get() == 6
         assert (manager.restore(model), get()) == (1, 5)
-        with pytest.raises(savedmodel.UnsupportedError, match="mutable lookup table"):
-            manager.save({"model": model}, step=2)
     assert oracle(_restore_table, prefix) == 5
+
+
+class _Pair(savedmodel.Module):
+    def __init__(self, path):
+        self.models = [savedmodel.load(path), savedmodel.load(path)]
+
+
+def _restore_tables_of_pair(prefix, model):
+    import tensorflow as tf
+
+    models = [tf.saved_model.load(model), tf.saved_model.load(model)]
+    tf.train.Checkpoint(pair=tf.train.Checkpoint(models=models)).restore(prefix).assert_consumed()
+    return [int(each.get()) for each in models]
+
+
+def test_the_tables_of_nested_models_are_saved(oracle, tmp_path):
+    oracle(_export_table, path := str(tmp_path / "model"))
+    saved = _Pair(path)
+    for value, model in enumerate(saved.models, 5):
+        model.functions["put"](np.int64(value))
+    with savedmodel.CheckpointManager(tmp_path / "run") as manager:
+        for step, hold in enumerate([lambda pair: pair, lambda pair: {"pair": pair}]):
+            prefix = manager.save(hold(saved), step=step).result()
+            manager.restore(hold(restored := _Pair(path)))
+            assert [model.functions["get"]() for model in restored.models] == [5, 6]
+    assert oracle(_restore_tables_of_pair, prefix, path) == [5, 6]
 
 
 def _export_vocabulary(path):
