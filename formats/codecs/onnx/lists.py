@@ -1,4 +1,4 @@
-"""Decodes an initializer whose values are a list of numbers or strings, and not raw bytes."""
+"""Decodes a tensor or an attribute whose values are a list of numbers or strings, and not raw bytes."""
 
 import math
 from collections.abc import Iterator
@@ -22,6 +22,15 @@ _LISTS = [
     ("unsigned", 11, "uint64[]"),
 ]
 _Tensor = define("onnx", {"Tensor": _LISTS}, package="onnx")["Tensor"]
+_PLAIN_VALUES = [
+    ("float", 2, "fixed32[]"),
+    ("int", 3, "int64[]"),
+    ("string", 4, "bytes[]"),
+    ("floats", 7, "fixed32[]"),
+    ("ints", 8, "int64[]"),
+    ("strings", 9, "bytes[]"),
+]
+_Attribute = define("onnx_attribute", {"Attribute": _PLAIN_VALUES}, package="onnx")["Attribute"]
 # By type: the list that holds it, and how wide an item of that is. Any other type has its bits in "small".
 _HOLDERS = {
     "float32": ("floats", "u4"),
@@ -32,6 +41,18 @@ _HOLDERS = {
     "uint32": ("unsigned", "u4"),
     "uint64": ("unsigned", "u8"),
 }
+
+
+def attribute_values(message: bytes, number: int) -> Array:
+    """The scalar or the list in one field of an attribute."""
+    name, kind = next((name, kind) for name, field, kind in _PLAIN_VALUES if field == number)
+    try:
+        items = list(getattr(_Attribute.FromString(message), name))
+    except DecodeError:
+        raise corrupt("an attribute's values cannot be parsed") from None
+    values = np.array(items, {"fixed32[]": "u4", "int64[]": "i8", "bytes[]": "O"}[kind])
+    values = values.view("f4") if kind == "fixed32[]" else values
+    return values.reshape(()) if len(values) == 1 and not name.endswith("s") else values
 
 
 def decode(stored: StoredType, piece: Piece, verify: bool) -> Iterator[Array]:
