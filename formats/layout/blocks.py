@@ -24,6 +24,13 @@ class Run(NamedTuple):
             checksum = algorithm.combine(checksum, each, min(size, self.length - number * size))
         return checksum
 
+    def around(self, start: int, end: int, algorithm: Algorithm) -> tuple[int, int, int]:
+        """The offset, length and joint checksum of the blocks that hold a part of it."""
+        size = self.block_bytes
+        first, stop = (start - self.offset) // size, -((self.offset - end) // size)
+        length = min(stop * size, self.length) - first * size
+        return self.offset + first * size, length, self.join(first, stop, algorithm)
+
 
 class BlockChecksums:
     """Those of one file. Its runs do not overlap, and need not cover it or begin where its tensors do."""
@@ -41,10 +48,6 @@ class BlockChecksums:
         return self._run_around(start, end) is not None
 
     def around(self, start: int, end: int, algorithm: Algorithm) -> tuple[int, int, int] | None:
-        """The offset, length and joint checksum of the blocks that hold a range, if one run has them all."""
-        if (run := self._run_around(start, end)) is None:
-            return None
-        size = run.block_bytes
-        first, stop = (start - run.offset) // size, -((run.offset - end) // size)
-        length = min(stop * size, run.length) - first * size
-        return run.offset + first * size, length, run.join(first, stop, algorithm)
+        """None unless one run has all of the range."""
+        run = self._run_around(start, end)
+        return run.around(start, end, algorithm) if run else None

@@ -10,6 +10,7 @@ import sys
 import tracemalloc
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -17,7 +18,8 @@ from hypothesis import strategies as st
 
 import formats
 import restore
-from formats.codecs.pytorch import pickles, storages
+from formats.codecs.pytorch import distributed, pickles, storages
+from formats.layout.index import IndexBuilder, Piece
 from formats.storage import local
 from tests.formats.samples import assert_same, flip, read_all, write_zip
 from tests.formats.test_conformance import mutate
@@ -99,15 +101,70 @@ def test_damage_fails_every_view_of_its_storage_and_no_other_tensor(save):
     assert restore.load(path, verify=False)["start"].result().tolist() == [1000, 1001]
 
 
-def test_a_shared_storage_is_verified_once(save, monkeypatch):
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize(("step", "stride"), [(1000, 1), (1, 100)], ids=["rows", "columns"])
+def test_many_views_cost_one_read(step, stride, compression, save, monkeypatch):
     flat = np.arange(100_000, dtype=np.float32)
-    path = save(mapping({number: tensor(1000 * number, (1000,)) for number in range(100)}), flat)
+    path = save(
+        mapping({number: tensor(step * number, (1000,), (stride,)) for number in range(100)}),
+        flat,
+        compression,
+    )
     read_into, sizes = local.LocalFile.read_into, []
     monkeypatch.setattr(
         local.LocalFile, "read_into", lambda *given: sizes.append(len(given[1])) or read_into(*given)
     )
-    assert np.array_equal(np.concatenate(list(restore.load(path).result().values())), flat)
-    assert 2 * flat.nbytes <= sum(sizes) < 2.2 * flat.nbytes
+    found = np.stack(list(restore.load(path).result().values()))
+    assert np.array_equal(found if stride == 1 else found.T, flat.reshape(-1, max(step, stride)))
+    assert sum(sizes) < 1.3 * path.stat().st_size
+    assert not any(reference() for reference in storages._kept)
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_view_never_has_bytes_that_changed_after_the_check(is_kept, save, monkeypatch):
+    monkeypatch.setattr(storages, "_MOST_KEPT_BYTES", 1 << 20 if is_kept else 0)
+    with formats.open(path := save(mapping({"a": tensor(), "b": tensor(598)}))) as checkpoint:
+        assert checkpoint.read("a").tolist() == [1000, 1001]
+        flip(path, VALUES[-1:].tobytes())
+        with contextlib.nullcontext() if is_kept else pytest.raises(formats.CorruptCheckpointError):
+            assert checkpoint.read("b").tolist() == [1598, 1599]
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_numpy_arrays_are_tensors(protocol, save):
+    cube = np.arange(24.0).reshape(2, 3, 4)
+    arrays = {"c": cube, "f": np.asfortranarray(cube), "k": cube.transpose(1, 2, 0), "none": np.zeros((0, 2))}
+    arrays |= {"flag": np.array(True), "half": cube.astype(ml_dtypes.bfloat16), "big": cube.astype(">i2")}
+    others = {"labels": np.array(["a"]), "loss": np.float64(1), "nested": np.array([cube, None], object)}
+    path = save(pickle.dumps(arrays | others, protocol)[2:-1])
+    assert_same(restore.load(path).result(), arrays | {"big": cube.astype("i2"), "nested.4.0": cube})
+
+
+def save_weights_in_odd_places(directory):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    weight = torch.nn.Parameter(torch.ones(1))
+    weight.scale = torch.tensor([2.0])
+    torch.save(
+        {"w": weight, "raw": torch.tensor([3], dtype=torch.uint8).untyped_storage()}, f"{directory}/a.pt"
+    )
+    layer, shift = torch.nn.Linear(1, 1, bias=False), torch.tensor([4.0])
+    torch.nn.init.ones_(layer.weight)
+    layer.forward = lambda x: x @ layer.weight + shift
+    torch.jit.trace(layer, torch.ones(1), check_trace=False).save(f"{directory}/b.pt")
+    dcp.save(
+        {"w": torch.ones(1), "mean": np.float32([5]), "step": 1}, checkpoint_id=f"{directory}/c", no_dist=True
+    )
+
+
+def test_weights_in_odd_places_are_listed(oracle, tmp_path):
+    oracle(save_weights_in_odd_places, str(tmp_path))
+    found = [
+        {key: each.item() for key, each in read_all(tmp_path / name).items()}
+        for name in ("a.pt", "b.pt", "c")
+    ]
+    assert found == [{"w": 1, "raw": 3, "w.scale": 2}, {"weight": 1, "CONSTANTS.c0": 4}, {"w": 1, "mean": 5}]
 
 
 def test_a_rezipped_file(tmp_path):
@@ -279,6 +336,32 @@ def test_a_distributed_checkpoint_that_lacks_a_rank_or_has_a_flipped_bit(tmp_pat
     (directory / "__2_0.distcp").unlink()
     with pytest.raises(formats.CheckpointNotFoundError, match=r"__2_0.distcp is missing"):
         formats.open(directory / ".metadata")
+
+
+def test_no_flip_in_a_distributed_checkpoints_file_names_gives_anothers_bytes(tmp_path):
+    path = shutil.copytree(DIRECTORY / "distributed", tmp_path / "d") / ".metadata"
+    path.write_bytes(path.read_bytes().replace(b"__1_0.distcp", b"__0_0.distcp"))
+    with pytest.raises(formats.CorruptCheckpointError, match="overlap"):
+        formats.open(path)
+
+
+def test_a_rank_that_saved_no_metadata_is_missed(tmp_path):
+    directory = shutil.copytree(DIRECTORY / "distributed", tmp_path / "d")
+    for rank in range(3):
+        shutil.copy(directory / ".metadata", directory / f"__{rank}.metadata")
+    with pytest.raises(formats.CheckpointNotFoundError, match=r"__3.metadata is missing"):
+        formats.open(directory / "__0.metadata")
+
+
+@pytest.mark.parametrize(("starts", "cause"), [((0,), "only 2 of its 3"), ((0, 1), "overlap")])
+def test_chunks_must_tile_their_tensor(starts, cause, save):
+    with contextlib.closing(local.LocalFile(str(save(tensor())))) as file:
+        chunks = [distributed._Chunk((start,), (2,), None) for start in starts]
+        pieces = [[Piece(file, 0, 8, (2,), start=(start,))] for start in starts]
+        with pytest.raises(formats.CorruptCheckpointError, match=cause):
+            distributed._add_tensor(
+                IndexBuilder("", ""), file, distributed._Tensor("w", "float32", (3,), chunks), pieces
+            )
 
 
 def test_an_exported_program_is_named_for_what_it_is(tmp_path):

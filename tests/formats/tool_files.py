@@ -218,6 +218,7 @@ def _write_pytorch_files(directory, rare):
     }
     torch.save(training, directory / "training.ckpt")
     found["training.ckpt"] = {
+        "hyper_parameters.arguments.array": torch.arange(3),
         **{f"state_dict.{name}": each for name, each in model.state_dict().items()},
         **{
             f"optimizer_states.0.state.{number}.momentum_buffer": each["momentum_buffer"]

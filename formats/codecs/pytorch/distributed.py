@@ -1,5 +1,6 @@
 """`torch.distributed.checkpoint`: a pickled `.metadata`, and files with a `torch.save` for each chunk."""
 
+import math
 import operator
 import re
 from collections import defaultdict
@@ -8,19 +9,24 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from formats import dtypes, storage
+from formats.codecs import zips
 from formats.codecs.pytorch import pickles, tensors, zipped
 from formats.codecs.pytorch.pickles import Global, Object
-from formats.codecs.pytorch.storages import view_pieces
+from formats.codecs.pytorch.reader import add_tensors
+from formats.codecs.pytorch.storages import Saved, view_pieces
 from formats.codecs.pytorch.tensors import as_shape
 from formats.codecs.siblings import open_siblings
 from formats.dtypes import Shape
 from formats.errors import located
+from formats.layout import boxes
 from formats.layout.checksums import CRC32
-from formats.layout.decoding import add_unreadable, corrupt
+from formats.layout.decoding import add_unreadable, check_disjoint, corrupt
 from formats.layout.index import Index, IndexBuilder, Piece, make_kind
 from formats.storage import File
+from formats.storage.streams import Window
 
 _RANK_METADATA = re.compile(r"__\d+\.metadata")
+_RANK_FILE = re.compile(r"__(\d{1,6})(\.metadata|_\d+\.distcp)")
 
 
 class _Place(NamedTuple):
@@ -54,11 +60,18 @@ class _Tensor(NamedTuple):
         return None
 
 
+class _Metadata(NamedTuple):
+    tensors: list[_Tensor]  # a chunk that several ranks saved is listed for each
+    values: dict[str, _Place]  # pickled, and no tensors themselves
+    places: set[tuple[_Place, str]]  # with their owners' names
+
+
 def read_index(file: File, resources: ExitStack) -> Index:
     builder = IndexBuilder("pytorch-dcp", file.path)
     with located(file.path):
-        found, file_names = _read_metadata([file, *_other_ranks(file, resources)])
-        files = open_siblings(file, file_names, resources)
+        found, values, places = _read_metadata([file, *_other_ranks(file, resources)])
+        files = open_siblings(file, {place.file_name for place, _ in places}, resources)
+        _check_places(places)
     saves = zipped.TensorReader()
     work = [
         (files[chunk.place.file_name], tensor, chunk)
@@ -71,13 +84,58 @@ def read_index(file: File, resources: ExitStack) -> Index:
         if problem := tensor.problem:
             add_unreadable(builder, file, tensor.name, tensor.type_name, tensor.shape, problem)
         else:
-            all_pieces = [piece for _ in tensor.chunks for piece in next(pieces)]
-            if 0 in tensor.shape:
-                all_pieces = [Piece(file, 0, 0, tensor.shape, checksum=0)]  # that of no bytes
-            builder.add(tensor.name, dtypes.BY_NAME[tensor.type_name], tensor.shape, all_pieces)
+            with located(file.path, tensor.name):
+                _add_tensor(builder, file, tensor, [next(pieces) for _ in tensor.chunks])
+    pickled = [
+        (files[place.file_name], name, place) for name, place in values.items() if not place.is_transformed
+    ]
+    for (holder, _, _), saved in zip(
+        pickled, storage.overlapped(file.path, lambda each: _read_value(*each), pickled), strict=True
+    ):
+        add_tensors(builder, holder, saved)
     index = builder.build()
     index.algorithm = CRC32
     return index
+
+
+def _check_places(places: Iterable[tuple[_Place, str]]) -> None:
+    by_file = defaultdict[str, list[tuple[int, int, str]]](list)
+    for place, name in places:
+        by_file[place.file_name].append((place.offset, place.length, name))
+    for ranges in by_file.values():
+        check_disjoint(ranges)
+
+
+def _add_tensor(builder: IndexBuilder, file: File, tensor: _Tensor, pieces: list[list[Piece]]) -> None:
+    """`pieces` are by chunk."""
+    stored = dtypes.BY_NAME[tensor.type_name]
+    shape = make_kind(stored, tensor.shape).shape
+    by_box: dict[tuple[Shape, Shape], list[Piece]] = {}
+    for chunk, own in zip(tensor.chunks, pieces, strict=True):
+        if by_box.setdefault((chunk.start, chunk.shape), own)[0].checksum != own[0].checksum:
+            problem = "several ranks saved it, with different values"
+            add_unreadable(builder, file, tensor.name, tensor.type_name, shape, problem)
+            return
+    if 0 in shape:
+        builder.add(tensor.name, stored, shape, [Piece(file, 0, 0, shape, checksum=0)])  # that of no bytes
+        return
+    builder.add(tensor.name, stored, shape, [piece for own in by_box.values() for piece in own])
+    if (held := sum(math.prod(size) for _, size in by_box)) < math.prod(shape):
+        raise corrupt(
+            f"its chunks hold only {held:,} of its {math.prod(shape):,} values, so a rank's are missing"
+        )
+    if len(by_box) > 1 and not boxes.tiles((boxes.box_at(*box) for box in by_box), shape):
+        raise corrupt("its chunks overlap")
+
+
+def _read_value(file: File, name: str, place: _Place) -> Saved:
+    """A value that is no tensor is a `torch.save` of its own, which may hold tensors or NumPy arrays."""
+    with located(file.path, name):
+        window = Window(file, place.offset, place.length)
+        if not storage.read_bytes(window, 0, min(4, place.length)).startswith(zips.SIGNATURES):
+            return Saved(None, {})  # a planner's own bytes
+        saved = zipped.read(zips.Archive(window), file, place.offset)
+    return saved._replace(value=Object(entries=[(name, saved.value)]))
 
 
 def _other_ranks(file: File, resources: ExitStack) -> Iterable[File]:
@@ -85,26 +143,30 @@ def _other_ranks(file: File, resources: ExitStack) -> Iterable[File]:
     directory, name = storage.split(file.path)
     if not _RANK_METADATA.fullmatch(name):
         return ()
-    count = sum(bool(_RANK_METADATA.fullmatch(each)) for each in storage.list_names(directory))
-    return open_siblings(file, {f"__{rank}.metadata" for rank in range(count)} - {name}, resources).values()
+    ranks = {int(match[1]) for match in map(_RANK_FILE.fullmatch, storage.list_names(directory)) if match}
+    # If any rank is missing, one below the count is.
+    names = {f"__{rank}.metadata" for rank in range(len(ranks))}
+    return open_siblings(file, names - {name}, resources).values()
 
 
-def _read_metadata(files: Sequence[File]) -> tuple[list[_Tensor], set[str]]:
-    """The tensors, and the names of the data files. Of a chunk that several list, the first counts."""
+def _read_metadata(files: Sequence[File]) -> _Metadata:
     found: dict[str, _Tensor] = {}
-    chunks: dict[str, dict[tuple[Shape, Shape], _Chunk]] = defaultdict(dict)
-    file_names: set[str] = set()
+    values: dict[str, _Place] = {}
+    all_places: set[tuple[_Place, str]] = set()
     for file in files:
         with located(file.path):
             metadata = _fields(pickles.load_at(file, 0).value)
             places = _read_places(metadata.get("storage_data"))
-            file_names.update(place.file_name for place in places.values())
+            all_places.update(
+                (place, f"{name} at {start}" if start else name) for (name, start), place in places.items()
+            )
             for tensor in _read_tensors(metadata.get("state_dict_metadata"), places):
-                if found.setdefault(tensor.name, tensor).shape != tensor.shape:
+                if (first := found.setdefault(tensor.name, tensor)).shape != tensor.shape:
                     raise corrupt("another rank gives it another shape", tensor.name)
-                for chunk in tensor.chunks:
-                    chunks[tensor.name].setdefault((chunk.start, chunk.shape), chunk)
-    return [each._replace(chunks=list(chunks[name].values())) for name, each in found.items()], file_names
+                if first is not tensor:
+                    first.chunks.extend(tensor.chunks)
+            values = {name: place for (name, start), place in places.items() if start is None} | values
+    return _Metadata(list(found.values()), values, all_places)
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Finds the tensors in an unpickled object, and names each by the keys and positions that lead to it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from formats.codecs.pytorch.pickles import Object
-from formats.codecs.pytorch.tensors import is_tensor
+from formats.codecs.pytorch.arrays import is_array
+from formats.codecs.pytorch.pickles import Object, Persistent
+from formats.codecs.pytorch.tensors import attributes_of, is_tensor
 from formats.errors import LimitError
 from formats.layout.decoding import unique_name
 from formats.limits import MAX_INDEX_BYTES, MAX_NESTING
@@ -18,16 +19,28 @@ _FREE_ALIASES = 100_000
 _Link = tuple[str | None, Any]  # a key and a child; with no key, the child's members count as its parent's
 
 
-def find_tensors(root: Any) -> dict[str, Object]:
-    if is_tensor(root):
-        return {_BARE_TENSOR: root}
-    links = _links_toward_tensors(root)
-    found: dict[str, Object] = {}
+def _is_leaf(value: Any) -> bool:
+    return is_tensor(value) or is_array(value) or isinstance(value, Persistent)
+
+
+def find_tensors(root: Any) -> dict[str, Object | Persistent]:
+    """Tensors, NumPy arrays and bare storages, and then those that only a tensor's attribute leads to."""
+    found: dict[str, Object | Persistent] = {}
     clashes: Counter[str] = Counter()
-    for name, tensor in _walk(root, links):
+    for name, tensor in _named_leaves(root):
         if found.setdefault(name, tensor) is not tensor:  # as under the keys 1 and "1"
             found[unique_name(name, found, clashes)] = tensor
+    if owners := [(name, state) for name, each in found.items() if (state := attributes_of(each))]:
+        listed = set(map(id, found.values()))
+        for name, tensor in _named_leaves(Object(entries=owners)):
+            if id(tensor) not in listed:
+                listed.add(id(tensor))
+                found[unique_name(name, found, clashes)] = tensor
     return found
+
+
+def _named_leaves(root: Any) -> Iterable[tuple[str, Object | Persistent]]:
+    return [(_BARE_TENSOR, root)] if _is_leaf(root) else _walk(root, _links_toward_tensors(root))
 
 
 def _links_toward_tensors(root: Any) -> dict[int, list[_Link]]:
@@ -38,7 +51,7 @@ def _links_toward_tensors(root: Any) -> dict[int, list[_Link]]:
     for _ in range(MAX_NESTING + 1):
         below = []
         for node in level:
-            if is_tensor(node):
+            if _is_leaf(node):
                 leading.append(id(node))
             elif id(node) not in links:
                 links[id(node)] = children = list(_children(node))
@@ -79,7 +92,7 @@ def _children(node: Any) -> Iterator[_Link]:
 
 
 def _is_container(value: Any) -> bool:
-    return isinstance(value, Object) or (isinstance(value, list | tuple) and len(value) > 0)
+    return isinstance(value, Object | Persistent) or (isinstance(value, list | tuple) and len(value) > 0)
 
 
 def _key_text(key: Any, position: int) -> str:
@@ -108,7 +121,7 @@ def _walk(root: Any, links: dict[int, list[_Link]]) -> Iterator[tuple[str, Objec
         steps_left, bytes_left = steps_left - 1, bytes_left - len(name)
         if steps_left < 0 or bytes_left < 0:
             raise LimitError("its containers share one another so much that the tensors have too many names.")
-        if is_tensor(child):
+        if _is_leaf(child):
             yield name[:-1] if name else _BARE_TENSOR, child
         elif id(child) not in entered:
             if len(path) > MAX_NESTING:

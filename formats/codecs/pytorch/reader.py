@@ -7,7 +7,7 @@ import numpy as np
 
 from formats import dtypes
 from formats.codecs import zips
-from formats.codecs.pytorch import legacy, tensors, zipped
+from formats.codecs.pytorch import arrays, legacy, tensors, zipped
 from formats.codecs.pytorch.names import find_tensors
 from formats.codecs.pytorch.pickles import Global, Object
 from formats.codecs.pytorch.storages import Saved, logical_shape, view_pieces
@@ -21,33 +21,40 @@ from formats.storage import File
 
 
 def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
-    index = _build_index(archive.file, zipped.read(archive, archive.file))
-    if index.names or not zips.find_member(archive.names, zipped.CONSTANTS):
-        return index
-    # Freezing a TorchScript module makes its weights constants, which its code calls by these names.
-    constants, storages = zipped.read(archive, archive.file, pickle=zipped.CONSTANTS)
-    values = constants if isinstance(constants, tuple) else ()
-    named = Object(entries=[(f"CONSTANTS.c{number}", value) for number, value in enumerate(values)])
-    return _build_index(archive.file, Saved(named, storages))
+    saves = [zipped.read(archive, archive.file)]
+    if zips.find_member(archive.names, zipped.CONSTANTS):
+        # Tracing or freezing a TorchScript module makes constants, which its code calls by these names.
+        saved = zipped.read(archive, archive.file, pickle=zipped.CONSTANTS)
+        values = saved.value if isinstance(saved.value, tuple) else ()
+        entries = [(f"CONSTANTS.c{number}", value) for number, value in enumerate(values)]
+        saves.append(saved._replace(value=Object(entries=entries)))
+    return _build_index(archive.file, saves, resources)
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
     with located(file.path):
-        return _build_index(file, legacy.read(file))
+        return _build_index(file, [legacy.read(file)], resources)
 
 
-def _build_index(file: File, saved: Saved) -> Index:
+def _build_index(file: File, saves: list[Saved], resources: ExitStack) -> Index:
     builder = IndexBuilder("pytorch", file.path)
-    for name, tensor in find_tensors(saved.value).items():
-        with located(file.path, name):
-            found = tensors.describe(tensor)
-            if isinstance(found, Unreadable):
-                add_unreadable(builder, file, name, *found)
-            else:
-                _add_view(builder, saved, name, found)
+    for saved in saves:
+        add_tensors(builder, file, saved)
+        resources.callback(saved.release)
     index = builder.build()
     index.algorithm = CRC32
     return index
+
+
+def add_tensors(builder: IndexBuilder, file: File, saved: Saved) -> None:
+    for name, tensor in find_tensors(saved.value).items():
+        with located(file.path, name):
+            if isinstance(tensor, Object) and arrays.is_array(tensor):
+                arrays.add_array(builder, file, name, tensor, saved.checksum)
+            elif isinstance(found := tensors.describe(tensor), Unreadable):
+                add_unreadable(builder, file, name, *found)
+            else:
+                _add_view(builder, saved, name, found)
 
 
 def _add_view(builder: IndexBuilder, saved: Saved, name: str, view: View) -> None:

@@ -70,7 +70,22 @@ def is_tensor(value: Any) -> bool:
     return False
 
 
-def describe(tensor: Object) -> View | Unreadable:
+def attributes_of(tensor: Object | Persistent) -> Any:
+    """What was set on a dense tensor, such as the scales that a quantizing library hangs on a weight."""
+    match tensor:
+        case Object(maker=Global(_, "_rebuild_parameter_with_state"), arguments=(_, _, _, state)):
+            return state
+        case Object(maker=Global(_, "_rebuild_from_type_v2"), arguments=(Global(_, inner), _, _, state)):
+            return state if inner.startswith("_rebuild_tensor") else None
+    return None
+
+
+def describe(tensor: Object | Persistent) -> View | Unreadable:
+    if isinstance(tensor, Persistent):
+        match tensor.key:
+            case ("storage", _, _, _, _, (_, _, count)) | ("storage", _, _, _, count, *_):
+                return _view(tensor, 0, (count,), (1,))
+        return Unreadable("unknown", (), "it refers to data outside the file")
     name, arguments = _unwrap(tensor)
     match name, arguments:
         case "_rebuild_tensor" | "_rebuild_tensor_v2", (storage, offset, shape, strides, *rest):

@@ -37,7 +37,9 @@ def read(archive: zips.Archive, file: File, offset: int = 0, pickle: str = _PICK
         for name, each in members.items()
         if name.startswith(folder)
     }
-    return Saved(pickles.load(_read_record(archive, members[pickle])).value, storages)
+    return Saved(
+        pickles.load(_read_record(archive, members[pickle])).value, storages, members[pickle].checksum or None
+    )
 
 
 def _read_record(archive: zips.Archive, member: zips.Member) -> bytes:
