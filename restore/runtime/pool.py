@@ -9,6 +9,7 @@ import time
 from collections import deque
 from typing import Protocol
 
+from formats.cgroups import usable_cores
 from restore.runtime.threads import LOCK, Task, log, start_thread, uninterrupted
 
 _MOST_THREADS = 256
@@ -142,9 +143,5 @@ class Pool:
         return None, delay
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-LOCAL_POOL = Pool("restore", min(max(_usable_cores(), 2), 16))
+LOCAL_POOL = Pool("restore", min(max(usable_cores(), 2), 16))
 REMOTE_POOL = Pool("restore-remote", 16)

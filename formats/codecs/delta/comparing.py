@@ -3,12 +3,12 @@
 import functools
 import itertools
 import math
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from formats.cgroups import usable_cores
 from formats.checkpoint import Checkpoint
 from formats.codecs.delta.contents import ArrayFile, Span, bytes_of
 from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, record_type, segment_units
@@ -22,7 +22,7 @@ from formats.storage.local import LOCAL_READ_SIZES
 from formats.storage.threads import map_concurrently
 
 _LOCAL_BAND_BYTES = 4 << 20  # compared while it is in cache
-LOCAL_THREADS, REMOTE_THREADS = min(4, os.cpu_count() or 1), 16
+LOCAL_THREADS, REMOTE_THREADS = min(4, usable_cores()), 16
 _RUN_ELEMENTS = 1024  # the most in a "row" of a tensor whose own rows are too long
 
 

@@ -3,11 +3,11 @@
 import argparse
 import dataclasses
 import math
-import os
 from collections.abc import Sequence
 from typing import NoReturn
 
 from formats import storage
+from formats.cgroups import usable_cores
 from savedmodel.service.config import server
 from savedmodel.service.config.models import checked_directory, read_models
 from savedmodel.service.config.text import ConfigError
@@ -163,7 +163,7 @@ def _or_never(seconds: float) -> float:
 
 def _workers_for(batch_threads: int | None) -> int | None:
     """Files often ask for dozens of threads, but a worker is a process, and one a core is enough."""
-    return batch_threads and max(2, min(batch_threads, os.cpu_count() or 1))
+    return batch_threads and max(2, min(batch_threads, usable_cores()))
 
 
 def _retries(flags: argparse.Namespace) -> Retries:

@@ -11,13 +11,13 @@ import asyncio
 import functools
 import itertools
 import math
-import os
 import pickle
 import time
 import types
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from formats.cgroups import usable_cores
 from formats.errors import CheckpointError, printable
 from restore.interface import off_loop, reraisable
 from savedmodel.protocol.errors import ServiceError
@@ -51,7 +51,7 @@ class WorkerDiedError(CheckpointError):
 class Pool:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         """No process starts before the first `add`."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         self._settings, self._metrics = settings, metrics
         self._size = settings.call_workers or min(max(2, cores), _MOST_DEFAULT_WORKERS)
         self._most_workers = self._size + _MOST_SPARE_WORKERS

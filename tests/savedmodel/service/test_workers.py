@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import savedmodel
+from formats.cgroups import usable_cores
 from savedmodel import TensorSpec, Variable
 from savedmodel.service.inference import bodies
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, children, is_running, until
@@ -154,7 +155,7 @@ def test_workers_map_the_weights_and_fit_their_blas_threads(server):
     assert server.answer("line") == 1
     maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in server.workers())
     assert {line.split()[1] for line in maps.splitlines() if "memfd:savedmodel:line/1" in line} == {"r--s"}
-    threads = os.environ.get("OMP_NUM_THREADS", max(1, len(os.sched_getaffinity(0)) // 2))
+    threads = os.environ.get("OMP_NUM_THREADS", max(1, usable_cores() // 2))
     assert f"OMP_NUM_THREADS={threads}\0" in Path(f"/proc/{server.workers()[0]}/environ").read_text()
 
 
