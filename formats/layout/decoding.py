@@ -1,5 +1,6 @@
 """Decoders and checks that several formats' readers share."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
@@ -76,10 +77,11 @@ def tensorflow_type(number: int) -> StoredType:
 
 
 def refusing(problem: str) -> Decoder:
-    def refuse(piece: Piece, verify: bool) -> NoReturn:
-        raise UnsupportedError(f"{problem}. Leave it out.", path=piece.file.path)
+    return functools.partial(_refuse, problem)
 
-    return refuse
+
+def _refuse(problem: str, piece: Piece, verify: bool) -> NoReturn:
+    raise UnsupportedError(f"{problem}. Leave it out.", path=piece.file.path)
 
 
 def add_unreadable(

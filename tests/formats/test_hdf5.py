@@ -1,7 +1,7 @@
 import errno
 import fcntl
 import io
-import os
+import pkgutil
 import subprocess
 import sys
 import textwrap
@@ -14,7 +14,7 @@ import pytest
 
 import formats
 import restore
-from formats.codecs.hdf5 import reader, writer
+from formats.codecs.hdf5 import datasets, library, writer
 from formats.storage import local
 from tests.formats import samples
 from tests.formats.samples import assert_same, convert, read_all
@@ -42,7 +42,7 @@ def test_h5py_reads_ours(path):
     formats.write(path, tensors | {"narrow": np.ones(2, ml_dtypes.bfloat16)})
     with h5py.File(path) as root:
         assert_same({name: root["w%" if name == "w" else name][...] for name in tensors}, tensors)
-        assert root["w%"].attrs["savedmodel.v1.name"] == "w"
+        assert root["w%"].attrs["savedmodel.v1.name"] == b"w"
         assert (root["narrow"].dtype, root["narrow"].attrs["dtype"]) == ("V2", "bfloat16")
 
 
@@ -107,8 +107,14 @@ def test_layouts_and_types_that_need_the_library(path):
 
 @pytest.mark.parametrize("chunks", [(3, 6, 5), (20, 1, 1), (1, 4, 2)])
 def test_chunks_are_read_in_bands(chunks, path, monkeypatch):
-    monkeypatch.setattr(reader, "_BAND_BYTES", 400)
-    monkeypatch.setattr(reader, "_MOST_BAND_BYTES", 1000)
+    monkeypatch.setattr(datasets, "_BAND_BYTES", 400)
+    monkeypatch.setattr(datasets, "_MOST_BAND_BYTES", 1000)
+
+    def call_here(file, function, *arguments):
+        with h5py.File(file.path) as root:
+            return pkgutil.resolve_name(function)(root, file, *arguments)
+
+    monkeypatch.setattr(library, "call", call_here)
     samples.write_hdf5(path, {"w": CUBE}, chunks=chunks, compression="gzip")
     for index in (np.s_[:], np.s_[5:17, 2:, ::2]):
         assert restore.load(path, slices={"w": index})["w"].result().tolist() == CUBE[index].tolist()
@@ -282,70 +288,27 @@ def test_fork_and_exit_while_the_library_is_reading(path):
     assert (result.returncode, result.stdout) == (0, f"{noise.sum()}\n"), result.stderr
 
 
-def test_a_read_that_the_exit_cuts_off_is_not_logged_as_a_failure(path):
-    samples.write_hdf5(path, {"w": CUBE}, compression=1)
-    code = """
-        import atexit, sys, restore
-        from restore import testing
-
-        @atexit.register  # before the library's own, so it runs after it
-        def read_late():
-            source.release()
-            while not tensors.done():  # a wait would retrieve the error
-                pass
-            print(tensors["w"].peek().error.message)
-            globals().pop("tensors")
-
-        holding = testing.held(sys.argv[1])
-        source = holding.__enter__()
-        tensors = restore.load(source)
-    """
-    result = run_python(code, path)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "the process is exiting.\n", "")
-
-
-@pytest.mark.parametrize("fault", [None, "external link", "damaged chunk", "storage"])
-def test_no_h5py_object_outlives_the_lock(path, fault):
-    """Freeing one takes h5py's own lock, which a worker would keep if a fork or the exit stopped it there."""
+def test_a_file_on_which_the_library_never_ends_is_damaged(path, monkeypatch):
     with h5py.File(path, "w") as file:
-        chunk = file.create_dataset("a/w", data=CUBE, compression=1).id.get_chunk_info(0)
-        if fault == "external link":
-            file["a/far"] = h5py.ExternalLink("other.h5", "/w")
-    if fault == "damaged chunk":
-        with path.open("r+b") as file:
-            os.pwrite(file.fileno(), bytes(8), chunk.byte_offset)
-    code = """
-        import gc, sys, h5py, formats
-        from formats.codecs.hdf5 import library
-        from formats.storage import local
+        file.attrs["backend"] = "tensorflow"
+        file["w"] = np.ones(2)
+        file["w"].attrs["dtype"] = "float32"
+        file.create_dataset("s", data=["ab", "cd"], dtype=h5py.string_dtype())
+    data = bytearray(whole := path.read_bytes())
+    data[data.index(b"GCOL") + 24] ^= 8
+    path.write_bytes(data)
+    with monkeypatch.context() as patch, pytest.raises(formats.CorruptCheckpointError, match="not finish"):
+        patch.setattr(library, "_PATIENCE_SECONDS", 0.2)
+        read_all(path)
+    path.write_bytes(whole)
+    assert read_all(path)["s"].tolist() == [b"ab", b"cd"]
 
-        def count():
-            return sum(isinstance(each, h5py.h5g.GroupID | h5py.h5d.DatasetID) for each in gc.get_objects())
 
-        class Lock:
-            def __enter__(self):
-                pass
-
-            def __exit__(self, *exception):
-                left.add(count())
-
-        def failing(*arguments):
-            raise OSError(5, "Input/output error")
-
-        gc.disable()
-        library._in_use, left = Lock(), set()
-        try:
-            with formats.open(sys.argv[1]) as checkpoint:
-                if sys.argv[2] == "storage":
-                    local._read_some = failing
-                for name in checkpoint.tensors:
-                    checkpoint.read(name)
-            print("read", left)
-        except formats.CheckpointError:
-            print("failed", left)
-    """
-    result = run_python(code, path, fault)
-    assert (result.stdout, result.stderr) == ("failed {0}\n" if fault else "read {0}\n", "")
+def test_a_helper_that_was_killed_is_replaced(path):
+    samples.write_hdf5(path, {"w": CUBE}, compression=1)
+    with formats.open(path) as checkpoint:
+        library._helpers[0].process.kill()
+        assert_same({"w": checkpoint.read("w")}, {"w": CUBE})
 
 
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
@@ -441,3 +404,13 @@ def test_keras_loads_weights_that_went_through_other_formats(package, oracle, tm
         assert len(list(tmp_path.glob("sharded_*"))) > 1
         for name in ("m.keras", "unzipped", "sharded.weights.json"):
             assert_same(restore.load(tmp_path / name).result(), read_all(tmp_path / "m.weights.h5"))
+
+
+@pytest.mark.parametrize("text", [b"seven", b"a%2F%2Fb\0", b"float8_e5m2"])
+def test_a_flip_in_our_attributes_is_noticed(text, path):
+    formats.write(path, {"a//b": np.ones(2, ml_dtypes.float8_e5m2)}, metadata={"step": "seven"})
+    data = bytearray(path.read_bytes())
+    data[data.index(text.rstrip(b"\0"), data.index(b"savedmodel.v1.name") * text.startswith(b"a%"))] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(formats.CorruptCheckpointError):
+        read_all(path)

@@ -119,7 +119,7 @@ def test_ml_dtypes_is_imported_only_for_a_tensor_that_needs_it(tmp_path, name):
     assert run(code, tmp_path, prelude="") == "False bfloat16"
 
 
-@pytest.mark.parametrize("module", ["h5py", "h5py.h5t", "h5py._hl.files", "formats.codecs.hdf5.reader"])
+@pytest.mark.parametrize("module", ["formats.codecs.hdf5.library", "formats.codecs.hdf5.reader"])
 def test_a_fork_during_a_first_import_leaves_a_child_that_works(tmp_path, module):
     formats.write(tmp_path / "model.h5", {"w": [1.5]})
     code = f"""

@@ -12,6 +12,7 @@ CHECKSUM = b"savedmodel.v1.crc32c"
 NAME = b"savedmodel.v1.name"  # percent-encoded, on a dataset that could not take its tensor's name
 DTYPE = b"savedmodel.v1.dtype"  # on opaque data, and on strings that are kept as lists of bytes
 METADATA = b"savedmodel.v1.metadata"  # JSON, on the root
+METADATA_CHECKSUM = b"savedmodel.v1.metadata_crc32c"  # the library has none for long text
 KERAS_DTYPE = b"dtype"
 KERAS_WEIGHTS = "model.weights.h5"  # in a `.keras` archive
 

@@ -1,71 +1,158 @@
-"""Calls into the HDF5 library. No file stays open in it, so none is caught by a fork or by the exit."""
+"""Calls into the HDF5 library, which runs in a helper process because a damaged file can hang or crash it.
+
+One helper serves the process, a call at a time, from its first use. It opens no file: it asks for each range
+of bytes, so every kind of storage works and no file lock is taken. `helper.py` is its side.
+"""
 
 import atexit
+import contextlib
+import io
+import os
+import pickle
+import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
-import h5py
-
-from formats.errors import CheckpointError, ExitingError, clear_locals, located
-from formats.forking import hold_across_fork
+from formats import dtypes
+from formats.errors import CheckpointError, StorageError, located
 from formats.layout.decoding import corrupt
-from formats.storage.streams import Stream
+from formats.storage import File, ReadSizes, read_bytes
 
-# What h5py turns the library's failures into.
-_FAILURES = (
-    OSError,
-    RuntimeError,
-    LookupError,
-    ValueError,
-    TypeError,
-    OverflowError,
-    MemoryError,
-    SystemError,
-)
+_PATIENCE_SECONDS = 5.0
 
-# For any other order it builds a table, and frees parts that it never filled if a read fails meanwhile.
-AS_STORED = h5py.h5.ITER_NATIVE
 
-_Result = TypeVar("_Result")
+class Call(NamedTuple):
+    function: str  # as "module:name"
+    arguments: tuple[Any, ...]
+    path: str
+    size: int
+    read_sizes: ReadSizes
+    has_plugins: bool
+    patience_seconds: float  # of processor time, in which it must end or go on to new bytes
 
-# The library runs one call at a time anyway.
-_in_use = threading.RLock()
-_exiting = threading.Event()
-hold_across_fork(_in_use)
+
+def send(connection: Connection, message: object, file: object) -> None:
+    """The file and the stored types go by name, and stand for the other side's own."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: object) -> str | None:
+            if isinstance(value, dtypes.StoredType) and dtypes.BY_NAME.get(value.name) is value:
+                return value.name
+            return "" if value is file else None
+
+    Pickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
+    connection.send_bytes(data.getbuffer())
+
+
+def _receive(connection: Connection, file: File) -> Any:
+    unpickler = _Unpickler(io.BytesIO(connection.recv_bytes()))
+    unpickler.file = file
+    return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    file: File
+
+    def persistent_load(self, name: str) -> object:
+        return dtypes.BY_NAME[name] if name else self.file
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        self.has_served = False
+        search_path = os.pathsep.join(filter(None, sys.path))
+        try:
+            with theirs:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "formats.codecs.hdf5.helper"],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
+                    start_new_session=True,  # out of reach of Ctrl-C; it ends with the connection
+                )
+        except OSError as error:
+            raise StorageError(f"the process that reads HDF5 cannot be started ({error}).") from None
+
+    def run(self, request: Call, file: File) -> Any:
+        """The call's result or its exception. EOFError or OSError is raised if the helper has died."""
+        self.connection.send(request)
+        fault = None
+        while True:
+            match _receive(self.connection, file):
+                case "read", offset, length:
+                    try:
+                        data = read_bytes(file, offset, length)
+                    except CheckpointError as error:
+                        fault, data = fault or error, b""
+                    self.connection.send_bytes(data)
+                case _, outcome:
+                    self.has_served = True
+                    return fault or outcome  # the library may reword or swallow a failed read
+
+    def stop(self) -> int:
+        self.process.kill()
+        self.connection.close()
+        return self.process.wait()
+
+
+_in_use = threading.Lock()
+_helpers: list[_Helper] = []  # the idle one, if any
+
+
+def call(file: File, function: str, *arguments: object) -> Any:
+    """Run the function "module:name" on an `h5py.File`, `file` and `arguments`. It returns no h5py object."""
+    has_plugins = "hdf5plugin" in sys.modules
+    request = Call(function, arguments, file.path, file.size, file.read_sizes, has_plugins, _PATIENCE_SECONDS)
+    with _in_use, located(file.path):
+        outcome = _run(request, file)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+def _run(request: Call, file: File) -> Any:
+    helper = _helpers.pop() if _helpers else _Helper()
+    try:
+        outcome = helper.run(request, file)
+    except (EOFError, OSError):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            helper.process.wait(_PATIENCE_SECONDS)  # for its own status
+        status = helper.stop()
+    except BaseException:
+        helper.stop()
+        raise
+    else:
+        _helpers.append(helper)
+        return outcome
+    if status == -signal.SIGPROF:
+        raise corrupt("the HDF5 library does not finish reading it")
+    if helper.has_served:  # it may have been killed while idle, or harmed by an earlier file
+        return _run(request, file)
+    if status < 0 and status != -signal.SIGKILL:
+        raise corrupt(f"the HDF5 library crashes on it ({signal.strsignal(-status)})")
+    raise StorageError(f"the process that reads HDF5, run by {sys.executable!r}, ended with status {status}.")
 
 
 @atexit.register
-def _let_readers_leave() -> None:
-    # The library closes what is still open after the interpreter has gone, and calls back into it.
-    _exiting.set()
-    with _in_use:
-        pass
+def _stop_idle_helper() -> None:
+    if _in_use.acquire(blocking=False):
+        while _helpers:
+            _helpers.pop().stop()
+        _in_use.release()
 
 
-def call(stream: Stream, work: Callable[[Any], _Result]) -> _Result:
-    """Run `work` on an `h5py.File` that reads through the storage seam, and so takes no file lock.
-
-    It must return no h5py object. Freeing one takes h5py's own lock, which a worker would keep for ever if a
-    fork or the exit stopped it there, so all of them are freed before `_in_use` is released.
-    """
-    with _in_use, located(stream.file.path):
-        if _exiting.is_set():
-            raise ExitingError("the process is exiting.")
-        outer = sys.exception()
-        try:
-            return _open_and_call(stream, work)
-        except BaseException as error:
-            clear_locals(error, outer)
-            if isinstance(error, CheckpointError) or not isinstance(error, _FAILURES):
-                raise
-            raise stream.fault or corrupt(f"the HDF5 library cannot read it ({str(error)[:300]})") from None
-        finally:
-            # Its frames lead through the library back to the stream: a cycle that would crash the exit.
-            stream.fault = None
+def _leave_helper_to_parent() -> None:
+    global _in_use
+    _in_use = threading.Lock()
+    while _helpers:
+        (helper := _helpers.pop()).connection.close()
+        helper.process.poll()  # which finds that it is no child of ours
 
 
-def _open_and_call(stream: Stream, work: Callable[[Any], _Result]) -> _Result:
-    with h5py.File(stream, "r") as root:
-        return work(root)
+os.register_at_fork(after_in_child=_leave_helper_to_parent)

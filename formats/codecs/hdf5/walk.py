@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from h5py import h5d, h5g, h5l, h5o
+from h5py import h5, h5d, h5g, h5l, h5o
 
 from formats.codecs.bundle.names import decode_name
-from formats.codecs.hdf5.library import AS_STORED
 from formats.errors import CorruptCheckpointError, LimitError
 from formats.limits import MAX_INDEX_BYTES, MAX_NESTING
 
+# For any other order the library builds a table, and frees parts that it never filled if a read fails.
+AS_STORED = h5.ITER_NATIVE
 STAYS_INSIDE = "nothing outside the file is read"
 _MOST_ALIASES = 16  # for each object, on average; groups that share groups multiply their names
 _FREE_ALIASES = 10_000

@@ -76,7 +76,8 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
                 fill(next(arrays))
                 target.raise_fault()
         if request.metadata:
-            root.attrs[conventions.METADATA] = json.dumps(dict(request.metadata))
+            root.attrs[conventions.METADATA] = text = json.dumps(dict(request.metadata))
+            root.attrs[conventions.METADATA_CHECKSUM] = np.uint32(CRC32C.update(text.encode(), 0))
         # Of all the empty groups in a `.weights.h5`, this is the one that some Keras releases insist on.
         if "vars" not in root and any(map(_KERAS_VARIABLE.search, names)):
             root.create_group("vars")
@@ -89,7 +90,7 @@ def _declare(root: Any, info: TensorInfo, path: str) -> Callable[[Array], None]:
 
     def annotate(dataset: Any) -> Any:
         if path != info.name:
-            h5py.Dataset(dataset).attrs[conventions.NAME] = conventions.encode_name(info.name)
+            _mark(dataset, conventions.NAME, conventions.encode_name(info.name))
         return h5a.create(dataset, conventions.CHECKSUM, h5t.STD_U32LE, h5s.create(h5s.SCALAR))
 
     def fill_strings(array: Array) -> None:
@@ -107,8 +108,8 @@ def _declare(root: Any, info: TensorInfo, path: str) -> Callable[[Array], None]:
     in_file = h5t.py_create(plain, logical=True)
     dataset = h5d.create(root.id, path.encode(), in_file, h5s.create_simple(info.shape), creation, links)
     if is_opaque:
-        attributes = h5py.Dataset(dataset).attrs
-        attributes[conventions.DTYPE] = attributes[conventions.KERAS_DTYPE] = info.dtype.name
+        _mark(dataset, conventions.DTYPE, info.dtype.name)
+        h5py.Dataset(dataset).attrs[conventions.KERAS_DTYPE] = info.dtype.name
     checksum = annotate(dataset)
 
     def fill_numbers(array: Array) -> None:
@@ -120,6 +121,11 @@ def _declare(root: Any, info: TensorInfo, path: str) -> Callable[[Array], None]:
     return fill_numbers
 
 
+def _mark(dataset: Any, name: bytes, text: str) -> None:
+    """Text of a fixed length lies in the dataset's header, under its checksum. Other text has none."""
+    h5py.Dataset(dataset).attrs[name] = np.bytes_(text)
+
+
 def _append_strings(root: Any, path: str, array: Array) -> Any:
     if not any(b"\0" in each for each in array.flat):
         return root.create_dataset(path, data=array, dtype=h5py.string_dtype("ascii")).id
@@ -129,5 +135,5 @@ def _append_strings(root: Any, path: str, array: Array) -> Any:
         lists[position] = np.frombuffer(each, np.uint8)
     dataset = root.create_dataset(path, array.shape, lists.dtype)
     dataset.id.write(h5s.ALL, h5s.ALL, lists.reshape(array.shape))
-    dataset.attrs[conventions.DTYPE] = "string"
+    _mark(dataset.id, conventions.DTYPE, "string")
     return dataset.id

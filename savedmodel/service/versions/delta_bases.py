@@ -7,11 +7,10 @@ from formats.checkpoint import Checkpoint
 from formats.codecs.delta.bases import Chain
 from formats.opening import open_alone
 from formats.storage import Entry
-from savedmodel.service.versions import hdf5_probe
 
 
 class DeltaBases:
-    """Opens them with the care that a version gets, and remembers how their directories looked."""
+    """Opens them, and remembers how their directories looked."""
 
     def __init__(self, model_directory: str) -> None:
         self._model_directory = model_directory
@@ -28,8 +27,6 @@ class DeltaBases:
     def _open(self, path: str, chain: Chain) -> Checkpoint:
         directory = storage.split(path)[0]
         self._listings.setdefault(directory, storage.list_directory(directory))
-        if hdf5_probe.may_use_hdf5(path):
-            hdf5_probe.probe(path)
         return open_alone(path, chain)
 
     def have_changed(self) -> bool:

@@ -32,7 +32,7 @@ from savedmodel.protocol.wire import Payload
 from savedmodel.service.config.server import read_batching
 from savedmodel.service.inference.image import ModelImage
 from savedmodel.service.settings import Settings
-from savedmodel.service.versions import checks, hdf5_probe
+from savedmodel.service.versions import checks
 from savedmodel.service.versions.delta_bases import DeltaBases
 from savedmodel.service.versions.weights import Weights
 
@@ -94,8 +94,6 @@ class Servable:
                 raise CheckpointNotFoundError("it is not a SavedModel: saved_model.pb is missing.")
             elif {"variables", "fingerprint.pb", "keras_metadata.pb"} & present:
                 raise CheckpointNotFoundError("the SavedModel is incomplete: saved_model.pb is missing.")
-            elif hdf5_probe.may_use_hdf5(weights.removesuffix("/")):
-                hdf5_probe.probe(self.path)
             if self._settings.per_model_batching and _BATCHING_FILE in present:
                 self._batching, _ = read_batching(storage.join(self.path, _BATCHING_FILE))
             checkpoint = on_failure.enter_context(open_alone(weights, self.bases.chain))

@@ -18,7 +18,7 @@ from formats import storage
 from savedmodel.service.inference.pool import Pool
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import ModelConfig, Settings
-from savedmodel.service.versions import hdf5_probe, scanning
+from savedmodel.service.versions import scanning
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.polling import Poller
 from tests import corpus
@@ -183,13 +183,6 @@ def test_every_saved_model_of_the_corpus_goes_live_with_the_right_tensors(server
     for key in filter(None, (each["checkpoint_key"] for each in listed)):
         assert corpus.describe(tensors[key].result()) == corpus.answers(case)["tensors"][key]
     shutil.rmtree(server.root / name)
-
-
-def test_hdf5_that_takes_too_long_in_the_child_is_refused(tmp_path):
-    formats.write(tmp_path / "w.h5", {"w": np.zeros(1)})
-    assert hdf5_probe.may_use_hdf5(str(tmp_path))
-    with pytest.raises(formats.CorruptCheckpointError, match="did not finish"):
-        hdf5_probe.probe(str(tmp_path), least_seconds=0)
 
 
 @pytest.mark.heavy
