@@ -31,20 +31,28 @@ class _Member(NamedTuple):
     key: str  # as stored
 
 
-def select_subtree(checkpoint: Checkpoint, subtree: str, *, verify: bool = True) -> Checkpoint:
-    """The view reads through `checkpoint`'s files, and closing it leaves them open.
+def subtree_keys(checkpoint: Checkpoint, subtree: str, *, verify: bool = True) -> dict[str, str] | None:
+    """The stored key of each name below the subtree. None if those are just the checkpoint's own names.
 
     In an object-based checkpoint the path follows the object graph, whose checksum `verify` is about.
     """
     tree = _read_object_tree(checkpoint, verify) or _NameTree(checkpoint.index.names)
+    if not subtree and isinstance(tree, _NameTree):
+        return None
     with located(checkpoint.path):
         members = [each for each in tree.below(subtree.rstrip("./")) if each.name]
         if subtree and not members:
             raise _unknown_subtree(tree, subtree.rstrip("./"))
         _check_distinct(members)
-    rows = [checkpoint.index.rows[each.key] for each in members]
-    view = checkpoint.index.take(rows, [each.name for each in members])
-    return Checkpoint(view, ExitStack())
+    return dict(members)
+
+
+def select_subtree(checkpoint: Checkpoint, subtree: str, *, verify: bool = True) -> Checkpoint:
+    """The view reads through `checkpoint`'s files, and closing it leaves them open."""
+    index, keys = checkpoint.index, subtree_keys(checkpoint, subtree, verify=verify)
+    if keys is not None:
+        index = index.take([index.rows[key] for key in keys.values()], list(keys))
+    return Checkpoint(index, ExitStack())
 
 
 class _NameTree:

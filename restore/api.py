@@ -4,12 +4,16 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
 
-from restore.engine.restore import Restore, Source
-from restore.engine.streaming import READ_AHEAD, BatchReader, TensorStream
+from restore.engine.restore import Restore
 from restore.frameworks.placement import Convert, Framework, place
+from restore.matching.catalogue import Source, open_catalogue
+from restore.matching.planning import plan_request
+from restore.matching.streaming import READ_AHEAD, BatchReader, TensorStream
 from restore.request.options import Options, RestoreOptions
-from restore.request.selection import DTypes, Rename, Selection
+from restore.request.renaming import Rename
+from restore.request.selection import DTypes, Selection
 from restore.runtime.combinators import off_loop
+from restore.runtime.lending import Lender
 from restore.runtime.tensors import Tensors
 
 
@@ -101,7 +105,7 @@ def _settings(
     writable: bool, framework: Framework | None, convert: Convert | None, options: RestoreOptions
 ) -> Options:
     # PyTorch has no read-only tensors.
-    return Options(writable=writable or framework == "torch", convert=convert, **options)
+    return Options.of(options, writable=writable or framework == "torch", convert=convert)
 
 
 def _preparer(
@@ -116,4 +120,12 @@ def _preparer(
     """Checks the arguments on the caller's thread, and returns the part that blocks."""
     convert, destination = place(framework, device, selection.into or {})
     settings = _settings(writable, framework, convert, options)
-    return functools.partial(Restore, path, selection, settings, destination, subtree=subtree)
+
+    def prepare() -> Restore:
+        with open_catalogue(path, settings, subtree=subtree, by_key=True) as catalogue:
+            restore = plan_request(catalogue, selection.request(catalogue.index), settings, destination)
+        if not (writable or convert or selection.into):
+            restore.tensors.lender = Lender()
+        return restore
+
+    return prepare

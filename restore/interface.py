@@ -12,20 +12,28 @@ from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
 from restore.engine.native import describe_runner
 from restore.engine.restore import Control, Restore, verify
-from restore.engine.reuse import Provenance, find_reuse, provenances
-from restore.engine.streaming import BatchReader, TensorStream
 from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
 from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, Shards, copy_from_jax, is_jax
-from restore.frameworks.placement import DisjointViews, Framework, converter
+from restore.frameworks.placement import Framework, converter
 from restore.frameworks.pytorch import TorchDevices, find_device, memory_identity, to_torch
 from restore.frameworks.staging import Staged
+from restore.matching.catalogue import Catalogue, Source, Stored, open_catalogue
+from restore.matching.composing import Concatenate, Cut, Expression, Stack, Transpose
+from restore.matching.match import Fill, Leaf, Match, match
+from restore.matching.planning import plan, plan_request
+from restore.matching.policy import Policy
+from restore.matching.reuse import Provenance, find_reuse, provenances
+from restore.matching.streaming import BatchReader, TensorStream
 from restore.request.items import Item, Request, from_items, make_recipe
 from restore.request.options import Options, RestoreOptions
-from restore.request.selection import Rename, Selection
+from restore.request.renaming import Rename, rename_all, unused_key, unwrapped
+from restore.request.report import Report
+from restore.request.selection import Selection
 from restore.request.slice_specs import parse_shape_and_slice
 from restore.runtime.combinators import as_completed, derive, in_background, off_loop, when_all
 from restore.runtime.future import Future, Spec
+from restore.runtime.lending import Borrower, Remappable
 from restore.runtime.promise import Interest
 from restore.runtime.tensors import Progress
 from restore.runtime.threads import uninterrupted
@@ -40,11 +48,16 @@ from restore.variables.updates import assign_add, checked_copy
 __all__ = [
     "STORE",
     "BatchReader",
+    "Borrower",
+    "Catalogue",
     "Cell",
     "Claim",
+    "Concatenate",
     "Control",
+    "Cut",
     "Destination",
-    "DisjointViews",
+    "Expression",
+    "Fill",
     "Framework",
     "Future",
     "IfExists",
@@ -52,25 +65,34 @@ __all__ = [
     "Item",
     "JaxForm",
     "JaxSpec",
+    "Leaf",
+    "Match",
     "Nowhere",
     "Options",
     "Patch",
+    "Policy",
     "Progress",
     "Provenance",
+    "Remappable",
     "Rename",
+    "Report",
     "Request",
     "Restore",
     "RestoreOptions",
     "Selection",
     "Shards",
     "Snapshot",
+    "Source",
     "Spec",
+    "Stack",
     "Staged",
+    "Stored",
     "Stream",
     "Targets",
     "TensorStream",
     "TorchDevices",
     "Trace",
+    "Transpose",
     "UnknownAndMismatchedError",
     "allocate",
     "as_completed",
@@ -92,15 +114,22 @@ __all__ = [
     "is_jax",
     "live_arrays",
     "make_recipe",
+    "match",
     "memory_identity",
     "mixed_saves_hint",
     "no_value",
     "off_loop",
+    "open_catalogue",
     "parse_shape_and_slice",
+    "plan",
+    "plan_request",
     "provenances",
+    "rename_all",
     "reraisable",
     "to_torch",
     "uninterrupted",
+    "unused_key",
+    "unwrapped",
     "verify",
     "when_all",
 ]

@@ -6,8 +6,10 @@ from typing import Unpack
 
 from formats.dtypes import DTypeLike, as_dtype
 from formats.errors import MismatchError, bulleted
-from restore.engine.restore import Restore, Source
-from restore.request.items import Item
+from restore.engine.restore import Restore
+from restore.matching.catalogue import Source, open_catalogue
+from restore.matching.planning import plan_request
+from restore.request.items import Item, from_items
 from restore.request.options import Options, RestoreOptions
 from restore.runtime.combinators import off_loop
 from restore.runtime.tensors import Tensors
@@ -35,8 +37,7 @@ async def restore_variables(
     """
     handles = list(var_handles)
     items = _items(tensor_names, shape_and_slices, handles, restored_dtypes, truncate_in_cast)
-    live = functools.partial(live_values, registry, handles)
-    prepare = functools.partial(Restore, prefix, items, Options(**options), live=live)
+    prepare = functools.partial(_prepare, prefix, items, Options.of(options), registry, handles)
     return install(registry, await off_loop(prepare, discard=Restore.abandon), handles, if_exists)
 
 
@@ -55,8 +56,16 @@ def start_restore(
     """`restore_variables` for code with no event loop."""
     handles = list(var_handles)
     items = _items(tensor_names, shape_and_slices, handles, restored_dtypes, truncate_in_cast)
-    live = functools.partial(live_values, registry, handles)
-    return install(registry, Restore(prefix, items, Options(**options), live=live), handles, if_exists)
+    restore = _prepare(prefix, items, Options.of(options), registry, handles)
+    return install(registry, restore, handles, if_exists)
+
+
+def _prepare(
+    prefix: Source, items: Sequence[Item], options: Options, registry: Registry, handles: Sequence[VarHandle]
+) -> Restore:
+    with open_catalogue(prefix, options, by_key=True, is_swap=True) as catalogue:
+        live = live_values(registry, handles) if catalogue.can_reuse else None
+        return plan_request(catalogue, from_items(catalogue.index, items), options, live=live)
 
 
 def _items(

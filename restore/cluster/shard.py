@@ -18,6 +18,7 @@ from restore.cluster.layout import Share, fingerprint
 from restore.engine.destinations import Nowhere
 from restore.engine.restore import Restore
 from restore.errors import CastError, detached
+from restore.request.items import from_items
 from restore.request.options import Options
 from restore.request.selection import Selection
 from restore.runtime.combinators import when_all
@@ -75,13 +76,15 @@ class Shard:
                 )
             overflow = "ignore" if options.overflow == "warn" else options.overflow  # the caller warns
             options = dataclasses.replace(options, overflow=overflow, mmap=False, on_checksum=self._note_sum)
-            self._restore = Restore(_view(self._narrowed(checkpoint.index, share)), share.items, options)
+            own = _view(self._narrowed(checkpoint.index, share))
+            self._restore = Restore(own, from_items(own.index, share.items), options)
             self._futures = {name: [future] for name, future in self._restore.start().items()}
             if share.gaps:
                 gaps = dataclasses.replace(
                     options, on_checksum=lambda _, *found: self._note_sum(GAPS, *found)
                 )
-                checks = Restore(_view(self._gaps(checkpoint.index, share)), Selection(), gaps, Nowhere())
+                unowned = _view(self._gaps(checkpoint.index, share))
+                checks = Restore(unowned, Selection().request(unowned.index), gaps, Nowhere())
                 self._futures[GAPS] = list(checks.start().values())
             on_failure.pop_all()
         everything = when_all(each for futures in self._futures.values() for each in futures)

@@ -47,7 +47,7 @@ def load(
     """
     if operator.index(shards) < 1:
         raise ValueError(f"shards must be at least 1, not {shards}")
-    settings = Options(**options)
+    settings = Options.of(options)
     with formats.open(storage.normalize(path) + "/" * os.fsdecode(path).endswith("/")) as checkpoint:
         index = checkpoint.index
         request = Selection(names=names, dtype=dtype, truncate=truncate).request(index)

@@ -1,7 +1,9 @@
 """Where a restore's bytes end up."""
 
+import contextlib
 import math
 import mmap
+import os
 import resource
 import weakref
 from collections.abc import Mapping
@@ -18,6 +20,7 @@ from formats.storage import File
 from formats.storage.local import LocalFile
 from restore.engine.memory import address_of
 from restore.request.items import Request
+from restore.runtime.lending import Remappable
 
 _live_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -87,7 +90,7 @@ class Mapped(Destination):
 
     def __init__(self, *, writable: bool) -> None:
         """A write to a `writable` result gets a private page, and never reaches the file."""
-        self._access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
+        self._is_writable = writable
 
     def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
         views, mappings = {}, dict[int, FileView | None]()
@@ -106,7 +109,7 @@ class Mapped(Destination):
                 mappings[file] = self._map(index.files[file])
             if whole := mappings[file]:
                 views[slot] = FileView(whole.mapping, offset, whole.address + offset)
-        return views
+        return _disjoint(views, request) if self._is_writable else views
 
     def _map(self, file: File) -> FileView | None:
         """None for a file that cannot be mapped, which is then read as usual."""
@@ -116,9 +119,35 @@ class Mapped(Destination):
         if not (has_room and isinstance(file, LocalFile)):
             return None
         try:
-            descriptor = file.descriptor()
-            mapping = mmap.mmap(descriptor.number, file.size, access=self._access)
+            mapping = _FileMapping.of(file, mmap.ACCESS_COPY if self._is_writable else mmap.ACCESS_READ)
         except (OSError, ValueError, CheckpointError):
             return None
-        _live_mappings.add(mapping)
         return FileView(mapping, 0, address_of(np.frombuffer(mapping, np.uint8, 1)))
+
+
+class _FileMapping(Remappable):
+    _path: str
+    _version: str
+
+    @classmethod
+    def of(cls, file: LocalFile, access: int) -> "_FileMapping":
+        descriptor = file.descriptor()
+        mapping = cls(descriptor.number, file.size, access=access)
+        mapping._path, mapping._version = os.path.abspath(file.path), file.version
+        _live_mappings.add(mapping)
+        return mapping
+
+    def remap(self) -> mmap.mmap | None:
+        with contextlib.suppress(OSError, ValueError, CheckpointError):
+            if (file := LocalFile(self._path)).version == self._version:
+                return self.of(file, mmap.ACCESS_COPY)
+        return None
+
+
+def _disjoint(views: Mapping[int, FileView], request: Request) -> dict[int, FileView]:
+    """Where a file ties two tensors, only one is mapped, so that a write to it leaves the other alone."""
+    disjoint, end = {}, 0
+    for slot in sorted(views, key=lambda slot: views[slot].address):
+        if views[slot].address >= end:
+            disjoint[slot], end = views[slot], views[slot].address + request.recipe(slot).result_bytes
+    return disjoint

@@ -12,6 +12,7 @@ from formats.storage import File
 from formats.storage.local import Descriptor, LocalFile
 from restore.engine.plan import Plan
 from restore.engine.units import Unit
+from restore.runtime.combinators import when_all
 from restore.runtime.future import Future
 
 _PLAIN_READ = LocalFile.read_into
@@ -27,7 +28,8 @@ def availability(unit: Unit) -> Future[Any] | None:
     if not len(unit.slots):
         return None
     pieces = unit.context.index.pieces(unit.context.request.rows.item(unit.slots[0]))
-    return next((piece.file.available for piece in pieces if isinstance(piece.file, DelayedFile)), None)
+    delayed = list({piece.file.available: None for piece in pieces if isinstance(piece.file, DelayedFile)})
+    return when_all(delayed) if len(delayed) > 1 else next(iter(delayed), None)
 
 
 class NativeFiles(NamedTuple):

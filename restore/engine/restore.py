@@ -2,86 +2,70 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-import formats
 from formats.checkpoint import Checkpoint
-from formats.dtypes import Array
 from formats.layout.index import Index
-from formats.opening import open_alone
-from formats.storage import PathLike
-from formats.subtrees import select_subtree
 from restore.engine.destinations import Destination, Mapped, Nowhere, Targets
 from restore.engine.plan import make_plan
-from restore.engine.reuse import Reuse, find_reuse
+from restore.engine.scattering import Scattered
 from restore.engine.scheduler import Job
-from restore.request.items import Item, Recipe, Request, from_items
+from restore.errors import RestoreCancelledError
+from restore.request.items import Recipe, Request
 from restore.request.options import Options
-from restore.request.selection import Selection
-from restore.runtime.future import Future
+from restore.runtime.future import Future, TensorFuture
+from restore.runtime.promise import Interest
 from restore.runtime.tensors import Columns, Tensors
-
-Source: TypeAlias = PathLike | Checkpoint
-"""A path, or an open checkpoint, which stays open for its owner to close."""
-
-Wanted: TypeAlias = Selection | Request | Sequence[Item] | Callable[[Checkpoint], Sequence[Item]]
 
 
 class Restore:
-    """Making one reads the index, checks the whole request and plans it, and so blocks. No method does,
-    but `cancel`.
-
-    It closes the files that it opened when its last tensor settles.
-    """
+    """One request's reads. The constructor, which plans them, and `cancel` block; no other method does."""
 
     def __init__(
         self,
-        source: Source,
-        wanted: Wanted,
+        checkpoint: Checkpoint,
+        request: Request,
         options: Options,
         destination: Destination | None = None,
         *,
-        subtree: str | None = None,
-        live: Callable[[], Mapping[str, Array]] | None = None,
+        close: Callable[[], object] = lambda: None,
     ) -> None:
         """By default, results go to the request's targets, or else to mappings or fresh memory.
 
-        `live` gives the arrays that the results are to replace, by name. A delta draws on those that are its
-        base's, and an unchanged result is that very array.
+        It calls `close` once it needs the checkpoint no more, also if it raises.
         """
-        open_path = open_alone if live else formats.open
         with contextlib.ExitStack() as on_failure:
-            opened = source if isinstance(source, Checkpoint) else on_failure.enter_context(open_path(source))
-            if opened.index.must_verify:
+            on_failure.callback(close)
+            if checkpoint.index.must_verify:
                 options = dataclasses.replace(options, verify=True)
-            checkpoint = opened if subtree is None else select_subtree(opened, subtree, verify=options.verify)
-            request = _request(checkpoint, wanted)
             if destination is None and request.targets:
                 destination = Targets(request.targets)
-            destination = destination or (
-                Mapped(writable=options.writable) if options.mmap else Destination()
-            )
-            is_delta = checkpoint.format == "delta"
-            reuse = (
-                find_reuse(checkpoint, request, live())
-                if live and is_delta
-                else Reuse(checkpoint, request, {})
-            )
-            plan = make_plan(reuse.checkpoint.index, reuse.unread, options, destination)
-            self._destination = destination
-            self._job = Job(plan, destination, (lambda: None) if opened is source else opened.close)
+            if destination is None:
+                destination = Mapped(writable=options.writable) if options.mmap else Destination()
+            if request.blocks:
+                destination = Scattered(destination, options.memory_limit)
+            plan = make_plan(checkpoint.index, request, options, destination)
+            self._destination, self._job = destination, Job(plan, destination, close)
+            self._control = Control(self._job)
             promises = np.array(self._job.promises(), object)[plan.unit_numbers].tolist()
-            columns = Columns(reuse.unread.names, reuse.unread.recipes, promises, plan.positions.tolist())
-            self.tensors = Tensors(reuse.with_kept(request, columns), self._job.cancel)
+            columns = Columns(request.names, request.recipes, promises, plan.positions.tolist())
+            self.tensors = Tensors(columns, self._job.cancel)
             on_failure.pop_all()
+
+    def present(self, futures: Mapping[str, TensorFuture], unread: Iterable[TensorFuture] = ()) -> None:
+        """Before `start`, make these its `tensors`. It starts and cancels the `unread` with its own."""
+        self._control.adopt(unread)
+        self.tensors = Tensors(futures, self._control.cancel)
 
     def start(self) -> Tensors:
         try:
             self._destination.prepare()
             self._job.start()
+            for future in self._control.adopted():
+                future.want(Interest.START)
             return self.tensors
         except BaseException:
             self.cancel()
@@ -93,14 +77,15 @@ class Restore:
 
     def cancel(self) -> None:
         """Fail what is pending. Once this returns, nothing writes to the destination."""
-        self._job.cancel()
+        self._control.cancel()
 
     def abandon(self) -> None:
         """Cancel without waiting or warning, when nobody will see any of its tensors."""
         self._job.abandon()
+        self._control.cancel_adopted()
 
     def control(self) -> "Control":
-        return Control(self._job)
+        return self._control
 
     @property
     def non_finite(self) -> dict[str, tuple[int, int]]:
@@ -118,22 +103,28 @@ class Control:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._adopted: dict[str, TensorFuture] = {}  # only while they are pending
+
+    def adopt(self, futures: Iterable[TensorFuture]) -> None:
+        adopted = self._adopted
+        for future in futures:
+            adopted[future.name] = future
+            future._promise.add_hook(lambda _, name=future.name: adopted.pop(name, None))  # type: ignore[misc]
+
+    def adopted(self) -> list[TensorFuture]:
+        return list(self._adopted.copy().values())
+
+    def cancel_adopted(self) -> None:
+        TensorFuture.fail_all(self.adopted(), RestoreCancelledError("the restore was cancelled."))
 
     def cancel(self, *, sparing: Iterable[Future[Any]] = ()) -> None:
         """Fail what is pending, except these futures and the neighbours that share their reads."""
+        self.cancel_adopted()
         self._job.cancel(sparing={future._promise for future in sparing})
 
     def when_stopped(self, close: Callable[[], object]) -> None:
         """Call `close`, which must be quick, once the restore needs its files no more. That may be now."""
         self._job.stopped._promise.add_hook(lambda _: close())
-
-
-def _request(checkpoint: Checkpoint, wanted: Wanted) -> Request:
-    if isinstance(wanted, Request):
-        return wanted
-    if isinstance(wanted, Selection):
-        return wanted.request(checkpoint.index)
-    return from_items(checkpoint.index, wanted(checkpoint) if callable(wanted) else wanted)
 
 
 def verify(checkpoint: Checkpoint, *, finite: bool = False) -> Restore:

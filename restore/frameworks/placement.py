@@ -5,11 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from formats.dtypes import Array
-from formats.layout.index import Index
-from restore.engine.destinations import Destination, Mapped, Output
+from restore.engine.destinations import Destination
 from restore.frameworks import jax_arrays, pytorch
 from restore.frameworks.staging import Staged
-from restore.request.items import Request
 from restore.request.targets import is_on_device
 
 Framework: TypeAlias = Literal["numpy", "torch", "jax"]
@@ -19,21 +17,6 @@ Convert: TypeAlias = Callable[[Array], Any]
 class Placement(NamedTuple):
     convert: Convert | None
     destination: Destination | None  # None is the engine's own choice
-
-
-class DisjointViews(Mapped):
-    """Writable views for a model's weights. Where a file ties two, one is read, so that each has its own."""
-
-    def __init__(self) -> None:
-        super().__init__(writable=True)
-
-    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
-        views: Mapping[int, Any] = super().outputs(index, request)
-        disjoint, end = {}, 0
-        for slot in sorted(views, key=lambda slot: views[slot].address):
-            if views[slot].address >= end:
-                disjoint[slot], end = views[slot], views[slot].address + request.recipe(slot).result_bytes
-        return disjoint
 
 
 def converter(framework: Framework | None, device: Any = None) -> Convert | None:

@@ -1,8 +1,7 @@
 """A request: the tensors that a restore is asked for, each with the recipe for its result."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,15 +12,14 @@ from formats.dtypes import BY_NAME, DType, Shape, StoredType, dtype_name, find_s
 from formats.errors import (
     CheckpointError,
     MismatchError,
-    TensorNotFoundError,
     UnsupportedError,
-    bulleted,
-    describe_unknown,
 )
 from formats.layout import boxes
 from formats.layout.boxes import Box
 from formats.layout.index import OPAQUE_TYPES, Column, Index
-from restore.errors import CastError, UnknownAndMismatchedError
+from restore.errors import CastError
+from restore.request.renaming import collisions
+from restore.request.report import Report
 from restore.request.slice_specs import parse_shape_and_slice
 from restore.request.targets import as_target
 
@@ -39,6 +37,7 @@ class Item(NamedTuple):
     shape: Shape | None = None  # what the caller expects of the result
     target: Any = None
     lazy: bool = False  # read on the first wait
+    blocks: tuple[Box, ...] | None = None  # of the result, which is then a dict of arrays by block
 
 
 class Recipe(NamedTuple):
@@ -75,6 +74,7 @@ class Request:
     distinct_recipes: list[Recipe] = field(default_factory=list)
     targets: dict[str, Any] = field(default_factory=dict)  # arrays, or else `DeviceTarget`s
     lazy: set[int] = field(default_factory=set)
+    blocks: dict[str, tuple[Box, ...]] = field(default_factory=dict)
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -87,68 +87,44 @@ class Request:
         self.distinct_recipes.append(recipe)
         return len(self.distinct_recipes) - 1
 
+    def without(self, names: Container[str]) -> "Request":
+        return self.take(np.flatnonzero([name not in names for name in self.names]))
+
     def take(self, slots: Column) -> "Request":
         """A request for these slots alone. None of them is lazy."""
         names = [self.names[slot] for slot in slots.tolist()]
         used, recipe_ids = np.unique(self.recipe_ids[slots], return_inverse=True)
         recipes = [self.distinct_recipes[each] for each in used.tolist()]
         targets = {name: self.targets[name] for name in names if name in self.targets}
-        return Request(names, self.rows[slots], recipe_ids, recipes, targets)
-
-
-class Problems:
-    """Collects all that is wrong with a request, for one error."""
-
-    def __init__(self, index: Index) -> None:
-        self._index = index
-        self.unknown: list[str] = []
-        self._errors: list[CheckpointError] = []
-
-    def add(self, error: CheckpointError, tensor: str | None = None) -> None:
-        self._errors.append(type(error)(error.message, path=self._index.path, tensor=tensor))
-
-    def add_collisions(self, names: Sequence[str]) -> None:
-        if len(set(names)) < len(names):
-            for name, count in Counter(names).items():
-                if count > 1:
-                    self.add(MismatchError(f"{count} tensors would get the one name {name!r}."))
-
-    def raise_any(self) -> None:
-        unknown = list(dict.fromkeys(self.unknown))
-        if not unknown and len(self._errors) == 1:
-            raise self._errors[0]
-        lines = describe_unknown(unknown, self._index.names)
-        lines += [
-            f"tensor {each.tensor!r}: {each.message}" if each.tensor else each.message
-            for each in self._errors
-        ]
-        if not lines:
-            return
-        kinds = {type(error) for error in self._errors}
-        kind: type[CheckpointError] = kinds.pop() if len(kinds) == 1 else MismatchError
-        if unknown:
-            kind = UnknownAndMismatchedError if self._errors else TensorNotFoundError
-        error = kind(
-            f"the request does not fit the checkpoint:{bulleted(lines, most=None)}", path=self._index.path
-        )
-        error.tensor = unknown[0] if len(lines) == 1 else None
-        raise error
+        return Request(names, self.rows[slots], recipe_ids, recipes, targets, blocks=self.blocks)
 
 
 def from_items(index: Index, items: Sequence[Item]) -> Request:
-    problems = Problems(index)
-    problems.add_collisions([item.name for item in items])
-    problems.unknown += [item.key for item in items if item.key not in index.rows]
+    report = Report(index.path, index.names)
+    report.add_lines(collisions([item.name for item in items]))
+    report.missing += [item.key for item in items if item.key not in index.rows]
     items = [item for item in items if item.key in index.rows]
     rows = np.array([index.rows[item.key] for item in items], np.int64)
     request = Request([item.name for item in items], rows, np.zeros_like(rows))
-    for slot, item in enumerate(items):
-        fill_slot(request, slot, item, index, problems)
-    problems.raise_any()
+    shared: dict[tuple[Any, ...], int] = {}  # whole tensors of one kind and dtype have one recipe
+    for slot, (item, kind) in enumerate(zip(items, index.kind_ids[rows].tolist(), strict=True)):
+        row, faults = index.rows[item.key], len(report.errors)
+        is_whole = item.index is None and item.target is None and not (item.shape_and_slice or item.blocks)
+        is_usual = is_whole and row not in index.irregular and not index.is_quantized(row)
+        form = (kind, item.dtype, item.truncate, item.stored_dtype, item.shape) if is_usual else ()
+        if form in shared:
+            request.recipe_ids[slot] = shared[form]
+        else:
+            fill_slot(request, slot, item, index, report)
+            if is_usual and len(report.errors) == faults:
+                shared[form] = request.recipe_ids.item(slot)
+        if item.lazy:
+            request.lazy.add(slot)
+    report.raise_for_request()
     return request
 
 
-def fill_slot(request: Request, slot: int, item: Item, index: Index, problems: Problems) -> None:
+def fill_slot(request: Request, slot: int, item: Item, index: Index, report: Report) -> None:
     row = index.rows[item.key]
     stored = index.kind(row).stored
     faults: list[CheckpointError] = []
@@ -167,9 +143,9 @@ def fill_slot(request: Request, slot: int, item: Item, index: Index, problems: P
     except CheckpointError as error:
         faults.append(error)
     for fault in faults:
-        problems.add(fault, item.key)
-    if item.lazy:
-        request.lazy.add(slot)
+        report.add(fault, item.key)
+    if item.blocks:
+        request.blocks[item.name] = item.blocks
 
 
 def make_recipe(index: Index, row: int, item: Item) -> Recipe:

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from formats.dtypes import Array
+from formats.errors import nearest
 from formats.layout.index import Piece
 from restore.runtime.trace import Trace
 
@@ -42,6 +43,14 @@ class Options:
     """Makes what a future gives from its verified array, on a worker."""
     on_checksum: Callable[[str, Piece, int], bool] | None = None
     """Gets each stored name, piece and computed checksum, and returns whether it has taken over the check."""
+
+    @classmethod
+    def of(cls, given: RestoreOptions, **internal: Any) -> "Options":
+        """From a public function's `**options`, which must not reach the other fields."""
+        if unknown := sorted(given.keys() - RestoreOptions.__optional_keys__):
+            known = RestoreOptions.__annotations__
+            raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}{nearest(unknown[0], known)}")
+        return cls(**given, **internal)
 
     def __post_init__(self) -> None:
         for option in ("workers", "memory_limit", "max_bytes_per_second"):

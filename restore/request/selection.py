@@ -1,18 +1,19 @@
 """From the arguments of `restore.load` to a request."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from formats.dtypes import BY_NAME, DType, DTypeLike, StoredType, as_dtype
-from formats.errors import CheckpointError, MismatchError, nearest
+from formats.errors import CheckpointError, MismatchError
 from formats.layout.index import OPAQUE_TYPES, Index
-from restore.request.items import Item, Problems, Request, fill_slot, make_recipe
+from restore.request.items import Item, Request, fill_slot, make_recipe
+from restore.request.renaming import Rename, check_rename, rename_all, unused_key
+from restore.request.report import Report
 
-Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 DTypes: TypeAlias = DTypeLike | Mapping[str, DTypeLike]
 
 
@@ -31,62 +32,48 @@ class Selection:
                 raise TypeError(f"{option} must be a mapping by tensor name, not a {type(value).__name__}")
         if empty := [name for name, target in (self.into or {}).items() if target is None]:
             raise MismatchError("its target is None, not a NumPy array or a DLPack tensor.", tensor=empty[0])
-        if not (self.rename is None or isinstance(self.rename, Mapping) or callable(self.rename)):
-            raise TypeError(f"rename must be a mapping or a function, not a {type(self.rename).__name__}")
+        check_rename(self.rename)
 
     def request(self, index: Index) -> Request:
-        problems = Problems(index)
-        keys = self._keys(index, problems)
-        names = self._renamed(keys)
-        if self.rename:
-            problems.add_collisions(names)
-        self._check_unused(index, keys, names, problems)
+        report = Report(index.path, index.names)
+        keys = self._keys(index, report)
+        names, unused, collisions = rename_all(keys, self.rename)
+        report.add_lines(collisions + unused)
+        self._check_unused(index, keys, names, report)
         whole = keys is index.names
         rows = np.arange(len(keys)) if whole else np.array([index.rows[key] for key in keys], np.int64)
         request = Request(names, rows, np.zeros_like(rows))
-        self._fill(request, keys, index, problems)
-        problems.raise_any()
+        self._fill(request, keys, index, report)
+        report.raise_for_request()
         return request
 
-    def _keys(self, index: Index, problems: Problems) -> list[str]:
+    def _keys(self, index: Index, report: Report) -> list[str]:
         if self.names is not None:
             keys = list(dict.fromkeys([self.names] if isinstance(self.names, str) else self.names))
-            problems.unknown += [key for key in keys if key not in index.rows]
+            report.missing += [key for key in keys if key not in index.rows]
             return [key for key in keys if key in index.rows]
         if self.into is not None:
-            stored = list(zip(index.names, self._renamed(index.names), strict=True))
+            stored = list(zip(index.names, rename_all(index.names, self.rename).names, strict=True))
             new_names = {name for _, name in stored}
-            problems.unknown += [
-                name for name in self.into if name not in new_names and name not in index.rows
-            ]
+            report.missing += [name for name in self.into if name not in new_names and name not in index.rows]
             return [key for key, name in stored if name in self.into]
         opaque = [kind.stored.name in OPAQUE_TYPES for kind in index.kinds]
         if not any(opaque):
             return index.names
         return [key for key, kind in zip(index.names, index.kind_ids, strict=True) if not opaque[kind]]
 
-    def _renamed(self, keys: list[str]) -> list[str]:
-        if self.rename is None:
-            return keys
-        if isinstance(self.rename, Mapping):
-            names = [self.rename.get(key, key) for key in keys]
-        else:
-            names = list(map(self.rename, keys))
-        if not all(isinstance(name, str) for name in names):
-            raise TypeError("rename must give a str for every name")
-        return names
-
-    def _check_unused(self, index: Index, keys: list[str], names: list[str], problems: Problems) -> None:
-        for option, known in (("dtype", keys), ("slices", keys), ("rename", keys), ("into", names)):
+    def _check_unused(self, index: Index, keys: list[str], names: list[str], report: Report) -> None:
+        for option, known in (("dtype", keys), ("slices", keys), ("into", names)):
             mapping = getattr(self, option)
             if isinstance(mapping, Mapping):
                 for count, key in enumerate(sorted(mapping.keys() - set(known), key=str)):
                     if key not in index.rows:
-                        problems.unknown.append(key)
-                    hint = nearest(key, known) if count < 3 and key in index.rows else ""
-                    problems.add(MismatchError(f"{option}= has the unused key {key!r}{hint}."))
+                        report.missing.append(key)
+                    report.add_lines(
+                        [unused_key(option, key, known if count < 3 and key in index.rows else ())]
+                    )
 
-    def _fill(self, request: Request, keys: list[str], index: Index, problems: Problems) -> None:
+    def _fill(self, request: Request, keys: list[str], index: Index, report: Report) -> None:
         """Tensors of one kind share a recipe. Only those that an option names get their own."""
         by_name: Mapping[str, Any] = self.dtype if isinstance(self.dtype, Mapping) else {}
         common = None if self.dtype is None or isinstance(self.dtype, Mapping) else _as_type(self.dtype)
@@ -122,7 +109,7 @@ class Selection:
         request.recipe_ids = shared[kind_ids]
         is_special |= request.recipe_ids < 0
         for slot in np.flatnonzero(is_special).tolist():
-            fill_slot(request, slot, item(slot), index, problems)
+            fill_slot(request, slot, item(slot), index, report)
 
 
 def _as_type(dtype: DTypeLike) -> DType | StoredType:

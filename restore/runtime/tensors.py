@@ -9,6 +9,7 @@ from formats.errors import CheckpointError, TensorNotFoundError, nearest
 from restore.errors import combine_failures
 from restore.runtime.combinators import Arrivals, off_loop
 from restore.runtime.future import Described, TensorFuture
+from restore.runtime.lending import Lender
 from restore.runtime.promise import Failure, Interest, Promise, block, suspend
 from restore.runtime.threads import Task
 
@@ -53,6 +54,9 @@ class Tensors(Mapping[str, TensorFuture]):
 
     Dropping it cancels nothing. Leaving its `with` block cancels what is pending.
     """
+
+    lender: Lender | None = None
+    """Set if a model may take their memory."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from formats import Checkpoint, TensorInfo
-from formats.dtypes import OBJECT, Array, DType, dtype_name, is_integer
+from formats.dtypes import OBJECT, DType, dtype_name, is_integer
 from formats.errors import CheckpointError, MismatchError, bulleted, located, nearest
 from formats.storage import PathLike
 from restore import Tensors, cast
@@ -23,9 +23,12 @@ from restore.interface import (
     RestoreOptions,
     UnknownAndMismatchedError,
     check_if_exists,
+    from_items,
     live_arrays,
     make_recipe,
     off_loop,
+    open_catalogue,
+    plan_request,
 )
 from savedmodel.checkpoints import matching
 from savedmodel.checkpoints.matching import Match
@@ -55,7 +58,7 @@ class Restorer:
     """Restores into the variables that the module has when this is made."""
 
     def __init__(self, target: Module | Mapping[str, Any], rules: Rules, options: RestoreOptions) -> None:
-        self._tree, self._rules, self._options = variable_tree(target), rules, Options(**options)
+        self._tree, self._rules, self._options = variable_tree(target), rules, Options.of(options)
         if not self._tree.leaves and not isinstance(target, Module):
             raise DeclarationError("the mapping holds no variables to restore. For arrays, use `load`.")
         origin = origin_of(target)
@@ -77,18 +80,15 @@ class Restorer:
 
     def _prepare(self, path: PathLike) -> tuple[Restore, dict[str, Cell]]:
         """This blocks, and changes nothing."""
-        cells: dict[str, Cell] = {}
-
-        def choose(checkpoint: Checkpoint) -> list[Item]:
-            with located(checkpoint.path):
-                items, found = self._plan(checkpoint)
-            cells.update(found)
-            return items
-
-        def live() -> dict[str, Array]:
-            return live_arrays(cells) | self._tables.live_arrays()
-
-        return Restore(path, choose, self._options, live=live), cells
+        with (
+            open_catalogue(path, self._options, by_key=True, is_swap=True) as catalogue,
+            located(catalogue.path),
+        ):
+            items, cells = self._plan(catalogue.checkpoint)
+            live = live_arrays(cells) | self._tables.live_arrays() if catalogue.can_reuse else None
+            return plan_request(
+                catalogue, from_items(catalogue.index, items), self._options, live=live
+            ), cells
 
     def _plan(self, checkpoint: Checkpoint) -> tuple[list[Item], dict[str, Cell]]:
         tree, rules = self._tree, self._rules

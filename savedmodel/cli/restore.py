@@ -109,7 +109,7 @@ def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options")
             entries.append(Entry(checkpoint, name, info, choice.result_info(info, name)))
     names = [each.name for each in entries]
     selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, rename=choice.rename)
-    tensors = Restore(checkpoint, selection, options).start()
+    tensors = Restore(checkpoint, selection.request(checkpoint.index), options).start()
     output.wait_with_progress(tensors, "restoring")
     tensors.result()
     return entries

@@ -11,10 +11,10 @@ from formats.dtypes import BY_NAME, OBJECT, Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, describe_unknown, located
 from formats.layout import boxes
 from restore import TensorFuture, Tensors
-from restore.interface import Spec, derive
+from restore.interface import Borrower, Spec, derive
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.client.fetching import Fetcher, Wanted
-from savedmodel.client.memory import PrivateViews, SharedMemory
+from savedmodel.client.memory import SharedMemory
 
 
 class ServedTensors(Tensors):
@@ -40,7 +40,7 @@ class ServedTensors(Tensors):
 
     def converted(self, convert: Callable[[Array], Any]) -> "ServedTensors":
         """The same futures, giving what `convert` makes of a writable view of each array."""
-        private = PrivateViews()
+        private = Borrower()
 
         def compute(array: Array) -> Any:
             return convert(private.writable(array))

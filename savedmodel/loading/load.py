@@ -15,7 +15,7 @@ from formats.errors import CheckpointNotFoundError, located
 from formats.opening import Source
 from formats.storage import PathLike
 from restore import Registry
-from restore.interface import Claim, Item, Options, Restore, RestoreOptions, claim, off_loop
+from restore.interface import Claim, Item, Options, Restore, RestoreOptions, claim, from_items, off_loop
 from savedmodel.core.module import Module
 from savedmodel.core.state import snapshot
 from savedmodel.errors import TagsNotFoundError
@@ -42,7 +42,7 @@ def load(
     `dtype`, or a mapping of them by variable, holds floating variables narrower than the graph declares.
     With `lazy`, variables that no function reads are read on first use.
     """
-    return _Load(path, dtype, truncate, tags, lazy, registry, Options(**options)).run()
+    return _Load(path, dtype, truncate, tags, lazy, registry, Options.of(options)).run()
 
 
 async def load_async(
@@ -56,7 +56,7 @@ async def load_async(
     **options: Unpack[RestoreOptions],
 ) -> Module:
     """`load`, without blocking the loop. If it is cancelled, so are its reads."""
-    job = _Load(path, dtype, truncate, tags, lazy, registry, Options(**options))
+    job = _Load(path, dtype, truncate, tags, lazy, registry, Options.of(options))
     for _ in range(files.ATTEMPTS):
         listing = await off_loop(lambda: files.list_model(path))
         finish = functools.partial(job.finish, listing, await files.read_files_async(listing))
@@ -104,7 +104,8 @@ class _Load:
                 return None
             claims = self._claims(parsed, items)
             adopted = _adopted(claims)
-            restore = Restore(checkpoint, [item for item in items if item.name not in adopted], self.options)
+            request = from_items(checkpoint.index, [item for item in items if item.name not in adopted])
+            restore = Restore(checkpoint, request, self.options)
             on_failure.callback(restore.abandon)
             module = bind(
                 parsed,

@@ -27,6 +27,7 @@ from restore.interface import (
     RestoreOptions,
     Shards,
     UnknownAndMismatchedError,
+    from_items,
     is_jax,
     to_torch,
 )
@@ -66,7 +67,8 @@ class Assembly:
             self.build = self._plan(mappings.outline(objects, checkpoint.tensors), like, ())
             self._raise_problems()
         destination = Shards(self._shardings, settings.memory_limit) if self._shardings else None
-        with Restore(checkpoint, list(self._items.values()), settings, destination).start() as tensors:
+        request = from_items(checkpoint.index, list(self._items.values()))
+        with Restore(checkpoint, request, settings, destination).start() as tensors:
             self._arrays.update(tensors.result())
 
     def _raise_problems(self) -> None:

@@ -15,12 +15,13 @@ import formats
 import restore
 from formats.storage.local import LocalFile
 from restore.engine.memory import Arena
-from restore.interface import Item, Options, Restore, Trace
+from restore.interface import Item, Options, Trace
 from restore.runtime.pool import LOCAL_POOL
 from restore.runtime.threads import holds_lock, log
 from tests.arrays import assert_all_identical, assert_identical, random_array
 from tests.formats.handmade import flip_bit
 from tests.restore.conftest import ARRAYS
+from tests.restore.planning import planned
 from tests.restore.waiting import drain_the_callbacks, drain_the_pool
 
 HALF_MIB = 512 << 10
@@ -241,7 +242,7 @@ async def test_as_completed_yields_in_order_of_arrival_then_raises(source):
 
 def test_a_lazy_tensor_is_read_on_its_first_wait(source):
     source.release()
-    tensors = Restore(source, [Item("a", "a", lazy=True), Item("b", "b")], Options()).start()
+    tensors = planned(source, [Item("a", "a", lazy=True), Item("b", "b")], Options()).start()
     tensors["b"].result()
     assert source.reads == ["b"] and not tensors["a"].done()
     assert_identical(tensors["a"].result(), ARRAYS["a"])
@@ -289,7 +290,7 @@ def test_one_future_keeps_no_other_result_alive(large):
 
 def test_a_trace_has_reads_and_waits(source):
     trace = Trace()
-    tensors = Restore(source, [Item("a", "a")], Options(trace=trace)).start()
+    tensors = planned(source, [Item("a", "a")], Options(trace=trace)).start()
     tensors["a"].prioritize()
     source.release()
     tensors.result()

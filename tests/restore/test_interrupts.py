@@ -10,6 +10,7 @@ import restore
 from tests.arrays import assert_all_identical
 from tests.interrupts import PATIENCE, at_every_entry
 from tests.restore.conftest import ARRAYS
+from tests.restore.planning import planned
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 A, B = (restore.VarHandle("", name, "int64", ()) for name in "ab")
@@ -23,10 +24,10 @@ def test_a_load(prefix):
 
 
 def test_the_first_wait_for_a_lazy_tensor(prefix):
-    from restore.interface import Item, Options, Restore
+    from restore.interface import Item, Options
 
     def scenario():
-        future = Restore(prefix, [Item("a", "a", lazy=True)], Options()).start()["a"]
+        future = planned(prefix, [Item("a", "a", lazy=True)], Options()).start()["a"]
         return future.result, lambda: future.result(PATIENCE)
 
     at_every_entry(scenario)

@@ -11,9 +11,10 @@ import restore
 from formats.layout import reading
 from formats.storage.local import LocalFile
 from restore.engine import restore as engine
-from restore.interface import STORE, Cell, Future, Options, Patch, Restore, Selection, claim
+from restore.interface import STORE, Cell, Future, Options, Patch, Selection, claim
 from restore.runtime.pool import LOCAL_POOL
 from restore.runtime.threads import holds_lock
+from tests.restore.planning import planned
 from tests.restore.waiting import drain_the_pool
 
 PATIENCE = 60
@@ -101,7 +102,7 @@ def test_a_failed_tensor_settles_only_after_its_other_reads(tmp_path, monkeypatc
 
 def test_a_cancelled_tensor_settles_only_after_the_read_that_is_writing_its_target(prefix, disk):
     selection = Selection(slices={"a": np.s_[:, ::2]}, into={"a": np.zeros((2, 2), "f4")})
-    running = Restore(prefix, selection, Options())
+    running = planned(prefix, selection, Options())
     tensors = running.start()
     disk.entered.get(timeout=PATIENCE)
     running.abandon()

@@ -8,11 +8,12 @@ import pytest
 
 import formats
 import restore
-from restore.interface import Item, Options, Restore, Selection
+from restore.interface import Item, Options, Selection
 from restore.runtime.pool import LOCAL_POOL
 from tests import descriptors
 from tests.arrays import assert_all_identical
 from tests.restore.conftest import ARRAYS
+from tests.restore.planning import planned
 from tests.restore.waiting import drain_the_pool
 
 PATIENCE = 60
@@ -32,7 +33,7 @@ def test_more_shards_than_the_process_may_have_open(tmp_path, mmap):
 
 
 def test_a_waiter_who_comes_as_the_last_read_ends_leaves_no_job_in_the_pool(prefix):
-    running = Restore(prefix, Selection(names=["a"]), Options())
+    running = planned(prefix, Selection(names=["a"]), Options())
     running.pause(math.inf)
     tensors, job = running.start(), running._job
     queue = job._queue
@@ -51,7 +52,7 @@ def test_a_waiter_who_comes_as_the_last_read_ends_leaves_no_job_in_the_pool(pref
 
 
 def test_a_cancel_that_spares_a_lazy_tensor_leaves_no_job_in_the_pool(prefix):
-    running = Restore(prefix, [Item("a", "a"), Item("b", "b", lazy=True)], Options())
+    running = planned(prefix, [Item("a", "a"), Item("b", "b", lazy=True)], Options())
     running.pause(math.inf)
     spared = running.start()["b"]
     running.control().cancel(sparing=[spared])

@@ -11,9 +11,10 @@ import formats
 import restore
 from formats.devices import ring
 from formats.dtypes import byte_view
-from restore.interface import Options, Restore, Selection, Staged
+from restore.interface import Options, Selection, Staged
 from restore.testing import held
 from tests.arrays import assert_all_identical
+from tests.restore.planning import planned
 
 
 class LateDevice:
@@ -64,7 +65,7 @@ def small_ring(request, monkeypatch):
 
 def start(source, device, **selection):
     options = Options(convert=np.copy)  # what the tensor held when its future resolved
-    return Restore(source, Selection(**selection), options, Staged(lambda name: device)).start()
+    return planned(source, Selection(**selection), options, Staged(lambda name: device)).start()
 
 
 RANDOM = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import pytest
 import formats
 import restore
 from restore.engine import restore as engine
-from restore.engine import streaming
+from restore.matching import streaming
 from tests.descriptors import open_files_below
 from tests.formats import samples
 

@@ -19,9 +19,10 @@ from formats.native import native
 from restore.engine import step_queue
 from restore.engine.row_units import RowUnit
 from restore.engine.tables import ROW, STEP
-from restore.interface import Destination, Options, Restore, Selection, Trace, verify
+from restore.interface import Destination, Options, Selection, Trace, verify
 from tests.arrays import assert_all_identical, assert_identical, random_array
 from tests.formats.handmade import flip_bit
+from tests.restore.planning import planned
 
 PATIENCE = 120
 MIB = 1 << 20
@@ -94,7 +95,7 @@ def test_a_slice_of_rows(model, arrays, runner, options):
 
 @pytest.mark.parametrize("options", [{}, {"mmap": True}])
 def test_a_file_that_is_cut_short_meanwhile_is_an_error_and_no_signal(model, options):
-    unstarted = Restore(model, Selection(names=["huge"]), Options(**options))
+    unstarted = planned(model, Selection(names=["huge"]), Options(**options))
     os.truncate(f"{model}.data-00000-of-00001", 5 * MIB)
     assert "rewriting it in place" in str(unstarted.start().exception(PATIENCE))
 
@@ -104,7 +105,7 @@ def test_overflows_and_non_finite_values_are_counted_in_the_same_pass(tmp_path, 
     values[[5, -5]], values[MIB], values[7:10] = np.nan, -np.inf, 1e9
     formats.write(tmp_path / "m", {"long": values, "short": values[:8], "fine": values[10:20], "n": [1]})
     options = Options(count_non_finite=True, overflow="ignore")
-    cast = Restore(tmp_path / "m", Selection(dtype="float16"), options)
+    cast = planned(tmp_path / "m", Selection(dtype="float16"), options)
     cast.start().result()
     assert cast.overflows == {"long": 3, "short": 1} and cast.non_finite == {"long": (2, 4), "short": (1, 1)}
     with formats.open(tmp_path / "m") as checkpoint:
@@ -117,7 +118,7 @@ def test_waiters_go_first_and_take_turns_and_the_rest_go_in_file_order(tmp_path,
     sizes = {"e": 1, "d": 9, "c": 1, "b": 1, "a": 1}
     formats.write(tmp_path / "m", {name: np.zeros(size * MIB, "u1") for name, size in sizes.items()})
     trace = Trace()
-    paused = Restore(tmp_path / "m", Selection(), Options(workers=1, trace=trace))
+    paused = planned(tmp_path / "m", Selection(), Options(workers=1, trace=trace))
     paused.pause(math.inf)
     tensors = paused.start()
     tensors["d"].prioritize(), tensors["b"].prioritize()
@@ -153,7 +154,7 @@ def test_many_restores_with_waiters_pauses_and_cancels_at_once(model, arrays):
     def meddle(seed):
         chance = random.Random(seed)
         for _ in range(6):
-            running = Restore(model, Selection(), Options(workers=chance.choice([1, 2, 4])))
+            running = planned(model, Selection(), Options(workers=chance.choice([1, 2, 4])))
             tensors = running.start()
             running.pause(0)
             for name in chance.sample(list(arrays), 4):
@@ -223,7 +224,7 @@ class Staged(Destination):
 
 def test_a_staged_destination_gets_plain_and_scattered_tensors(model, arrays):
     slices = {"large": np.s_[::2]}
-    staged = Restore(model, Selection(dtype="float64", slices=slices), Options(), Staged()).start().result()
+    staged = planned(model, Selection(dtype="float64", slices=slices), Options(), Staged()).start().result()
     assert_all_identical(staged, {x: each[slices.get(x, ...)].astype("f8") for x, each in arrays.items()})
 
 
@@ -273,9 +274,9 @@ def test_a_file_that_is_not_in_the_page_cache(model, arrays, runner, options):
 def test_a_file_cut_short_after_it_was_mapped_fails_its_tensors_and_not_the_process(tmp_path, arrays, checks):
     path = tmp_path / "m.safetensors"
     formats.write(path, {"w": arrays["huge"]})
-    planned = Restore(path, Selection(), Options(mmap=True, verify=checks))
+    mapped = planned(path, Selection(), Options(mmap=True, verify=checks))
     os.truncate(path, path.stat().st_size - 8192)
-    assert isinstance(planned.start().exception(PATIENCE), formats.CheckpointError)
+    assert isinstance(mapped.start().exception(PATIENCE), formats.CheckpointError)
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])

@@ -11,12 +11,13 @@ import pytest
 import restore
 import savedmodel
 from restore import testing
-from restore.interface import Options, Restore
+from restore.interface import Options
 from savedmodel.loading import files
 from savedmodel.loading.binding import bind
 from savedmodel.loading.parse import parse
 from savedmodel.loading.request import request_items
 from tests.descriptors import open_files_below
+from tests.restore.planning import planned
 from tests.savedmodel import graphs
 from tests.savedmodel.graphs import FLOAT, INT, Model
 
@@ -208,7 +209,7 @@ def test_loads_share_nothing_unless_given_a_registry(path):
 def test_one_parsed_model_is_bound_to_tensors_that_were_filled_elsewhere(path):
     parsed = parse(files.read_files(files.list_model(path)))
     assert parsed.request["table"][:5] == ("table", "", FLOAT, FLOAT, (6, 128))
-    tensors = Restore(path, request_items(parsed), Options()).start()
+    tensors = planned(path, request_items(parsed), Options()).start()
     first, second = bind(parsed, tensors), bind(parsed, tensors)
     assert first.variables["table"].numpy() is second.variables["table"].numpy()
     assert [model.signatures["count"]()["calls"] for model in (first, first, second)] == [1, 2, 1]

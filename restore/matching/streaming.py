@@ -8,15 +8,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-import formats
 from formats.checkpoint import Checkpoint
 from formats.errors import CheckpointError
 from formats.layout.index import Column
-from formats.subtrees import select_subtree
 from restore.engine.destinations import Destination
 from restore.engine.grouping import locate
-from restore.engine.restore import Restore, Source
+from restore.engine.restore import Restore
 from restore.errors import RestoreCancelledError
+from restore.matching.catalogue import Source, open_catalogue
 from restore.request.items import Request
 from restore.request.options import Options
 from restore.request.selection import Selection
@@ -54,9 +53,8 @@ class BatchReader:
         """Unless `in_file_order`, the tensors come in the order of the selection's names."""
         self._options, self._new_destination = options, new_destination
         with contextlib.ExitStack() as files:
-            opened = source if isinstance(source, Checkpoint) else files.enter_context(formats.open(source))
-            verify = options.verify or opened.index.must_verify
-            self._checkpoint = opened if subtree is None else select_subtree(opened, subtree, verify=verify)
+            catalogue = files.enter_context(open_catalogue(source, options, subtree=subtree, by_key=True))
+            self._checkpoint = Checkpoint(catalogue.index, contextlib.ExitStack())
             self._request = request = selection.request(self._checkpoint.index)
             slots = np.arange(len(request.names))
             if in_file_order:

@@ -5,7 +5,6 @@ since, or is of another version, is passed over, and that tensor is rebuilt from
 cast back first. A narrowed or sliced one has lost bytes, so it can only be kept, and only by its provenance.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Literal, NamedTuple
@@ -21,9 +20,7 @@ from formats.layout.index import NO_CHECKSUM, Index, Kind
 from formats.storage.threads import map_concurrently
 from restore.engine.casts import cast
 from restore.request.items import Recipe, Request
-from restore.runtime.future import TensorFuture
 from restore.runtime.pool import LOCAL_POOL
-from restore.runtime.tensors import Columns
 
 
 class Reuse(NamedTuple):
@@ -32,16 +29,6 @@ class Reuse(NamedTuple):
     checkpoint: Checkpoint  # reads through the original's files, and through the live arrays
     unread: Request
     kept: dict[str, Array]  # by result name, the live arrays that are the result
-
-    def with_kept(self, request: Request, read: Columns) -> Columns:
-        """The futures of the whole request, given those of `unread`."""
-        if not self.kept:
-            return read
-        places = dict(zip(read.names, zip(read.promises, read.positions, strict=True), strict=True))
-        # A promise each, so that none keeps another's array alive.
-        places |= {name: (TensorFuture.ready(name, array)._promise, 0) for name, array in self.kept.items()}
-        promises, positions = zip(*map(places.__getitem__, request.names), strict=True)
-        return Columns(request.names, request.recipes, list(promises), list(positions))
 
 
 class Provenance(NamedTuple):
@@ -77,7 +64,7 @@ def find_reuse(
     def examine(slot: int) -> LiveValue | Literal["keep"] | None:
         name, row, recipe = names[slot], rows[slot], recipes[slot]
         array, [piece], origin = live[name], index.pieces(row), known.get(name)
-        can_keep = array.shape == recipe.shape and name not in request.targets
+        can_keep = array.shape == recipe.shape and name not in request.targets and name not in request.blocks
         if can_keep and origin == (index.kind(row), piece.checksum, recipe):
             return "keep"
         if not _is_reversible(recipe) or piece.file is index.delta.file:
@@ -96,14 +83,13 @@ def find_reuse(
 
     offered = [at for at, name in enumerate(names) if name in live and live[name].dtype == recipes[at].dtype]
     found = dict(zip(offered, map_concurrently(examine, offered, LOCAL_POOL.default_size), strict=True))
-    kept, slots, origins = {}, [], dict[int, LiveValue | None]()
+    kept, origins = {}, dict[int, LiveValue | None]()
     for slot, (name, row) in enumerate(zip(names, rows, strict=True)):
         if (value := found.get(slot)) == "keep":
             kept[name] = live[name]
         else:
-            slots.append(slot)
             origins[row] = value or origins.get(row)
-    return Reuse(Checkpoint(resolve(index, origins), ExitStack()), _take(request, slots), kept)
+    return Reuse(Checkpoint(resolve(index, origins), ExitStack()), request.without(kept), kept)
 
 
 def _is_reversible(recipe: Recipe) -> bool:
@@ -111,13 +97,3 @@ def _is_reversible(recipe: Recipe) -> bool:
     source, result = recipe.source, recipe.type
     is_widened = source.is_floating and result.is_floating and source.itemsize < result.itemsize
     return recipe.box is None and not recipe.dequantize and (is_widened or not recipe.is_cast)
-
-
-def _take(request: Request, slots: list[int]) -> Request:
-    return dataclasses.replace(
-        request,
-        names=[request.names[slot] for slot in slots],
-        rows=request.rows[slots],
-        recipe_ids=request.recipe_ids[slots],
-        lazy={new for new, slot in enumerate(slots) if slot in request.lazy},
-    )

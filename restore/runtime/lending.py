@@ -1,0 +1,114 @@
+"""Gives a model the memory of read-only results, in place of a copy."""
+
+import bisect
+import mmap
+import threading
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from formats.dtypes import Array, byte_view
+from formats.errors import MismatchError
+from formats.layout.checksums import CRC32C
+
+
+class Remappable(mmap.mmap):
+    """A read-only mapping that can be mapped again, copy-on-write."""
+
+    is_filled = True
+    """Whether all of it had been written before it was mapped."""
+
+    def remap(self) -> mmap.mmap | None:
+        """None if that is no longer possible."""
+        raise NotImplementedError
+
+
+class Lender:
+    """Marks `Tensors` whose memory nobody else holds or can write.
+
+    Private memory goes to its first borrower, who may then change it. Its checksum is kept, so that later
+    readers get a copy while it is unchanged, and an error afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._checksums: dict[int, int] = {}  # by the array's id, which its future keeps alive
+
+    def lend(self, array: Array) -> Array:
+        """A writable array with these values."""
+        checksum = _checksum(array)
+        with self._lock:
+            is_first = id(array) not in self._checksums
+            self._checksums.setdefault(id(array), checksum)
+        if is_first:
+            return _writable_alias(array)
+        copy = array.copy()
+        self._check(array, _checksum(copy))
+        return copy
+
+    def check_unchanged(self, array: Array) -> None:
+        if id(array) in self._checksums:
+            self._check(array, _checksum(array))
+
+    def _check(self, array: Array, checksum: int) -> None:
+        if self._checksums[id(array)] != checksum:
+            raise MismatchError(
+                "a model took this tensor's memory, and has changed it since. Load from the checkpoint again."
+            )
+
+
+class Borrower:
+    """Makes arrays writable for one owner. No two of its results share memory."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._remapped: weakref.WeakKeyDictionary[Remappable, mmap.mmap | None] = weakref.WeakKeyDictionary()
+        self._ranges: list[tuple[int, int]] = []  # the addresses that it has remapped, in order
+
+    def writable(self, array: Array, lender: Lender | None = None) -> Array:
+        """The array must have arrived. It is copied unless it can be remapped or lent."""
+        owner: object = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if array.flags.writeable or not array.size or array.dtype.hasobject:
+            return array.copy()
+        if isinstance(owner, Remappable):
+            return self._remap(array, owner)
+        return lender.lend(array) if lender and array.flags.c_contiguous else array.copy()
+
+    def _remap(self, array: Array, shared: Remappable) -> Array:
+        low, high = byte_bounds(array)
+        with self._lock:
+            if shared not in self._remapped:
+                self._remapped[shared] = shared.remap()
+            private, at = self._remapped[shared], bisect.bisect(self._ranges, (low, high))
+            is_taken = any(low < end and start < high for start, end in self._ranges[max(0, at - 1) : at + 1])
+            if not is_taken:
+                self._ranges.insert(at, (low, high))
+        if private is None or is_taken:
+            return array.copy()
+        origin = byte_bounds(np.frombuffer(shared, np.uint8))[0]
+        start, end = low - origin, high - origin
+        if not shared.is_filled:
+            # A write to a neighbour may have copied the first or last page before this tensor was in it.
+            for edge in (
+                slice(start, min(end, start + mmap.PAGESIZE)),
+                slice(max(start, end - mmap.PAGESIZE), end),
+            ):
+                if private[edge] != shared[edge]:
+                    private[edge] = shared[edge]
+        return np.ndarray(array.shape, array.dtype, private, start, array.strides)
+
+
+def _checksum(array: Array) -> int:
+    return CRC32C.update(byte_view(array).data, 0)
+
+
+def _writable_alias(array: Array) -> Array:
+    """NumPy gives no writable view of a read-only array, but it takes an address from any object."""
+    data = byte_view(array)
+    interface = data.__array_interface__ | {"data": (data.ctypes.data, False)}
+    alias = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return np.ndarray(array.shape, array.dtype, alias)
