@@ -1,5 +1,6 @@
 """NumPy's files: a `.npy` is a header and one array, and a `.npz` is a zip archive of them."""
 
+import contextlib
 import functools
 import io
 import math
@@ -19,7 +20,7 @@ from formats.codecs import zips
 from formats.codecs.writer import WriteRequest
 from formats.codecs.zips import Member
 from formats.dtypes import Array, DType, Shape
-from formats.errors import UnsupportedError, located
+from formats.errors import CorruptCheckpointError, UnsupportedError, located
 from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, corrupt, is_unicode, read_chunks
 from formats.layout.index import Index, IndexBuilder, Piece, TensorInfo, check_written_index
@@ -55,11 +56,21 @@ def read_index(file: File, resources: ExitStack) -> Index:
 def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
     builder = IndexBuilder("npz", archive.file.path)
     for member in archive.members(lambda name: True):  # all of them, as a damaged name may hide an array
-        if zips.is_npy(member.name):
+        if zips.is_npy(member.name) or _begins_as_array(archive.stream, member):
             _add(builder, archive.stream, member, checksummed=True)
     index = builder.build()
     index.algorithm = CRC32
     return index
+
+
+def _begins_as_array(stream: Stream, member: Member) -> bool:
+    """`numpy.load` tells an array by this, whatever its member's name."""
+    if member.problem or member.size < len(npy.MAGIC_PREFIX):
+        return False
+    stored = iter([stream.read_at(member.offset, min(512, member.length))])
+    with contextlib.suppress(CorruptCheckpointError):
+        return next(zips.inflate(stream.file, member, stored, verify=False)).startswith(npy.MAGIC_PREFIX)
+    return False
 
 
 def _add(builder: IndexBuilder, stream: Stream, member: Member, *, checksummed: bool) -> None:

@@ -93,7 +93,11 @@ def by_restore(path, rows):
     return restore.load(path, slices={"w": rows}).result()["w"]
 
 
-READERS = pytest.mark.parametrize("read", [by_read, by_restore])
+def by_mapping(path, rows):
+    return restore.load(path, slices={"w": rows}, mmap=True).result()["w"]
+
+
+READERS = pytest.mark.parametrize("read", [by_read, by_restore, by_mapping])
 
 
 def flip(path, offset):

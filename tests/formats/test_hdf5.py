@@ -110,7 +110,7 @@ def test_chunks_are_read_in_bands(chunks, path, monkeypatch):
     monkeypatch.setattr(datasets, "_BAND_BYTES", 400)
     monkeypatch.setattr(datasets, "_MOST_BAND_BYTES", 1000)
 
-    def call_here(file, function, *arguments):
+    def call_here(file, function, *arguments, **options):
         with h5py.File(file.path) as root:
             return pkgutil.resolve_name(function)(root, file, *arguments)
 

@@ -1,3 +1,4 @@
+import io
 import struct
 import tracemalloc
 import zipfile
@@ -146,3 +147,12 @@ def test_inflating_needs_no_full_size_temporary(tmp_path):
     finally:
         tracemalloc.stop()
     assert not target.any()
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_an_array_is_told_by_its_bytes(compression, tmp_path):
+    np.save(array := io.BytesIO(), np.arange(3))
+    with zipfile.ZipFile(path := tmp_path / "m.npz", "w", compression) as archive:
+        for name, data in {"a.npy": array.getvalue(), "b": array.getvalue(), "notes": b"some text"}.items():
+            archive.writestr(name, data)
+    assert list(read_all(path)) == ["a", "b"]

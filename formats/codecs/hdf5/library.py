@@ -105,10 +105,14 @@ _in_use = threading.Lock()
 _helpers: list[_Helper] = []  # the idle one, if any
 
 
-def call(file: File, function: str, *arguments: object) -> Any:
-    """Run the function "module:name" on an `h5py.File`, `file` and `arguments`. It returns no h5py object."""
+def call(file: File, function: str, *arguments: object, reads_ahead: bool = False) -> Any:
+    """Run the function "module:name" on an `h5py.File`, `file` and `arguments`. It returns no h5py object.
+
+    Each read is a round trip, so `reads_ahead` suits a function that goes through many small chunks.
+    """
+    sizes = file.read_sizes._replace(remote=True) if reads_ahead else file.read_sizes
     has_plugins = "hdf5plugin" in sys.modules
-    request = Call(function, arguments, file.path, file.size, file.read_sizes, has_plugins, _PATIENCE_SECONDS)
+    request = Call(function, arguments, file.path, file.size, sizes, has_plugins, _PATIENCE_SECONDS)
     with _in_use, located(file.path):
         outcome = _run(request, file)
         if isinstance(outcome, Exception):

@@ -30,7 +30,7 @@ def decode(path: bytes, shape: Shape, dtype: DType, step: int, piece: Piece, ver
     checksum = 0
     for first in range(start, end, step):
         for block in boxes.flat_blocks(first, min(first + step, end), shape):
-            values = library.call(piece.file, f"{_DATASETS}:read_block", path, block, dtype)
+            values = library.call(piece.file, f"{_DATASETS}:read_block", path, block, dtype, reads_ahead=True)
             if verify and dtype == dtypes.OBJECT:
                 checksum = conventions.checksum_strings(values, checksum)
             elif verify:

@@ -55,7 +55,8 @@ def _dtype(pickled: Any) -> DType | None:
         case Object(arguments=(str(code), *_), state=(_, "<" | ">" | "|" as order, *_)) if (
             _NUMBER_CODE.fullmatch(code)
         ):
-            return np.dtype(order + code)
+            dtype: DType = np.dtype(order + code)
+            return dtype
         case Object(arguments=(Global("ml_dtypes", name), *_)) if name in dtypes.BY_NAME:
             return dtypes.BY_NAME[name].dtype
     return None
