@@ -1,4 +1,4 @@
-"""Writes a Hugging Face model directory: `model.safetensors`, or shards and their index.
+"""Writes a Hugging Face model directory: one safetensors file, or shards and their index.
 
 A new directory appears in one rename. In one that exists, the weights are replaced and every other file
 stays: new shards never take the names of old ones, so the old model is whole until the new one is.
@@ -6,66 +6,86 @@ stays: new shards never take the names of old ones, so the old model is whole un
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from formats import storage
 from formats.codecs.safetensors import writer as safetensors
 from formats.codecs.writer import WriteRequest
-from formats.errors import already_exists, cannot_replace
+from formats.errors import UnsupportedError, already_exists, cannot_replace
 from formats.storage import Stage
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG, PIPELINE_CONFIG = "config.json", "adapter_config.json", "model_index.json"
 SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+MOST_COMPANION_BYTES = 1 << 30
+_DIFFUSERS_STEM, _PEFT_STEM = "diffusion_pytorch_model", "adapter_model"
 # PyTorch's files count, since accelerate would load those and not ours.
-_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
-_COMPANION = re.compile(
-    r"(\w+_)?config\.json|(\w+_)?tokenizer\w*\.(json|model(\.v\d+)?)|tekken\.json|special_tokens_map\.json"
-    r"|added_tokens\.json|normalizer\.json|vocab[\w-]*\.\w+|merges\.txt|bpe\.codes|chat_template\.\w+"
-    r"|(spiece|spm|sentencepiece|tiktoken)[\w.]*\.model|[\w.]+\.(spm|tiktoken)"
-    r"|(configuration|modeling|tokenization|processing|image_processing)_\w+\.py"
+MODEL_WEIGHTS = re.compile(
+    rf"((model|{_DIFFUSERS_STEM})(-\d+-of-\d+)?\.safetensors"
+    rf"|(pytorch_model|{_DIFFUSERS_STEM})(-\d+-of-\d+)?\.bin)(\.index\.json)?"
 )
-_MOST_COMPANION_BYTES = 1 << 30
+ADAPTER_WEIGHTS = re.compile(rf"{_PEFT_STEM}\.(safetensors|bin)")
 
 refusal = safetensors.refusal
 
 
-def read_companions(directory: str) -> dict[str, bytes]:
-    """The config and tokenizer files in a directory, and the code that they may name."""
-    return {
-        entry.name: storage.read_file(storage.join(directory, entry.name), _MOST_COMPANION_BYTES)
-        for entry in storage.list_directory(directory or ".")
-        if not entry.is_directory and _COMPANION.fullmatch(entry.name)
-    }
+def is_adapter(names: Sequence[str]) -> bool:
+    """Whether these are names as PEFT stores them."""
+    return bool(names) and all(name.startswith(("base_model.", "prompt_embeddings")) for name in names)
 
 
 def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     """Companions that the directory has already are replaced only with `overwrite`."""
-    destination = request.destination
-    old_weights = set(filter(_WEIGHTS.fullmatch, storage.list_names(destination)))
+    destination, present = request.destination, set(storage.list_names(request.destination))
+    companions = {
+        name: data
+        for name, data in request.companions.items()
+        if request.overwrite or not storage.stat(storage.join(destination, name))
+    }
+    stem = _choose_stem(request, companions, present)
+    single, index_name = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+    old_weights = set(filter((ADAPTER_WEIGHTS if stem == _PEFT_STEM else MODEL_WEIGHTS).fullmatch, present))
     if old_weights and not request.overwrite:
         raise already_exists(destination)
-    if old_weights & {SINGLE_FILE, _INDEX} and storage.is_url(destination):
+    if old_weights & {single, index_name} and storage.is_url(destination):
         raise cannot_replace(destination)
-    for name, data in request.companions.items():
-        if request.overwrite or not storage.stat(storage.join(destination, name)):
-            storage.create_file(stage, name, data)
     shards = request.feed.divide(request.max_shard_bytes, safetensors.stored_bytes)
-    names = _shard_names(len(shards), old_weights) if len(shards) > 1 else [SINGLE_FILE]
+    if len(shards) > 1 and stem == _PEFT_STEM:
+        raise UnsupportedError("PEFT loads an adapter from one file only. Do not pass max_shard_bytes=.")
+    for name, data in companions.items():
+        storage.create_file(stage, name, data)
+    names = _shard_names(stem, len(shards), old_weights) if len(shards) > 1 else [single]
     for name, shard in zip(names, shards, strict=True):
         safetensors.write_file(stage, name, shard, request.metadata)
     if len(shards) > 1:
         files = {info.name: name for name, shard in zip(names, shards, strict=True) for info in shard.infos}
         total = sum(map(safetensors.stored_bytes, request.feed.infos))
         index = json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2)
-        storage.create_file(stage, _INDEX, f"{index}\n".encode())
-        names.append(_INDEX)
+        storage.create_file(stage, index_name, f"{index}\n".encode())
+        names.append(index_name)
     # Shards go last, so that no index is ever without them.
     stale = sorted(old_weights.difference(names), key=lambda name: "-of-" in name)
     return [storage.join(destination, name) for name in stale]
 
 
-def _shard_names(count: int, taken: set[str], digits: int = 5) -> list[str]:
+def _choose_stem(request: WriteRequest, companions: Mapping[str, bytes], present: Set[str]) -> str:
+    """Each library looks for its own file name. The config that the directory will have tells which it is."""
+    if PIPELINE_CONFIG in present:
+        raise UnsupportedError("it is a Diffusers pipeline. Give the folder of one component, such as unet.")
+    if ADAPTER_CONFIG in {*companions, *present} and is_adapter([each.name for each in request.feed.infos]):
+        return _PEFT_STEM
+    if any(map(ADAPTER_WEIGHTS.fullmatch, present - request.companions.keys())):
+        raise UnsupportedError(
+            "it holds a PEFT adapter, which from_pretrained would apply to the new weights. "
+            "Move the adapter, or choose another directory."
+        )
+    config = companions.get(CONFIG, b"")
+    if not config and CONFIG in present:
+        config = storage.read_file(storage.join(request.destination, CONFIG), MOST_COMPANION_BYTES)
+    is_diffusers = b'"_diffusers_version"' in config and b'"transformers_version"' not in config
+    return _DIFFUSERS_STEM if is_diffusers else "model"
+
+
+def _shard_names(stem: str, count: int, taken: set[str], digits: int = 5) -> list[str]:
     """The count gets another leading zero if the old shards have the usual names."""
-    names = [f"model-{number:05d}-of-{count:0{digits}d}.safetensors" for number in range(1, count + 1)]
-    return names if taken.isdisjoint(names) else _shard_names(count, taken, digits + 1)
+    names = [f"{stem}-{number:05d}-of-{count:0{digits}d}.safetensors" for number in range(1, count + 1)]
+    return names if taken.isdisjoint(names) else _shard_names(stem, count, taken, digits + 1)

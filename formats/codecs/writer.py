@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from formats.checkpoint import Checkpoint
 from formats.dtypes import Array
@@ -65,6 +65,13 @@ class Base(NamedTuple):
     may_be_damaged: bool = False  # then a tensor whose base cannot be read is stored whole
 
 
+class Attributes(NamedTuple):
+    """HDF5's attributes, each a value and its dtype. Every group is listed, even an empty one."""
+
+    groups: dict[str, dict[str, tuple[Any, Any]]]
+    tensors: dict[str, dict[str, tuple[Any, Any]]]
+
+
 @dataclass(frozen=True)
 class WriteRequest:
     destination: str
@@ -75,6 +82,7 @@ class WriteRequest:
     metadata: Mapping[str, str] = field(default_factory=dict)
     companions: Mapping[str, bytes] = field(default_factory=dict)  # a directory's other files, by name
     base: Base | None = None
+    attributes: Attributes | None = None
 
 
 class Writer(Protocol):

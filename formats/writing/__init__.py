@@ -16,7 +16,7 @@ from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import writer as delta_writer
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.huggingface import SINGLE_FILE
-from formats.codecs.writer import Base, Feed, Writer, WriteRequest
+from formats.codecs.writer import Attributes, Base, Feed, Writer, WriteRequest
 from formats.devices.pytorch import DeviceArray, Downloads
 from formats.discovery.locate import VARIABLES_PREFIX
 from formats.dtypes import Array, DType
@@ -155,10 +155,11 @@ def write_stream(
     metadata: Mapping[str, str] | None = None,
     companions: Mapping[str, bytes] | None = None,
     base: Base | None = None,
+    attributes: Attributes | None = None,
 ) -> None:
     """Like `write`, but pulls the arrays one at a time, in the order of `infos`.
 
-    `companions` are further files for a Hugging Face directory, by name.
+    `companions` are further files for a Hugging Face directory, by name, and `attributes` are for HDF5.
     """
     destination = storage.normalize(path)
     chosen = choose_format(destination, format, has_base=base is not None)
@@ -167,7 +168,15 @@ def write_stream(
         destination = destination.removesuffix(INDEX_SUFFIX)
     name, feed = storage.split(destination)[1], Feed.of(infos, arrays)
     request = WriteRequest(
-        destination, name, feed, overwrite, max_shard_bytes, metadata or {}, companions or {}, base
+        destination,
+        name,
+        feed,
+        overwrite,
+        max_shard_bytes,
+        metadata or {},
+        companions or {},
+        base,
+        attributes,
     )
     with located(destination):
         _check_options(chosen, max_shard_bytes, request.metadata)

@@ -1,16 +1,20 @@
 """The options with which commands choose, rename and cast tensors."""
 
 import contextlib
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
+import numpy as np
 import typer
 
 import formats
 from formats import storage
-from formats.dtypes import OBJECT, as_dtype, tensor_type_of
+from formats.dtypes import BY_NAME, OBJECT, DType, as_dtype, float_limits, is_floating, tensor_type_of
 from formats.errors import CheckpointError, MismatchError
-from savedmodel.converting.choice import Choice
-from savedmodel.converting.plan import Input
+from savedmodel.cli import renaming
+from savedmodel.cli.output import warn
+from savedmodel.converting.choice import Choice, is_castable
+from savedmodel.converting.plan import Entry, Input
 
 
 def _check_dtype(name: str | None) -> str | None:
@@ -36,6 +40,10 @@ DTypeOption = Annotated[
 ]
 TruncateOption = Annotated[
     bool, typer.Option("--truncate", help="Drop low bits in a cast, and do not round.")
+]
+OverflowOption = Annotated[
+    Literal["error", "warn", "ignore"] | None,
+    typer.Option("--overflow", help="If a cast overflows. Default: error, or with --force, warn."),
 ]
 OnlyOption = Annotated[
     list[str] | None, typer.Option("--only", metavar="GLOB", help="Take only these stored names. Repeatable.")
@@ -65,3 +73,27 @@ def open_array(name: str, path: str, cleanup: contextlib.ExitStack) -> Input:
     if len(checkpoint.tensors) != 1:
         raise MismatchError(f"it must hold one array to be given the name {name!r}.", path=path)
     return Input(checkpoint, name)
+
+
+def warn_of_idle_options(choice: Choice, rules: Sequence[renaming.Rule], entries: Sequence[Entry]) -> None:
+    for rule in renaming.idle_rules(rules, [each.name for each in entries]):
+        warn(f"{rule.option} changes no name.")
+    if choice.dtype is None:
+        return
+    target = as_dtype(choice.dtype)
+    sources = {each.stored.dtype for each in entries if is_castable(each.stored)}
+    if choice.dtype not in BY_NAME:
+        warn(f"--dtype {choice.dtype} is NumPy's name for {target.name}.")
+    if not sources:
+        warn("--dtype changes nothing: it is for floating and quantized tensors, and there are none.")
+    elif choice.truncate and not any(_truncates(source, target) for source in sources):
+        names = ", ".join(sorted(source.name for source in sources))
+        warn(f"--truncate changes nothing in a cast from {names} to {target.name}.")
+
+
+def _truncates(source: DType, target: DType) -> bool:
+    from restore import cast
+
+    source = source if is_floating(source) else as_dtype("float32")  # once it is dequantized
+    below_two = np.array(2 - float(float_limits(source).eps), source)
+    return bool(cast(below_two, target, truncate=True) != cast(below_two, target))

@@ -23,9 +23,8 @@ from formats.opening import open_alone
 from formats.writing import as_base, write_saved_model, write_stream
 from savedmodel.cli import inspect_model, output
 from savedmodel.cli.options import OverwriteOption
-from savedmodel.cli.save import with_progress
 from savedmodel.converting.choice import Choice
-from savedmodel.converting.plan import Input, make_plan, read_arrays
+from savedmodel.converting.plan import Input, make_plan, read_arrays, with_progress
 
 _ENCODINGS = {"unchanged": "unchanged", "rows": "by rows", "elements": "by elements", "whole": "whole"}
 

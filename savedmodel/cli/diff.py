@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence, Set
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,11 +12,14 @@ from formats import Checkpoint, TensorInfo
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import BY_NAME, OBJECT, dtype_name
 from formats.errors import TensorNotFoundError
-from savedmodel.cli import cautions, choosing, diff_text, output, renaming
+from savedmodel.cli import choosing, diff_text, output, renaming
 from savedmodel.cli.comparing import Tolerance, compare
 from savedmodel.cli.diff_text import Difference
 from savedmodel.converting.choice import Choice, real_shape
 from savedmodel.converting.plan import Entry, Plan, make_plan, read_arrays
+
+if TYPE_CHECKING:
+    from restore.interface import Options
 
 
 def _check_tolerance(value: float) -> float:
@@ -43,11 +46,15 @@ def command(
     prefix: renaming.PrefixOption = None,
     dtype: choosing.DTypeOption = None,
     truncate: choosing.TruncateOption = False,
+    overflow: choosing.OverflowOption = None,
     no_verify: choosing.NoVerifyOption = False,
     show_all: output.AllOption = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Compare names, dtypes, shapes and values. The exit status is 1 if anything differs."""
+    from restore.interface import Options
+
+    options = Options(verify=not no_verify, overflow=overflow or "error")
     rules = renaming.make_rules(strip_prefix, rename, rename_regex, prefix)
     choosing.check_truncate(dtype, truncate)
     choice = Choice(dtype, truncate, only, exclude, renaming.as_function(rules), subtree)
@@ -57,8 +64,8 @@ def command(
             cleanup.enter_context(formats.open(b)),
         )
         plan = make_plan([left], choice, to_bundle=OBJECT_GRAPH_KEY in right.tensors)
-        cautions.warn_of_idle_options(choice, rules, plan.entries)
-        found = _diff(plan, right, choice, Tolerance(atol, rtol), not no_verify)
+        choosing.warn_of_idle_options(choice, rules, plan.entries)
+        found = _diff(plan, right, choice, Tolerance(atol, rtol), options)
     report = {"a": left.checkpoint.path} | found
     if as_json:
         output.print_json(report)
@@ -68,9 +75,11 @@ def command(
         raise typer.Exit(1)
 
 
-def _diff(plan: Plan, b: Checkpoint, choice: Choice, tolerance: Tolerance, verify: bool) -> dict[str, Any]:
+def _diff(
+    plan: Plan, b: Checkpoint, choice: Choice, tolerance: Tolerance, options: "Options"
+) -> dict[str, Any]:
     entries = {each.result.name: each for each in plan.entries}
-    b = _counterpart(b, choice, entries.keys(), verify)
+    b = _counterpart(b, choice, entries.keys(), options.verify)
     ignored = plan.left_out | {OBJECT_GRAPH_KEY}
     extra = [name for name in b.tensors if name not in entries and name not in ignored]
     differences = [_difference(name, "only_in_b", None, _summary(b.tensors[name])) for name in extra]
@@ -81,7 +90,7 @@ def _diff(plan: Plan, b: Checkpoint, choice: Choice, tolerance: Tolerance, verif
             differences += found
         elif other and other.stored_type != "resource":  # a handle has no value to compare
             pairs.append((entry, Entry(b, name, other, other)))
-    differences += _differing_values(pairs, choice, tolerance, verify)
+    differences += _differing_values(pairs, choice, tolerance, options)
     return {
         "b": b.path,
         "equal": not differences,
@@ -153,11 +162,9 @@ def _differing_kinds(a: TensorInfo, b: TensorInfo | None) -> Iterator[Difference
 
 
 def _differing_values(
-    pairs: Sequence[tuple[Entry, Entry]], choice: Choice, tolerance: Tolerance, verify: bool
+    pairs: Sequence[tuple[Entry, Entry]], choice: Choice, tolerance: Tolerance, options: "Options"
 ) -> Iterator[Difference]:
-    from restore.interface import Options
-
-    options, done = Options(verify=verify), 0
+    done = 0
     with (
         contextlib.closing(read_arrays([a for a, _ in pairs], choice, options)) as left,
         contextlib.closing(read_arrays([b for _, b in pairs], Choice(), options)) as right,

@@ -12,10 +12,11 @@ import typer
 import formats
 from formats.errors import printable, size_text
 from formats.layout.index import OPAQUE_TYPES
-from savedmodel.cli import cautions, choosing, output, renaming, save
+from savedmodel.cli import choosing, output, renaming, save
 from savedmodel.cli.options import OverwriteOption
 from savedmodel.converting.choice import Choice
-from savedmodel.converting.plan import Entry, Input
+from savedmodel.converting.losses import check_cast
+from savedmodel.converting.plan import Entry, Input, make_plan, select
 
 if TYPE_CHECKING:
     from restore.interface import Options
@@ -47,6 +48,7 @@ def command(
     prefix: renaming.PrefixOption = None,
     dtype: choosing.DTypeOption = None,
     truncate: choosing.TruncateOption = False,
+    overflow: choosing.OverflowOption = None,
     force: save.ForceOption = False,
     no_verify: choosing.NoVerifyOption = False,
     as_json: output.JsonOption = False,
@@ -56,8 +58,8 @@ def command(
 
     if sample == (path is not None):
         raise typer.BadParameter("give either PATH or --sample.")
-    if out is None and (format or overwrite or metadata or force):
-        raise typer.BadParameter("--format, --overwrite, --metadata and --force need --out.")
+    if out is None and (format or overwrite or metadata):
+        raise typer.BadParameter("--format, --overwrite and --metadata need --out.")
     rules = renaming.make_rules(strip_prefix, rename, rename_regex, prefix)
     choosing.check_truncate(dtype, truncate)
     choice = Choice(dtype, truncate, only, exclude, renaming.as_function(rules), subtree)
@@ -68,19 +70,21 @@ def command(
             # Opened first, to fail early, and written also after a failure, when a timeline helps most.
             file = cleanup.enter_context(trace_file.expanduser().open("w"))
             cleanup.callback(lambda: file.write(trace.to_json()))
-        options, started = Options(verify=not no_verify, trace=trace, mmap=mmap), time.perf_counter()
+        on_overflow = overflow or ("warn" if force else "error")
+        options = Options(verify=not no_verify, trace=trace, mmap=mmap, overflow=on_overflow)
+        started = time.perf_counter()
         with formats.open(path) as whole:
             checkpoint = choice.view(whole, verify=options.verify)
             report: dict[str, Any] = {"path": checkpoint.path, "format": checkpoint.format}
             if out is None:
-                entries = _restore(checkpoint, choice, options)
+                entries = _restore(checkpoint, choice, options, force)
             else:
                 destination = save.make_destination(out, format, overwrite, metadata)
                 report["out"], entries = save.convert(
                     [Input(checkpoint)], destination, choice, options, force=force
                 )
         report |= {"seconds": time.perf_counter() - started, **_totals(entries, options.verify)}
-    cautions.warn_of_idle_options(choice, rules, entries)
+    choosing.warn_of_idle_options(choice, rules, entries)
     if as_json:
         output.print_json(report)
     else:
@@ -98,17 +102,18 @@ def _make_sample(cleanup: contextlib.ExitStack) -> str:
     return prefix
 
 
-def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options") -> list[Entry]:
-    from restore.interface import Restore, Selection
+def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options", force: bool) -> list[Entry]:
+    from restore.interface import Restore
 
-    entries = []
-    for name in choice.select(checkpoint.tensors):
-        if (info := checkpoint.tensors[name]).stored_type in OPAQUE_TYPES:
-            output.notice(f"note: skipping {name!r}, a {info.stored_type} that only TensorFlow can decode.")
+    plan, entries = make_plan([Input(checkpoint)], choice, to_memory=True), []
+    if not force:
+        check_cast(plan, choice)
+    for entry in plan.entries:
+        if (kind := entry.stored.stored_type) in OPAQUE_TYPES:
+            output.notice(f"note: skipping {entry.name!r}, a {kind} that only TensorFlow can decode.")
         else:
-            entries.append(Entry(checkpoint, name, info, choice.result_info(info, name)))
-    names = [each.name for each in entries]
-    selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, rename=choice.rename)
+            entries.append(entry)
+    selection = select(checkpoint, [each.stored for each in entries], choice)
     tensors = Restore(checkpoint, selection.request(checkpoint.index), options).start()
     output.wait_with_progress(tensors, "restoring")
     tensors.result()

@@ -9,7 +9,7 @@ import typer
 
 from formats.dtypes import Array, dtype_name, is_floating
 from formats.errors import printable
-from savedmodel.cli.choosing import DTypeOption, TruncateOption, check_truncate, open_array
+from savedmodel.cli.choosing import DTypeOption, OverflowOption, TruncateOption, check_truncate, open_array
 from savedmodel.cli.options import TagsOption, parse_assignments, split_tags
 from savedmodel.cli.output import JsonOption, print_json
 from savedmodel.service.inference.json_tensors import to_bytes, to_text
@@ -32,6 +32,7 @@ def command(
     tags: TagsOption = None,
     dtype: DTypeOption = None,
     truncate: TruncateOption = False,
+    overflow: OverflowOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Call one of a SavedModel's signatures. The files never change."""
@@ -40,7 +41,7 @@ def command(
 
     check_truncate(dtype, truncate)
     values = _parse_inputs(inputs)
-    with load(path, dtype, truncate, tags=split_tags(tags)) as model:
+    with load(path, dtype, truncate, tags=split_tags(tags), overflow=overflow or "error") as model:
         if signature is None:
             signature = next(iter(model.signatures)) if len(model.signatures) == 1 else DEFAULT_SIGNATURE
         results = model.signatures[signature](**values) or {}

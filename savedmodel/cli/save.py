@@ -2,19 +2,21 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from formats.codecs.table import WRITERS
-from formats.dtypes import Array, dtype_name
+from formats.dtypes import dtype_name
 from formats.errors import printable, size_text
-from savedmodel.cli import cautions, choosing, output, renaming
+from savedmodel.cli import choosing, output, renaming
 from savedmodel.cli.options import OverwriteOption, parse_assignments, parse_size
 from savedmodel.converting.choice import Choice
-from savedmodel.converting.destination import Destination, read_companions
-from savedmodel.converting.plan import Entry, Input, make_plan, read_arrays
+from savedmodel.converting.conversion import Conversion
+from savedmodel.converting.destination import Destination
+from savedmodel.converting.huggingface import check_not_pipeline
+from savedmodel.converting.plan import Entry, Input
 
 if TYPE_CHECKING:
     from restore.interface import Options
@@ -37,7 +39,8 @@ MetadataOption = Annotated[
     typer.Option("--metadata", metavar="KEY=VALUE", help="Set an entry of the file's metadata. Repeatable."),
 ]
 ForceOption = Annotated[
-    bool, typer.Option("--force", help="Write even if most values, or their scales, are lost.")
+    bool,
+    typer.Option("--force", help="Go on even if values or scales are lost, or the result would not load."),
 ]
 
 
@@ -84,6 +87,7 @@ def command(
     prefix: renaming.PrefixOption = None,
     dtype: choosing.DTypeOption = None,
     truncate: choosing.TruncateOption = False,
+    overflow: choosing.OverflowOption = None,
     force: ForceOption = False,
     no_verify: choosing.NoVerifyOption = False,
     as_json: output.JsonOption = False,
@@ -97,11 +101,15 @@ def command(
     destination = make_destination(
         path, format, overwrite, metadata, max_shard_bytes=max_shard_bytes, step=step, keep=keep
     )
+    options = Options(verify=not no_verify, overflow=overflow or ("warn" if force else "error"))
     started = time.perf_counter()
     with contextlib.ExitStack() as cleanup:
+        if format == "huggingface":
+            for source in sources:
+                check_not_pipeline(source)
         inputs = [choosing.open_input(each, choice, not no_verify, cleanup) for each in sources]
-        written, entries = convert(inputs, destination, choice, Options(verify=not no_verify), force=force)
-    cautions.warn_of_idle_options(choice, rules, entries)
+        written, entries = convert(inputs, destination, choice, options, force=force)
+    choosing.warn_of_idle_options(choice, rules, entries)
     seconds, nbytes = time.perf_counter() - started, sum(each.result.nbytes for each in entries)
     if as_json:
         tensors = [describe(each) for each in entries]
@@ -127,31 +135,7 @@ def describe(entry: Entry) -> dict[str, Any]:
 def convert(
     inputs: Sequence[Input], destination: Destination, choice: Choice, options: "Options", *, force: bool
 ) -> tuple[str, list[Entry]]:
-    """Stream the chosen tensors to the destination. Returns where they are now, and which they were."""
-    format = destination.chosen_format
-    entries, _, drops_graph = make_plan(inputs, choice, to_bundle=format == "bundle")
-    cautions.check_quantized(entries, force=force)
-    cautions.check_cast(choice, entries, force=force)
-    if format == "huggingface":
-        cautions.check_model_sources(entries, force=force)
-        cautions.warn_of_model_directory(
-            [each.result for each in entries], read_companions(inputs), destination.metadata
-        )
-    cautions.warn_of_destination(destination.path, format, [each.result for each in entries])
-    if drops_graph:
-        output.notice("note: dropping the object graph, which only a whole copy of a bundle can keep.")
-    with (
-        contextlib.closing(read_arrays(entries, choice, options)) as arrays,
-        output.progress_bar("saving", sum(each.result.nbytes for each in entries)) as show,
-    ):
-        return destination.write(entries, with_progress(entries, arrays, show), inputs), entries
-
-
-def with_progress(
-    entries: Sequence[Entry], arrays: Iterator[Array], show: Callable[[int], None]
-) -> Iterator[Array]:
-    done = 0
-    for entry in entries:
-        done += entry.result.nbytes
-        show(done)
-        yield next(arrays)
+    """Returns where the tensors are now, and which they were."""
+    conversion = Conversion(inputs, destination, choice, force=force)
+    with output.progress_bar("saving", sum(each.result.nbytes for each in conversion.entries)) as show:
+        return conversion.run(options, show), conversion.entries

@@ -4,13 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from formats import storage
-from formats.codecs import huggingface
+from formats import TensorInfo, storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.safetensors.checksums import KEY as CHECKSUMS_KEY
 from formats.dtypes import Array
 from formats.writing import SHARDED_FORMATS, choose_format, write_stream
-from savedmodel.converting.plan import Entry, Input
 
 _FORMATS_WITH_METADATA = ("safetensors", "huggingface", "hdf5")
 
@@ -46,25 +44,12 @@ class Destination:
     def chosen_format(self) -> str:
         return choose_format(storage.normalize(self.path), self.format)
 
-    def write(self, entries: Sequence[Entry], arrays: Iterator[Array], inputs: Sequence[Input]) -> str:
-        """Returns the path that opens what was written."""
+    def write(self, infos: Sequence[TensorInfo], arrays: Iterator[Array], **extras: Any) -> str:
+        """`extras` are further options of `write_stream`. Returns the path that opens what was written."""
         from formats.steps.directory import StepDirectory
 
-        infos = [each.result for each in entries]
         options: dict[str, Any] = {"overwrite": self.overwrite, "max_shard_bytes": self.max_shard_bytes}
         if self.step is not None:
             return StepDirectory(self.path, keep=self.keep).save(self.step, infos, arrays, **options)
-        metadata = {key: value for each in inputs for key, value in each.checkpoint.index.metadata.items()}
-        if self.format == "huggingface":
-            metadata.pop("format", None)  # the source's may be one that accelerate refuses
-            options["companions"] = read_companions(inputs)
-        write_stream(
-            self.path, infos, arrays, format=self.format, metadata=metadata | self.metadata, **options
-        )
+        write_stream(self.path, infos, arrays, format=self.format, **options, **extras)
         return self.path.removesuffix(INDEX_SUFFIX) if self.chosen_format == "bundle" else self.path
-
-
-def read_companions(inputs: Sequence[Input]) -> dict[str, bytes]:
-    """From the first source that has any."""
-    directories = (storage.split(each.checkpoint.path)[0] for each in inputs if not each.name)
-    return next(filter(None, map(huggingface.read_companions, directories)), {})

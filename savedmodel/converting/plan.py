@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,10 +13,11 @@ from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, nearest
 from formats.layout.index import OPAQUE_TYPES
-from savedmodel.converting.choice import Choice
+from formats.layout.scales import find_scales, scales_in
+from savedmodel.converting.choice import Choice, is_castable
 
 if TYPE_CHECKING:
-    from restore.interface import Options
+    from restore.interface import Options, Selection
 
 
 class Input(NamedTuple):
@@ -35,10 +36,13 @@ class Plan(NamedTuple):
     entries: list[Entry]
     left_out: set[str]  # by the names that they would have had
     drops_object_graph: bool
+    scales: dict[str, tuple[str, ...]]  # by the codes that need them; chosen or not
 
 
-def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Plan:
-    """The object graph lists a bundle's names, so it stays only where all of them do."""
+def make_plan(
+    inputs: Sequence[Input], choice: Choice, *, to_bundle: bool = False, to_memory: bool = False
+) -> Plan:
+    """The object graph lists a bundle's names, so it is written only where all of them are."""
     offered = [(each, info, each.name or info.name) for each in inputs for info in _in_file_order(each)]
     names = list(dict.fromkeys(name for _, _, name in offered))
     chosen = set(choice.select(names))
@@ -57,18 +61,22 @@ def make_plan(inputs: Sequence[Input], choice: Choice, *, to_bundle: bool) -> Pl
     ]
     if offered and not entries:
         raise TensorNotFoundError("only= and exclude= leave no tensor.")
+    bundles = [each.checkpoint for each in inputs if not each.name]
     is_copy = (
-        len(inputs) == 1
-        and inputs[0].checkpoint.format in ("bundle", "delta")
-        and len(entries) == len(offered)
+        [each.format for each in bundles] in (["bundle"], ["delta"])
+        and {each.name for each in entries} == bundles[0].tensors.keys()
+        and all(each.name == each.result.name for each in entries)
     )
-    if not (to_bundle and is_copy and all(each.stored.name == each.result.name for each in entries)):
+    if not (to_memory or (to_bundle and is_copy)):
         kept = [each for each in entries if each.stored.name != OBJECT_GRAPH_KEY]
     else:
         kept = entries
     _check_collisions(kept)
     left_out = {choice.rename(name) for name in names if name not in chosen}
-    return Plan(kept, left_out, len(kept) < len(entries))
+    scales = find_scales(
+        (name, info.stored_type, info.shape) for _, info, name in offered if not info.quantization
+    )
+    return Plan(kept, left_out, len(kept) < len(entries), scales)
 
 
 def _in_file_order(source: Input) -> list[TensorInfo]:
@@ -93,12 +101,13 @@ def _check_collisions(entries: Sequence[Entry]) -> None:
 
 def read_arrays(entries: Sequence[Entry], choice: Choice, options: "Options") -> Generator[Array, None, None]:
     """The arrays in order. The engine reads ahead while the caller uses one. Closing it stops the reads."""
-    from restore.interface import BatchReader, Selection, TensorStream
+    from restore.interface import BatchReader, TensorStream
 
     for checkpoint, group in itertools.groupby(entries, lambda each: each.checkpoint):
         infos = [each.stored for each in group]
-        names = [each.name for each in infos if each.stored_type not in OPAQUE_TYPES]
-        selection = Selection(names=names, dtype=choice.dtype, truncate=choice.truncate)
+        selection = select(
+            checkpoint, [each for each in infos if each.stored_type not in OPAQUE_TYPES], choice
+        )
         open_reader = functools.partial(BatchReader, checkpoint, selection, options, in_file_order=False)
         with TensorStream(open_reader) as tensors:
             for info in infos:
@@ -106,3 +115,22 @@ def read_arrays(entries: Sequence[Entry], choice: Choice, options: "Options") ->
                     yield checkpoint.read_stored(info.name, verify=options.verify)
                 else:
                     yield next(tensors)[1]
+
+
+def select(checkpoint: Checkpoint, infos: Sequence[TensorInfo], choice: Choice) -> "Selection":
+    """The choice, for the engine. `losses` has judged the cast, so it goes by name where there are codes."""
+    from restore.interface import Selection
+
+    dtype: str | dict[str, str] | None = choice.dtype
+    if choice.dtype and scales_in(checkpoint.index):
+        dtype = {each.name: choice.dtype for each in infos if is_castable(each)}
+    return Selection(names=[each.name for each in infos], dtype=dtype, truncate=choice.truncate)
+
+
+def with_progress(
+    entries: Sequence[Entry], arrays: Iterator[Array], show: Callable[[int], None]
+) -> Iterator[Array]:
+    """`show` gets the number of bytes so far."""
+    for done in itertools.accumulate(each.result.nbytes for each in entries):
+        show(done)
+        yield next(arrays)

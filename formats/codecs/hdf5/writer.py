@@ -12,6 +12,7 @@ from h5py import h5a, h5d, h5p, h5s, h5t
 
 from formats import dtypes
 from formats.codecs.hdf5 import conventions
+from formats.codecs.hdf5.attributes import write_attributes
 from formats.codecs.writer import WriteRequest
 from formats.dtypes import Array
 from formats.layout.checksums import CRC32C
@@ -75,6 +76,8 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
             for fill in [_declare(root, *each) for each in placed[first : first + _BATCH]]:
                 fill(next(arrays))
                 target.raise_fault()
+        if request.attributes:
+            write_attributes(root, request.attributes, {info.name: path for info, path in placed})
         if request.metadata:
             root.attrs[conventions.METADATA] = text = json.dumps(dict(request.metadata))
             root.attrs[conventions.METADATA_CHECKSUM] = np.uint32(CRC32C.update(text.encode(), 0))

@@ -54,7 +54,8 @@ def test_restore_chooses_renames_casts_and_traces(prefix, tmp_path):
         "--trace",
         tmp_path / "t.json",
     )
-    done = savedmodel("restore", prefix, *options, "--json")
+    assert "overflow float16" in savedmodel("restore", prefix, *options, status=1).stderr
+    done = savedmodel("restore", prefix, *options, "--json", "--overflow", "warn")
     assert {each["name"]: each["dtype"] for each in json.loads(done.stdout)["tensors"]} == {
         "step": "int64",
         "weights": "float16",

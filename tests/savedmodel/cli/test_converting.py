@@ -57,7 +57,7 @@ def test_what_save_writes_is_what_diff_expects(name):
 def test_real_files_convert_and_compare_equal(case):
     source = shlex.quote(str(corpus.path(case)))
     for name, options in (("copy", ""), ("cast.h5", "--dtype float32")):
-        run(f"save {source} {name} {options}")
+        run(f"save {source} {name} {options}" + " --force" * (name == "copy" and "tflite" in case))
         run(f"diff {source} {name} {options}")
     with formats.open(corpus.path(case)) as original, formats.open("copy") as copy:
         assert set(copy.tensors) == set(original.tensors)
@@ -95,7 +95,9 @@ def test_an_array_that_was_given_is_never_dropped(options):
 def test_the_object_graph_stays_only_in_a_whole_copy():
     savedmodel.CheckpointManager("run").save({"w": np.ones(2), "b": np.ones(1)}, step=1).result()
     assert not run("save run whole --dtype float32").stderr
-    assert GRAPH in samples.read_all("whole")
+    np.save("new.npy", [2.0])
+    run(f"save run b{SUFFIX}=new.npy patched --exclude b{SUFFIX}")
+    assert GRAPH in samples.read_all("whole") and GRAPH in samples.read_all("patched")
     for name, options in (("x.npz", ""), ("part", "--exclude 'b*'"), ("renamed", f"--rename {SUFFIX}=")):
         assert "dropping the object graph" in run(f"save run {name} {options}").stderr
         assert GRAPH not in samples.read_all(name)

@@ -63,7 +63,8 @@ def test_a_model_directory_gets_the_config_and_tokenizer_and_metadata():
     with formats.open("out") as checkpoint:
         assert checkpoint.index.metadata == {"format": "pt", "a": "kept", "b": "x=y"}
     Path("source/config.json").write_text('{"torch_dtype": "float32"}')
-    assert "still says float32" in run("save source half --format huggingface --dtype float16").stderr
+    run("save source half --format huggingface --dtype float16")
+    assert Path("half/config.json").read_text() == '{"torch_dtype": "float16"}'
     assert "no config.json" in run("save model.safetensors bare --format huggingface").stderr
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import formats
+import restore
 import savedmodel
 from tests.formats.samples import read_all
 from tests.formats.test_tflite import blockwise, model  # noqa: F401
@@ -23,33 +24,85 @@ def sources(tmp_path, monkeypatch):
     formats.write("counts.npz", {"ids": [1, 2]})
     formats.write("whole.npz", {"w": np.float16([3, -4])})
     formats.write("empty.npz", {})
-    formats.write("fp8.npz", {"w": np.ones(2, ml_dtypes.float8_e4m3fn), "w_scale_inv": np.float32(2)})
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int64", "bool", "int4", "float4_e2m1fn"])
 @pytest.mark.parametrize("command", ["save model.npz out", "restore model.npz --out out"])
 def test_a_cast_that_erases_the_model_needs_force(command, dtype):
-    with pytest.raises(formats.MismatchError, match="does not quantize: about 98% .* --force"):
+    with pytest.raises(formats.MismatchError, match="does not quantize: .* pass --force to"):
         run(f"{command} --dtype {dtype}")
     assert not os.path.exists("out.index")
-    assert "about 98%" in run(f"{command} --dtype {dtype} --force").stderr
+    run(f"{command} --dtype {dtype} --force")
     assert read_all("out")["dense.w"].dtype.name == dtype
+
+
+def test_a_cast_that_erases_one_small_tensor_needs_force():
+    formats.write("m.npz", {"large": VALUES, "tiny": np.full(4, 1e-5, np.float32)})
+    with pytest.raises(formats.MismatchError, match="100% of the values of 'tiny'"):
+        run("save m.npz out --dtype float8_e4m3fn")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["save m.npz m.npz --overwrite", "restore m.npz", "restore m.npz --out o", "diff m.npz half.npz"],
+)
+def test_an_overflow_is_an_error_and_leaves_the_old_file(command):
+    formats.write("m.npz", {"w": np.float32([1e5, 1])})
+    formats.write("half.npz", {"w": np.float16([np.inf, 1])})
+    before = sorted(os.listdir())
+    with pytest.raises(restore.CastError, match="overflow float16"):
+        run(f"{command} --dtype float16")
+    assert read_all("m.npz")["w"].tolist() == [1e5, 1]
+    assert sorted(os.listdir()) == before
+    assert not run(f"{command} --dtype float16 --overflow ignore").stderr
+
+
+@pytest.mark.parametrize("codes", [ml_dtypes.float8_e4m3fn, np.int8])
+@pytest.mark.parametrize("scale", ["fc.weight_scale", "fc.scale_weight", "fc.SCB"])
+def test_codes_keep_their_separate_scales_or_need_force(codes, scale):
+    tensors = {"fc.weight": np.full((2, 2), 64, codes), scale: np.float32(0.25), "fc.bias": np.ones(2)}
+    formats.write("q.npz", tensors)
+    for options in (
+        "--dtype bfloat16",
+        "--only fc.weight",
+        f"--exclude {scale}",
+        "--subtree fc --only weight",
+    ):
+        with pytest.raises(formats.UnsupportedError, match="scales.* --force"):
+            run(f"save q.npz out.npz --overwrite {options}")
+        run(f"save q.npz out.npz --overwrite {options} --force")
+        run(f"diff q.npz out.npz {options}")
+    with pytest.raises(formats.UnsupportedError, match="does not apply their scales"):
+        run("restore q.npz --dtype float32")
+    run("save q.npz bias.npz --only fc.bias --dtype float16")
+    run("save q.npz copy.safetensors --exclude fc.bias")
+    assert read_all("copy.safetensors")[scale] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("save whole.npz out --dtype int8", "every fraction is lost"),
+        ("save model.npz out.weights.h5", "load_weights would find nothing"),
+        ("save model.npz out --format huggingface --prefix state_dict.", "Pass --subtree 'state_dict'"),
+    ],
+)
+def test_what_is_no_longer_the_model_needs_force(line, problem):
+    with pytest.raises(formats.CheckpointError, match=problem):
+        run(line)
+    run(f"{line} --force")
 
 
 @pytest.mark.parametrize(
     ("line", "warning"),
     [
-        ("save whole.npz out --dtype int8", "plain cast, and does not quantize."),
         ("save model.npz out --dtype f8", "f8 is NumPy's name for float64"),
         ("save counts.npz out --dtype float16", "--dtype changes nothing"),
         (
             "save whole.npz out --dtype bfloat16 --truncate",
             "--truncate changes nothing in a cast from float16",
         ),
-        ("save fp8.npz out --dtype bfloat16", "does not apply the scales that are stored beside 1 tensor"),
         ("save model.npz out.pt --format npz", "suggests the format pytorch"),
-        ("save model.npz out.weights.h5", "load_weights will find nothing"),
-        ("save model.npz out --format huggingface --prefix state_dict.", "Pass --subtree state_dict"),
         ("save empty.npz out", "the result is empty"),
         ("save model.npz out --rename dense/=d", "--rename dense/=d changes no name"),
         ("save model.npz out --rename dense=d --rename dense=e", "--rename dense=e changes no name"),
@@ -94,10 +147,12 @@ def test_an_option_that_cannot_work_is_wrong_usage(options):
     run(f"save model.npz {options}", status=2)
 
 
-def test_object_based_keys_in_a_model_directory_are_warned_of():
+def test_object_based_keys_in_a_model_directory_are_refused():
     savedmodel.CheckpointManager("run").save({"model": {"w": np.ones(2)}}, step=1).result()
-    assert "--subtree gives plain names" in run("save run a --format huggingface").stderr
-    assert "warning" not in run("save run b --format huggingface --subtree model").stderr
+    with pytest.raises(formats.UnsupportedError, match="For plain names, pass --subtree,"):
+        run("save run out --format huggingface")
+    run("save run out --format huggingface --subtree model")
+    assert list(read_all("out")) == ["w"]
 
 
 def test_one_shard_does_not_become_a_model_directory():
@@ -109,13 +164,15 @@ def test_one_shard_does_not_become_a_model_directory():
     assert set(read_all("out")) == {"a", "b"}
 
 
-def test_blockwise_tflite_is_dequantized_or_noted(model, tmp_path):  # noqa: F811
+def test_blockwise_tflite_is_dequantized_or_refused(model, tmp_path):  # noqa: F811
     blockwise(model, [[1, 0.5], [2, 4]])
     model.save(tmp_path / "m.tflite")
     run("save m.tflite real.npz --dtype float32")
     assert read_all("real.npz")["w"].tolist() == [[1, 2, 1.5, 2], [-2, -4, 28, -32]]
     for options in ("", "--dtype int8"):
-        assert "without the scales" in run(f"save m.tflite raw.npz --overwrite {options}").stderr
+        with pytest.raises(formats.UnsupportedError, match="would lose their scales"):
+            run(f"save m.tflite raw.npz --overwrite {options}")
+        run(f"save m.tflite raw.npz --overwrite {options} --force")
 
 
 def test_gguf_blocks_are_saved_only_as_real_values():
@@ -127,7 +184,7 @@ def test_gguf_blocks_are_saved_only_as_real_values():
     writer.write_tensors_to_file()
     writer.close()
     for options in ("", "--dtype uint8", "--dtype int8 --force"):
-        with pytest.raises(formats.UnsupportedError, match="(?s)--dtype float32.*'w': Q8_0"):
+        with pytest.raises(formats.UnsupportedError, match="(?s)--dtype 'float32'.*'w': Q8_0"):
             run(f"save m.gguf out.safetensors {options}")
     run("save m.gguf out.safetensors --dtype float32")
     assert np.array_equal(read_all("out.safetensors")["w"], gguf.dequantize(blocks, kind))

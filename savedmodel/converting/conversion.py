@@ -1,0 +1,65 @@
+"""A conversion keeps the model, or refuses before it writes anything."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from formats import storage
+from formats.writing import format_by_suffix
+from savedmodel.converting import hdf5, huggingface, losses
+from savedmodel.converting.choice import Choice
+from savedmodel.converting.destination import Destination
+from savedmodel.converting.plan import Input, make_plan, read_arrays, with_progress
+
+if TYPE_CHECKING:
+    from restore.interface import Options
+
+
+class Conversion:
+    """Making one plans and checks it. `force` allows a result that is no longer the same model."""
+
+    def __init__(
+        self, inputs: Sequence[Input], destination: Destination, choice: Choice, *, force: bool = False
+    ) -> None:
+        format, path = destination.chosen_format, storage.normalize(destination.path)
+        plan = make_plan(inputs, choice, to_bundle=format == "bundle")
+        self.entries = entries = plan.entries
+        self._destination, self._choice = destination, choice
+        losses.check_blocks(entries)
+        if not force:
+            losses.check_scales_are_kept(plan)
+            losses.check_cast(plan, choice)
+        metadata = {key: value for each in inputs for key, value in each.checkpoint.index.metadata.items()}
+        self._extras: dict[str, Any] = {}
+        if format == "huggingface":
+            metadata.pop("format", None)  # the source's may be one that accelerate refuses
+            self._extras["companions"] = files = huggingface.read_companions(inputs, entries, choice.dtype)
+            if not force:
+                huggingface.check_loadable(entries, files, path)
+        elif format == "hdf5":
+            self._extras["attributes"] = attributes = hdf5.carry_attributes(inputs, entries, choice)
+            if not force:
+                hdf5.check_loadable(entries, attributes, path)
+        self._extras["metadata"] = metadata | destination.metadata
+
+        named = format_by_suffix(path)
+        if named and format not in (named.name, "bundle", "huggingface"):
+            _warn(f"the name {path} suggests the format {named.name}, but {format} is written.")
+        if format == "huggingface" and destination.metadata.get("format", "pt") != "pt":
+            _warn("accelerate loads only safetensors whose metadata has format=pt.")
+        if plan.drops_object_graph:
+            _warn("dropping the object graph, which only a whole copy of a bundle can keep.")
+        if not entries:
+            _warn("the source has no tensors, so the result is empty.")
+
+    def run(self, options: "Options", show_progress: Callable[[int], None] = lambda _: None) -> str:
+        """Write it, whole or not at all. Returns the path that opens it."""
+        entries = self.entries
+        with contextlib.closing(read_arrays(entries, self._choice, options)) as arrays:
+            shown = with_progress(entries, arrays, show_progress)
+            return self._destination.write([each.result for each in entries], shown, **self._extras)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

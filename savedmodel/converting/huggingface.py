@@ -1,0 +1,141 @@
+"""What a Hugging Face directory needs besides its tensors, so that its own library loads the same model."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+from formats import storage
+from formats.codecs import huggingface
+from formats.codecs.huggingface import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MOST_COMPANION_BYTES
+from formats.discovery.names import is_numbered_shard
+from formats.dtypes import as_dtype
+from formats.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    LimitError,
+    UnsupportedError,
+    bulleted,
+)
+from formats.limits import MAX_NESTING
+from savedmodel.converting.plan import Entry, Input
+
+_MODULES = "modules.json"  # of sentence-transformers
+_TOKENIZER = re.compile(
+    r"(\w+_)?tokenizer\w*\.(json|model(\.v\d+)?)|[\w.]+\.(spm|tiktoken|tokenizer)|(\w+_)?vocab[\w-]*\.\w+"
+    r"|(spiece|spm|sentencepiece|tiktoken)[\w.]*\.model|merges\.txt|dict\.txt|bpe\.codes|chat_template\.\w+"
+    r"|(tekken|special_tokens_map|added_tokens|normalizer|alphabet|emoji|byte_maps)\.json"
+    r"|word_(shape|pronunciation)\.json|additional_chat_templates"
+)
+_CONFIGS = re.compile(
+    r"([\w-]+_)?config(_sentence_transformers)?\.json|modules\.json|speaker_embeddings\w*\.json"
+)
+_FOLDERS = re.compile(
+    r"additional_chat_templates|\w*(tokenizer|processor)\w*|language_model|speaker_embeddings"
+)
+_CODE = re.compile(
+    r"(configuration|modeling|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py"
+)
+_CONFIG_DTYPE = re.compile(rb'("(?:torch_)?dtype":\s*")b?float(?:16|32|64)"')
+_LOADABLE_DTYPES = ("bfloat16", "float16", "float32", "float64")
+# What trainers, DistributedDataParallel and torch.compile put before a model's names.
+_WRAPPERS = ("state_dict.", "model_state_dict.", "module.", "_orig_mod.")
+_FOREIGN_NAME = re.compile(r"/|::|^blk\.\d")  # TensorFlow's, ONNX's and GGUF's
+
+
+def read_companions(inputs: Sequence[Input], entries: Sequence[Entry], dtype: str | None) -> dict[str, bytes]:
+    """The files beside the first source that has any, by relative path. After a cast, the config says so."""
+    is_adapter = huggingface.is_adapter([each.result.name for each in entries])
+    directories = (storage.split(each.checkpoint.path)[0] or "." for each in inputs if not each.name)
+    files = next(filter(None, (_read_directory(each, is_adapter) for each in directories)), {})
+    if dtype and CONFIG in files and (name := as_dtype(dtype).name) in _LOADABLE_DTYPES:
+        files[CONFIG] = _CONFIG_DTYPE.sub(rb'\g<1>%b"' % name.encode(), files[CONFIG])
+    return files
+
+
+def _read_directory(directory: str, is_adapter: bool) -> dict[str, bytes]:
+    def read(name: str) -> bytes:
+        return storage.read_file(storage.join(directory, name), MOST_COMPANION_BYTES)
+
+    entries = storage.list_directory(directory)
+    names = {each.name for each in entries if not each.is_directory}
+    wanted = {name for name in names if any(each.fullmatch(name) for each in (_TOKENIZER, _CONFIGS, _CODE))}
+    if not is_adapter:  # `from_pretrained` applies one that lies beside the model
+        wanted.update(filter(ADAPTER_WEIGHTS.fullmatch, names))
+    elif ADAPTER_CONFIG in names:  # with a config, it would look for the base model's weights here
+        wanted.discard(CONFIG)
+    files = {name: read(name) for name in sorted(wanted)}
+    if any(b'"auto_map"' in files[name] for name in wanted if name.endswith("config.json")):
+        files |= {name: read(name) for name in names if name.endswith(".py")}
+    folders = {each.name for each in entries if each.is_directory and _FOLDERS.fullmatch(each.name)}
+    if _MODULES in files:
+        folders.update(_module_folders(files[_MODULES], storage.join(directory, _MODULES)))
+        files |= {name: read(name) for name in names if name.endswith(".py")}
+    if any(name.endswith("config.json") for name in files):
+        files |= {name: read(name) for folder in sorted(folders) for name in _walk(directory, folder)}
+    return files
+
+
+def _module_folders(listing: bytes, path: str) -> list[str]:
+    try:
+        folders = [module["path"] for module in json.loads(listing) if module["path"]]
+        if all(storage.is_inside(folder) and folder.strip("./") for folder in folders):
+            return folders
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        pass
+    raise CorruptCheckpointError("it is no list of modules inside its directory.", path=path)
+
+
+def _walk(directory: str, folder: str) -> Iterator[str]:
+    if folder.count("/") > MAX_NESTING:
+        raise LimitError(f"its folders nest more than {MAX_NESTING} deep.", path=directory)
+    for entry in storage.list_directory(storage.join(directory, folder)):
+        if not entry.name.startswith("."):
+            name = f"{folder}/{entry.name}"
+            yield from _walk(directory, name) if entry.is_directory else [name]
+
+
+def check_loadable(entries: Sequence[Entry], companions: Mapping[str, bytes], destination: str) -> None:
+    """`from_pretrained` leaves random the tensors that it does not find, and uses any file that it does."""
+    sources = {(storage.split(each.checkpoint.path)[1], each.checkpoint.format) for each in entries}
+    present = set(storage.list_names(destination))
+    if len(sources) == 1 and is_numbered_shard(*(source := sources.pop())):
+        raise UnsupportedError(
+            f"{source[0]} is one shard, and the result would pass for the whole model. "
+            "Give its directory, or pass force=True."
+        )
+    has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint([*companions, *present])
+    for name in (each.result.name for each in entries):
+        if name.startswith(_WRAPPERS):
+            advice = f"Pass subtree={name.partition('.')[0]!r}"
+        elif "/.ATTRIBUTES/" in name:
+            advice = "For plain names, pass subtree="
+        elif has_config and _FOREIGN_NAME.search(name):
+            advice = "Convert the model with its own library"
+        else:
+            continue
+        raise UnsupportedError(
+            f"from_pretrained knows no name such as {name!r}, and would leave the model random. "
+            f"{advice}, or force=True to write it anyway."
+        )
+    new = {name.partition("/")[0] for name in companions}
+    stale = sorted(name for name in present - new if _TOKENIZER.fullmatch(name) or name == _MODULES)
+    if stale and "tokenizer_config.json" in new:
+        raise UnsupportedError(
+            "these files of another model would be loaded with the new one's. Remove them, choose another "
+            f"directory, or pass force=True to keep them.{bulleted(stale)}",
+            path=destination,
+        )
+    if not has_config:
+        warnings.warn(f"there is no {CONFIG} beside the source. from_pretrained needs one.", stacklevel=2)
+
+
+def check_not_pipeline(source: str) -> None:
+    """A pipeline is several models, and a conversion writes one."""
+    path = storage.normalize(source)
+    if storage.stat(storage.join(path, huggingface.PIPELINE_CONFIG)):
+        raise CheckpointNotFoundError(
+            "it is a Diffusers pipeline. Copy it, and then convert each component's folder, such as unet, "
+            "over its copy.",
+            path=path,
+        )

@@ -1,0 +1,96 @@
+"""Refuses a conversion that would lose the values: a cast that erases them, or codes without their scales."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from formats.dtypes import BY_NAME, Array, DType, as_dtype, is_floating
+from formats.errors import MismatchError, UnsupportedError, bulleted
+from savedmodel.converting.choice import Choice, real_shape
+from savedmodel.converting.plan import Entry, Plan
+
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 1024, 4096
+_MOST_LOSS_OF_MODEL, _MOST_LOSS_OF_TENSOR = 0.1, 0.9
+_FOR_REAL_VALUES = "For real values, pass dtype='float32'"
+
+
+def check_blocks(entries: Sequence[Entry]) -> None:
+    """Nothing can force this: no format that we write has the types of GGUF's blocks."""
+    blocks = [each for each in entries if each.result.quantization and each.stored.stored_type not in BY_NAME]
+    if blocks:
+        problem = f"quantized blocks mean nothing in another format. {_FOR_REAL_VALUES}."
+        raise UnsupportedError(problem + _listed(blocks))
+
+
+def check_scales_are_kept(plan: Plan) -> None:
+    if quantized := [each for each in plan.entries if each.result.quantization]:
+        problem = f"these would lose their scales. {_FOR_REAL_VALUES}; for bare integers, force=True."
+        raise UnsupportedError(problem + _listed(quantized))
+    kept = {each.name for each in plan.entries}
+    lost = [
+        f"{codes!r} needs {scale!r}"
+        for codes, scales in plan.scales.items()
+        for scale in scales
+        if codes in kept and scale not in kept
+    ]
+    if lost:
+        problem = "these would lose their scales. Take those too, or pass force=True for the bare codes."
+        raise UnsupportedError(problem + bulleted(lost, most=5))
+
+
+def check_cast(plan: Plan, choice: Choice) -> None:
+    """A cast applies no scales and makes none, so it neither quantizes nor undoes that."""
+    if choice.dtype is None:
+        return
+    if codes := [each for each in plan.entries if each.name in plan.scales]:
+        raise UnsupportedError(
+            "these are quantized, and a cast does not apply their scales, which are separate tensors. "
+            "Dequantize the model with the library that made it, or pass force=True for a plain cast."
+            + _listed(codes)
+        )
+    target = as_dtype(choice.dtype)
+    cast = [each for each in plan.entries if each.result.dtype != each.stored.dtype]
+    if not cast or target.kind == "c" or (is_floating(target) and target.itemsize > 1):
+        return
+    loss = _describe_loss(cast, target, choice.truncate) if is_floating(target) else "every fraction is lost"
+    if loss:
+        raise MismatchError(
+            f"a cast to {target.name} does not quantize: {loss}. "
+            "For a smaller model use bfloat16, or pass force=True to cast anyway."
+        )
+
+
+def _describe_loss(entries: Sequence[Entry], target: DType, truncate: bool) -> str | None:
+    """None if little is lost. A value is lost if it changes by its own size or more."""
+    from restore import cast
+
+    largest = sorted(entries, key=lambda each: -each.result.nbytes)[:_SAMPLED_TENSORS]
+    shares = []
+    for entry in largest:
+        values = _sample(entry) if entry.result.nbytes else np.empty(0)
+        values = values[np.isfinite(values) & (values != 0)]
+        kept = np.abs(cast(values, target, truncate).astype(float) - values) < np.abs(values)
+        shares.append(1 - kept.mean() if values.size else 0)
+    overall = np.average(shares, weights=[each.result.nbytes + 1 for each in largest])
+    if overall >= _MOST_LOSS_OF_MODEL:
+        return f"about {overall:.0%} of the values are lost"
+    if max(shares) >= _MOST_LOSS_OF_TENSOR:
+        return f"about {max(shares):.0%} of the values of {largest[np.argmax(shares)].name!r} are lost"
+    return None
+
+
+def _sample(entry: Entry) -> Array:
+    """Leading rows of the tensor, or the start of its first one."""
+    from restore import load
+
+    name, shape = entry.stored.name, real_shape(entry.stored)
+    index = tuple(
+        slice(max(1, _SAMPLED_VALUES // math.prod(shape[axis + 1 :]))) for axis in range(len(shape))
+    )
+    with load(entry.checkpoint, [name], {name: "float64"}, slices={name: index}, verify=False) as tensors:
+        return tensors[name].result().ravel()
+
+
+def _listed(entries: Sequence[Entry]) -> str:
+    return bulleted([f"{each.name!r}: {each.stored.stored_type}" for each in entries], most=5)
