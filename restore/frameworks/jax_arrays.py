@@ -1,4 +1,4 @@
-"""JAX's arrays, and the destination that fills their shards.
+"""JAX's arrays.
 
 On the CPU, JAX uses aligned host memory as it is, so the bytes that a worker writes are the shard's own.
 """
@@ -129,7 +129,18 @@ class JaxSpec(NamedTuple):
         """A key's bits have one more axis than its sharding knows, so they are read whole."""
         return None if self.form.key_impl else self.sharding
 
+    @property
+    def boxes(self) -> list[Box] | None:
+        """The parts that this process's devices hold, each once however it is replicated."""
+        if self.stored_sharding is None:
+            return None
+        indices = self.sharding.addressable_devices_indices_map(self.shape).values()
+        return list(dict.fromkeys(boxes.select(self.shape, each)[0] for each in indices))
+
     def make(self, values: Array | Blocks) -> Any:
+        """From the whole tensor, or from what a leaf with these `boxes` gets."""
+        if isinstance(values, np.ndarray) and values.shape != self.shape:
+            values = dict.fromkeys(self.boxes or (), values)
         jax, array = _jax(), to_jax(values, self.stored_sharding, self.shape)
         with framework_call(), jax.enable_x64(True):
             if self.form.key_impl:

@@ -1,26 +1,27 @@
 """`load`."""
 
-from collections.abc import Mapping
+from collections.abc import Container
 from typing import Any, Unpack
 
 import jax
 
-from formats.errors import MismatchError, bulleted, describe_unknown
+from formats.errors import MismatchError
 from restore import TensorFuture, Tensors
 from restore.interface import (
     Future,
-    Item,
     JaxSpec,
+    Leaf,
     Options,
+    Policy,
     Rename,
     RestoreOptions,
-    Shards,
-    UnknownAndMismatchedError,
+    Source,
     derive,
+    match,
+    open_catalogue,
+    plan,
     when_all,
 )
-from savedmodel.checkpoints import sources
-from savedmodel.checkpoints.sources import Source, Stored
 
 
 def load(
@@ -28,6 +29,9 @@ def load(
     like: Any,
     subtree: str | None = None,
     rename: Rename | None = None,
+    *,
+    narrow: bool = False,
+    truncate: bool = False,
     **options: Unpack[RestoreOptions],
 ) -> Future[Any]:
     """Check the source against `like`, and return at once with a future of the pytree.
@@ -37,13 +41,12 @@ def load(
     """
     leaves, structure = jax.tree_util.tree_flatten_with_path(like)
     specs = _specs(leaves)
-    settings = Options(writable=True, **options)
-    shardings = {name: spec.stored_sharding for name, spec in specs.items()}
-    # With no sharding to fill, the engine chooses, and so may map the file.
-    destination = Shards(shardings, settings.memory_limit) if any(shardings.values()) else None
-    read, _ = sources.read(
-        source, lambda stored: _items(specs, stored), settings, destination, subtree=subtree, rename=rename
-    )
+    settings = Options.of(options, writable=True)
+    policy = Policy(allow_extra=True, same_kind=True, narrow=narrow, truncate=truncate, subject="`like`")
+    with open_catalogue(source, settings, subtree=subtree, rename=rename) as catalogue:
+        wanted = [_leaf(name, spec, specs, catalogue) for name, spec in specs.items()]
+        restore = plan(match(catalogue, wanted, policy), settings)
+    read = restore.start()
     arrays = Tensors(
         {name: derive(TensorFuture(name, read[name].spec), [read[name]], specs[name].make) for name in specs}
     )
@@ -65,20 +68,8 @@ def _specs(leaves: list[tuple[Any, Any]]) -> dict[str, JaxSpec]:
     return specs
 
 
-def _items(specs: Mapping[str, JaxSpec], stored: Mapping[str, Stored]) -> list[Item]:
-    items, missing, misfits = [], [], []
-    for name, spec in specs.items():
-        # The path of a Flax NNX variable ends in "value", which a file's names leave out.
-        found = stored.get(name) or stored.get(name.removesuffix(".value"))
-        if found is None:
-            missing.append(name)
-        elif found.shape != spec.shape:
-            misfits.append(f"{name!r} has shape {spec.shape}, but is stored as {found.shape}")
-        else:
-            items.append(Item(name, found.key, spec.dtype))
-    if missing or misfits:
-        kind = UnknownAndMismatchedError if missing else MismatchError
-        raise kind(
-            f"the checkpoint does not fit `like`:{bulleted(describe_unknown(missing, stored) + misfits)}"
-        )
-    return items
+def _leaf(name: str, spec: JaxSpec, siblings: Container[str], stored: Container[str]) -> Leaf:
+    # The path of a Flax NNX variable ends in "value", which a file's names may leave out.
+    short = name.removesuffix(".value")
+    names = [name] if name in stored or short in siblings else [name, short]
+    return Leaf(names, spec.dtype, spec.shape, spec.boxes, if_missing="refuse")
