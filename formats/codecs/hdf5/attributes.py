@@ -6,23 +6,23 @@ from typing import Any
 import h5py
 from h5py import h5o
 
-from formats.codecs.hdf5 import conventions, library
+from formats.codecs.hdf5 import conventions, library, walk
 from formats.codecs.writer import Attributes
 from formats.errors import UnsupportedError
 from formats.layout.decoding import is_unicode
 from formats.storage import File
-from formats.storage.streams import Stream
 
 _OURS = "savedmodel."
 
 
 def read_attributes(file: File) -> Attributes:
-    return library.call(Stream(file), _read_all)
+    attributes: Attributes = library.call(file, f"{__name__}:_read_all")
+    return attributes
 
 
-def _read_all(root: Any) -> Attributes:
+def _read_all(root: Any, file: File) -> Attributes:
     paths = [b"/"]
-    h5o.visit(root.id, paths.append, order=library.AS_STORED)
+    h5o.visit(root.id, paths.append, order=walk.AS_STORED)
     found = Attributes({}, {})
     for path in paths:
         member, name = root[path], path.decode(errors="surrogateescape").lstrip("/")

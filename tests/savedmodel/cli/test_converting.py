@@ -14,6 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 import formats
+import restore  # noqa: F401 (before a test replaces mmap.mmap, which it subclasses)
 import savedmodel
 from formats import TensorInfo
 from formats.dtypes import OBJECT
