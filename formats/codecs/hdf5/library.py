@@ -74,7 +74,7 @@ class _Helper:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     env=os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
-                    start_new_session=True,  # out of reach of Ctrl-C; it ends with the connection
+                    process_group=0,  # out of reach of Ctrl-C; it ends with the connection
                 )
         except OSError as error:
             raise StorageError(f"the process that reads HDF5 cannot be started ({error}).") from None
