@@ -20,7 +20,8 @@ from formats.limits import MAX_NESTING
 from formats.protos.schema import Message
 
 _ATTRIBUTES = "/.ATTRIBUTES/"
-_BOOKKEEPING = re.compile(r"save_counter/\.ATTRIBUTES/VARIABLE_VALUE|.*/\.ATTRIBUTES/OBJECT_CONFIG_JSON")
+_BOOKKEEPING = (OBJECT_GRAPH_KEY, "save_counter", "save_counter/.ATTRIBUTES/VARIABLE_VALUE")
+_CONFIG_SUFFIX = "/.ATTRIBUTES/OBJECT_CONFIG_JSON"  # early TensorFlow kept each layer's constructor arguments
 # Keras lists each of a model's variables again in these.
 _KERAS_LIST_ITEM = re.compile(r"(.*\.)?_?(non_)?(trainable_|all_)?variables\.\d+")
 _MOST_LISTED = 20
@@ -36,9 +37,10 @@ def subtree_keys(checkpoint: Checkpoint, subtree: str, *, verify: bool = True) -
 
     In an object-based checkpoint the path follows the object graph, whose checksum `verify` is about.
     """
-    tree = _read_object_tree(checkpoint, verify) or _NameTree(checkpoint.index.names)
-    if not subtree and isinstance(tree, _NameTree):
+    nodes, keys = read_object_graph(checkpoint, verify=verify)[0], checkpoint.index.names
+    if not (nodes or subtree):
         return None
+    tree = _ObjectTree(nodes, keys) if nodes else _NameTree(keys)
     with located(checkpoint.path):
         members = [each for each in tree.below(subtree.rstrip("./")) if each.name]
         if subtree and not members:
@@ -76,7 +78,7 @@ class _ObjectTree:
         self._edges = [[(each.local_name, each.node_id) for each in node.children] for node in nodes]
         self._keys_by_owner: dict[str, list[str]] = defaultdict(list)
         for key in keys:
-            if _ATTRIBUTES in key and not _BOOKKEEPING.fullmatch(key):
+            if _ATTRIBUTES in key and not is_bookkeeping(key):
                 self._keys_by_owner[key.rpartition(_ATTRIBUTES)[0]].append(key)
 
     def below(self, path: str) -> list[_Member]:
@@ -138,24 +140,31 @@ class _ObjectTree:
         return [key for owner in sorted(owners) for key in self._keys_by_owner.get(owner, ())]
 
 
-def _read_object_tree(checkpoint: Checkpoint, verify: bool) -> _ObjectTree | None:
+def read_object_graph(checkpoint: Checkpoint, *, verify: bool) -> tuple[Sequence[Message], bytes]:
+    """The nodes of an object-based checkpoint, and the tensor that encodes them. Any other has no nodes."""
     info = checkpoint.tensors.get(OBJECT_GRAPH_KEY)
     if info is None or (info.stored_type, info.shape) != ("string", ()):
-        return None
+        return (), b""
     from google.protobuf.message import DecodeError
 
     from formats.protos.saved_model import TrackableObjectGraph
 
+    encoded = checkpoint.read(OBJECT_GRAPH_KEY, verify=verify).item()
     damaged = CorruptCheckpointError("the object graph is damaged.", path=checkpoint.path)
     try:
-        nodes = TrackableObjectGraph.FromString(checkpoint.read(OBJECT_GRAPH_KEY, verify=verify).item()).nodes
+        nodes = TrackableObjectGraph.FromString(encoded).nodes
     except DecodeError:
         raise damaged from None
     mentioned = [each.node_id for node in nodes for each in node.children]
     mentioned += [each.slot_variable_node_id for node in nodes for each in node.slot_variables]
     if not all(0 <= number < len(nodes) for number in mentioned):
         raise damaged
-    return _ObjectTree(nodes, checkpoint.index.names) if nodes else None
+    return nodes, encoded
+
+
+def is_bookkeeping(key: str) -> bool:
+    """Whether a tensor is about the save, and no part of what was saved."""
+    return key in _BOOKKEEPING or key.endswith(_CONFIG_SUFFIX)
 
 
 def _levels(path: str) -> list[str]:

@@ -20,14 +20,14 @@ from restore.frameworks.pytorch import TorchDevices, find_device, memory_identit
 from restore.frameworks.staging import Staged
 from restore.matching.catalogue import Catalogue, Source, Stored, open_catalogue
 from restore.matching.composing import Concatenate, Cut, Expression, Stack, Transpose
-from restore.matching.match import Fill, Leaf, Match, match
+from restore.matching.match import Fill, Leaf, Match, match, stored_spellings
 from restore.matching.planning import plan, plan_request
 from restore.matching.policy import Policy
 from restore.matching.reuse import Provenance, find_reuse, provenances
 from restore.matching.streaming import BatchReader, TensorStream
 from restore.request.items import Item, Request, from_items, make_recipe
 from restore.request.options import Options, RestoreOptions
-from restore.request.renaming import Rename, rename_all, unused_key, unwrapped
+from restore.request.renaming import Rename, collisions, rename_all, unused_key, unwrapped
 from restore.request.report import Report
 from restore.request.selection import Selection
 from restore.request.slice_specs import parse_shape_and_slice
@@ -101,6 +101,7 @@ __all__ = [
     "check_if_exists",
     "checked_copy",
     "claim",
+    "collisions",
     "converter",
     "copy_from_jax",
     "derive",
@@ -126,6 +127,7 @@ __all__ = [
     "provenances",
     "rename_all",
     "reraisable",
+    "stored_spellings",
     "to_torch",
     "uninterrupted",
     "unused_key",

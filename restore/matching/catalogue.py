@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Self, TypeAlias
 
 import formats
@@ -105,8 +105,8 @@ class Catalogue(Mapping[str, Stored]):
         view.rows = dict(zip(names, self.rows.values(), strict=True))
         return view
 
-    def keys_of(self, names: Iterable[str]) -> set[str]:
-        return {self._keys[self.rows[name]] for name in names}
+    def key_of(self, name: str) -> str:
+        return self._keys[self.rows[name]]
 
     def hold(self) -> Callable[[], None]:
         """Keep the files open until the result is called."""

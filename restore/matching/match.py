@@ -70,7 +70,7 @@ def match(
     """
     found, report = Match(catalogue, policy, {}, []), Report(catalogue.path, ())
     used: set[str] = set()
-    spellings = _spellings(catalogue, [name for x in leaves if x.made_from is None for name in x.names])
+    spellings = stored_spellings(catalogue, [name for x in leaves if x.made_from is None for name in x.names])
     for leaf in leaves:
         sources: list[Expression]
         if leaf.made_from is None:
@@ -85,7 +85,9 @@ def match(
         if leaf.if_missing == "refuse" or (leaf.if_missing == "ask" and not policy.allow_missing):
             report.missing.append(leaf.names[0])
     report.known = spare = [name for name in catalogue if name not in used and name not in ignored]
-    report.add_lines([*_dropped_scales(catalogue, used), *problems])
+    if unscaled := _dropped_scales(catalogue, used):
+        advice = "Load it into a model that is quantized in the same way."
+    report.add_lines([*unscaled, *problems])
     report.extra = [] if policy.allow_extra else spare
     if not (used or report) and (spare or any(leaf.if_missing != "keep" for leaf in leaves)):
         report.missing, report.extra = [leaf.names[0] for leaf in leaves], spare
@@ -95,7 +97,7 @@ def match(
     return found
 
 
-def _spellings(catalogue: Catalogue, wanted: Sequence[str]) -> Mapping[str, str]:
+def stored_spellings(catalogue: Catalogue, wanted: Sequence[str]) -> Mapping[str, str]:
     """The stored name of each wanted one that is there. Either side may have been saved in a wrapper."""
     found = {name: name for name in wanted if name in catalogue}
     if len(found) == len(wanted):
@@ -177,7 +179,7 @@ def _shape_fits(shape: Shape, wanted: Sequence[int | None]) -> bool:
 def _dropped_scales(catalogue: Catalogue, used: Collection[str]) -> list[str]:
     if not catalogue.scales:
         return []
-    keys = catalogue.keys_of(used)
+    keys = set(map(catalogue.key_of, used))
     return [
         f"{key!r} holds quantized codes, and nothing takes their scales: {', '.join(map(repr, dropped))}"
         for key, scales in catalogue.scales.items()
@@ -187,9 +189,6 @@ def _dropped_scales(catalogue: Catalogue, used: Collection[str]) -> list[str]:
 
 def _advice(found: Match, report: Report, spare: list[str]) -> str:
     """Leniency is advised only where it is all that is needed, and loses no tensor to a wrong name."""
-    catalogue, policy = found.catalogue, found.policy
-    if _dropped_scales(catalogue, set(catalogue) - set(spare)):
-        return "Load it into a model that is quantized in the same way."
     if report.missing and spare:
         root = _likely_subtree(report.missing, spare) if not found.fills else None
         return f"Pass subtree={root!r}." if root else "If the names differ, pass subtree= or rename=."
@@ -197,8 +196,8 @@ def _advice(found: Match, report: Report, spare: list[str]) -> str:
     if report.errors or not found.fills or not unfilled.issuperset(report.missing):
         return ""
     if report.missing:
-        return f"To keep their present values, pass {policy.lenient_option or 'allow_missing=True'}."
-    return f"To leave those out, pass {policy.lenient_option or 'allow_extra=True'}."
+        return f"To keep their present values, pass {found.policy.lenient_option or 'allow_missing=True'}."
+    return f"To leave those out, pass {found.policy.lenient_option or 'allow_extra=True'}."
 
 
 def _likely_subtree(missing: Sequence[str], spare: Sequence[str]) -> str | None:

@@ -9,7 +9,7 @@ from formats.dtypes import DType, StoredType, is_integer
 from restore.engine.casts import cast
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Policy:
     allow_missing: bool = False
     allow_extra: bool = False

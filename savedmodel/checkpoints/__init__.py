@@ -1,1 +1,1 @@
-"""Object-based checkpoints, and restoring a module from one."""
+"""Object-based checkpoints: their objects and tables, and the names that those give to variables."""

@@ -3,21 +3,38 @@
 A table is two tensors. They have the keys of the module's own checkpoint, below the path to that module.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from formats.dtypes import Array
+from formats.errors import CorruptCheckpointError
 from formats.protos.saved_model import TrackableObjectGraph
-from restore import Tensors
-from restore.interface import Cell, Future, Item
-from savedmodel.core.module import Module
-from savedmodel.core.state import snapshot
+from restore import TensorFuture, Tensors
+from restore.interface import STORE, Catalogue, Cell, Future, Item, Leaf, derive
 from savedmodel.graph.state.tables import Table
-from savedmodel.loading.origin import RestoredTable, origin_of
 from savedmodel.values.object_graph import escape, unescape
-from savedmodel.values.tree import loaded_modules
+from savedmodel.values.tree import Owner, loaded_modules
 
 _KEYS_SUFFIX = "-keys"
+
+
+class RestoredTable(Future[Table]):
+    """A lookup table that is built once its two tensors have arrived."""
+
+    def __init__(self, empty: Table, keys: TensorFuture, values: TensorFuture) -> None:
+        super().__init__()
+        self.tensors = keys, values
+        name = keys.name
+
+        def build(*entries: Array) -> Table:
+            try:
+                return empty.holding(*entries)
+            except ValueError as error:
+                raise CorruptCheckpointError(
+                    f"it does not fit its lookup table: {error}.", tensor=name
+                ) from None
+
+        derive(self, self.tensors, build)
 
 
 class _StoredTable(NamedTuple):
@@ -28,10 +45,10 @@ class _StoredTable(NamedTuple):
 class StoredTables:
     """Those of `root` if it is a loaded module, or else of the loaded modules that it holds."""
 
-    def __init__(self, root: Module | Mapping[Any, Any]) -> None:
+    def __init__(self, root: Owner | Mapping[Any, Any]) -> None:
         self._tables: dict[Cell, _StoredTable] = {}
         for path, module in loaded_modules(root):
-            if not (origin := origin_of(module)):
+            if not (origin := module._origin):
                 continue
             prefix, request = f"{escape(path)}/" if path else "", origin.parsed.request
             for at, (empty, stored) in origin.parsed.tables.items():
@@ -69,21 +86,19 @@ class StoredTables:
             node.attributes.add(name=attribute, checkpoint_key=start)
         return bytes(message.SerializeToString())
 
-    def request(self, stored: Container[str]) -> tuple[list[Item], list[str]]:
-        """What to restore for the tables that the checkpoint has whole, and the names of the others."""
-        found, missing = [], []
+    def leaves(self, catalogue: Catalogue) -> Iterator[Leaf]:
+        """A table is restored whole or not at all."""
         for _, items in self._tables.values():
-            if all(item.key in stored for item in items):
-                found += items
-            else:
-                missing.append(items[0].key.removesuffix(_KEYS_SUFFIX))
-        return found, missing
+            names = [item.key if item.key in catalogue else _in_subtree(item.key) for item in items]
+            is_whole = all(name in catalogue for name in names)
+            for item, name in zip(items, names, strict=True):
+                yield Leaf([item.name], item.dtype, made_from=[name] if is_whole else [])
 
     def live_arrays(self) -> dict[str, Array]:
         """For a delta to draw on: the tensors of the tables that nothing has written since their restore."""
         return {
             item.name: tensor.result()
-            for cell, table in snapshot(self.cells).items()
+            for cell, table in zip(self._tables, STORE.snapshot(list(self._tables)), strict=True)
             if isinstance(table, RestoredTable) and table.has_result()
             for item, tensor in zip(self._tables[cell].items, table.tensors, strict=True)
         }
@@ -95,3 +110,9 @@ class StoredTables:
             for cell, (empty, (keys, values)) in self._tables.items()
             if keys.name in tensors
         }
+
+
+def _in_subtree(key: str) -> str:
+    """The dotted name that a subtree gives it."""
+    path, _, attribute = key.rpartition("/.ATTRIBUTES/")
+    return ".".join([*unescape(path), attribute])

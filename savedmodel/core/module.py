@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, Protocol, Self, SupportsIndex, TypeVar, Unpack
 
 from formats.errors import CheckpointError, UnsupportedError, nearest
-from formats.storage import PathLike
 from restore import Tensors, VariableNotFoundError
-from restore.interface import IfExists, Rename, RestoreOptions
+from restore.interface import IfExists, Policy, Rename, RestoreOptions, Source
 from savedmodel.core.copying import with_one_version
 from savedmodel.core.function import METHODS_ATTRIBUTE, ExportedMethod, Function
 from savedmodel.core.mlir import to_mlir
+from savedmodel.core.restoring import Restorer
 from savedmodel.core.signatures import DEFAULT_SIGNATURE, flatten_trace
 from savedmodel.core.state import snapshot
 from savedmodel.core.tracer import is_tracing, refusal
@@ -173,8 +173,9 @@ class Module(Owner):
 
     def restore(
         self,
-        path: PathLike,
+        path: Source,
         *,
+        subtree: str | None = None,
         rename: Rename | None = None,
         allow_missing: bool = False,
         allow_extra: bool = False,
@@ -188,14 +189,14 @@ class Module(Owner):
         A mismatch changes nothing. Calls wait for the new values; with `if_exists="swap"` they get the old
         ones until all have passed.
         """
-        restorer = self._restorer(options, rename, allow_missing, allow_extra, narrow, truncate)
-        tensors: Tensors = restorer.start(path, if_exists)
-        return tensors
+        policy = Policy(allow_missing, allow_extra, narrow, truncate)
+        return Restorer(self, policy, options, subtree=subtree, rename=rename).start(path, if_exists)
 
     async def restore_async(
         self,
-        path: PathLike,
+        path: Source,
         *,
+        subtree: str | None = None,
         rename: Rename | None = None,
         allow_missing: bool = False,
         allow_extra: bool = False,
@@ -205,15 +206,9 @@ class Module(Owner):
         **options: Unpack[RestoreOptions],
     ) -> Tensors:
         """`restore`, with the index read off the loop. If it is cancelled, nothing changes."""
-        restorer = self._restorer(options, rename, allow_missing, allow_extra, narrow, truncate)
-        tensors: Tensors = await restorer.start_async(path, if_exists)
-        return tensors
-
-    def _restorer(self, options: RestoreOptions, *rules: Any) -> Any:
-        """The one import that points upward: checkpoints are built on modules."""
-        from savedmodel.checkpoints.restoring import Restorer, Rules
-
-        return Restorer(self, Rules(*rules), options)
+        policy = Policy(allow_missing, allow_extra, narrow, truncate)
+        restorer = Restorer(self, policy, options, subtree=subtree, rename=rename)
+        return await restorer.start_async(path, if_exists)
 
     def to_mlir(self) -> str:
         """The module's interface in the `tf_saved_model` dialect, without weights."""

@@ -8,12 +8,13 @@ from formats.dtypes import Array, DType, Shape
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, located
 from restore import Registry, TensorFuture, VarHandle
 from restore.interface import STORE, Cell, Future
+from savedmodel.checkpoints.tables import RestoredTable
 from savedmodel.core.calling import Parameters, Trace
 from savedmodel.core.function import Function
 from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
 from savedmodel.graph.resources import Resource
-from savedmodel.loading.origin import Origin, Reads, RestoredTable
+from savedmodel.loading.origin import Origin, Reads
 from savedmodel.loading.parsed import ParsedFunction, ParsedModel, ParsedVariable
 from savedmodel.values.specs import TensorSpec, shape_fits
 from savedmodel.values.tree import Tree

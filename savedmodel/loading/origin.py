@@ -6,16 +6,14 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from formats import Checkpoint
-from formats.dtypes import Array
-from formats.errors import CorruptCheckpointError
 from restore import TensorFuture, Tensors
-from restore.interface import Cell, Future, derive
+from restore.interface import Cell, Future
+from savedmodel.checkpoints.tables import RestoredTable
 from savedmodel.core.function import Definition, Function
 from savedmodel.core.module import Members, Module
 from savedmodel.core.state import snapshot
 from savedmodel.core.variable import Variable
 from savedmodel.graph.resources import Resource
-from savedmodel.graph.state.tables import Table
 from savedmodel.loading.parsed import ParsedFunction, ParsedModel
 
 
@@ -25,25 +23,6 @@ class Reads(Protocol):
     def cancel(self, *, sparing: Iterable[Future[Any]] = ()) -> None: ...
 
     def when_stopped(self, close: Callable[[], object]) -> None: ...
-
-
-class RestoredTable(Future[Table]):
-    """A lookup table that is built once its two tensors have arrived."""
-
-    def __init__(self, empty: Table, keys: TensorFuture, values: TensorFuture) -> None:
-        super().__init__()
-        self.tensors = keys, values
-        name = keys.name
-
-        def build(*entries: Array) -> Table:
-            try:
-                return empty.holding(*entries)
-            except ValueError as error:
-                raise CorruptCheckpointError(
-                    f"it does not fit its lookup table: {error}.", tensor=name
-                ) from None
-
-        derive(self, self.tensors, build)
 
 
 @dataclass

@@ -14,10 +14,10 @@ from formats import Checkpoint, storage
 from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, bulleted, located
 from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
 from formats.storage import PathLike
-from restore.interface import Rename, RestoreOptions, off_loop
-from savedmodel.checkpoints.restoring import Restorer, Rules
+from restore.interface import Policy, Rename, RestoreOptions, off_loop
 from savedmodel.checkpoints.stored import read_objects
 from savedmodel.core.module import Module
+from savedmodel.core.restoring import Restorer
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
 from savedmodel.training import mappings
@@ -97,10 +97,10 @@ class CheckpointManager:
         With no `step`, damaged ones are passed over with a warning. An error changes nothing.
         """
         # A rename that is for an adopted step finds nothing to do in the steps saved since.
-        rules = Rules(rename, allow_missing, allow_extra, narrow, truncate, allow_unused_renames=True)
+        rules = Policy(allow_missing, allow_extra, narrow, truncate)
         if _is_training_state(module):
-            return _apply(self._resume(module, step, rules, options))
-        restorer = Restorer(module, rules, options)
+            return _apply(self._resume(module, step, rename, rules, options))
+        restorer = Restorer(module, rules, options, rename=rename, allow_unused_renames=True)
         self._queue.drain()
         search = _Search(self._steps, step)
         while found := search.next_step():
@@ -122,11 +122,13 @@ class CheckpointManager:
         **options: Unpack[RestoreOptions],
     ) -> int | None:
         """`restore`, without blocking the loop. If it is cancelled before the swap, nothing changes."""
-        rules = Rules(rename, allow_missing, allow_extra, narrow, truncate, allow_unused_renames=True)
+        rules = Policy(allow_missing, allow_extra, narrow, truncate)
         if _is_training_state(module):
-            found_step = await off_loop(lambda: self._resume(module, step, rules, options), may_block=True)
+            found_step = await off_loop(
+                lambda: self._resume(module, step, rename, rules, options), may_block=True
+            )
             return await off_loop(lambda: _apply(found_step))
-        restorer = Restorer(module, rules, options)
+        restorer = Restorer(module, rules, options, rename=rename, allow_unused_renames=True)
         await self._queue.drain_async()
         search = _Search(self._steps, step)
         while found := await off_loop(search.next_step):
@@ -139,9 +141,9 @@ class CheckpointManager:
         return None
 
     def _resume(
-        self, state: Any, step: int | None, rules: Rules, options: RestoreOptions
+        self, state: Any, step: int | None, rename: Rename | None, rules: Policy, options: RestoreOptions
     ) -> tuple[int, Resumption] | None:
-        if rules.rename is not None:
+        if rename is not None:
             raise UnsupportedError("rename= is for savedmodel's own modules. Use savedmodel.torch.load.")
         leeway = Leeway(rules.allow_missing, rules.allow_extra, rules.narrow, rules.truncate)
         return self._read(step, lambda checkpoint: Resumption(checkpoint, state, leeway, options))

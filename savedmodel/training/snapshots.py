@@ -15,9 +15,9 @@ from restore import TensorFuture, VariableNotFoundError
 from restore.interface import Cell, Future, Interest
 from savedmodel.checkpoints.stored import SAVE_COUNTER, SAVE_COUNTER_KEY
 from savedmodel.checkpoints.tables import StoredTables
-from savedmodel.checkpoints.targets import is_transient, variable_tree
 from savedmodel.core.module import Module
 from savedmodel.core.state import snapshot
+from savedmodel.core.targets import is_transient, variable_tree
 from savedmodel.core.variable import Variable
 from savedmodel.training import mappings
 from savedmodel.values import nest

@@ -21,6 +21,7 @@ class Owner:
     """The base of `Module`: an object whose attributes are walked."""
 
     _loaded_tree: Tree | None = None
+    _origin: Any = None  # what a loaded module keeps of its files
 
     def _owned(self) -> Iterable[tuple[str, Any]]:
         return vars(self).items()

@@ -56,11 +56,11 @@ def test_one_error_lists_every_mismatch_and_nothing_changes(tmp_path):
     with pytest.raises(MismatchError) as caught:
         net.restore(written(tmp_path / "m", arrays))
     for expected in (
-        "missing: variable 'layers.1.kernel' (nearest: 'layers.1.kernal')",
-        "extra: tensor 'layers.1.kernal' (nearest: 'layers.1.kernel')",
-        "variable 'w' has shape (4,), but the checkpoint has (5,)",
-        "variable 'tied' is float32, which cannot hold every float64",
-        "no cast from string to int64",
+        "no tensor named 'layers.1.kernel' (nearest: 'layers.1.kernal')",
+        "nothing takes the tensor 'layers.1.kernal' (nearest: 'layers.1.kernel')",
+        "'w' has shape (4,), but is stored as (5,)",
+        "'tied' is float32, but is stored as float64",
+        "is int64, but is stored as string",
     ):
         assert expected in str(caught.value)
     assert value_of(net) == 1
@@ -69,7 +69,10 @@ def test_one_error_lists_every_mismatch_and_nothing_changes(tmp_path):
 def test_each_allowance_is_for_its_own_kind(tmp_path):
     path = written(tmp_path / "m", {"a": 5, "c": 5})
     module = holding(a=Variable(1), b=Variable(1))
-    for option, problem in (("allow_missing", "extra: tensor 'c'"), ("allow_extra", "missing: variable 'b'")):
+    for option, problem in (
+        ("allow_missing", "takes the tensor 'c'"),
+        ("allow_extra", "no tensor named 'b'"),
+    ):
         with pytest.raises(MismatchError, match=problem):
             module.restore(path, **{option: True})
     assert module.restore(path, allow_missing=True, allow_extra=True).result() == {"a": 5}
@@ -84,7 +87,7 @@ def test_each_allowance_is_for_its_own_kind(tmp_path):
         ("bfloat16", "float32", False),
         ("float8_e4m3fn", "bfloat16", False),
         ("int32", "int64", False),
-        ("int32", "float64", False),
+        ("int32", "float64", True),
         ("bool", "int8", False),
         ("float32", "bfloat16", True),
         ("float16", "bfloat16", True),
@@ -117,7 +120,7 @@ def test_renames_by_name(tmp_path):
     module = holding(a=Variable(1), b=Variable(1))
     assert module.restore(path, rename=lambda name: name[4:]).result() == {"a": 5, "b": 6}
     assert module.restore(path, rename={"net/a": "b", "net/b": "a"}).result() == {"a": 6, "b": 5}
-    with pytest.raises(MismatchError, match="(?s)'a' two tensors.*unused key 'net/c'"):
+    with pytest.raises(MismatchError, match="(?s)one name 'a'.*unused key 'net/c'"):
         module.restore(path, rename={"net/a": "a", "net/b": "a", "net/c": "b"}, allow_missing=True)
 
 
@@ -133,7 +136,7 @@ def test_renames_by_name(tmp_path):
 )
 def test_a_module_that_is_stored_below_the_root(rename, tmp_path):
     prefix, net = saved(tmp_path, {"model": Net(5)}), Net()
-    with pytest.raises(MismatchError, match="Pass rename={'model': ''}"):
+    with pytest.raises(MismatchError, match="Pass subtree='model'"):
         net.restore(prefix)
     net.restore(prefix, rename=rename)
     assert value_of(net) == 5
@@ -144,9 +147,9 @@ def test_renames_of_objects_can_swap_and_collide(tmp_path):
     module = holding(a=Variable(1), b=Variable(1))
     swap = {"a": "b", "b/.ATTRIBUTES/VARIABLE_VALUE": "a"}
     assert module.restore(prefix, rename=swap).result() == {"a": 6, "b": 5}
-    with pytest.raises(MismatchError, match="two tensors"):
+    with pytest.raises(MismatchError, match="one name 'b'"):
         module.restore(prefix, rename={"a": "b", "b": "b"}, allow_missing=True, allow_extra=True)
-    with pytest.raises(MismatchError, match="missing: variable 'a'"):
+    with pytest.raises(MismatchError, match="no tensor named 'a'"):
         module.restore(prefix, rename={"a": "b"}, allow_extra=True)
 
 

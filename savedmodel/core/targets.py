@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
-from savedmodel.values.tree import Tree, walk
+from savedmodel.values.tree import Owner, Tree, walk
 
 
-def variable_tree(root: Module | Mapping[Any, Any]) -> Tree:
+def variable_tree(root: Owner | Mapping[Any, Any]) -> Tree:
     """A mapping of modules plays the part of `tf.train.Checkpoint(model=..., optimizer=...)`."""
-    if not isinstance(root, Module | Mapping):
+    if not isinstance(root, Owner | Mapping):
         raise DeclarationError(f"expected a savedmodel.Module or a mapping, got {type(root).__name__}.")
     return walk(root, Variable, lambda variable: variable.cell)
 
