@@ -189,7 +189,10 @@ def refusal(info: TensorInfo) -> str | None:
 def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     infos, arrays = request.feed.infos, request.feed.arrays()
     check_written_index(sum(_MOST_ENTRY_BYTES + len((info.name + _SUFFIX).encode()) for info in infos))
-    with stage.create(request.name) as sink, zipfile.ZipFile(sink, "w") as archive:
+    with (
+        stage.create(request.name, size=request.feed.nbytes, in_order=True) as sink,
+        zipfile.ZipFile(sink, "w") as archive,
+    ):
         for info in infos:
             _append(archive, info.name, next(arrays))
     return ()

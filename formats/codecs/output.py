@@ -32,8 +32,9 @@ class Output:
     block ends, so they can wait in the queue. Otherwise nothing refers to an array once a call has returned.
     """
 
-    def __init__(self, sink: BinaryIO, *, keep_arrays: bool = False) -> None:
-        self._sink = sink
+    def __init__(self, sink: BinaryIO | None, *, keep_arrays: bool = False) -> None:
+        """Without a sink it only sums. One that is not seekable must be written in order."""
+        self._sink, self._is_file = sink, sink is not None and sink.seekable()
         self._keep_arrays = keep_arrays
         self._queue: list[tuple[_Piece, _OnWritten | None]] = []
         self._copied_bytes = 0
@@ -94,7 +95,9 @@ class Output:
             return
         queue, self._queue, self._copied_bytes = self._queue, [], 0
         write = _write_pieces if native is None else native.write_pieces
-        checksums = write(self._sink, tuple(piece for piece, _ in queue))
+        checksums = write(self._sink if self._is_file else None, tuple(piece for piece, _ in queue))
+        if self._sink and not self._is_file:
+            self._sink.writelines(data for (_, data), _ in queue)
         for (_, on_written), checksum in zip(queue, checksums, strict=True):
             if on_written:
                 on_written(checksum)
@@ -119,8 +122,10 @@ class Output:
         self._queue.clear()
 
 
-def _write_pieces(file: BinaryIO, pieces: tuple[_Piece, ...], /) -> list[int]:
-    """Write each piece at its offset, and return each one's CRC-32C."""
+def _write_pieces(file: BinaryIO | None, pieces: tuple[_Piece, ...], /) -> list[int]:
+    """Write each piece at its offset, if there is a file, and return each one's CRC-32C."""
+    if file is None:
+        return [CRC32C.update(data, 0) for _, data in pieces]
     checksums, position = [], None
     for offset, data in pieces:
         if offset != position:

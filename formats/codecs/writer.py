@@ -1,14 +1,22 @@
 """What a format's writer offers, and what it is given."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from formats.checkpoint import Checkpoint
 from formats.dtypes import Array
 from formats.errors import MismatchError
 from formats.layout.index import TensorInfo
 from formats.storage import Stage
+from formats.storage.cloud.faults import InterruptedUploadError
+
+_RESTARTS = 3
+_Result = TypeVar("_Result")
+
+Reading: TypeAlias = Callable[[Iterable[int]], Iterable[Array]]
+"""Gives the arrays of a save's tensors, by their positions among its infos."""
 
 
 @dataclass(frozen=True)
@@ -16,15 +24,22 @@ class Feed:
     """The tensors of a save. All are described beforehand, and their arrays are pulled one at a time."""
 
     infos: Sequence[TensorInfo]
-    read: Callable[[Iterable[int]], Iterable[Array]]  # the arrays at these positions of `infos`
+    read: Reading
+    is_repeatable: bool = False  # `read` may be called again, and with rows in any order
     is_in_memory: bool = False  # so a writer may hold many arrays at once
 
     @classmethod
-    def of(cls, infos: Sequence[TensorInfo], arrays: Iterable[Array]) -> Self:
+    def of(cls, infos: Sequence[TensorInfo], arrays: Iterable[Array] | Reading) -> Self:
         if isinstance(arrays, Sequence):
-            return cls(infos, lambda rows: (arrays[row] for row in rows if row < len(arrays)), True)
+            return cls(infos, lambda rows: (arrays[row] for row in rows if row < len(arrays)), True, True)
+        if not isinstance(arrays, Iterable):
+            return cls(infos, arrays, True)
         remaining = iter(arrays)
         return cls(infos, lambda rows: remaining)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(info.nbytes for info in self.infos)
 
     def arrays(self) -> Iterator[Array]:
         """Each is checked against its description."""
@@ -37,6 +52,13 @@ class Feed:
                 raise MismatchError(problem, tensor=info.name)
             yield array
             del array  # or it would stay alive while the next one is read
+
+    def with_restarts(self, save: Callable[[], _Result]) -> _Result:
+        """Run a save, and again if a passing fault cuts an upload and the arrays are still here."""
+        for _ in range(_RESTARTS * self.is_repeatable):
+            with contextlib.suppress(InterruptedUploadError):
+                return save()
+        return save()
 
     def take(self, rows: Sequence[int]) -> Self:
         infos = [self.infos[row] for row in rows]

@@ -21,8 +21,8 @@ def scan_entries(
 ) -> tuple[list[str], bytes, dict[str, bytes]] | None:
     """`formats.codecs.bundle.entries.scan_entries`, or None for a block with anything unusual in it."""
 
-def write_pieces(file: BinaryIO, pieces: tuple[tuple[int, bytes | memoryview], ...], /) -> list[int]:
-    """Write each piece at its offset, past the file's own buffer, and return each one's CRC-32C."""
+def write_pieces(file: BinaryIO | None, pieces: tuple[tuple[int, bytes | memoryview], ...], /) -> list[int]:
+    """Write each piece at its offset, past the file's own buffer, and return its CRC-32C. None only sums."""
 
 def apply_changes(
     out: Buffer, records: Buffer, bounds: Buffer, unit: int, segment_units: int, skipped: int, /

@@ -14,6 +14,7 @@ enum {
     CHUNK_BYTES = 2 << 20,
     CHUNK_PARTS = 512,
     WRITEBACK_BYTES = 16 << 20,
+    NO_FILE = -1, /* the pieces are only summed */
 };
 #define SECONDS_BETWEEN_SIGNAL_CHECKS 0.25
 
@@ -83,6 +84,7 @@ static bool write_all(int descriptor, Piece *piece, const Piece *end) {
         PyThreadState *state = PyEval_SaveThread();
         double pause_at = now() + SECONDS_BETWEEN_SIGNAL_CHECKS;
         while (!error && now() < pause_at) {
+            if (descriptor == NO_FILE) chunk.first = chunk.end;
             if (chunk.first < chunk.end) error = write_some(descriptor, &chunk);
             else if (piece < end) piece = gather(&chunk, piece, end);
             else break;
@@ -111,8 +113,8 @@ static PyObject *list_checksums(const Piece *pieces, Py_ssize_t count) {
 PyObject *write_pieces(PyObject *module, PyObject *args) {
     PyObject *file, *pairs;
     if (!PyArg_ParseTuple(args, "OO!", &file, &PyTuple_Type, &pairs)) return NULL;
-    int descriptor = PyObject_AsFileDescriptor(file);
-    if (descriptor < 0) return NULL;
+    int descriptor = file == Py_None ? NO_FILE : PyObject_AsFileDescriptor(file);
+    if (PyErr_Occurred()) return NULL;
     Py_ssize_t count = PyTuple_GET_SIZE(pairs), held = 0;
     Piece *pieces = PyMem_Calloc((size_t)count, sizeof *pieces);
     if (!pieces) return PyErr_NoMemory();

@@ -11,15 +11,24 @@ from formats.errors import CheckpointNotFoundError, LimitError, size_text
 from formats.storage import hub
 from formats.storage.cloud import requests, urls
 from formats.storage.cloud.buckets import CloudStorage
-from formats.storage.cloud.uploads import cloud_stage
-from formats.storage.commit import local_stage
+from formats.storage.cloud.stages import cloud_stage, join_cloud_stage
+from formats.storage.commit import join_local_stage, local_stage
 from formats.storage.local import LocalStorage
 from formats.storage.locks import InterruptSafe
 from formats.storage.ranges import read_bytes
-from formats.storage.seam import AccessDeniedError, BrokenLinkError, Entry, File, ReadSizes, Stage, Storage
+from formats.storage.seam import (
+    AccessDeniedError,
+    BrokenLinkError,
+    Entry,
+    File,
+    ReadSizes,
+    Sinks,
+    Stage,
+    Storage,
+)
 from formats.storage.threads import map_concurrently
 
-__all__ = ["Entry", "File", "PathLike", "ReadSizes", "Stage", "Storage", "read_bytes"]
+__all__ = ["Entry", "File", "PathLike", "ReadSizes", "Sinks", "Stage", "Storage", "read_bytes"]
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -143,14 +152,19 @@ def walk_bucket(url: str) -> Sequence[Entry]:
 
 
 def stage(destination: str, *, as_directory: bool = False) -> AbstractContextManager[Stage]:
-    """Take the destination's writer lock, where there are locks, and clear what a dead writer left."""
+    """Take the destination's writer lock, and clear what a dead writer left."""
     if is_on_hub(destination):
         raise hub.read_only(destination)
     return InterruptSafe((cloud_stage if is_url(destination) else local_stage)(destination, as_directory))
 
 
+def join_stage(destination: str, token: str) -> AbstractContextManager[Sinks]:
+    """Add files to another process's stage. They are durable when the `with` block ends."""
+    return (join_cloud_stage if is_url(destination) else join_local_stage)(destination, token)
+
+
 def create_file(stage: Stage, name: str, data: bytes) -> None:
-    with stage.create(name) as sink:
+    with stage.create(name, in_order=True) as sink:
         sink.write(data)
 
 

@@ -11,8 +11,8 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Callable, Generator
-from typing import BinaryIO
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import BinaryIO, NoReturn
 
 from formats.errors import (
     CheckpointError,
@@ -22,25 +22,43 @@ from formats.errors import (
     already_exists,
 )
 from formats.storage.local import UNSUPPORTED_CALL, storage_error
-from formats.storage.locks import writer_lock
+from formats.storage.locks import LOCK_FILE, writer_lock
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _BUFFER_BYTES = 256 << 10
 
 
-class LocalStage:
-    def __init__(self, destination: str, directory: str, as_directory: bool) -> None:
-        self._destination, self._directory, self._as_directory = destination, directory, as_directory
+class LocalSinks:
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
         self._names: list[str] = []
+
+    def create(self, name: str, *, size: int = 0, in_order: bool = False) -> BinaryIO:
+        path = os.path.join(self._directory, name)
+        if "/" in name:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        self._names.append(name)
+        return open(path, "w+b", buffering=_BUFFER_BYTES)
+
+    def sync(self) -> None:
+        for name in self._names:
+            sync(os.path.join(self._directory, name))
+
+
+class LocalStage(LocalSinks):
+    def __init__(self, destination: str, as_directory: bool) -> None:
+        self.token, self.area = os.urandom(8).hex(), _work_area(destination)
+        super().__init__(os.path.join(self.area, self.token))
+        self._destination, self._as_directory = destination, as_directory
         self._parent = os.path.dirname(destination) or "."
         # True while a power cut could undo the last commit. What that replaced must be kept until then.
         self._may_be_undone = True
 
     def prepare(self) -> None:
-        if os.path.lexists(self._directory):
+        for name in set(os.listdir(self.area)) - {LOCK_FILE}:
             sync(self._parent)  # its last writer may have died between a rename and this
-            _remove(self._directory)
+            _remove(os.path.join(self.area, name))
         self._may_be_undone = False
         os.mkdir(self._directory)
 
@@ -49,12 +67,8 @@ class LocalStage:
             with contextlib.suppress(OSError):  # the next writer tries again
                 _remove(self._directory)
 
-    def create(self, name: str) -> BinaryIO:
-        path = os.path.join(self._directory, name)
-        if "/" in name:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-        self._names.append(name)
-        return open(path, "w+b", buffering=_BUFFER_BYTES)
+    def expect(self, names: Sequence[str]) -> None:
+        self._names += names
 
     def commit(self, *, overwrite: bool) -> None:
         (self._commit_directory if self._as_directory else self._commit_files)(overwrite)
@@ -110,13 +124,9 @@ def local_stage(destination: str, as_directory: bool) -> Generator[LocalStage, N
     try:
         if os.path.basename(destination) in (".", ".."):
             destination = os.path.realpath(destination)
-        parent, name = os.path.split(destination)
-        _make_directories(parent)
-        if len(os.fsencode(name)) > 200:
-            name = hashlib.sha256(os.fsencode(name)).hexdigest()
-        area = os.path.join(parent, f".{name}.saving")
-        stage, owner = LocalStage(destination, os.path.join(area, "staged"), as_directory), os.getpid()
-        with writer_lock(area):
+        _make_directories(os.path.dirname(destination))
+        stage, owner = LocalStage(destination, as_directory), os.getpid()
+        with writer_lock(stage.area):
             try:
                 stage.prepare()
                 yield stage
@@ -124,11 +134,38 @@ def local_stage(destination: str, as_directory: bool) -> Generator[LocalStage, N
                 if os.getpid() == owner:  # a forked child must leave its parent's save alone
                     stage.clear()
     except OSError as error:
-        if isinstance(error, CheckpointError):
-            raise
-        if error.errno in UNSUPPORTED_CALL and error.errno != errno.EPERM:
-            raise _lacks("make, rewrite or delete the save's files", destination, error) from error
-        raise storage_error("save", destination, error) from error
+        _raise_explained(error, destination)
+
+
+@contextlib.contextmanager
+def join_local_stage(destination: str, token: str) -> Iterator[LocalSinks]:
+    directory = os.path.join(_work_area(destination), token)
+    if not os.path.isdir(directory):
+        raise StorageError(
+            "the save that this process was to join is not here. It has been given up, or the processes do "
+            "not share this directory: save to a shared file system, or to a bucket.",
+            path=destination,
+        )
+    try:
+        yield (sinks := LocalSinks(directory))
+        sinks.sync()  # no other host can do that for this one
+    except OSError as error:
+        _raise_explained(error, destination)
+
+
+def _work_area(destination: str) -> str:
+    parent, name = os.path.split(destination)
+    if len(os.fsencode(name)) > 200:
+        name = hashlib.sha256(os.fsencode(name)).hexdigest()
+    return os.path.join(parent, f".{name}.saving")
+
+
+def _raise_explained(error: OSError, destination: str) -> NoReturn:
+    if isinstance(error, CheckpointError):
+        raise error
+    if error.errno in UNSUPPORTED_CALL and error.errno != errno.EPERM:
+        raise _lacks("make, rewrite or delete the save's files", destination, error) from error
+    raise storage_error("save", destination, error) from error
 
 
 def _lacks(ability: str, destination: str, error: OSError) -> StorageError:

@@ -13,6 +13,8 @@ from typing import Any, Generic, TypeVar
 from formats.errors import CheckpointExistsError
 from formats.storage.local import UNSUPPORTED_CALL
 
+LOCK_FILE = "lock"
+
 _Value = TypeVar("_Value")
 _open_locks: set[io.FileIO] = set()
 
@@ -60,7 +62,7 @@ def writer_lock(area: str) -> InterruptSafe[None]:
 
 
 def _hold(area: str) -> Generator[None, None, None]:
-    path, owner = os.path.join(area, "lock"), os.getpid()
+    path, owner = os.path.join(area, LOCK_FILE), os.getpid()
     while True:
         if (lock := _open_lock(area, path)) is None:
             continue

@@ -44,11 +44,25 @@ class File(Protocol):
     def close(self) -> None: ...
 
 
-class Stage(Protocol):
+class Sinks(Protocol):
+    """Where a process creates the files of a save."""
+
+    def create(self, name: str, *, size: int = 0, in_order: bool = False) -> AbstractContextManager[BinaryIO]:
+        """A sink for a new file, which is to lie beside the destination, or in it if that is a directory.
+
+        `in_order` says that the writer can do without seeking, and so lets a bucket's sink stream. Any other
+        sink is a real file, which for a bucket lies in the temporary directory. `size` is an estimate.
+        """
+
+
+class Stage(Sinks, Protocol):
     """One writer's work on a destination. What is not committed is gone when its `with` block ends."""
 
-    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """A sink for a new file, which is to lie beside the destination, or in it if that is a directory."""
+    token: str
+    """By which other processes join this stage, and no earlier or later one."""
+
+    def expect(self, names: Sequence[str]) -> None:
+        """Name the files that those who join will create. They are committed or cleared with the others."""
 
     def commit(self, *, overwrite: bool) -> None:
         """Publish the files, durably. Readers find none of the save before the file that was created last.

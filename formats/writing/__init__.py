@@ -4,7 +4,8 @@ import contextlib
 import importlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import writer as delta_writer
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.huggingface import SINGLE_FILE
-from formats.codecs.writer import Attributes, Base, Feed, Writer, WriteRequest
+from formats.codecs.writer import Attributes, Base, Feed, Reading, Writer, WriteRequest
 from formats.devices.pytorch import DeviceArray, Downloads
 from formats.discovery.locate import VARIABLES_PREFIX
 from formats.dtypes import Array, DType
@@ -30,7 +31,7 @@ from formats.errors import (
 )
 from formats.layout.decoding import is_unicode
 from formats.layout.index import TensorInfo, check_count, make_kind
-from formats.storage import PathLike, Stage
+from formats.storage import PathLike
 from formats.writing import saved_model
 
 SHARDED_FORMATS = ("bundle", "huggingface")
@@ -147,7 +148,7 @@ def choose_format(path: str, format: str | None, *, has_base: bool = False) -> s
 def write_stream(
     path: PathLike,
     infos: Sequence[TensorInfo],
-    arrays: Iterable[Array],
+    arrays: Iterable[Array] | Reading,
     *,
     format: str | None = None,
     overwrite: bool = False,
@@ -160,6 +161,7 @@ def write_stream(
     """Like `write`, but pulls the arrays one at a time, in the order of `infos`.
 
     `companions` are further files for a Hugging Face directory, by name, and `attributes` are for HDF5.
+    If they can be read twice, as a list or a `Reading` can, safetensors streams to a bucket too.
     """
     destination = storage.normalize(path)
     chosen = choose_format(destination, format, has_base=base is not None)
@@ -180,12 +182,11 @@ def write_stream(
     )
     with located(destination):
         _check_options(chosen, max_shard_bytes, request.metadata)
-        _check_tensors(destination, chosen, infos, writer)
+        check_tensors(destination, chosen, infos, writer)
         if chosen == "huggingface":
             return _write_huggingface(writer, request)
-        with storage.stage(destination) as stage:
-            _check_replaceable(destination, chosen, overwrite, os.fsdecode(path).endswith("/"))
-            _commit(stage, writer.write(stage, request), overwrite)
+        check = partial(check_replaceable, destination, chosen, overwrite, os.fsdecode(path).endswith("/"))
+        _save(writer, request, destination, overwrite, check=check)
 
 
 def write_saved_model(
@@ -193,8 +194,8 @@ def write_saved_model(
 ) -> None:
     """`files` are the graph and the assets, by name."""
     request = WriteRequest(destination, "", feed, overwrite, companions=files, base=base)
-    with located(destination), storage.stage(destination, as_directory=True) as stage:
-        _commit(stage, saved_model.write(stage, request), overwrite)
+    with located(destination):
+        _save(saved_model, request, destination, overwrite, as_directory=True)
 
 
 def _write_huggingface(writer: Writer, request: WriteRequest) -> None:
@@ -205,14 +206,29 @@ def _write_huggingface(writer: Writer, request: WriteRequest) -> None:
         raise CheckpointExistsError("it is a file, and this format is a directory. Choose another name.")
     is_new = found is None and not storage.is_url(destination)
     locked = destination if is_new else storage.join(destination, SINGLE_FILE)
-    with storage.stage(locked, as_directory=is_new) as stage:
-        _commit(stage, writer.write(stage, request), request.overwrite and not is_new)
+    _save(writer, request, locked, request.overwrite and not is_new, as_directory=is_new)
 
 
-def _commit(stage: Stage, replaced: Sequence[str], overwrite: bool) -> None:
-    stage.commit(overwrite=overwrite)
-    for path in replaced:
-        storage.delete(path)
+def _save(
+    writer: Writer,
+    request: WriteRequest,
+    locked: str,
+    overwrite: bool,
+    *,
+    as_directory: bool = False,
+    check: Callable[[], None] = lambda: None,
+) -> None:
+    """The path of every save: lock, check the destination, write, commit, and delete what was replaced."""
+
+    def attempt() -> None:
+        with storage.stage(locked, as_directory=as_directory) as stage:
+            check()
+            replaced = writer.write(stage, request)
+            stage.commit(overwrite=overwrite)
+            for path in replaced:
+                storage.delete(path)
+
+    request.feed.with_restarts(attempt)
 
 
 def _check_options(format: str, max_shard_bytes: int | None, metadata: Mapping[str, str]) -> None:
@@ -224,7 +240,7 @@ def _check_options(format: str, max_shard_bytes: int | None, metadata: Mapping[s
         raise UnsupportedError("metadata must map text to text.")
 
 
-def _check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], writer: Writer) -> None:
+def check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], writer: Writer) -> None:
     check_count(len(infos), destination)
     problems, seen = [], set()
     for info in infos:
@@ -244,7 +260,9 @@ def _check_not_hidden(destination: str) -> None:
         raise CheckpointExistsError("a bundle has this prefix, and would hide the file. Choose another name.")
 
 
-def _check_replaceable(destination: str, format: str, overwrite: bool, has_trailing_slash: bool) -> None:
+def check_replaceable(
+    destination: str, format: str, overwrite: bool, has_trailing_slash: bool = False
+) -> None:
     found = storage.stat(destination)
     if has_trailing_slash or (found and found.is_directory):
         raise CheckpointExistsError(

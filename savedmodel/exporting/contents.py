@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -42,8 +42,8 @@ class Contents:
         self.infos = [info for info, _ in self._tensors.values()]
         self.files = self._files()
 
-    def arrays(self) -> Iterator[Array]:
-        return (read() for _, read in self._tensors.values())
+    def arrays(self, rows: Iterable[int]) -> Iterator[Array]:
+        return (self._tensors[self.infos[row].name][1]() for row in rows)
 
     def _add_array(self, key: str, array: Array) -> None:
         self._tensors[key] = describe(key, array), lambda: array

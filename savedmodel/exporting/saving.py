@@ -29,5 +29,5 @@ def _write(snapshot: Snapshot, destination: str, overwrite: bool) -> None:
         if storage.split(destination)[1] in GRAPH_FILES and not storage.stat(destination):
             raise UnsupportedError("a SavedModel is a directory. Give its path, without this file name.")
         contents = Contents(snapshot)
-        feed = Feed.of(contents.infos, contents.arrays())
+        feed = Feed.of(contents.infos, contents.arrays)
         write_saved_model(destination, feed, contents.files, overwrite=overwrite)

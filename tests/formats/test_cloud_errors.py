@@ -89,14 +89,18 @@ def accepting_writes(*faults):
 
     def rule(request):
         if request.method == "PUT":
-            return waiting.pop(0) if waiting else (200, b"", {"ETag": '"1"'})
+            return waiting.pop(0) if waiting and is_upload(request) else (200, b"", {"ETag": '"1"'})
         return (200, b"<ListBucketResult/>") if "list-type" in request.target else 404
 
     return rule
 
 
+def is_upload(request):
+    return request.method == "PUT" and not request.target.endswith(".saving")
+
+
 def uploads(server):
-    return [each for each in server.requests if each.method == "PUT"]
+    return list(filter(is_upload, server.requests))
 
 
 @pytest.mark.parametrize(("status", "code"), [(400, b"RequestTimeout"), (409, b"ConditionalRequestConflict")])
@@ -256,8 +260,9 @@ def test_a_missing_extra_says_how_to_install_it(server, monkeypatch):
 
 def test_a_temporary_directory_that_fails_is_named(server, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    server.rule = accepting_writes()
     with pytest.raises(formats.StorageError, match="TMPDIR"):
-        formats.write(URL, {"w": np.zeros(1)})
+        formats.write(URL, {"w": np.zeros(1)}, format="hdf5")
 
 
 def test_a_forked_child_gets_an_error_and_not_a_hang(server):

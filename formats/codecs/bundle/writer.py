@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from formats import dtypes, storage
 from formats.codecs.bundle import names, objects
@@ -11,13 +12,15 @@ from formats.codecs.bundle.reader import load_entries
 from formats.codecs.bundle.sorted_table import build_table
 from formats.codecs.output import Output
 from formats.codecs.writer import Feed, WriteRequest
-from formats.dtypes import Array
+from formats.dtypes import Array, Shape
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError
 from formats.layout.checksums import mask
-from formats.layout.index import TensorInfo, check_written_index
+from formats.layout.index import TensorInfo, check_count, check_written_index
 from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.tensors import encode_shape
-from formats.storage import Stage
+from formats.storage import Sinks, Stage
+
+Record: TypeAlias = tuple[bytes, bytes]  # a key of the index, and its encoded entry
 
 _ALIGNMENT = 64  # lets a reader use small tensors where one read put them
 _OBJECT_WRITERS = {"string": objects.write_strings, "variant": objects.write_variants}
@@ -36,56 +39,69 @@ def refusal(info: TensorInfo) -> str | None:
 def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     # Tensors stay whole, because TensorFlow cannot reassemble pieces of every dtype.
     shards = request.feed.divide(request.max_shard_bytes, lambda info: info.nbytes, _ALIGNMENT)
-    if len(shards) == committed_shard_count(request.destination):
-        shards.append(request.feed.take(()))
+    shards += [request.feed.take(())] * (count_shards(request.destination, len(shards)) - len(shards))
     write_shards(stage, request.name, shards)
     return list_shards(request.destination, but_of=len(shards))
 
 
 def write_shards(stage: Stage, prefix: str, shards: Sequence[Feed]) -> None:
-    header = BundleHeaderProto(num_shards=len(shards), version={"producer": FORMAT_VERSION})
-    entries = [(b"", header.SerializeToString())]
+    records = []
     for shard_id, feed in enumerate(shards):
-        arrays = feed.arrays()
-        with (
-            stage.create(names.shard_path(prefix, shard_id, len(shards))) as sink,
-            Output(sink, keep_arrays=feed.is_in_memory) as output,
-        ):
-            for info in feed.infos:
-                _append(output, entries, shard_id, info, next(arrays))
-    table = build_table(entries)
-    # Keys share prefixes in the table, so a reader counts them again in full.
-    check_written_index(len(table) + sum(len(key) for key, _ in entries))
-    storage.create_file(stage, prefix + names.INDEX_SUFFIX, table)
+        keys = (names.encode_name(info.name) for info in feed.infos)
+        records += write_shard(stage, prefix, shard_id, len(shards), feed, keys)
+    write_index(stage, prefix, len(shards), records)
 
 
-def _append(
-    output: Output, entries: list[tuple[bytes, bytes]], shard_id: int, info: TensorInfo, array: Array
-) -> None:
-    """Write a tensor, and add its entry to `entries` once its checksum is known."""
+def write_shard(
+    stage: Sinks, prefix: str, shard_id: int, count: int, feed: Feed, keys: Iterable[bytes]
+) -> list[Record]:
+    records: list[Record] = []
 
-    def add_entry(size: int, checksum: int) -> None:
-        entry = BundleEntryProto(
-            dtype=dtypes.BY_NAME[info.stored_type].number,
-            shape=encode_shape(info.shape).SerializeToString(),
-            shard_id=shard_id,
-            offset=offset,
-            size=size,
-            crc32c=mask(checksum),
-        )
-        entries.append((names.encode_name(info.name), entry.SerializeToString()))
+    def record(key: bytes, info: TensorInfo, offset: int, size: int, checksum: int) -> None:
+        where = {"shard_id": shard_id, "offset": offset, "size": size, "crc32c": mask(checksum)}
+        records.append((key, encode_entry(info.stored_type, info.shape, **where)))
 
+    arrays = feed.arrays()
+    with (
+        stage.create(names.shard_path(prefix, shard_id, count), size=feed.nbytes, in_order=True) as sink,
+        Output(sink, keep_arrays=feed.is_in_memory) as output,
+    ):
+        for key, info in zip(keys, feed.infos, strict=True):
+            _append(output, info, next(arrays), functools.partial(record, key, info))
+    return records
+
+
+def _append(output: Output, info: TensorInfo, array: Array, record: Callable[[int, int, int], None]) -> None:
+    """`record` is given the offset, the size and the checksum, once that is known."""
     output.align(_ALIGNMENT)
     offset = output.position
     if write_objects := _OBJECT_WRITERS.get(info.stored_type):
         checksum = write_objects(output, array)
-        add_entry(output.position - offset, checksum)
+        record(offset, output.position - offset, checksum)
     else:
-        output.queue_array(array, functools.partial(add_entry, array.nbytes))
+        output.queue_array(array, functools.partial(record, offset, array.nbytes))
+
+
+def encode_entry(stored_type: str, shape: Shape, **fields: Any) -> bytes:
+    dtype, encoded = dtypes.BY_NAME[stored_type].number, encode_shape(shape).SerializeToString()
+    return bytes(BundleEntryProto(dtype=dtype, shape=encoded, **fields).SerializeToString())
+
+
+def write_index(stage: Stage, prefix: str, count: int, records: Sequence[Record]) -> None:
+    check_count(len(records), prefix)
+    header = BundleHeaderProto(num_shards=count, version={"producer": FORMAT_VERSION})
+    table = build_table([(b"", header.SerializeToString()), *records])
+    # Keys share prefixes in the table, so a reader counts them again in full.
+    check_written_index(len(table) + sum(len(key) for key, _ in records))
+    storage.create_file(stage, prefix + names.INDEX_SUFFIX, table)
+
+
+def count_shards(prefix: str, needed: int) -> int:
+    """One more than needed if the present bundle has as many, so that no new file replaces one of its own."""
+    return needed + (needed == committed_shard_count(prefix))
 
 
 def committed_shard_count(prefix: str) -> int | None:
-    """The count in the shard names that the present index uses. A new save must use other names."""
     try:
         with contextlib.closing(storage.open_file(prefix + names.INDEX_SUFFIX)) as file:
             return int(load_entries(file).header.num_shards)

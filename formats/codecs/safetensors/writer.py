@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from formats.codecs.safetensors import checksums
 from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, TYPES
 from formats.codecs.writer import Feed, WriteRequest
 from formats.dtypes import Array
-from formats.errors import LimitError, size_text
+from formats.errors import LimitError, StorageError, size_text
 from formats.layout.decoding import is_unicode
 from formats.layout.index import Kind, TensorInfo
 from formats.storage import Stage
@@ -46,14 +46,29 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
 
 
 def write_file(stage: Stage, name: str, feed: Feed, metadata: Mapping[str, str]) -> None:
-    header, arrays = Header(feed.infos, metadata), feed.arrays()
+    """The header comes first and holds the checksums. So a bucket gets the arrays on a second pass."""
+    header = Header(feed.infos, metadata)
+    with stage.create(name, size=feed.nbytes, in_order=feed.is_repeatable) as sink:
+        starts = [header.size + start for start, _ in header.bounds]
+        found = _write_tensors(sink if sink.seekable() else None, feed, starts)
+        if sink.seekable():
+            sink.seek(0)
+        sink.write(header.encode(found))
+        if not sink.seekable():
+            order = sorted(range(len(starts)), key=starts.__getitem__)
+            if sorted(_write_tensors(sink, feed.take(order), sorted(starts))) != sorted(found):
+                raise StorageError("the tensors changed while they were being saved, so nothing is saved.")
+
+
+def _write_tensors(sink: BinaryIO | None, feed: Feed, starts: Sequence[int]) -> list[int]:
+    """Returns the checksums of all their blocks."""
     found: list[int] = []
-    with stage.create(name) as sink, Output(sink, keep_arrays=feed.is_in_memory) as output:
-        for start, end in header.bounds:
-            output.position = header.size + start
-            output.queue_array(_packed(next(arrays)), found.append, checksums.block_bytes(end - start))
-        output.flush()
-        output.overwrite(0, header.encode(found))
+    arrays = feed.arrays()
+    with Output(sink, keep_arrays=feed.is_in_memory) as output:
+        for info, start in zip(feed.infos, starts, strict=True):
+            output.position = start
+            output.queue_array(_packed(next(arrays)), found.append, checksums.block_bytes(stored_bytes(info)))
+    return found
 
 
 def _packed(array: Array) -> Array:

@@ -16,22 +16,37 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import ObjectStore
 
+LEASE_SUFFIX = ".saving"
+
 _Result = TypeVar("_Result")
 
 
-def ask(kind: str, url: str, doing: str, send: Callable[["ObjectStore", str], _Result]) -> _Result:
+def ask(
+    kind: str,
+    url: str,
+    doing: str,
+    send: Callable[["ObjectStore", str], _Result],
+    *,
+    is_repeatable: bool = True,
+) -> _Result:
     """One request about a URL. `send` is given the client and the key."""
     scheme, bucket, key = urls.parse(url)
-    return request(
-        kind, url, doing, lambda: send(clients.connect(scheme, bucket, uploading=kind == "put"), key)
-    )
+
+    def attempt() -> _Result:
+        return send(clients.connect(scheme, bucket, uploading=kind == "put"), key)
+
+    return request(kind, url, doing, attempt, is_repeatable=is_repeatable)
 
 
 def _entries(prefix: str, objects: Sequence["ObjectMeta"]) -> list[Entry]:
-    """Named from the prefix down. Consoles make an empty object to stand for a folder: that is left out."""
+    """Named from the prefix down. Leases are left out, as is the empty object that stands for a folder."""
     start = len(prefix) + 1 if prefix else 0
     entries = (Entry(meta["path"][start:], False, meta["size"], version_of(meta)) for meta in objects)
-    return [entry for entry in entries if entry.name]
+    return [entry for entry in entries if entry.name and not _is_lease(entry.name)]
+
+
+def _is_lease(key: str) -> bool:
+    return key.endswith(LEASE_SUFFIX) and posixpath.basename(key).startswith(".")
 
 
 def _has_keys_below(url: str) -> bool:

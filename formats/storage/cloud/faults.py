@@ -69,6 +69,14 @@ class EmptyRangeError(StorageError):
     """The object has no byte in the range."""
 
 
+class ReplacedError(StorageError):
+    """The object is no longer the version that a request was conditional on."""
+
+
+class InterruptedUploadError(StorageError):
+    """A streamed upload met a passing fault. Its bytes are gone, so only a new save can send them again."""
+
+
 class OddKeyError(StorageError):
     """A listing met a key that obstore takes for no path, and so gave none of the others."""
 
@@ -137,7 +145,7 @@ def explain(fault: Fault, kind: str, url: str, doing: str, attempts: int) -> Che
     if fault.kind == "AlreadyExistsError" and kind == "put" and is_taken:
         return already_exists(url)
     if fault.kind == "PreconditionError":
-        return StorageError(
+        return ReplacedError(
             f"cannot {doing}: the object has been replaced since it was opened (status 412). Restore again."
         )
     if fault.status in (401, 403):

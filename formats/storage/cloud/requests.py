@@ -19,7 +19,9 @@ def counts() -> dict[str, int]:
     return dict(_counts)
 
 
-def request(kind: str, url: str, doing: str, send: Callable[[], _Result]) -> _Result:
+def request(
+    kind: str, url: str, doing: str, send: Callable[[], _Result], *, is_repeatable: bool = True
+) -> _Result:
     with located(url):
         clients.check_process()
         _counts[kind] += 1
@@ -35,6 +37,9 @@ def request(kind: str, url: str, doing: str, send: Callable[[], _Result]) -> _Re
                     raise
                 fault = faults.diagnose(error)
             attempts += 1
+            if not is_repeatable:
+                failure = faults.explain(fault, kind, url, doing, attempts + fault.retries)
+                raise faults.InterruptedUploadError(failure.message) if fault.is_worth_retrying else failure
             if attempts == 1 and _correct_region(kind, url, fault):
                 continue
             is_late = attempts == _ATTEMPTS or time.monotonic() - started >= clients.retry_seconds()

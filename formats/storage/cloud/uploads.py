@@ -1,118 +1,121 @@
-"""Saves to a bucket: stage on the local disk, upload, and put the file that commits the save last.
-
-A bucket has no rename and no lock, so a destination has one writer at a time.
-"""
+"""A sink that streams to one object. Readers see none of it until it is finished."""
 
 import contextlib
-import posixpath
-import shutil
-import tempfile
-from collections.abc import Generator, Sequence
-from pathlib import Path
-from typing import BinaryIO
+import io
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from formats.errors import (
-    CheckpointError,
-    CheckpointExistsError,
-    UnsupportedError,
-    already_exists,
-    cannot_replace,
-)
+from formats.errors import CheckpointError, CheckpointExistsError, StorageError, already_exists
 from formats.storage.cloud import clients, urls
 from formats.storage.cloud.buckets import CloudStorage, ask
-from formats.storage.local import storage_error
 from formats.storage.ranges import read_bytes
-from formats.storage.threads import map_concurrently
+
+if TYPE_CHECKING:
+    from obstore import WritableFile
+    from obstore.store import ObjectStore
 
 PART_BYTES = 16 << 20
-_MOST_PARTS = 10_000
-_FILES_AT_ONCE, _PARTS_AT_ONCE = 4, 4
+_PARTS_AT_ONCE = 4
+_MOST_PARTS = 5000  # half of S3's limit, because a size is only an estimate
+_LEAST_PASSED_BYTES = 1 << 20  # smaller writes are gathered, since each call to obstore gives up the GIL
 
 
-class CloudStage:
-    def __init__(self, destination: str, directory: str, as_directory: bool) -> None:
-        self._storage, self._destination, self._directory = CloudStorage(), destination, directory
-        self._parent = destination if as_directory else posixpath.dirname(destination)
-        self._names: list[str] = []
+class Upload(io.RawIOBase):
+    """A file of up to one part waits in memory, and is then one request. A larger one goes up in parts."""
 
-    def create(self, name: str) -> BinaryIO:
-        Path(self._directory, name).parent.mkdir(parents=True, exist_ok=True)
-        self._names.append(name)
-        return Path(self._directory, name).open("w+b")
+    def __init__(self, url: str, expected_bytes: int) -> None:
+        self.url, self.size = url, 0
+        self._part_bytes = max(PART_BYTES, -(-expected_bytes // _MOST_PARTS))
+        self._held = bytearray()
+        self._parts: WritableFile | None = None
+        self._fault: CheckpointError | None = None
 
-    def commit(self, *, overwrite: bool) -> None:
-        names = self._names
-        exists = self._storage.stat_file(f"{self._parent}/{names[-1]}") is not None
-        if exists and len(names) > 1:
-            raise cannot_replace(self._destination)
-        if exists and not overwrite:
-            raise already_exists(self._destination)
-        self._publish(self._parent, names, replace=overwrite and len(names) == 1)
+    @property
+    def is_multipart(self) -> bool:
+        return self.size > PART_BYTES
 
-    def _publish(self, parent: str, names: Sequence[str], *, replace: bool) -> None:
-        *others, last = names
-        uploaded = []
+    def writable(self) -> bool:
+        return True
 
-        def upload(name: str) -> None:
-            _put(f"{parent}/{name}", Path(self._directory, name), replace=True)
-            uploaded.append(f"{parent}/{name}")
+    def write(self, data: Any, /) -> int:
+        view = memoryview(data).cast("B")
+        self.size += len(view)
+        if self.is_multipart and len(view) >= _LEAST_PASSED_BYTES:
+            self._pass_held()
+            for start in range(0, len(view), self._part_bytes):
+                self._pass(view[start : start + self._part_bytes])
+        else:
+            self._held += view
+            if len(self._held) > PART_BYTES:
+                self._pass_held()
+        return len(view)
 
-        try:
-            map_concurrently(upload, others, _FILES_AT_ONCE)
-        except CheckpointError:
+    def finish(self, *, replace: bool) -> None:
+        if self.is_multipart:
+            self._complete(replace)
+        else:
+            self._put(bytes(self._held), replace)
+        self._held = bytearray()
+
+    def abort(self) -> None:
+        parts, self._parts = self._parts, None
+        if parts:
             with contextlib.suppress(CheckpointError):
-                map_concurrently(self._storage.delete, uploaded)
-            raise
-        # If this fails the others stay, because it may have arrived all the same.
-        url, staged = f"{parent}/{last}", Path(self._directory, last)
-        try:
-            _put(url, staged, replace=replace)
-        except CheckpointExistsError:
-            if not self._holds(url, staged):  # a retry meets its own first attempt
-                raise already_exists(self._destination) from None
+                self._send(lambda *_: parts.__exit__(StorageError, None, None))
 
-    def _holds(self, url: str, staged: Path) -> bool:
-        with contextlib.closing(self._storage.open(url)) as file:
-            return (
-                file.size == staged.stat().st_size and read_bytes(file, 0, file.size) == staged.read_bytes()
+    def _put(self, data: bytes, replace: bool) -> None:
+        create_only = not replace and clients.can_create_only(urls.parse(self.url).scheme)
+        mode: Any = "create" if create_only else "overwrite"
+        try:
+            ask(
+                "put",
+                self.url,
+                "upload it",
+                lambda client, key: client.put(key, data, mode=mode, use_multipart=False),
             )
+        except CheckpointExistsError:
+            with contextlib.closing(CloudStorage().open(self.url)) as file:  # a retry meets its first attempt
+                if file.size != len(data) or read_bytes(file, 0, file.size) != data:
+                    raise
 
-
-def _put(url: str, staged: Path, *, replace: bool) -> None:
-    """A file of several parts cannot be create-only. obstore aborts its upload if it fails."""
-    size = staged.stat().st_size
-    part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))
-    create_only = not replace and size <= part_bytes and clients.can_create_only(urls.parse(url).scheme)
-    ask(
-        "put",
-        url,
-        "upload it",
-        lambda client, key: client.put(
-            key,
-            staged,
-            mode="create" if create_only else "overwrite",
-            chunk_size=part_bytes,
-            max_concurrency=_PARTS_AT_ONCE,
-        ),
-    )
-
-
-def cloud_stage(destination: str, as_directory: bool) -> Generator[CloudStage, None, None]:
-    if not urls.parse(destination).key:
-        example = f"{destination}/model"
-        raise UnsupportedError(
-            f"it is a bucket. Give a name inside it, such as {example!r}.", path=destination
-        )
-    try:
-        # Not a `TemporaryDirectory`, which a forked child would delete as it exits.
-        directory = tempfile.mkdtemp(prefix="savedmodel-")
+    def _complete(self, replace: bool) -> None:
+        """obstore cannot make this conditional, so it is the lease that keeps other writers away."""
+        self._pass_held()
+        before = CloudStorage().stat_file(self.url)
+        if before and not replace:
+            raise already_exists(self.url)
+        parts, self._parts = self._parts, None
+        assert parts
         try:
-            yield CloudStage(destination, directory, as_directory)
-        finally:
-            shutil.rmtree(directory, ignore_errors=True)
-    except OSError as error:
-        if isinstance(error, CheckpointError):
+            self._send(lambda *_: parts.close())
+        except CheckpointError:
+            after = CloudStorage().stat_file(self.url)  # if only the answer was lost, its retry is refused
+            if not after or after == before or after.size != self.size:
+                raise
+
+    def _pass_held(self) -> None:
+        held, self._held = self._held, bytearray()
+        if held:
+            self._pass(memoryview(held))
+
+    def _pass(self, data: memoryview) -> None:
+        """obstore copies it, and blocks while too many parts are on their way."""
+
+        def write(client: "ObjectStore", key: str) -> None:
+            import obstore
+
+            self._parts = self._parts or obstore.open_writer(
+                client, key, buffer_size=self._part_bytes, max_concurrency=_PARTS_AT_ONCE
+            )
+            self._parts.write(data)
+
+        if self._fault:  # a library that closes its archive after a failure must not hide that
+            raise self._fault
+        self._send(write)
+
+    def _send(self, send: Callable[["ObjectStore", str], object]) -> None:
+        try:
+            ask("put", self.url, "upload it", send, is_repeatable=False)
+        except CheckpointError as error:
+            self._fault = error
             raise
-        raise storage_error(
-            "stage the save in the temporary directory (TMPDIR)", destination, error
-        ) from error

@@ -1,0 +1,79 @@
+"""Lists boxes in a bundle's index as TensorFlow does: as the slices of a partitioned variable."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from formats.codecs.bundle import names
+from formats.codecs.bundle.writer import Record, encode_entry
+from formats.dtypes import Shape
+from formats.errors import MismatchError
+from formats.layout.boxes import Box, box_shape, tiles
+from formats.layout.checksums import mask
+from formats.layout.index import TensorInfo
+
+_NO_KEY = b""
+
+
+class Placed(NamedTuple):
+    """A box, and the tensor that it is a box of."""
+
+    name: str
+    stored_type: str
+    shape: Shape
+    box: Box
+
+    @property
+    def is_whole(self) -> bool:
+        return box_shape(self.box) == self.shape
+
+
+def place(whole: TensorInfo, box: Box) -> Placed:
+    if len(box) != len(whole.shape) or any(
+        axis and (axis.step != 1 or axis.start < 0 or axis.stop > size)
+        for axis, size in zip(box, whole.shape, strict=True)
+    ):
+        raise MismatchError(f"{box} is no box of its shape {whole.shape}.", tensor=whole.name)
+    return Placed(whole.name, whole.stored_type, whole.shape, box)
+
+
+def key_of(placed: Placed) -> bytes:
+    """The key of a box's own entry. An empty box has none."""
+    if placed.is_whole:
+        return names.encode_name(placed.name)
+    extents = [(axis.start, len(axis)) for axis in placed.box]
+    return names.piece_key(placed.name, extents) if all(placed.box) else _NO_KEY
+
+
+def join(records: Iterable[Record], boxes: Iterable[Placed]) -> list[Record]:
+    """The records of all the boxes that are not empty, and one for each tensor that is cut into several."""
+    by_key = dict(records)
+    by_key.pop(_NO_KEY, None)
+    by_name: dict[str, list[Placed]] = {}
+    for each in boxes:
+        by_name.setdefault(each.name, []).append(each)
+    is_tiled = functools.cache(tiles)  # most tensors are cut as others are
+    for name, pieces in by_name.items():
+        _check_alike(pieces)
+        _, stored_type, shape, _ = pieces[0]
+        filled = tuple(each.box for each in pieces if all(each.box))
+        if not is_tiled(filled, shape):
+            count = sum(math.prod(box_shape(box)) for box in filled)
+            raise MismatchError(
+                f"its boxes overlap or leave a gap: they hold {count:,} elements, for its shape {shape}. "
+                "Exactly one rank must write each element.",
+                tensor=name,
+            )
+        if not any(each.is_whole for each in pieces):
+            slices = [
+                {"extent": [{"start": axis.start, "length": len(axis)} for axis in box]} for box in filled
+            ]
+            by_key[names.encode_name(name)] = encode_entry(stored_type, shape, slices=slices, crc32c=mask(0))
+    return list(by_key.items())
+
+
+def _check_alike(pieces: Sequence[Placed]) -> None:
+    if len(kinds := {(each.stored_type, each.shape) for each in pieces}) > 1:
+        listed = " and ".join(f"{stored_type} {shape}" for stored_type, shape in sorted(kinds)[:2])
+        raise MismatchError(f"the ranks describe it both as {listed}.", tensor=pieces[0].name)

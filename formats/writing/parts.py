@@ -1,0 +1,115 @@
+"""Saves one bundle from many processes. Each writes a data file of its own, and one commits them all.
+
+    with storage.stage(prefix) as stage:                   # in one process
+        ticket = begin(stage, prefix, count)               # which sends it to the others
+        part = write_part(ticket, rank, infos, arrays, boxes)    # in every process
+        commit(stage, ticket, parts)                       # with the parts that they sent back
+
+Tickets and parts are plain tuples that can be pickled. Carrying them is the caller's job.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from formats import storage
+from formats.codecs.bundle import partitions, writer
+from formats.codecs.bundle.names import shard_path
+from formats.codecs.bundle.partitions import Placed
+from formats.codecs.bundle.writer import Record
+from formats.codecs.writer import Feed
+from formats.dtypes import Array
+from formats.errors import MismatchError, located
+from formats.layout.boxes import Box, box_at, box_shape
+from formats.layout.index import TensorInfo
+from formats.storage import Stage
+from formats.writing import check_replaceable, check_tensors
+
+
+class Ticket(NamedTuple):
+    """Lets another process write into a save, until that is committed or given up."""
+
+    prefix: str
+    token: str  # the stage's
+    ranks: int
+    shard_count: int  # one more than `ranks`, if the bundle that is being replaced has those file names
+    overwrite: bool
+
+
+class Part(NamedTuple):
+    """What one rank has written."""
+
+    token: str
+    rank: int
+    records: list[Record]
+    boxes: list[Placed]
+
+
+def begin(stage: Stage, prefix: str, ranks: int, *, overwrite: bool = False) -> Ticket:
+    with located(prefix):
+        check_replaceable(prefix, "bundle", overwrite)
+        name, count = storage.split(prefix)[1], writer.count_shards(prefix, ranks)
+        stage.expect([shard_path(name, rank, count) for rank in range(ranks)])
+        return Ticket(prefix, stage.token, ranks, count, overwrite)
+
+
+def write_part(
+    ticket: Ticket,
+    rank: int,
+    infos: Sequence[TensorInfo],
+    arrays: Iterable[Array],
+    boxes: Sequence[Box | None] | None = None,
+) -> Part:
+    """Write this rank's data file, durably.
+
+    Each info describes a whole tensor, and its array is the box of it at the same position, or all of it for
+    None. A name may come several times. Over all ranks, each element must be written exactly once.
+    """
+    with located(ticket.prefix):
+        check_tensors(ticket.prefix, "bundle", list({info.name: info for info in infos}.values()), writer)
+        if not 0 <= rank < ticket.ranks:
+            raise MismatchError(f"rank {rank} is not one of this save's {ticket.ranks}.")
+        placed = [
+            partitions.place(info, box_at(None, info.shape) if box is None else box)
+            for info, box in zip(infos, boxes or [None] * len(infos), strict=True)
+        ]
+        feed = Feed.of(
+            [_describe_box(info, each.box) for info, each in zip(infos, placed, strict=True)], arrays
+        )
+        name = storage.split(ticket.prefix)[1]
+
+        def attempt() -> list[Record]:
+            with storage.join_stage(ticket.prefix, ticket.token) as stage:
+                keys = map(partitions.key_of, placed)
+                return writer.write_shard(stage, name, rank, ticket.shard_count, feed, keys)
+
+        return Part(ticket.token, rank, feed.with_restarts(attempt), placed)
+
+
+def commit(stage: Stage, ticket: Ticket, parts: Sequence[Part]) -> None:
+    """Write the index, and commit. Every rank must have a part, and the boxes must tile each tensor."""
+    with located(ticket.prefix):
+        name, count = storage.split(ticket.prefix)[1], ticket.shard_count
+        ranks = sorted(part.rank for part in parts if part.token == ticket.token)
+        if ranks != list(range(ticket.ranks)) or len(parts) != ticket.ranks:
+            missing = sorted(set(range(ticket.ranks)).difference(ranks))
+            raise MismatchError(
+                f"the save needs one part from each of its {ticket.ranks} ranks, and got {len(parts)}. "
+                f"Ranks that have none: {missing[:20]}."
+            )
+        records = partitions.join(
+            (record for part in parts for record in part.records),
+            (each for part in parts for each in part.boxes),
+        )
+        for padding in range(ticket.ranks, count):
+            storage.create_file(stage, shard_path(name, padding, count), b"")
+        writer.write_index(stage, name, count, records)
+        stage.commit(overwrite=ticket.overwrite)
+        writer.delete_shards(ticket.prefix, but_of=count)
+
+
+def _describe_box(whole: TensorInfo, box: Box) -> TensorInfo:
+    shape = box_shape(box)
+    nbytes = whole.nbytes * math.prod(shape) // max(1, math.prod(whole.shape))
+    return dataclasses.replace(whole, shape=shape, nbytes=nbytes)
