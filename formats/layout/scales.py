@@ -24,11 +24,12 @@ _TAIL = 64  # patterns search only a name's end, so that time is linear in its l
 # Zero points and codebooks belong to the codes too, but only a factor shows that a tensor is quantized.
 _FACTOR = r"(?:q|w|wc|wt)?scale[sr]?|scb|absmax"
 _OFFSET = r"[qw]?zeros?(?:_?points?)?|zp|shift|offset|biases|g_idx|codebooks|quant_map|quant_state\.\w+"
-_QUALIFIER = r"q|dq|quant|quantized|quantizer|inv|global|block|nested|per_tensor"
 _SCALE_ENDING = re.compile(
-    rf"(?:^|(?P<joint>[._/:]+))(?:(?:{_QUALIFIER})[._]+)*(?:(?P<factor>{_FACTOR})|{_OFFSET})"
-    r"(?:_(?:inv|2|max|and_zeros?|(?P<weight>weight)))?$",
+    rf"(?:^|[._/:]+)(?:(?P<factor>{_FACTOR})|{_OFFSET})(?:_(?:inv|2|max|and_zeros?|(?P<weight>weight)))?$",
     re.IGNORECASE,
+)
+_QUALIFIERS = re.compile(
+    r"(?:(?:^|[._/:]+)(?:q|dq|quant|quantized|quantizer|inv|global|block|nested|per_tensor))+$", re.IGNORECASE
 )
 _CODE_ENDING = re.compile(
     r"(?:[._/:]+(?:packed|quant|quantized|q?data|int_data|blocks|qvalue|(?:dq_)?q\d?|int[48]|fp[48]))+$",
@@ -50,9 +51,11 @@ def find_scales(tensors: Iterable[Described]) -> dict[str, tuple[str, ...]]:
         stem, ending = _split(name, _SCALE_ENDING)
         if ending:
             scale = tensor, bool(ending["factor"])
-            of_tensor[stem].append(scale)
-            if ending["weight"] or not (ending["joint"] or "").startswith("_"):
-                of_layer[stem].append(scale)
+            # In `attn.q.scale` the q is a layer, and in `fc.q_scale` a part of the scale's own name.
+            for owner in {stem, _split(stem, _QUALIFIERS)[0]}:
+                of_tensor[owner].append(scale)
+                if ending["weight"] or not owner or name[len(owner)] != "_":
+                    of_layer[owner].append(scale)
         elif _holds_codes(name, tensor, by_name):
             codes[name] = tensor
     # Keras numbers a layer's variables, and a quantized layer's scale comes last.

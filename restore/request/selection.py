@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from formats.dtypes import BY_NAME, DType, DTypeLike, StoredType, as_dtype
-from formats.errors import CheckpointError, MismatchError
+from formats.errors import CheckpointError, MismatchError, UnsupportedError
 from formats.layout.index import OPAQUE_TYPES, Index
+from formats.layout.scales import scales_in
 from restore.request.items import Item, Request, fill_slot, make_recipe
 from restore.request.renaming import Rename, check_rename, rename_all, unused_key
 from restore.request.report import Report
@@ -25,6 +26,7 @@ class Selection:
     slices: Mapping[str, Any] | None = None
     rename: Rename | None = None
     into: Mapping[str, Any] | None = None
+    may_cast_codes: bool = False  # whether a cast may leave separately stored scales unapplied
 
     def __post_init__(self) -> None:
         for option in ("slices", "into"):
@@ -44,6 +46,8 @@ class Selection:
         rows = np.arange(len(keys)) if whole else np.array([index.rows[key] for key in keys], np.int64)
         request = Request(names, rows, np.zeros_like(rows))
         self._fill(request, keys, index, report)
+        if self.dtype is not None and not self.may_cast_codes:
+            _check_codes(request, index, report)
         report.raise_for_request()
         return request
 
@@ -110,6 +114,20 @@ class Selection:
         is_special |= request.recipe_ids < 0
         for slot in np.flatnonzero(is_special).tolist():
             fill_slot(request, slot, item(slot), index, report)
+
+
+def _check_codes(request: Request, index: Index, report: Report) -> None:
+    """Cast to floats, quantized codes would pass for the real values."""
+    scales = scales_in(index)
+    rows = [index.rows[key] for key in scales]
+    for slot in np.flatnonzero(np.isin(request.rows, rows) & (request.recipe_ids >= 0)).tolist():
+        key, recipe = index.names[request.rows[slot]], request.recipe(slot)
+        if recipe.is_cast and (recipe.type.is_floating or recipe.source.is_floating):
+            problem = (
+                f"it holds quantized codes, and a cast does not apply their scales in {scales[key][0]!r}. "
+                "Load it as it is stored, and dequantize it as the library that made it does."
+            )
+            report.add(UnsupportedError(problem), key)
 
 
 def _as_type(dtype: DTypeLike) -> DType | StoredType:

@@ -113,7 +113,7 @@ def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options",
             output.notice(f"note: skipping {entry.name!r}, a {kind} that only TensorFlow can decode.")
         else:
             entries.append(entry)
-    selection = select(checkpoint, [each.stored for each in entries], choice)
+    selection = select([each.stored for each in entries], choice)
     tensors = Restore(checkpoint, selection.request(checkpoint.index), options).start()
     output.wait_with_progress(tensors, "restoring")
     tensors.result()

@@ -88,7 +88,7 @@ def _sample(entry: Entry) -> Array:
     index = tuple(
         slice(max(1, _SAMPLED_VALUES // math.prod(shape[axis + 1 :]))) for axis in range(len(shape))
     )
-    with load(entry.checkpoint, [name], {name: "float64"}, slices={name: index}, verify=False) as tensors:
+    with load(entry.checkpoint, [name], "float64", slices={name: index}, verify=False) as tensors:
         return tensors[name].result().ravel()
 
 

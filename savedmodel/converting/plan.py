@@ -13,8 +13,8 @@ from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, nearest
 from formats.layout.index import OPAQUE_TYPES
-from formats.layout.scales import find_scales, scales_in
-from savedmodel.converting.choice import Choice, is_castable
+from formats.layout.scales import find_scales
+from savedmodel.converting.choice import Choice
 
 if TYPE_CHECKING:
     from restore.interface import Options, Selection
@@ -105,9 +105,7 @@ def read_arrays(entries: Sequence[Entry], choice: Choice, options: "Options") ->
 
     for checkpoint, group in itertools.groupby(entries, lambda each: each.checkpoint):
         infos = [each.stored for each in group]
-        selection = select(
-            checkpoint, [each for each in infos if each.stored_type not in OPAQUE_TYPES], choice
-        )
+        selection = select(infos, choice)
         open_reader = functools.partial(BatchReader, checkpoint, selection, options, in_file_order=False)
         with TensorStream(open_reader) as tensors:
             for info in infos:
@@ -117,14 +115,12 @@ def read_arrays(entries: Sequence[Entry], choice: Choice, options: "Options") ->
                     yield next(tensors)[1]
 
 
-def select(checkpoint: Checkpoint, infos: Sequence[TensorInfo], choice: Choice) -> "Selection":
-    """The choice, for the engine. `losses` has judged the cast, so it goes by name where there are codes."""
+def select(infos: Sequence[TensorInfo], choice: Choice) -> "Selection":
+    """The choice, for the engine. `losses` has already judged a cast of quantized codes."""
     from restore.interface import Selection
 
-    dtype: str | dict[str, str] | None = choice.dtype
-    if choice.dtype and scales_in(checkpoint.index):
-        dtype = {each.name: choice.dtype for each in infos if is_castable(each)}
-    return Selection(names=[each.name for each in infos], dtype=dtype, truncate=choice.truncate)
+    names = [each.name for each in infos if each.stored_type not in OPAQUE_TYPES]
+    return Selection(names=names, dtype=choice.dtype, truncate=choice.truncate, may_cast_codes=True)
 
 
 def with_progress(

@@ -1,7 +1,9 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
 import formats
+import restore
 from formats.layout.scales import find_scales, scales_in
 
 F8, VALUE = "float8_e4m3fn", "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -14,7 +16,7 @@ SPELLINGS = {
     "no layer": (F8, "weight", ["scale"]),
     "fused experts": (F8, "experts.down_proj", ["experts.down_proj_scale_inv"]),
     "nvfp4": ("uint8", "fc.weight", ["fc.weight_scale", "fc.weight_scale_2"]),
-    "compressed-tensors": ("int32", "fc.weight_packed", ["fc.weight_scale", "fc.weight_zero_point"]),
+    "compressed-tensors": ("int32", "fc.weight_packed", ["fc.weight_global_scale", "fc.weight_zero_point"]),
     "eetq": ("int8", "fc.weight", ["fc.weight_scales"]),
     "gptq": ("int32", "fc.qweight", ["fc.scales", "fc.qzeros", "fc.g_idx"]),
     "exl2": ("int32", "fc.q_weight", ["fc.q_scale", "fc.q_scale_max"]),
@@ -22,6 +24,7 @@ SPELLINGS = {
     "mlx": ("uint32", "fc.weight", ["fc.scales", "fc.biases"]),
     "gpt-fast": ("int32", "fc.weight", ["fc.scales_and_zeros"]),
     "bitsandbytes 8": ("int8", "fc.weight", ["fc.SCB"]),
+    "a layer named q": ("int8", "attn.q.weight", ["attn.q.SCB"]),
     "bitsandbytes 4": ("uint8", "fc.weight", ["fc.weight.absmax", "fc.weight.quant_state.bitsandbytes__nf4"]),
     "onnx": ("uint8", "W_quantized", ["W_scale", "W_zero_point"]),
     "onnx 4 bits": ("uint8", "onnx::MatMul_7_Q4", ["onnx::MatMul_7_scales"]),
@@ -67,3 +70,14 @@ def test_a_checkpoints_scales_are_found_from_its_index(tmp_path):
     formats.write(path := tmp_path / "a.npz", {"w": np.ones(4, np.int8), "w_scale": np.float32(2)})
     with formats.open(path) as checkpoint:
         assert scales_in(checkpoint.index) == {"w": ("w_scale",)}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", {"fc.weight": "float32"}, {"q": "float32"}])
+def test_a_restore_does_not_pass_codes_off_as_real_values(tmp_path, dtype):
+    codes = {"fc.weight": np.full((2, 2), 448, ml_dtypes.float8_e4m3fn), "q": np.int8([100])}
+    formats.write(path := tmp_path / "a.npz", codes | {"fc.scale_weight": 1e-4, "q_scale": 0.1, "bias": 1.0})
+    for read in (restore.load, lambda *where, **options: next(restore.stream(*where, **options))):
+        with pytest.raises(formats.UnsupportedError, match="does not apply their scales"):
+            read(path, dtype=dtype)
+    arrays = restore.load(path, dtype={"bias": "float16", "fc.weight": F8, "q": "int32"}).result()
+    assert (arrays["bias"].dtype, arrays["fc.weight"][0, 0], arrays["q"][0]) == (np.float16, 448, 100)

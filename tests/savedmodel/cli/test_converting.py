@@ -1,7 +1,6 @@
 """save, diff and restore --out."""
 
 import json
-import mmap
 import os
 import shlex
 import subprocess
@@ -14,11 +13,11 @@ import pytest
 from typer.testing import CliRunner
 
 import formats
-import restore  # noqa: F401 (before a test replaces mmap.mmap, which it subclasses)
 import savedmodel
 from formats import TensorInfo
 from formats.dtypes import OBJECT
 from formats.writing import describe, write_stream
+from restore.engine.destinations import Mapped
 from savedmodel.cli import app
 from tests import corpus
 from tests.formats import samples
@@ -181,17 +180,11 @@ def test_restore_out():
 
 def test_restore_maps_the_file_on_request(monkeypatch):
     formats.write("large.safetensors", {"w": np.ones(1 << 20)})
-    descriptors, real_mmap = [], mmap.mmap
-
-    class Recording(real_mmap):
-        def __new__(cls, descriptor, *arguments, **options):
-            descriptors.append(descriptor)
-            return real_mmap(descriptor, *arguments, **options)
-
-    monkeypatch.setattr(mmap, "mmap", Recording)
-    for option, maps_a_file in (("", False), ("--mmap", True)):
+    mapped, outputs = [], Mapped.outputs
+    monkeypatch.setattr(Mapped, "outputs", lambda *args: mapped.append(outputs(*args)) or mapped[-1])
+    for option, views in (("", []), ("--mmap", [1])):
         assert "1 verified" in run(f"restore large.safetensors {option}").stdout
-        assert any(each >= 0 for each in descriptors) == maps_a_file
+        assert list(map(len, mapped)) == views
 
 
 def test_memory_follows_the_largest_tensor():

@@ -50,7 +50,7 @@ def test_attributes_follow_what_is_chosen_and_renamed():
     run("save m.h5 lean.h5 --exclude 'optimizer_weights/*'")
     assert attributes("lean.h5") == {path: each for path, each in before.items() if "optimizer" not in path}
     run("save m.h5 weights.h5 --subtree model_weights")
-    run("save m.h5 moved.h5 --rename model_weights/=w/")
+    run("save m.h5 moved.h5 --rename model_weights/=w/ --force")
     assert attributes("weights.h5") == attributes("moved.h5", "w") == attributes("m.h5", "model_weights")
 
 
