@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from restore.interface import Future
-from savedmodel.torch.matching import uncompiled
+from savedmodel.torch.names import uncompiled
 
 _CALL_FRAMES = ("_wrapped_call_impl", "forward")
 _CALL_ATTRIBUTE = "_compiled_call_impl"  # which `Module.__call__` prefers, and copies of a module leave out
@@ -52,6 +52,7 @@ class _Gate:
     def __init__(self, modules: list[torch.nn.Module]) -> None:
         self._modules = set(map(id, modules))
         self._waiting: set[int] = set()  # threads
+        self._changer = threading.get_ident()
         self.opened: Future[None] = Future()
         self.lock = threading.Lock()
         """Held during the change. It stops a caller who began with `forward`, and so passed no gate."""
@@ -65,7 +66,9 @@ class _Gate:
         return isinstance(module, torch.nn.Module) and id(uncompiled(module)) in self._modules
 
     def wait_if_new(self, module: torch.nn.Module, call: FrameType) -> None:
-        """A call that is part of one under way goes on."""
+        """A call that is part of one under way goes on, and so does one that the change itself makes."""
+        if threading.get_ident() == self._changer:
+            return
         with self.lock:
             if not self._is_gated(module) or self._is_in_call(call.f_back):
                 return

@@ -9,9 +9,11 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from formats.devices.pytorch import is_dense
+
 _is_building = contextvars.ContextVar("is_building", default=False)
-replaced = WeakIdKeyDictionary()
-"""The parameters that a meta one has taken the place of. Any that a module still holds is never filled."""
+_meta_storages = WeakIdKeyDictionary()
+"""By the storage that a parameter was made in, the one that took its place. So what was shared still is."""
 _INITIALIZERS = frozenset(
     "normal_ uniform_ trunc_normal_ kaiming_uniform_ constant_ fill_ zero_ erfinv_ clamp_ mul_ add_".split()  # noqa: SIM905
 )
@@ -31,6 +33,20 @@ class _SkipInitializers(torch.overrides.TorchFunctionMode):  # type: ignore[misc
         return function(*args, **kwargs)
 
 
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_dense(tensor):
+        return torch.empty_like(tensor, device="meta")
+    storage = tensor.untyped_storage()
+    meta = _meta_storages.setdefault(storage, torch.UntypedStorage(storage.nbytes(), device="meta"))
+    view = torch.empty(0, dtype=tensor.dtype, device="meta")
+    return view.set_(meta, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def as_emptied(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Its place on the meta device, if `empty_parameters` has replaced a parameter in the same storage."""
+    return _on_meta(tensor) if tensor.untyped_storage() in _meta_storages else None
+
+
 @contextlib.contextmanager
 def empty_parameters() -> Iterator[None]:
     """Modules built in this block, on this thread, get parameters on the meta device, which take no memory.
@@ -47,10 +63,9 @@ def empty_parameters() -> Iterator[None]:
 
     def empty_twin(parameter: Any) -> Any:
         if (twin := emptied.get(parameter)) is None:
-            meta = torch.empty_like(parameter, device="meta")
-            twin = torch.Tensor._make_subclass(type(parameter), meta, parameter.requires_grad)
+            twin = torch.Tensor._make_subclass(type(parameter), _on_meta(parameter), parameter.requires_grad)
             vars(twin).update(vars(parameter))
-            emptied[parameter], replaced[parameter] = twin, True
+            emptied[parameter] = twin
         return twin
 
     token = _is_building.set(True)

@@ -12,9 +12,12 @@ from typing import Any
 import torch
 
 from savedmodel.torch.empty import empty_parameters
+from savedmodel.torch.garbage import was_emptied
+from savedmodel.torch.names import unwrapped
 
 # Layers make their weights and biases in the default dtype, and rotary tables in float32.
 _USUAL_NAMES = ("weight", "bias", "inv_freq")
+_INITIALIZED = "_is_hf_initialized"
 
 
 def is_transformers_model(model: torch.nn.Module) -> bool:
@@ -79,35 +82,61 @@ class Conventions:
         is_usual = name.endswith(_USUAL_NAMES) and (name in self._names or name.endswith("inv_freq"))
         if is_usual or self._asked in (None, tensor.dtype) or not tensor.is_floating_point():
             return None
-        if self._twin is None:
-            self._twin = _built_again(self._model, self._asked)
-        twin = self._twin.get(name)
-        if twin is None or twin.shape != tensor.shape:
+        if (twin := self._twin_of(name, tensor)) is None:
             return None
         if name in self._names:
             return twin
         if twin.is_meta or twin.dtype == tensor.dtype:
             return None
-        return twin if tensor.is_meta else twin.to(tensor.device)
+        return twin
+
+    def _twin_of(self, name: str, tensor: torch.Tensor) -> torch.Tensor | None:
+        if self._twin is None:
+            self._twin = _built_again(self._model, self._asked)
+        twin = self._twin.get(name)
+        return twin if twin is not None and twin.shape == tensor.shape else None
+
+    def rebuilt(self, name: str, buffer: torch.Tensor) -> torch.Tensor | None:
+        """The values of an empty buffer that the class computes, such as `position_ids`, or None."""
+        if (values := _initialized(self._model, name)) is None:
+            values = self._twin_of(name, buffer)
+        return None if values is None or values.is_meta else values.to(buffer.dtype)
+
+    def may_be_garbage(self, name: str) -> bool:
+        """Whether a buffer got its memory from a `to_empty` that came too early to leave marks.
+
+        The library flags each module that it initializes, and initializes none on the meta device.
+        """
+        owner, parent = _owners(self._model, name)
+        if (
+            parent is None
+            or was_emptied(owner)
+            or hasattr(owner, _INITIALIZED)
+            or hasattr(parent, _INITIALIZED)
+        ):
+            return False
+        return not any(each.is_meta for each in parent.parameters())
+
+    def record_load(self) -> None:
+        """Some models, and their caches, take their dtype from the configuration."""
+        for module in filter(is_transformers_model, self._model.modules()):
+            setattr(module, _INITIALIZED, True)  # as `from_pretrained` does
+        if self._asked and is_transformers_model(self._model):
+            config = self._model.config
+            for each in config, *(getattr(config, key) for key in config.sub_configs):
+                if each is not None:
+                    each.dtype = self._asked
 
 
-def _built_again(model: torch.nn.Module, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def _built_again(model: torch.nn.Module, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
     """The parameters and buffers of such a model. A user's subclass may do anything when it is built."""
     if not (is_transformers_model(model) and type(model).__module__.startswith("transformers.")):
         return {}
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), empty_parameters():
-        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype or model.dtype)
     return dict(twin.named_parameters(remove_duplicate=False)) | dict(
         twin.named_buffers(remove_duplicate=False)
     )
-
-
-def record_dtype(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Some models, and their caches, take it from the configuration."""
-    if is_transformers_model(model):
-        for config in model.config, *(getattr(model.config, key) for key in model.config.sub_configs):
-            if config is not None:
-                config.dtype = dtype
 
 
 def _matches(patterns: list[str], name: str) -> bool:
@@ -122,14 +151,19 @@ def _renamings(model: torch.nn.Module) -> list[Callable[[str], tuple[str, Any]]]
     return [each.rename_source_key for each in conversions if isinstance(each, table.WeightRenaming)]
 
 
-def rebuild_buffer(model: torch.nn.Module, path: str) -> torch.Tensor | None:
-    """The values of a meta buffer that the model's initializer computes, such as `position_ids`, or None."""
-    owner_path, _, name = path.rpartition(".")
-    parts = owner_path.split(".")
-    ancestors = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
-    if (parent := next(filter(is_transformers_model, ancestors), None)) is None:
+def _owners(model: torch.nn.Module, path: str) -> tuple[torch.nn.Module, Any]:
+    """The module that holds a tensor, and the nearest Transformers model around it, if any."""
+    ancestors = [model]
+    for part in path.split(".")[:-1]:
+        ancestors.append(unwrapped(ancestors[-1]._modules[part]))
+    return ancestors[-1], next(filter(is_transformers_model, reversed(ancestors)), None)
+
+
+def _initialized(model: torch.nn.Module, path: str) -> torch.Tensor | None:
+    """The values that the model's initializer gives a buffer, or None."""
+    (owner, parent), name, results = _owners(model, path), path.rpartition(".")[2], []
+    if parent is None:
         return None
-    owner, results = model.get_submodule(owner_path), []
     for filling in (0, 1):  # only what the initializer wrote comes out the same from both
         trial = copy.copy(owner)
         trial._modules = {}

@@ -8,13 +8,22 @@ import torch
 from formats.dtypes import as_stored_type
 from formats.errors import UnsupportedError
 from restore import RestoreCancelledError, TensorFuture, Tensors
-from restore.interface import Rename, RestoreOptions, derive, find_device, framework_call
-from savedmodel.checkpoints.sources import Source
+from restore.interface import (
+    Rename,
+    Restore,
+    RestoreOptions,
+    Source,
+    derive,
+    detached,
+    find_device,
+    framework_call,
+    open_catalogue,
+)
 from savedmodel.torch import pending
-from savedmodel.torch.huggingface import record_dtype
-from savedmodel.torch.matching import Match, Settings, Weight, uncompiled
+from savedmodel.torch.leaves import Settings, Weight
 from savedmodel.torch.pending import Arrival
-from savedmodel.torch.reading import WeightReads, are_identical, values_of
+from savedmodel.torch.reading import WeightReads, read_options, read_policy, values_for
+from savedmodel.torch.sharing import are_identical
 from savedmodel.torch.swapping import cancel_swap
 
 
@@ -26,36 +35,30 @@ def load(
     subtree: str | None = None,
     rename: Rename | None = None,
     strict: bool = True,
+    *,
+    narrow: bool = False,
+    truncate: bool = False,
     **options: Unpack[RestoreOptions],
 ) -> Tensors:
     """Check the source against the model, and return a future for each parameter and buffer at once.
 
     The model may be used at once too: each use of a parameter waits until that one is read and verified.
+    Nothing could make a view of a weight or a module's own loading code wait, so this call waits for those.
     With no `dtype` or `device`, each keeps its own, and one on the meta device goes to the CPU.
-    If this raises, the model is unchanged.
+    If the source does not fit, this raises, and the model is unchanged.
     """
-    model = uncompiled(model)
-    target = None if device is None else find_device(device)
-    settings = Settings(_floating_dtype(dtype), target, strict, may_change_ties=True)
-    with torch.inference_mode(False):  # or the parameters could never be trained
-        return _start(model, WeightReads(model, source, settings, subtree, rename, options), settings)
-
-
-def _start(model: torch.nn.Module, reads: WeightReads, settings: Settings) -> Tensors:
-    futures: dict[str, TensorFuture] = {}
-    try:
-        cancel_swap(model)
-        _prepare(model, reads.match, settings.device)
-        if settings.dtype:
-            record_dtype(model, settings.dtype)
-        # An untied weight comes after the one that it is compared with.
-        for weight in sorted(reads.match.weights, key=lambda each: each.names[0] in reads.match.untied):
-            _defer(model, weight, reads, futures)
-    except BaseException:
-        reads.cancel()
-        TensorFuture.fail_all(list(futures.values()), RestoreCancelledError("the load was interrupted."))
-        raise
-    return Tensors(futures, reads.cancel)
+    policy, engine = read_policy(strict, narrow, truncate), read_options(options)
+    settings = Settings(_floating_dtype(dtype), None if device is None else find_device(device))
+    # In inference mode, the parameters could never be trained.
+    with (
+        torch.inference_mode(False),
+        open_catalogue(source, engine, subtree=subtree, rename=rename) as catalogue,
+    ):
+        reads = WeightReads(
+            model, catalogue, settings._replace(are_equal=catalogue.are_equal), policy, engine
+        )
+        values = _read_to_host(reads)
+        return _start(reads, reads.plan(reads.replaced, frees_old=True), values)
 
 
 def _floating_dtype(dtype: Any) -> torch.dtype | None:
@@ -67,64 +70,76 @@ def _floating_dtype(dtype: Any) -> torch.dtype | None:
     return getattr(torch, stored.name)
 
 
-def _prepare(model: torch.nn.Module, match: Match, device: torch.device | None) -> None:
-    """Make the changes that need nothing from the source."""
-    for name, tensor in match.replacements.items():
-        _put(model, name, tensor)
-    for name in match.untied:
-        del match.ties[name]
-    for tensor, dtype in match.unfilled:
-        if (dtype, device or tensor.device) != (tensor.dtype, tensor.device):
-            pending.fill(tensor, tensor.detach().to(device or tensor.device, dtype))
+def _read_to_host(reads: WeightReads) -> dict[str, Any]:
+    if not reads.on_host:
+        return {}
+    with reads.plan(reads.on_host).start() as tensors:
+        values = {name: reads.values_of(name, result) for name, result in tensors.result().items()}
+    reads.installation.check(values)
+    return values
 
 
-def _put(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
-    path, _, attribute = name.rpartition(".")
-    owner = model.get_submodule(path)
-    (owner._parameters if attribute in owner._parameters else owner._buffers)[attribute] = tensor
+def _start(reads: WeightReads, restore: Restore, values: dict[str, Any]) -> Tensors:
+    leaves, installation, futures = reads.leaves, reads.installation, dict[str, TensorFuture]()
+    try:
+        futures = reads.futures()
+        cancel_swap(leaves.model)
+        with installation.undo_on_error(frees_devices=True):
+            installation.prepare()
+            installation.write(values)
+            for name, weight in leaves.weights.items():
+                if weight.is_overwritten:
+                    futures[name].set_result(weight.tensors[0])
+                else:
+                    _defer(reads, weight, restore.tensors[name], futures)
+            restore.start()  # only now, so that a device has the room that the old values took
+            if leaves.runs_own_code:
+                Tensors({name: futures[name] for name in reads.replaced}).result()
+            installation.finish(values)
+        reads.resolve(futures, leaves.own_weights)
+    except BaseException as error:
+        is_interrupt = not isinstance(error, Exception)
+        reason = RestoreCancelledError("the load was interrupted.") if is_interrupt else detached(error)
+        TensorFuture.fail_all(list(futures.values()), reason)
+        Tensors(futures).exception()  # the caller gets the error, so it is not to be logged
+        restore.abandon()
+        raise
+    return Tensors(reads.by_state_names(futures), restore.control().cancel)
 
 
-def _defer(
-    model: torch.nn.Module, weight: Weight, reads: WeightReads, futures: dict[str, TensorFuture]
-) -> None:
-    """Make a weight pending, and add the future that fills it."""
-    name, needed = weight.names[0], reads.futures(weight)
-    future = TensorFuture(name, needed[0].spec)
-    futures.update(dict.fromkeys(weight.names, future))
-    arrival = Arrival(future, weight.outline, weight.device)
+def _defer(reads: WeightReads, weight: Weight, read: TensorFuture, futures: dict[str, TensorFuture]) -> None:
+    """Make a weight pending, until its future has filled it."""
+    name = weight.names[0]
+    arrival = Arrival(futures[name], weight.outline, weight.device)
     for tensor in weight.tensors:
         pending.defer(tensor, arrival)
-    if origin := reads.match.untied.get(name):
-        retie = functools.partial(_fill_untied, model, reads.match.ties, origin, weight, arrival)
-        derive(future, [futures[origin], *needed], retie)
+    if origin := reads.leaves.untied.get(name):
+        derive(
+            futures[name], [futures[origin], read], functools.partial(_fill_untied, reads, weight, arrival)
+        )
     else:
-        copies_nothing = len(needed) == 1 and weight.device.type == "cpu" and weight.outline.is_contiguous()
-        derive(future, needed, functools.partial(_fill, weight, arrival), is_quick=copies_nothing)
+        copies_nothing = weight.device.type == "cpu" and weight.outline.is_contiguous()
+        derive(futures[name], [read], functools.partial(_fill, weight, arrival), is_quick=copies_nothing)
 
 
-def _fill(weight: Weight, arrival: Arrival, *results: Any) -> torch.Tensor:
+def _fill(weight: Weight, arrival: Arrival, result: Any) -> torch.Tensor:
     with framework_call(), torch.inference_mode(False):  # a hook may run on any thread
-        values = values_of(weight, results)
+        values = values_for(weight, result)
         for tensor in weight.tensors:
             pending.fill(tensor, values, arrival)
     return weight.tensors[0]
 
 
 def _fill_untied(
-    model: torch.nn.Module,
-    ties: dict[str, str],
-    origin_name: str,
-    weight: Weight,
-    arrival: Arrival,
-    origin: torch.Tensor,
-    *results: Any,
+    reads: WeightReads, weight: Weight, arrival: Arrival, origin: torch.Tensor, result: Any
 ) -> torch.Tensor:
     """Tie it again if its values turn out to be its origin's, as `from_pretrained` does."""
+    leaves, name = reads.leaves, weight.names[0]
     with framework_call():
         is_superseded = pending.arrival_of(weight.tensors[0]) is not arrival or pending.arrival_of(origin)
-        if is_superseded or not are_identical(origin, values_of(weight, results)):
-            return _fill(weight, arrival, *results)
-        _put(model, weight.names[0], origin)
-        ties[weight.names[0]] = origin_name
+        if is_superseded or not are_identical(origin, values_for(weight, result)):
+            return _fill(weight, arrival, result)
+        reads.installation.put(name, origin)
+        leaves.conventions.ties[name] = leaves.untied[name]
         _fill(weight, arrival, origin.detach())  # for a call that has taken it already
     return origin

@@ -22,12 +22,12 @@ def uncompiled(model: Any) -> torch.nn.Module:
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside any number of wrappers."""
-    while level := _level_of(module):
+    while level := level_of(module):
         module = module._modules[level]
     return module
 
 
-def _level_of(module: Any) -> str | None:
+def level_of(module: Any) -> str | None:
     """The level that a wrapper adds to names. None for any other module."""
     if isinstance(module, _PARALLEL_WRAPPERS):
         return _PARALLEL
@@ -47,9 +47,9 @@ def _plain_name(module: Any, name: str) -> str:
     kept = []
     for part in name.split("."):
         # Activation checkpointing leaves its level out of the state dict.
-        while module is not None and (level := _level_of(module)) and level != part:
+        while module is not None and (level := level_of(module)) and level != part:
             module = module._modules[level]
-        if module is None or not _level_of(module):
+        if module is None or not level_of(module):
             kept.append(part)
         module = _child(module, part)
     return ".".join(kept)
@@ -57,6 +57,18 @@ def _plain_name(module: Any, name: str) -> str:
 
 def _child(module: Any, name: str) -> Any:
     return module._modules[name] if module is not None and name in module._modules else None
+
+
+def own_name(module: Any, plain: str) -> str:
+    """The key in the model's state dict for a plain name."""
+    parts = []
+    for part in plain.split("."):
+        while module is not None and (level := level_of(module)):
+            parts += [] if level == _CHECKPOINTED else [level]
+            module = module._modules[level]
+        parts.append(part)
+        module = _child(module, part)
+    return ".".join(parts)
 
 
 def plain_stored_names(model: torch.nn.Module, stored: Collection[str], known: Collection[str]) -> list[str]:

@@ -114,6 +114,11 @@ def arrival_of(tensor: Any) -> Arrival | None:
     return arrival
 
 
+def is_bookkeeping(attributes: dict[Any, Any]) -> bool:
+    """Whether these are the attributes of a pending tensor, which lead to its stand-ins."""
+    return _ARRIVAL in attributes
+
+
 def outline_of(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A meta tensor of its shape and memory format. This never waits."""
     like = arrival.outline if (arrival := arrival_of(tensor)) else tensor
@@ -163,7 +168,9 @@ def _pass_gradients_on(stand_in: Any, owner: Any) -> None:
 
 
 def _set_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    if tensor.is_meta or tensor.is_inference():  # `.data` cannot change what kind of tensor it is
+    if (
+        tensor.is_meta or values.is_meta or tensor.is_inference()
+    ):  # `.data` cannot change what kind of tensor it is
         _swap_contents(tensor, values.detach().requires_grad_(tensor.requires_grad))
         return
     if (tensor.dtype, tensor.device) != (values.dtype, values.device):

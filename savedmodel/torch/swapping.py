@@ -3,19 +3,28 @@
 import os
 import threading
 import weakref
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 
-from formats.errors import MismatchError
 from formats.forking import hold_across_fork
 from restore import RestoreCancelledError, TensorFuture, Tensors
-from restore.interface import Rename, RestoreOptions, as_completed, detached, framework_call, in_background
-from savedmodel.checkpoints.sources import Source
+from restore.interface import (
+    Rename,
+    Restore,
+    RestoreOptions,
+    Source,
+    as_completed,
+    detached,
+    framework_call,
+    in_background,
+    open_catalogue,
+)
 from savedmodel.torch import pending
 from savedmodel.torch.calls import between_calls
-from savedmodel.torch.matching import Settings, Weight, uncompiled
-from savedmodel.torch.reading import WeightReads, values_of
+from savedmodel.torch.leaves import Settings
+from savedmodel.torch.names import uncompiled, unwrapped
+from savedmodel.torch.reading import WeightReads, read_options, read_policy
 
 _lock = threading.RLock()  # decides between a switch and a cancel
 hold_across_fork(_lock)
@@ -28,6 +37,9 @@ def swap(
     subtree: str | None = None,
     rename: Rename | None = None,
     strict: bool = True,
+    *,
+    narrow: bool = False,
+    truncate: bool = False,
     **options: Unpack[RestoreOptions],
 ) -> Tensors:
     """Read and verify new weights while the model serves, then put them all in between two forward calls.
@@ -36,35 +48,32 @@ def swap(
     Of a delta over the present weights, only the delta is read, and unchanged weights keep their memory.
     A later `swap` or `load` of the model cancels this one.
     """
-    model = uncompiled(model)
-    reads = WeightReads(model, source, Settings(strict=strict), subtree, rename, options, is_swap=True)
-    if reads.match.replacements:
-        reads.cancel()
-        raise MismatchError("the model is on the meta device, and has no weights to swap. Load it first.")
-    this = _Swap(reads)
+    policy, engine = read_policy(strict, narrow, truncate), read_options(options)
+    with open_catalogue(source, engine, subtree=subtree, rename=rename, is_swap=True) as catalogue:
+        reads = WeightReads(model, catalogue, Settings(), policy, engine)
+        restore = reads.plan([*reads.replaced, *reads.on_host], reuses_old=True)
+    restore.start()
+    this, key = _Swap(reads, restore), unwrapped(model)
     with _lock:
-        earlier, _pending_swaps[model] = _pending_swaps.get(model), this
+        earlier, _pending_swaps[key] = _pending_swaps.get(key), this
     if earlier:
         earlier.cancel()
-    in_background(lambda: this.run(model, reads))
-    return Tensors(this.futures, this.cancel)
+    in_background(lambda: this.run(model, reads, restore.tensors))
+    return Tensors(reads.by_state_names(this.futures), this.cancel)
 
 
 def cancel_swap(model: torch.nn.Module) -> None:
-    if earlier := _pending_swaps.get(model):
+    if earlier := _pending_swaps.get(unwrapped(model)):
         earlier.cancel()
 
 
 class _Swap:
     """It is open until its thread switches or fails, or until a cancel."""
 
-    def __init__(self, reads: WeightReads) -> None:
-        self._is_open, self._cancel_reads = True, reads.cancel
-        self._switched: list[Weight] = []
-        self.futures: dict[str, TensorFuture] = {}
-        for weight in reads.match.weights:
-            read = reads.futures(weight)[0]
-            self.futures.update({name: TensorFuture(name, read.spec) for name in weight.names})
+    def __init__(self, reads: WeightReads, restore: Restore) -> None:
+        self._is_open, self._cancel_reads = True, restore.control().cancel
+        self._switched: WeightReads | None = None  # until the futures are resolved
+        self.futures = reads.futures()
 
     def cancel(self) -> None:
         with _lock:
@@ -76,40 +85,30 @@ class _Swap:
         TensorFuture.fail_all(list(self.futures.values()), error)
         self._cancel_reads()
 
-    def run(self, model: torch.nn.Module, reads: WeightReads) -> None:
+    def run(self, model: torch.nn.Module, reads: WeightReads, tensors: Tensors) -> None:
         try:
-            self._switch(model, reads, self._verified_values(reads))
+            self._switch(uncompiled(model), reads, _verified_values(reads, tensors))
         except BaseException as error:
             self._is_open = False
             self._fail(detached(error))
-            reads.tensors.exception()  # one error speaks for the swap, so the others are not to be logged
+            tensors.exception()  # one error speaks for the swap, so the others are not to be logged
         with _lock:
-            if _pending_swaps.get(model) is self:
-                del _pending_swaps[model]
+            if _pending_swaps.get(key := unwrapped(model)) is self:
+                del _pending_swaps[key]
 
-    def _verified_values(self, reads: WeightReads) -> list[torch.Tensor]:
-        futures = list(reads.tensors.values())
-        for positions in as_completed(futures):
-            for position in positions:
-                futures[position].result()  # the first failure ends the reads
-        with framework_call():
-            return [values_of(weight, reads.results(weight)) for weight in reads.match.weights]
-
-    def _switch(self, model: torch.nn.Module, reads: WeightReads, values: list[torch.Tensor]) -> None:
-        weights, old = reads.match.weights, []
+    def _switch(self, model: torch.nn.Module, reads: WeightReads, values: dict[str, Any]) -> None:
+        old: list[torch.Tensor] = []
 
         def switch() -> None:
             with _lock, framework_call():
                 if self._is_open:
                     self._is_open = False
-                    for weight, new in zip(weights, values, strict=True):
-                        for tensor in weight.tensors:
-                            # Kept, because freeing memory would make the calls wait longer.
-                            old.append(None if pending.arrival_of(tensor) else tensor.detach())
-                            pending.fill(tensor, new)
-                            # A backward pass that needs the old values then raises.
-                            torch.autograd.graph.increment_version(tensor)
-                    self._switched = weights
+                    # Kept, because freeing memory would make the calls wait longer.
+                    replaced = (weight.tensors[0] for weight in reads.replaced.values())
+                    old.extend(each.detach() for each in replaced if not pending.arrival_of(each))
+                    with reads.installation.undo_on_error():
+                        reads.installation.install(values)
+                    self._switched = reads
 
         between_calls(model, switch, lambda: self._is_open)
         with framework_call():
@@ -117,9 +116,20 @@ class _Swap:
         self.resolve()
 
     def resolve(self) -> None:
-        for weight in self._switched:
-            for name in weight.names:
-                self.futures[name].set_result(weight.tensors[0])
+        if reads := self._switched:
+            reads.resolve(self.futures, [*reads.leaves.weights.values(), *reads.leaves.own_weights])
+            self._switched = None
+
+
+def _verified_values(reads: WeightReads, tensors: Tensors) -> dict[str, Any]:
+    futures = list(tensors.values())
+    for positions in as_completed(futures):
+        for position in positions:
+            futures[position].result()  # the first failure ends the reads
+    with framework_call():
+        values = {name: reads.values_of(name, future.result()) for name, future in tensors.items()}
+        reads.installation.check(values)
+    return values
 
 
 def _end_parents_swaps() -> None:

@@ -168,22 +168,22 @@ def test_what_cannot_be_filled_is_one_short_error():
     model, state = Net(1), Net().state_dict()
     before = copy.deepcopy(model.state_dict())
     formats.write("nested", {f"model.{name}": each for name, each in state.items()})
-    with pytest.raises(restore.MismatchError, match="(?s)not in the checkpoint.*more.*subtree=") as caught:
+    with pytest.raises(restore.MismatchError, match="(?s)no tensor named.*subtree='model'") as caught:
         load(model, "nested")
-    assert len(str(caught.value)) < 800
+    assert len(str(caught.value).splitlines()) < 50
     formats.write("reshaped", state | {"norm.bias": torch.zeros(9)})
-    with pytest.raises(restore.MismatchError, match=r"'norm.bias' is \(8,\), but stored as \(9,\)"):
+    with pytest.raises(restore.MismatchError, match=r"'norm.bias' has shape \(8,\), but is stored as \(9,\)"):
         load(model, "reshaped", strict=False)
     assert_same(model.state_dict(), before)
     with torch.device("meta"):
         meta = Net()
-    with pytest.raises(restore.MismatchError, match="empty_parameters.*'positions'"):
+    with pytest.raises(restore.MismatchError, match="'positions' is empty.*empty_parameters"):
         load(meta, "nested", subtree="model")
     formats.write("part", {"embed.weight": state["embed.weight"], "other": torch.ones(1)})
-    with pytest.raises(restore.MismatchError, match="empty in the model"):
+    with pytest.raises(restore.MismatchError, match="no tensor named"):
         load(empty_net(), "part", strict=False)
     formats.write("most", {name: each for name, each in state.items() if name != "norm.bias"})
-    with pytest.raises(restore.MismatchError, match="give them values first"):
+    with pytest.raises(restore.MismatchError, match="only once they have values"):
         load(empty_net(), "most")
     load(model, "part", strict=False).result()
     assert_same(
@@ -205,25 +205,6 @@ def test_either_name_fills_a_tie_and_both_must_agree():
     formats.write("untied", state | {"head.weight": torch.zeros(16, 8)})
     with pytest.raises(restore.MismatchError, match="tied in the model"):
         load(empty_net(), "untied").result()
-
-
-class Aliasing(nn.Module):
-    def __init__(self, alias):
-        super().__init__()
-        self.weight = made = nn.Parameter(torch.ones(2, 2))
-        self.alias = alias(self.weight, made)
-
-
-def test_an_alias_that_would_keep_the_old_values_is_refused():
-    formats.write("model", {"weight": torch.zeros(2, 2)})
-    with empty_parameters():
-        models = [Aliasing(lambda weight, _: weight.T), Aliasing(lambda _, made: [made])]
-    for model in *models, Aliasing(lambda weight, _: {"row": weight.data[0]}):
-        with pytest.raises(restore.MismatchError, match="alias of a weight.*'alias'"):
-            load(model, "model")
-    for harmless in (lambda weight, _: [weight]), (lambda weight, _: weight * 2):
-        load(model := Aliasing(harmless), "model").result()
-        assert not model.weight.any()
 
 
 def test_weights_that_pytorch_derives_are_no_aliases():

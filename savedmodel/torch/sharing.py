@@ -1,0 +1,185 @@
+"""Finds the tensors that a model keeps outside its state dict, and those that share memory.
+
+A weight that is alone in its memory may be given other memory. One that is not must be overwritten in place.
+"""
+
+import gc
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.lib.array_utils import byte_bounds
+
+from formats.devices.pytorch import is_wrapper
+from restore import Tensors
+from restore.interface import Future, memory_identity
+from savedmodel.torch import pending
+
+_T = TypeVar("_T")
+_REGISTRIES = frozenset(["_parameters", "_buffers", "_modules"])
+_SCALARS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype])
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+# These lead to the whole program, or to the very arrays that a load has read.
+_NOT_SEARCHED = (type, types.ModuleType, types.FrameType, types.CodeType, Tensors, Future)
+_WIDEST_ITEM_BYTES = 16
+
+
+class Kept(NamedTuple):
+    """A tensor or a NumPy array that a module keeps, and that no checkpoint holds."""
+
+    name: str  # of the buffer or attribute that leads to it
+    value: Any
+    is_buffer: bool
+    is_own: bool  # reached through containers only, and not through another object, which may own it
+
+
+def kept_values(modules: Sequence[tuple[str, torch.nn.Module]], saved_ids: Collection[int]) -> Iterator[Kept]:
+    """All that can be reached from the modules, which come with their paths, except the saved tensors."""
+    seen = {*saved_ids, *(id(module) for _, module in modules)}
+    for path, module in modules:
+        prefix, skipped = f"{path}." if path else "", _REGISTRIES | _renewed_attributes(module)
+        for name, buffer in module._buffers.items():
+            if buffer is not None and id(buffer) not in saved_ids:
+                yield Kept(prefix + name, buffer, is_buffer=True, is_own=True)
+        tagged = ((name, vars(each)) for name, each in module._parameters.items() if each is not None)
+        for name, root in (*vars(module).items(), *tagged):
+            if type(root) in _SCALARS or name in skipped or (isinstance(root, _CONTAINERS) and not root):
+                continue
+            if not (type(root) is dict and pending.is_bookkeeping(root)):
+                for value, is_own in _reachable(root, seen):
+                    yield Kept(prefix + name, value, is_buffer=False, is_own=is_own)
+
+
+def _renewed_attributes(module: torch.nn.Module) -> set[str]:
+    """The attributes that PyTorch derives from the parameters again at each call."""
+    names = {"_flat_weights"} if isinstance(module, torch.nn.RNNBase) else set()
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__module__.startswith("torch.nn.utils."):  # weight and spectral norms, and pruning
+            names.add(getattr(hook, "name", None) or getattr(hook, "_tensor_name", ""))
+    return names
+
+
+def _reachable(root: object, seen: set[int]) -> Iterator[tuple[Any, bool]]:
+    stack = [(root, True)]
+    while stack:
+        value, is_own = stack.pop()
+        if id(value) in seen or issubclass(kind := type(value), _NOT_SEARCHED):
+            continue
+        seen.add(id(value))
+        if issubclass(kind, torch.Tensor | np.ndarray):
+            yield value, is_own
+            continue
+        if isinstance(value, types.FunctionType):  # without its globals
+            children: Iterable[object] = (value.__closure__, value.__defaults__, value.__kwdefaults__)
+        else:
+            children = gc.get_referents(value)
+        is_own = is_own and issubclass(kind, _CONTAINERS)
+        stack += [(child, is_own) for child in children if type(child) not in _SCALARS]
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor with one element of its own at each position, now or once it has arrived."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    if pending.arrival_of(value):
+        return True
+    is_special = (
+        torch.nn.parameter.is_lazy(value) or is_wrapper(value) or value.is_quantized or value.is_nested
+    )
+    return not is_special and value.layout == torch.strided
+
+
+def tie_identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are tied. This never waits."""
+    if arrival := pending.arrival_of(tensor):
+        return arrival.future
+    return memory_identity(tensor) if is_plain(tensor) else id(tensor)
+
+
+class Span(NamedTuple):
+    """A range of bytes."""
+
+    space: Hashable  # a device; or a storage on the meta device, which has no addresses
+    start: int
+    end: int
+
+
+def span_of(value: Any) -> Span | None:
+    """From the first byte of a tensor or array to its last. None if it has no memory to share."""
+    if isinstance(value, np.ndarray):
+        return Span(torch.device("cpu"), *byte_bounds(value)) if value.size else None
+    if pending.arrival_of(value) or not (is_plain(value) and value.numel()):
+        return None
+    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    space, origin = _place_of(value.untyped_storage())
+    start = origin + value.storage_offset() * value.itemsize
+    return Span(space, start, start + (last + 1) * value.itemsize)
+
+
+def allocation_of(value: Any) -> Span | None:
+    """Like `span_of`, but all of a storage that PyTorch allocated, such as an RNN's flat weights.
+
+    Any other storage may be a mapped file, whose tensors are only neighbours.
+    """
+    if not (is_plain(value) and not pending.arrival_of(value) and value.numel()):
+        return span_of(value) if isinstance(value, np.ndarray) else None
+    storage = value.untyped_storage()
+    if not (storage.resizable() or storage.nbytes() == value.nbytes):
+        return span_of(value)
+    space, origin = _place_of(storage)
+    return Span(space, origin, origin + storage.nbytes())
+
+
+def _place_of(storage: torch.UntypedStorage) -> tuple[Hashable, int]:
+    device = storage.device
+    return (storage._cdata, 0) if device.type == "meta" else (device, storage.data_ptr())
+
+
+def overlapping(members: Iterable[_T], span: Callable[[_T], Span | None]) -> list[list[_T]]:
+    """The groups of two or more members whose spans overlap, directly or through others."""
+    spaces: dict[Hashable, list[tuple[int, int, _T]]] = defaultdict(list)
+    for member in members:
+        if found := span(member):
+            spaces[found.space].append((found.start, found.end, member))
+    groups: list[list[_T]] = []
+    for spans in spaces.values():
+        reach = 0
+        for start, end, member in sorted(spans, key=lambda each: each[0]):
+            if start >= reach:
+                groups.append([])
+            groups[-1].append(member)
+            reach = max(reach, end)
+    return [group for group in groups if len(group) > 1]
+
+
+def disagreements(writes: Sequence[tuple[str, torch.Tensor, torch.Tensor]]) -> list[list[str]]:
+    """The names of tensors that share memory, and are to get different values there.
+
+    Each write is a name, a tensor of the model, and its new values. They are tried on scratch memory.
+    """
+    found = []
+    for group in overlapping(writes, lambda write: span_of(write[1])):
+        spans = [span for _, tensor, _ in group if (span := span_of(tensor))]
+        origin = spans[0].start - spans[0].start % _WIDEST_ITEM_BYTES
+        nbytes = max(span.end for span in spans) - origin
+        scratch = torch.empty(nbytes + -nbytes % _WIDEST_ITEM_BYTES, dtype=torch.uint8, device="cpu")
+        tried = []
+        for (_, tensor, values), span in zip(group, spans, strict=True):
+            offset = (span.start - origin) // tensor.itemsize
+            view = scratch.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+            tried.append((view, expected := values.detach().to("cpu", tensor.dtype)))
+            view.copy_(expected)
+        if not all(are_identical(*each) for each in tried):
+            found.append([name for name, _, _ in group])
+    return found
+
+
+def are_identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Bit for bit, so that NaNs are equal too."""
+    if (first.dtype, first.device, first.shape) != (second.dtype, second.device, second.shape):
+        return False
+    flat = (each.detach().contiguous().as_strided([each.numel()], [1]) for each in (first, second))
+    return bool(torch.equal(*(each.view(torch.uint8) for each in flat)))
