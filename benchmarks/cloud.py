@@ -1,4 +1,4 @@
-"""Restores from a MinIO on loopback, behind a proxy that delays every request."""
+"""Saves to a MinIO on loopback, and restores from it behind a proxy that delays every request."""
 
 import statistics
 import time
@@ -12,7 +12,7 @@ import pytest
 import formats
 import restore
 from benchmarks import workloads
-from benchmarks.harness import MIB, Process, Row, race, ratios
+from benchmarks.harness import MIB, Process, Row, race, ratios, warm
 from formats import storage
 from tests.minio import Minio, point_at, running_minio
 from tests.proxy import Proxy
@@ -30,7 +30,9 @@ def run(directory: Path, repeats: int) -> list[Row]:
         pytest.MonkeyPatch.context() as environment,
     ):
         point_at(server.endpoint, environment)
-        gibibytes = _upload(server) / (1 << 30)
+        server.client().create_bucket(Bucket=_BUCKET)
+        saves = _race_saves(server, directory, repeats)
+        gibibytes = _upload() / (1 << 30)
         point_at(proxy.endpoint, environment)
         download = directory / _SINGLE
         contenders = {
@@ -63,11 +65,53 @@ def run(directory: Path, repeats: int) -> list[Row]:
                         note=f"{statistics.median(waits) * 1000:.0f} ms; {requests[0]} requests in all",
                     )
                 )
+    return [*rows, *saves]
+
+
+def _race_saves(server: Minio, directory: Path, repeats: int) -> list[Row]:
+    finished, client = directory / "finished.safetensors", server.client()
+    formats.write(finished, workloads.large())
+
+    def clear(_: str) -> None:
+        for each in client.list_objects_v2(Bucket=_BUCKET).get("Contents", ()):
+            client.delete_object(Bucket=_BUCKET, Key=each["Key"])
+        warm(directory)
+
+    contenders = {key: partial(_saving, key) for key in _LABELS}
+    timings = race(contenders | {"boto3": partial(_uploading, server, finished)}, repeats, clear)
+    finished.unlink()
+    clear("")
+    theirs, rows = timings["boto3"], []
+    for key, label in _LABELS.items():
+        ours = timings[key]
+        rows += [
+            Row(
+                f"1 GiB saved to MinIO as {label}: time over boto3's upload of the finished file",
+                ratios(ours.seconds, theirs.seconds),
+                at_most=1,
+                note=f"{ours.note}, {theirs.note}",
+            ),
+            Row(f"the same {label}: extra memory", [each / MIB for each in ours.extra_bytes], " MiB", 192),
+        ]
     return rows
 
 
-def _upload(server: Minio) -> int:
-    server.client().create_bucket(Bucket=_BUCKET)
+def _saving(key: str) -> Callable[[], Any]:
+    return partial(formats.write, f"s3://{_BUCKET}/{key}", workloads.large())
+
+
+def _uploading(server: Minio, path: Path) -> Callable[[], Any]:
+    return partial(server.client().upload_file, str(path), _BUCKET, _SINGLE, Config=_transfer_config())
+
+
+def _transfer_config() -> Any:
+    from boto3.s3.transfer import TransferConfig
+
+    # What boto3 picks on all but a few kinds of EC2 machine. Letting it pick may ask a metadata service.
+    return TransferConfig(preferred_transfer_client="classic")
+
+
+def _upload() -> int:
     arrays = workloads.large()
     for key in (_SINGLE, _BUNDLE):
         formats.write(f"s3://{_BUCKET}/{key}", arrays)
@@ -79,12 +123,9 @@ def _restoring(key: str) -> Callable[[], Any]:
 
 
 def _downloading(server: Minio, endpoint: str, path: Path) -> Callable[[], Any]:
-    from boto3.s3.transfer import TransferConfig
     from safetensors.numpy import load_file
 
-    client = server.client(endpoint)
-    # What boto3 picks on all but a few kinds of EC2 machine. Letting it pick may ask a metadata service.
-    config = TransferConfig(preferred_transfer_client="classic")
+    client, config = server.client(endpoint), _transfer_config()
 
     def download_and_load() -> Any:
         client.download_file(_BUCKET, _SINGLE, str(path), Config=config)

@@ -82,19 +82,27 @@ def short_term(monkeypatch):
         ("model", {"format": "huggingface", "max_shard_bytes": 3 * MIB}),
     ],
 )
-def test_a_save_needs_no_disk_and_little_memory(name, options, memory_bucket, monkeypatch, tmp_path):
+def test_a_save_needs_no_disk(name, options, memory_bucket, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     monkeypatch.setattr(uploads, "PART_BYTES", MIB)
     arrays = {f"w{number}": np.full(MIB // 2, number, ("i2", "i4")[number % 2]) for number in range(12)}
     arrays = {"flag": np.int8([1]), **{f"b{number}": np.ones(999) for number in range(300)}, **arrays}
-    formats.write(tmp_path / name, arrays, **options)  # imports the writer, and fills its caches
-    tracemalloc.start()
     formats.write(memory_bucket / name, arrays, **options)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 5 * MIB
     found = read_all(memory_bucket / name)
     assert_same({name: found[name] for name in arrays}, arrays)
+
+
+@pytest.mark.parametrize("name", ["m", "m.safetensors", "m.npz"])
+def test_a_source_may_reuse_its_buffer_and_memory_is_bounded(name, bucket, monkeypatch):
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MIB)
+    buffer = np.empty(4 * MIB, np.uint8)
+    infos = [describe(f"w{row}", buffer) for row in range(40)]
+    tracemalloc.start()  # it sees the parts that obstore holds, and the proxy's copies of them
+    write_stream(bucket / name, infos, lambda rows: (buffer.fill(row) or buffer for row in rows))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 85 * MIB
+    assert all((array == int(key[1:])).all() for key, array in read_all(bucket / name).items())
 
 
 def test_streamed_files_are_what_their_own_libraries_read(memory_bucket, tmp_path):

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 4
 _MOST_PARTS = 5000  # half of S3's limit, because a size is only an estimate
-_LEAST_PASSED_BYTES = 1 << 20  # smaller writes are gathered, since each call to obstore gives up the GIL
 
 
 class Upload(io.RawIOBase):
@@ -32,23 +31,22 @@ class Upload(io.RawIOBase):
 
     @property
     def is_multipart(self) -> bool:
-        return self.size > PART_BYTES
+        return self.size > self._part_bytes
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any, /) -> int:
-        view = memoryview(data).cast("B")
-        self.size += len(view)
-        if self.is_multipart and len(view) >= _LEAST_PASSED_BYTES:
-            self._pass_held()
-            for start in range(0, len(view), self._part_bytes):
-                self._pass(view[start : start + self._part_bytes])
-        else:
-            self._held += view
-            if len(self._held) > PART_BYTES:
+        """This copies, because obstore reads a buffer later, when the caller may have reused it."""
+        left = memoryview(data).cast("B")
+        self.size += (count := len(left))
+        while left:
+            if len(self._held) == self._part_bytes:
                 self._pass_held()
-        return len(view)
+            room = self._part_bytes - len(self._held)
+            self._held += left[:room]
+            left = left[room:]
+        return count
 
     def finish(self, *, replace: bool) -> None:
         if self.is_multipart:
@@ -94,12 +92,8 @@ class Upload(io.RawIOBase):
                 raise
 
     def _pass_held(self) -> None:
+        """This blocks while too many parts are on their way."""
         held, self._held = self._held, bytearray()
-        if held:
-            self._pass(memoryview(held))
-
-    def _pass(self, data: memoryview) -> None:
-        """obstore copies it, and blocks while too many parts are on their way."""
 
         def write(client: "ObjectStore", key: str) -> None:
             import obstore
@@ -107,7 +101,7 @@ class Upload(io.RawIOBase):
             self._parts = self._parts or obstore.open_writer(
                 client, key, buffer_size=self._part_bytes, max_concurrency=_PARTS_AT_ONCE
             )
-            self._parts.write(data)
+            self._parts.write(held)
 
         if self._fault:  # a library that closes its archive after a failure must not hide that
             raise self._fault
