@@ -1,6 +1,7 @@
 """The options with which commands choose, rename and cast tensors."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -18,6 +19,8 @@ from savedmodel.converting.plan import Entry, Input
 
 
 def _check_dtype(name: str | None) -> str | None:
+    if name is not None and re.fullmatch(r"\W?[a-z]\d+", name):
+        raise typer.BadParameter("in this short form NumPy counts bytes, not bits. Give the whole name.")
     try:
         if name is not None and tensor_type_of(as_dtype(name)).dtype == OBJECT:
             raise typer.BadParameter("numbers cannot be cast to it.")

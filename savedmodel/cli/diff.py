@@ -78,7 +78,7 @@ def command(
 def _diff(
     plan: Plan, b: Checkpoint, choice: Choice, tolerance: Tolerance, options: "Options"
 ) -> dict[str, Any]:
-    entries = {each.result.name: each for each in plan.entries}
+    entries = {each.result.name: each for each in plan.entries if each.value is None}
     b = _counterpart(b, choice, entries.keys(), options.verify)
     ignored = plan.left_out | {OBJECT_GRAPH_KEY}
     extra = [name for name in b.tensors if name not in entries and name not in ignored]

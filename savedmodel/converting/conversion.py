@@ -2,10 +2,11 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from formats import storage
+from formats.dtypes import Array
 from formats.writing import format_by_suffix
 from savedmodel.converting import hdf5, huggingface, losses
 from savedmodel.converting.choice import Choice
@@ -49,16 +50,22 @@ class Conversion:
         if format == "huggingface" and destination.metadata.get("format", "pt") != "pt":
             _warn("accelerate loads only safetensors whose metadata has format=pt.")
         if plan.drops_object_graph:
-            _warn("dropping the object graph, which only a whole copy of a bundle can keep.")
+            _warn("dropping the object graph, which only a bundle with the same keys can keep.")
         if not entries:
             _warn("the source has no tensors, so the result is empty.")
 
     def run(self, options: "Options", show_progress: Callable[[int], None] = lambda _: None) -> str:
         """Write it, whole or not at all. Returns the path that opens it."""
-        entries = self.entries
-        with contextlib.closing(read_arrays(entries, self._choice, options)) as arrays:
-            shown = with_progress(entries, arrays, show_progress)
-            return self._destination.write([each.result for each in entries], shown, **self._extras)
+        infos, cleanup = [each.result for each in self.entries], contextlib.ExitStack()
+
+        def read(rows: Iterable[int]) -> Iterator[Array]:
+            cleanup.close()  # any earlier pass
+            entries = [self.entries[row] for row in rows]
+            arrays = cleanup.enter_context(contextlib.closing(read_arrays(entries, self._choice, options)))
+            return with_progress(entries, arrays, show_progress)
+
+        with cleanup:
+            return self._destination.write(infos, read, **self._extras)
 
 
 def _warn(message: str) -> None:

@@ -1,13 +1,13 @@
 """Where a conversion's result goes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from formats import TensorInfo, storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.safetensors.checksums import KEY as CHECKSUMS_KEY
-from formats.dtypes import Array
+from formats.codecs.writer import Reading
 from formats.writing import SHARDED_FORMATS, choose_format, write_stream
 
 _FORMATS_WITH_METADATA = ("safetensors", "huggingface", "hdf5")
@@ -44,12 +44,15 @@ class Destination:
     def chosen_format(self) -> str:
         return choose_format(storage.normalize(self.path), self.format)
 
-    def write(self, infos: Sequence[TensorInfo], arrays: Iterator[Array], **extras: Any) -> str:
+    def write(self, infos: Sequence[TensorInfo], read: Reading, **extras: Any) -> str:
         """`extras` are further options of `write_stream`. Returns the path that opens what was written."""
         from formats.steps.directory import StepDirectory
 
         options: dict[str, Any] = {"overwrite": self.overwrite, "max_shard_bytes": self.max_shard_bytes}
+        rows = range(len(infos))
         if self.step is not None:
-            return StepDirectory(self.path, keep=self.keep).save(self.step, infos, arrays, **options)
+            return StepDirectory(self.path, keep=self.keep).save(self.step, infos, read(rows), **options)
+        # A writer that may read twice needs no temporary file for a bucket.
+        arrays = read if storage.is_url(storage.normalize(self.path)) else read(rows)
         write_stream(self.path, infos, arrays, format=self.format, **options, **extras)
         return self.path.removesuffix(INDEX_SUFFIX) if self.chosen_format == "bundle" else self.path

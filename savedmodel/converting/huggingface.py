@@ -43,6 +43,10 @@ _WRAPPERS = ("state_dict.", "model_state_dict.", "module.", "_orig_mod.")
 _FOREIGN_NAME = re.compile(r"/|::|^blk\.\d")  # TensorFlow's, ONNX's and GGUF's
 
 
+def is_config_or_tokenizer(name: str) -> bool:
+    return bool(_CONFIGS.fullmatch(name) or _TOKENIZER.fullmatch(name))
+
+
 def read_companions(inputs: Sequence[Input], entries: Sequence[Entry], dtype: str | None) -> dict[str, bytes]:
     """The files beside the first source that has any, by relative path. After a cast, the config says so."""
     is_adapter = huggingface.is_adapter([each.result.name for each in entries])
@@ -59,18 +63,18 @@ def _read_directory(directory: str, is_adapter: bool) -> dict[str, bytes]:
 
     entries = storage.list_directory(directory)
     names = {each.name for each in entries if not each.is_directory}
-    wanted = {name for name in names if any(each.fullmatch(name) for each in (_TOKENIZER, _CONFIGS, _CODE))}
+    wanted = {name for name in names if is_config_or_tokenizer(name) or _CODE.fullmatch(name)}
     if not is_adapter:  # `from_pretrained` applies one that lies beside the model
         wanted.update(filter(ADAPTER_WEIGHTS.fullmatch, names))
     elif ADAPTER_CONFIG in names:  # with a config, it would look for the base model's weights here
         wanted.discard(CONFIG)
     files = {name: read(name) for name in sorted(wanted)}
-    if any(b'"auto_map"' in files[name] for name in wanted if name.endswith("config.json")):
+    has_code = any(b'"auto_map"' in files[name] for name in wanted if name.endswith("config.json"))
+    if has_code or _MODULES in files:
         files |= {name: read(name) for name in names if name.endswith(".py")}
     folders = {each.name for each in entries if each.is_directory and _FOLDERS.fullmatch(each.name)}
     if _MODULES in files:
         folders.update(_module_folders(files[_MODULES], storage.join(directory, _MODULES)))
-        files |= {name: read(name) for name in names if name.endswith(".py")}
     if any(name.endswith("config.json") for name in files):
         files |= {name: read(name) for folder in sorted(folders) for name in _walk(directory, folder)}
     return files
@@ -108,6 +112,8 @@ def check_loadable(entries: Sequence[Entry], companions: Mapping[str, bytes], de
     for name in (each.result.name for each in entries):
         if name.startswith(_WRAPPERS):
             advice = f"Pass subtree={name.partition('.')[0]!r}"
+        elif "._orig_mod." in name:
+            advice = "Pass rename='_orig_mod.='"
         elif "/.ATTRIBUTES/" in name:
             advice = "For plain names, pass subtree="
         elif has_config and _FOREIGN_NAME.search(name):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from formats.dtypes import Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, nearest
 from formats.layout.index import OPAQUE_TYPES
 from formats.layout.scales import find_scales
+from formats.subtrees import read_object_graph
 from savedmodel.converting.choice import Choice
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     name: str  # which a choice sees
     stored: TensorInfo
     result: TensorInfo  # renamed and cast
+    value: Array | None = None  # to write in place of the stored one
 
 
 class Plan(NamedTuple):
@@ -42,7 +44,7 @@ class Plan(NamedTuple):
 def make_plan(
     inputs: Sequence[Input], choice: Choice, *, to_bundle: bool = False, to_memory: bool = False
 ) -> Plan:
-    """The object graph lists a bundle's names, so it is written only where all of them are."""
+    """The object graph lists a bundle's keys, so it is written only to a bundle that has those keys."""
     offered = [(each, info, each.name or info.name) for each in inputs for info in _in_file_order(each)]
     names = list(dict.fromkeys(name for _, _, name in offered))
     chosen = set(choice.select(names))
@@ -61,22 +63,33 @@ def make_plan(
     ]
     if offered and not entries:
         raise TensorNotFoundError("only= and exclude= leave no tensor.")
-    bundles = [each.checkpoint for each in inputs if not each.name]
-    is_copy = (
-        [each.format for each in bundles] in (["bundle"], ["delta"])
-        and {each.name for each in entries} == bundles[0].tensors.keys()
+    keeps_keys = (
+        to_bundle
+        and [each.checkpoint.format for each in inputs if not each.name] in (["bundle"], ["delta"])
         and all(each.name == each.result.name for each in entries)
     )
-    if not (to_memory or (to_bundle and is_copy)):
-        kept = [each for each in entries if each.stored.name != OBJECT_GRAPH_KEY]
-    else:
-        kept = entries
+    kept = [each for each in entries if to_memory or keeps_keys or each.stored.name != OBJECT_GRAPH_KEY]
+    if keeps_keys and (gone := stored_names.difference(each.name for each in kept)):
+        kept = [_pruned_graph(each, gone) if each.name == OBJECT_GRAPH_KEY else each for each in kept]
     _check_collisions(kept)
     left_out = {choice.rename(name) for name in names if name not in chosen}
     scales = find_scales(
         (name, info.stored_type, info.shape) for _, info, name in offered if not info.quantization
     )
     return Plan(kept, left_out, len(kept) < len(entries), scales)
+
+
+def _pruned_graph(entry: Entry, gone: Set[str]) -> Entry:
+    """Without a graph, TensorFlow would restore none of the keys that are left, and raise no error."""
+    from formats.protos.saved_model import TrackableObjectGraph
+
+    # The nodes alone: our note, which follows them, describes the whole.
+    graph = TrackableObjectGraph(nodes=read_object_graph(entry.checkpoint, verify=True)[0])
+    for node in graph.nodes:
+        for attribute in list(node.attributes):
+            if not gone.isdisjoint([attribute.checkpoint_key, f"{attribute.checkpoint_key}-keys"]):
+                node.attributes.remove(attribute)
+    return entry._replace(value=np.array(graph.SerializeToString(), object))
 
 
 def _in_file_order(source: Input) -> list[TensorInfo]:
@@ -104,13 +117,15 @@ def read_arrays(entries: Sequence[Entry], choice: Choice, options: "Options") ->
     from restore.interface import BatchReader, TensorStream
 
     for checkpoint, group in itertools.groupby(entries, lambda each: each.checkpoint):
-        infos = [each.stored for each in group]
-        selection = select(infos, choice)
+        listed = list(group)
+        selection = select([each.stored for each in listed if each.value is None], choice)
         open_reader = functools.partial(BatchReader, checkpoint, selection, options, in_file_order=False)
         with TensorStream(open_reader) as tensors:
-            for info in infos:
-                if info.stored_type in OPAQUE_TYPES:
-                    yield checkpoint.read_stored(info.name, verify=options.verify)
+            for entry in listed:
+                if entry.value is not None:
+                    yield entry.value
+                elif entry.stored.stored_type in OPAQUE_TYPES:
+                    yield checkpoint.read_stored(entry.stored.name, verify=options.verify)
                 else:
                     yield next(tensors)[1]
 

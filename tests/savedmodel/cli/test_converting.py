@@ -92,17 +92,41 @@ def test_an_array_that_was_given_is_never_dropped(options):
         run(f"save model dense/bb=new.npy stepp=new.npy out {options}")
 
 
-def test_the_object_graph_stays_only_in_a_whole_copy():
+def test_the_object_graph_stays_only_in_a_bundle_with_the_same_keys():
     savedmodel.CheckpointManager("run").save({"w": np.ones(2), "b": np.ones(1)}, step=1).result()
     assert not run("save run whole --dtype float32").stderr
     np.save("new.npy", [2.0])
     run(f"save run b{SUFFIX}=new.npy patched --exclude b{SUFFIX}")
     assert GRAPH in samples.read_all("whole") and GRAPH in samples.read_all("patched")
-    for name, options in (("x.npz", ""), ("part", "--exclude 'b*'"), ("renamed", f"--rename {SUFFIX}=")):
+    for name, options in (("x.npz", ""), ("renamed", f"--rename {SUFFIX}=")):
         assert "dropping the object graph" in run(f"save run {name} {options}").stderr
         assert GRAPH not in samples.read_all(name)
         run(f"diff run {name} {options}")
     assert set(samples.read_all("renamed")) == {"w", "b", "save_counter"}
+
+
+def restore_in_tensorflow(prefix):
+    import tensorflow as tf
+
+    w = tf.Variable(np.zeros(2))
+    tf.train.Checkpoint(w=w, b=tf.Variable(np.zeros(1))).restore(prefix).expect_partial()
+    return w.numpy().tolist()
+
+
+def save_part():
+    savedmodel.CheckpointManager("run").save({"w": np.ones(2), "b": np.ones(1)}, step=1).result()
+    assert not run("save run part --step 1 --exclude 'b*'").stderr
+
+
+def test_a_part_of_a_step_is_a_step():
+    save_part()
+    run("diff run part --exclude 'b*'")
+    samples.assert_same(savedmodel.CheckpointManager("part").load(), {"w": np.ones(2)})
+
+
+def test_tensorflow_restores_a_part_of_a_step(oracle):
+    save_part()
+    assert oracle(restore_in_tensorflow, os.path.abspath("part/ckpt-1")) == [1, 1]
 
 
 def test_variants_and_quantized_types_are_copied_or_refused():

@@ -96,7 +96,7 @@ def test_what_is_no_longer_the_model_needs_force(line, problem):
 @pytest.mark.parametrize(
     ("line", "warning"),
     [
-        ("save model.npz out --dtype f8", "f8 is NumPy's name for float64"),
+        ("save model.npz out --dtype float", "float is NumPy's name for float64"),
         ("save counts.npz out --dtype float16", "--dtype changes nothing"),
         (
             "save whole.npz out --dtype bfloat16 --truncate",
@@ -131,6 +131,7 @@ def test_a_sound_command_has_no_warning(line):
 @pytest.mark.parametrize(
     "options",
     [
+        "out --dtype f8",
         "out --metadata a=b",
         "out.npz --metadata a=b",
         "out.h5 --metadata a",
