@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Generic, Protocol, Self, SupportsIndex, TypeVar, Unpack
 
 from formats.errors import CheckpointError, UnsupportedError, nearest
 from restore import Tensors, VariableNotFoundError
-from restore.interface import IfExists, Policy, Rename, RestoreOptions, Source
+from restore.interface import Cell, IfExists, Policy, Rename, RestoreOptions, Source
 from savedmodel.core.copying import with_one_version
 from savedmodel.core.function import METHODS_ATTRIBUTE, ExportedMethod, Function
 from savedmodel.core.mlir import to_mlir
@@ -21,6 +22,7 @@ from savedmodel.values.nest import IndexPath
 from savedmodel.values.tree import Owner, Tree, note_holder, walk
 
 _Member = TypeVar("_Member")
+_traced_by: "weakref.WeakKeyDictionary[Cell, MutableMapping[int, Module]]" = weakref.WeakKeyDictionary()
 
 
 class Members(Mapping[str, _Member], Generic[_Member]):
@@ -101,7 +103,14 @@ class Module(Owner):
             raise DeclarationError(
                 f"a loaded module cannot gain {name!r}. Declare a Module that holds them both."
             )
+        before = vars(self).get(name)
         super().__setattr__(name, value)
+        if before is not value and (user := _left_behind(before)):
+            super().__setattr__(name, before)
+            raise DeclarationError(
+                f"an exported method of {type(user).__name__} was traced with the variables of {name!r}, and "
+                "would go on using them. Change them with `assign` or `restore`, or make a new module."
+            )
         note_holder(self, [value], Variable)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -233,6 +242,27 @@ class Module(Owner):
 
     def __repr__(self) -> str:
         return super().__repr__() if self._origin is None else f"<Module loaded from {self._origin.path!r}>"
+
+
+def note_traced(module: Module, cells: Iterable[Cell]) -> None:
+    """Remember that a graph of this module has bound the variables of these cells."""
+    for cell in cells:
+        _traced_by.setdefault(cell, weakref.WeakValueDictionary())[id(module)] = module
+
+
+def _left_behind(replaced: Any) -> Module | None:
+    """A module whose graph has bound one of the variables in `replaced`, and that holds it no longer."""
+    if not _traced_by or not isinstance(replaced, Variable | Module | Mapping | list | tuple):
+        return None
+    held: dict[int, set[Cell]] = {}
+    with contextlib.suppress(DeclarationError):  # then no trace has reached them
+        for variable in walk([replaced], Variable).leaves.values():
+            for key, user in list(_traced_by.get(variable.cell, {}).items()):
+                if key not in held:
+                    held[key] = {each.cell for each in walk(user, Variable).leaves.values()}
+                if variable.cell not in held[key]:
+                    return user
+    return None
 
 
 def _noting_holder(initialize: Callable[..., None]) -> Callable[..., None]:

@@ -12,6 +12,7 @@ from formats import dtypes
 from savedmodel.core import tracer
 from savedmodel.core.calling import Parameters
 from savedmodel.core.function import CallOptions, Definition, ExportedMethod, Function
+from savedmodel.core.module import note_traced
 from savedmodel.core.tracer import TracingError, refusal
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
@@ -123,6 +124,7 @@ def _trace(bound: Any, specs: Sequence[Any], parameters: Parameters) -> Definiti
     outputs = [each.output for each in nest.flatten(results).values()]
     function = graph.define(re.sub(r"[^A-Za-z0-9_]", "_", bound.__name__), outputs, graph.captures.values())
     names = {variable.cell: objects.names[node] for node, variable in found.items()}
+    note_traced(bound.__self__, names.keys() & graph.variables.keys())
     return Definition.of_function_def(
         [function, *graph.functions.values()],
         function.signature.name,

@@ -2,9 +2,10 @@
 
 import contextlib
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from savedmodel.errors import DeclarationError
@@ -105,6 +106,39 @@ def loaded_modules(root: Any) -> Iterator[tuple[tuple[Any, ...], Owner]]:
             if id(child) not in seen:
                 seen.add(id(child))
                 pending.append(((*path, label), child))
+
+
+def hidden_leaves(root: Any, leaf_type: type, ignored: type) -> Iterator[tuple[Any, Any]]:
+    """The leaves that a plain object or a deque holds, and so `walk` passes over, each with that holder.
+
+    A plain object inside another is not searched: that way lies the whole program.
+    """
+    pending, seen = [(root, None)], {id(root)}
+    for parent, holder in pending:
+        held = _contents(parent)
+        types = set(map(type, held))
+        if holder is None:
+            kinds = {each for each in types if issubclass(each, _CONTAINERS) or _is_plain(each, ignored)}
+        else:  # any other mapping may load its values when it is asked for them
+            kinds = {each for each in types if issubclass(each, (leaf_type, Owner, dict, list, tuple, set))}
+        for child in (each for each in held if type(each) in kinds) if kinds else ():
+            if isinstance(child, leaf_type):
+                yield from [] if holder is None else [(holder, child)]
+            elif id(child) not in seen:
+                seen.add(id(child))
+                pending.append((child, holder if isinstance(child, _CONTAINERS) else child))
+
+
+def _is_plain(kind: type, ignored: type) -> bool:
+    return kind is deque or (bool(kind.__dictoffset__) and not issubclass(kind, (ignored, type, ModuleType)))
+
+
+def _contents(holder: Any) -> Collection[Any]:
+    if isinstance(holder, Owner) and holder._loaded_tree is not None:
+        return holder._loaded_tree.leaves.values()
+    if isinstance(holder, list | tuple | set | frozenset | deque):
+        return holder
+    return list((holder if isinstance(holder, Mapping) else vars(holder)).values())
 
 
 def remember_places(root: Any, graph: ObjectGraph) -> Callable[[], None]:

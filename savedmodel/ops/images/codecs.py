@@ -169,6 +169,8 @@ def _jpeg(*, crops: bool) -> Op:
         if ratio not in (1, 2, 4, 8):
             raise UnsupportedError(f"a JPEG image cannot be reduced by {ratio}.")
         options = JpegOptions(ratio, fancy_upscaling, choose("dct_method", dct_method, _IS_ACCURATE))
+        if options.accurate and not options.smooth:  # Pillow ties the upsampling to the DCT
+            raise UnsupportedError("INTEGER_ACCURATE is supported only with fancy_upscaling.")
         decode = _still(_decoder(("JPEG",) if crops else _INTERCHANGEABLE, channels, jpeg=options))
         return (lambda contents, window: _cropped(decode(contents), window)) if crops else decode
 
