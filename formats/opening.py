@@ -2,7 +2,9 @@
 
 import abc
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import TypeVar
 
 from formats import storage
 from formats.checkpoint import Checkpoint
@@ -16,6 +18,7 @@ from formats.layout.index import IndexBuilder
 from formats.storage import File, PathLike
 
 _ATTEMPTS = 8
+_T = TypeVar("_T")
 
 
 class Source(os.PathLike[str]):
@@ -44,12 +47,21 @@ def _open(path: PathLike, chain: Chain, *, with_bases: bool) -> Checkpoint:
     if isinstance(path, Source):
         return path.open_checkpoint()
     normalized = storage.pin(storage.normalize(path))
+
+    def attempt() -> Checkpoint | None:
+        checkpoint = _try_open(normalized, chain, prefer_directory=os.fsdecode(path).endswith("/"))
+        return checkpoint if checkpoint and not _lost_its_chain(checkpoint, normalized, with_bases) else None
+
     with located(normalized):
-        for _ in range(_ATTEMPTS):
-            checkpoint = _try_open(normalized, chain, prefer_directory=os.fsdecode(path).endswith("/"))
-            if checkpoint and not _lost_its_chain(checkpoint, normalized, with_bases):
-                return checkpoint
-        raise StorageError("it is being overwritten faster than it can be opened.")
+        return retry_if_replaced(normalized, attempt)
+
+
+def retry_if_replaced(path: PathLike, attempt: Callable[[], _T | None]) -> _T:
+    """`attempt` gives None if a save replaced `path` meanwhile, so that it may have seen two saves."""
+    for _ in range(_ATTEMPTS):
+        if (result := attempt()) is not None:
+            return result
+    raise StorageError("it is being overwritten faster than it can be opened.", path=storage.normalize(path))
 
 
 def _try_open(path: str, chain: Chain, *, prefer_directory: bool) -> Checkpoint | None:

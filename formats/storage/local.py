@@ -7,6 +7,7 @@ import os
 import resource
 import stat
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from formats.errors import CheckpointNotFoundError, StorageError
 from formats.storage.seam import BrokenLinkError, Entry, ReadSizes
@@ -67,6 +68,18 @@ def check_links(path: str) -> None:
         )
 
 
+class NativeRead(NamedTuple):
+    """How the C extension reads a file."""
+
+    descriptors: list[Descriptor]  # the first one's is read, and holding them keeps them open
+    patches: object = None
+
+
+def natively(file: object) -> NativeRead | None:
+    """None for a file that only Python can read."""
+    return file.natively() if hasattr(file, "natively") else None
+
+
 class LocalFile:
     """A file that stays open, so that its reader keeps the old save when a new one replaces it.
 
@@ -113,13 +126,13 @@ class LocalFile:
         except OSError as error:
             raise storage_error(f"read at offset {offset:,}", self.path, error) from error
 
-    @property
-    def stays_open(self) -> bool:
-        """Whether `descriptor` gives the file's own, and so opens no other."""
-        return self._descriptor is not None
+    def natively(self) -> NativeRead | None:
+        """None if it reads in a way of its own, or the process has no room to keep it open."""
+        descriptor = self._descriptor
+        return NativeRead([descriptor]) if descriptor and type(self).read_into is _PLAIN_READ else None
 
     def descriptor(self) -> Descriptor:
-        """The open file, for the engine's native workers and for mappings. This may raise `OSError`."""
+        """The open file, for mappings. This may raise `OSError`."""
         return self._descriptor or self._reopen()
 
     def _reopen(self) -> Descriptor:
@@ -138,6 +151,9 @@ class LocalFile:
     def close(self) -> None:
         self._closed = True
         self._descriptor = None
+
+
+_PLAIN_READ = LocalFile.read_into
 
 
 class LocalStorage:

@@ -19,7 +19,7 @@ from formats.errors import (
     printable,
     size_text,
 )
-from formats.opening import open_alone
+from formats.opening import open_alone, retry_if_replaced
 from formats.writing import as_base, write_saved_model, write_stream
 from savedmodel.cli import inspect_model, output
 from savedmodel.cli.options import OverwriteOption
@@ -72,9 +72,7 @@ def command(
 def _read_graph_and_assets(model: str) -> Mapping[str, bytes]:
     from savedmodel.loading import files
 
-    if contents := files.read_files(files.list_model(model)):
-        return contents
-    raise files.kept_changing(model)
+    return retry_if_replaced(model, lambda: files.read_files(files.list_model(model)) or None)
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any] | None:

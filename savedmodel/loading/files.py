@@ -8,14 +8,12 @@ from formats import storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.discovery import hub_cache
 from formats.discovery.locate import GRAPH_FILES
-from formats.errors import CheckpointError, CheckpointNotFoundError, LimitError, StorageError, located
+from formats.errors import CheckpointError, CheckpointNotFoundError, LimitError, located
+from formats.opening import retry_if_replaced
 from formats.protos.large_constants import LEAST_GRAPH_BYTES
 from formats.storage import Entry, PathLike
 from savedmodel.loading import messages
 from savedmodel.loading.model_files import ModelFiles
-
-ATTEMPTS = 5
-"""How often a load starts, if a save replaces the model each time."""
 
 # The fingerprint is left out: it describes the weights as they were, and nothing checks it.
 _COMPANIONS = ("assets", "assets.extra", "keras_metadata.pb")
@@ -50,24 +48,19 @@ def list_model(path: PathLike) -> Listing:
     directory = storage.pin(storage.normalize(path))
     if storage.split(directory)[1] in GRAPH_FILES:
         directory = storage.split(directory)[0] or "."
+
+    def attempt() -> Listing | None:
+        version = storage.local_version(directory)
+        try:
+            listing = _list_once(directory)
+        except CheckpointError:
+            if storage.local_version(directory) == version:
+                raise
+            return None
+        return listing if storage.local_version(directory) == version else None
+
     with located(directory):
-        for _ in range(ATTEMPTS):
-            version = storage.local_version(directory)
-            try:
-                listing = _list_once(directory)
-            except CheckpointError:
-                if storage.local_version(directory) == version:
-                    raise
-            else:
-                if storage.local_version(directory) == version:
-                    return listing
-    raise kept_changing(directory)
-
-
-def kept_changing(path: PathLike) -> StorageError:
-    return StorageError(
-        "the model was replaced each time that it was being loaded.", path=storage.normalize(path)
-    )
+        return retry_if_replaced(directory, attempt)
 
 
 def _list_once(directory: str) -> Listing:

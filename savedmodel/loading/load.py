@@ -1,7 +1,6 @@
 """`load` and `load_async`."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -12,7 +11,7 @@ import formats
 from formats import storage
 from formats.discovery.locate import VARIABLES_PREFIX
 from formats.errors import CheckpointNotFoundError, located
-from formats.opening import Source
+from formats.opening import Source, retry_if_replaced
 from formats.storage import PathLike
 from restore import Registry
 from restore.interface import Claim, Item, Options, Restore, RestoreOptions, claim, from_items, off_loop
@@ -57,12 +56,9 @@ async def load_async(
 ) -> Module:
     """`load`, without blocking the loop. If it is cancelled, so are its reads."""
     job = _Load(path, dtype, truncate, tags, lazy, registry, Options.of(options))
-    for _ in range(files.ATTEMPTS):
-        listing = await off_loop(lambda: files.list_model(path))
-        finish = functools.partial(job.finish, listing, await files.read_files_async(listing))
-        if module := await off_loop(finish, discard=lambda unwanted: unwanted.close() if unwanted else None):
-            return module
-    raise files.kept_changing(path)
+    listing = await off_loop(lambda: files.list_model(path))
+    contents = await files.read_files_async(listing)
+    return await off_loop(lambda: job.finish(listing, contents) or job.run(), discard=Module.close)
 
 
 def load_idle(path: PathLike, *, tags: str | Iterable[str] | None = None) -> Module:
@@ -82,11 +78,11 @@ class _Load:
     idle: bool = False
 
     def run(self) -> Module:
-        for _ in range(files.ATTEMPTS):
+        def attempt() -> Module | None:
             listing = files.list_model(self.path)
-            if module := self.finish(listing, files.read_files(listing, lazy=self.idle)):
-                return module
-        raise files.kept_changing(self.path)
+            return self.finish(listing, files.read_files(listing, lazy=self.idle))
+
+        return retry_if_replaced(self.path, attempt)
 
     def finish(self, listing: Listing, contents: Mapping[str, bytes]) -> Module | None:
         """None if a save replaced the model meanwhile, since graph and weights might then be of two."""

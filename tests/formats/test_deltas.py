@@ -140,7 +140,7 @@ def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, reader, seed, steps
         patch.setattr(patches, "native", None if reader == "numpy" else patches.native)
         patch.setattr(comparing, "native", patches.native)
         if reader == "native patches":  # as for a bucket
-            patch.setattr(patches, "LocalFile", None)
+            patch.setattr(patches, "natively", lambda file: None)
         patch.setattr("os.fsync", lambda descriptor: None)
         tensors = {name: mutate(None, "new", random) for name in "abc"}
         formats.write(path := directory / "0", tensors)

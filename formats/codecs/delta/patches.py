@@ -5,10 +5,9 @@ segments, and each record holds a unit's position in its segment and then its ne
 tensor needs one range of records.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from formats.dtypes import Array, DType
 from formats.errors import CorruptCheckpointError
 from formats.native import native
 from formats.storage import File
-from formats.storage.local import LocalFile
+from formats.storage.local import NativeRead, natively
 from formats.storage.threads import map_concurrently
 
 POSITION_BYTES = 2
@@ -106,28 +105,23 @@ class PatchedFile:
         """The oldest patch comes first."""
         self._origin, self._offset, self._patches = origin, offset, patches
         self._kept = min([patch.kept for patch in patches])
-        self.parts: list[Any] = [origin, *[patch.file for patch in patches]]
-        """The files that it reads."""
         file, self.size = patches[-1].file, patches[-1].nbytes
         self.path, self.read_sizes, self.version = file.path, file.read_sizes, file.version
 
-    def link(self, descriptors: Sequence[int]) -> object:
-        """What the C extension reads it by, given a descriptor for each of its `parts`. None without one."""
-        origin, *others = descriptors
-        patches = tuple([(number, *each[1:]) for number, each in zip(others, self._patches, strict=True)])
-        return native and native.link_patches(origin, self._offset, self._kept, patches)
+    def natively(self) -> NativeRead | None:
+        """None unless the C extension can read the origin and every patch."""
+        reads = map(natively, [self._origin, *[patch.file for patch in self._patches]])
+        held = [each.descriptors[0] for each in reads if each and not each.patches]
+        if not native or len(held) <= len(self._patches):
+            return None
+        patches = tuple([(x.number, *patch[1:]) for x, patch in zip(held[1:], self._patches, strict=True)])
+        return NativeRead(held, native.link_patches(held[0].number, self._offset, self._kept, patches))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        if not self._read_natively(buffer, offset):
+        read = self.natively()
+        # After a fault, Python meets it again, and explains it.
+        if not (native and read and native.read_patched(read.patches, buffer, offset)):
             self._read_in_python(buffer, offset)
-
-    def _read_natively(self, buffer: memoryview, offset: int) -> bool:
-        """False unless every file is local, and after a fault, which Python then meets again and explains."""
-        if native and set(map(type, self.parts)) == {LocalFile}:
-            with contextlib.suppress(OSError):
-                held = [each.descriptor() for each in self.parts]
-                return bool(native.read_patched(self.link([each.number for each in held]), buffer, offset))
-        return False
 
     def _read_in_python(self, buffer: memoryview, offset: int) -> None:
         def read_origin() -> None:
