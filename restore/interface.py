@@ -33,7 +33,7 @@ from restore.request.selection import Selection
 from restore.request.slice_specs import parse_shape_and_slice
 from restore.runtime.combinators import as_completed, derive, in_background, off_loop, when_all
 from restore.runtime.future import Future, Spec
-from restore.runtime.lending import Borrower, Remappable
+from restore.runtime.lending import Borrower, Lender, Remappable
 from restore.runtime.promise import Interest
 from restore.runtime.tensors import Progress
 from restore.runtime.threads import uninterrupted
@@ -66,6 +66,7 @@ __all__ = [
     "JaxForm",
     "JaxSpec",
     "Leaf",
+    "Lender",
     "Match",
     "Nowhere",
     "Options",

@@ -4,6 +4,7 @@ Such a tensor becomes one more row of the index, whose pieces are those of its p
 part straight into its place, and checks it against its own checksum.
 """
 
+import copy
 import dataclasses
 import functools
 import math
@@ -19,7 +20,9 @@ from formats.errors import MismatchError
 from formats.layout import boxes
 from formats.layout.boxes import Box
 from formats.layout.index import NO_CHECKSUM, NO_FILE, Dequantizer, Index, Piece, make_kind
+from restore.engine.files import DelayedFile
 from restore.matching.catalogue import Catalogue, Stored
+from restore.runtime.combinators import when_all
 
 
 class Stack(NamedTuple):
@@ -176,8 +179,12 @@ def _cut_pieces(index: Index, catalogue: Catalogue, cut: Cut, real: DType | None
     def decode(_: Piece, verify: bool) -> Iterator[Array]:
         yield Checkpoint(alone, ExitStack()).read(whole.key, where, verify=verify).reshape(-1)
 
-    nbytes = math.prod(shape) * stored.itemsize
-    return [Piece(pieces[0].file, pieces[0].offset, nbytes, shape, decoder=decode)]
+    file = pieces[0].file
+    delayed = [piece.file for piece in pieces if isinstance(piece.file, DelayedFile)]
+    if len(delayed) > 1:  # its unit must wait for them all, or it would block a worker
+        file = copy.copy(file)
+        file.available = when_all(each.available for each in delayed)  # type: ignore[attr-defined]
+    return [Piece(file, pieces[0].offset, math.prod(shape) * stored.itemsize, shape, decoder=decode)]
 
 
 def _movable(piece: Piece) -> Piece:

@@ -93,7 +93,9 @@ def match(
         report.missing, report.extra = [leaf.names[0] for leaf in leaves], spare
         report.add_lines(["nothing would be filled"])
     if report:
-        raise report.mismatch(policy.subject, advice or _advice(found, report, spare))
+        # Where no name matches, a few of each side show why.
+        is_brief = not used and len(report.missing) > 1
+        raise report.mismatch(policy.subject, advice or _advice(found, report, spare), is_brief=is_brief)
     return found
 
 

@@ -13,7 +13,7 @@ from formats.errors import (
 )
 from restore.errors import UnknownAndMismatchedError
 
-_MOST_HINTED = 3
+_MOST_LISTED, _MOST_IN_BRIEF = 50, 3
 
 
 @dataclass
@@ -38,28 +38,30 @@ class Report:
     def raise_for_request(self) -> None:
         """For a request by name, where one problem is raised as itself."""
         if len(self.errors) == 1 and not self.missing:
-            raise self.errors[0]
+            raise self.errors.pop()  # kept here, it would be in a cycle with its traceback
         if self:
             kinds = {type(each) for each in self.errors} or {TensorNotFoundError}
             kind = kinds.pop() if len(kinds) == 1 else MismatchError
             if self.missing and self.errors:
                 kind = UnknownAndMismatchedError
-            error = kind(f"the request does not fit the checkpoint:{self._lines()}", path=self.path)
-            error.tensor = self.missing[0] if len(set(self.missing)) == 1 and not self.errors else None
-            raise error
+            tensor = self.missing[0] if len(set(self.missing)) == 1 and not self.errors else None
+            raise kind(
+                f"the request does not fit the checkpoint:{self._lines()}", path=self.path, tensor=tensor
+            )
 
-    def mismatch(self, subject: str, advice: str) -> MismatchError:
+    def mismatch(self, subject: str, advice: str, *, is_brief: bool) -> MismatchError:
         """For a model, where a missing tensor is a mismatch too."""
         kind = UnknownAndMismatchedError if self.missing else MismatchError
-        ending = f"\n{advice}" if advice else ""
-        return kind(f"the checkpoint does not fit {subject}:{self._lines()}{ending}", path=self.path)
+        lines = self._lines(_MOST_IN_BRIEF if is_brief else _MOST_LISTED) + (f"\n{advice}" if advice else "")
+        return kind(f"the checkpoint does not fit {subject}:{lines}", path=self.path)
 
-    def _lines(self) -> str:
+    def _lines(self, most: int = _MOST_LISTED) -> str:
         """Each kind of problem is cut short by itself, so that none hides another."""
-        missing = describe_unknown(list(dict.fromkeys(self.missing)), self.known)
+        hinted = most > _MOST_IN_BRIEF
+        missing = describe_unknown(list(dict.fromkeys(self.missing)), self.known if hinted else ())
         extra = [
-            f"nothing takes the tensor {name!r}{nearest(name, self.missing) if at < _MOST_HINTED else ''}"
+            f"nothing takes the tensor {name!r}{nearest(name, self.missing) if hinted and at < 3 else ''}"
             for at, name in enumerate(self.extra)
         ]
         others = [f"tensor {x.tensor!r}: {x.message}" if x.tensor else x.message for x in self.errors]
-        return "".join(map(bulleted, (missing, extra, others)))
+        return "".join(bulleted(lines, most=most) for lines in (missing, extra, others))

@@ -34,29 +34,29 @@ class Lender:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._checksums: dict[int, int] = {}  # by the array's id, which its future keeps alive
+        self._lent: dict[int, tuple[weakref.ref[Array], int]] = {}  # by id: the array and its checksum
 
     def lend(self, array: Array) -> Array:
         """A writable array with these values."""
         checksum = _checksum(array)
         with self._lock:
-            is_first = id(array) not in self._checksums
-            self._checksums.setdefault(id(array), checksum)
-        if is_first:
-            return _writable_alias(array)
+            if self._checksum_when_lent(array) is None:
+                self._lent[id(array)] = weakref.ref(array), checksum
+                return _writable_alias(array)
         copy = array.copy()
-        self._check(array, _checksum(copy))
+        self.check_unchanged(array, copy)
         return copy
 
-    def check_unchanged(self, array: Array) -> None:
-        if id(array) in self._checksums:
-            self._check(array, _checksum(array))
-
-    def _check(self, array: Array, checksum: int) -> None:
-        if self._checksums[id(array)] != checksum:
+    def check_unchanged(self, array: Array, copy: Array | None = None) -> None:
+        expected = self._checksum_when_lent(array)
+        if expected is not None and expected != _checksum(array if copy is None else copy):
             raise MismatchError(
                 "a model took this tensor's memory, and has changed it since. Load from the checkpoint again."
             )
+
+    def _checksum_when_lent(self, array: Array) -> int | None:
+        lent = self._lent.get(id(array))
+        return lent[1] if lent and lent[0]() is array else None
 
 
 class Borrower:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from formats.dtypes import BY_NAME, OBJECT, Array
-from formats.errors import MismatchError, TensorNotFoundError, bulleted, describe_unknown, located
+from formats.errors import located
 from formats.layout import boxes
 from restore import TensorFuture, Tensors
-from restore.interface import Borrower, Spec, derive
+from restore.interface import Borrower, Lender, Report, Spec, derive, unused_key
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.client.fetching import Fetcher, Wanted
 from savedmodel.client.memory import SharedMemory
@@ -43,7 +43,7 @@ class ServedTensors(Tensors):
         private = Borrower()
 
         def compute(array: Array) -> Any:
-            return convert(private.writable(array))
+            return convert(private.writable(array, self.lender))
 
         futures = {}
         for name, source in self.items():
@@ -77,14 +77,13 @@ class Attachment:
         self, scope: Scope, names: Iterable[str] | None, slices: Mapping[str, Any], *, lazy: bool
     ) -> ServedTensors:
         """What is pending is fetched within `scope`."""
-        slots = (
-            self._slots.values()
-            if names is None
-            else self._find([names] if isinstance(names, str) else names)
-        )
-        indices = dict(zip(self._find(slices), slices.values(), strict=False))
-        if unused := indices.keys() - set(slots):
-            raise MismatchError(f"slices= has the unused key {self._manifest['names'][min(unused)]!r}.")
+        report = Report(self.path, self._slots)
+        chosen = [names] if isinstance(names, str) else names
+        slots = self._slots.values() if chosen is None else dict.fromkeys(self._find(chosen, report))
+        indices = dict(zip(self._find(slices, report), slices.values(), strict=False))
+        unused = [self._manifest["names"][slot] for slot in sorted(indices.keys() - slots)]
+        report.add_lines(unused_key("slices", name, ()) for name in unused)
+        report.raise_for_request()
         fetcher = Fetcher(self._address, scope, self._manifest["load"], self._channel, bool(self._unready))
         values: dict[str, TensorFuture | Array] = {}
         for slot in slots:
@@ -92,18 +91,18 @@ class Attachment:
             is_ready = wanted.mapped is not None and slot not in self._unready
             values[wanted.name] = wanted.mapped if is_ready else fetcher.add(wanted)  # type: ignore[assignment]
         fetcher.start(lazy=lazy)
-        return ServedTensors(values, fetcher, self._manifest["version"], self._manifest["aliases"])
+        tensors = ServedTensors(values, fetcher, self._manifest["version"], self._manifest["aliases"])
+        tensors.lender = Lender()
+        return tensors
 
     @property
     def lacks_only_strings(self) -> bool:
         return bool(self._regions) and not self._unready
 
-    def _find(self, names: Iterable[str]) -> list[int]:
-        known = list(dict.fromkeys(self._manifest["aliases"].get(name, name) for name in names))
-        if unknown := [name for name in known if name not in self._slots]:
-            problems = bulleted(describe_unknown(unknown, self._slots))
-            raise TensorNotFoundError(f"the request does not fit the model:{problems}", path=self.path)
-        return [self._slots[name] for name in known]
+    def _find(self, names: Iterable[str], report: Report) -> list[int]:
+        known = [self._manifest["aliases"].get(name, name) for name in names]
+        report.missing += [name for name in known if name not in self._slots]
+        return [self._slots[name] for name in known if name in self._slots]
 
     def _wanted(self, slot: int, index: Any) -> Wanted:
         name = self._manifest["names"][slot]

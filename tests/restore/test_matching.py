@@ -32,6 +32,7 @@ EXPRESSIONS = {
     "transposed": (Stack([Transpose("a0"), Transpose("a1")]), np.stack([A0.T, A1.T])),
     "cut": (Cut("a0", 0, slice(40, 120)), A0[40:120]),
     "unstacked": (Cut(Cut(EXPERTS, 0, 1), -1, slice(0, None, 2)), FUSED[1, :, ::2]),
+    "recut": (Stack([Cut(Stack(["b0", "a0"]), 0, 1), "b1"]), np.stack([A0, B1])),
     "permuted": (Concatenate([Cut("a0", 0, slice(80, None)), Cut("a0", 0, slice(80))]), np.roll(A0, 80, 0)),
 }
 
@@ -153,3 +154,11 @@ def test_memory_that_others_hold_is_never_taken(tmp_path):
     ):
         [(name, theirs)] = tensors.result().items()
         assert not np.shares_memory(start(tensors, [Leaf([name])]).result()[name], theirs)
+
+
+def test_writable_mappings_of_tensors_that_share_their_bytes_are_apart(tmp_path):
+    formats.write(tmp_path / "m.safetensors", {"w": A0})
+    leaves = [Leaf([name], made_from=["w"]) for name in "ab"]
+    found = start(tmp_path / "m.safetensors", leaves, Options(writable=True, mmap=True)).result()
+    found["a"][:] = 5
+    assert (found["b"] == A0).all()
