@@ -14,7 +14,7 @@ from restore.engine.native import describe_runner
 from restore.engine.restore import Control, Restore, verify
 from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
 from restore.frameworks.exiting import framework_call
-from restore.frameworks.jax_arrays import JaxForm, JaxSpec, Shards, copy_from_jax, is_jax
+from restore.frameworks.jax_arrays import JaxForm, JaxSpec, copy_from_jax, is_jax
 from restore.frameworks.placement import Framework, converter
 from restore.frameworks.pytorch import TorchDevices, find_device, memory_identity, to_torch
 from restore.frameworks.staging import Staged
@@ -81,7 +81,6 @@ __all__ = [
     "Restore",
     "RestoreOptions",
     "Selection",
-    "Shards",
     "Snapshot",
     "Source",
     "Spec",

@@ -3,11 +3,9 @@
 On the CPU, JAX uses aligned host memory as it is, so the bytes that a worker writes are the shard's own.
 """
 
-import contextlib
 import functools
-import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +15,7 @@ from formats.errors import MismatchError, UnsupportedError
 from formats.extras import require
 from formats.layout import boxes
 from formats.layout.boxes import Box
-from formats.layout.buffers import ALIGNMENT
-from formats.layout.index import Index
-from restore.engine.destinations import Destination, Output
-from restore.engine.memory import allocate
-from restore.engine.plan import check_memory
 from restore.frameworks.exiting import framework_call
-from restore.request.items import Request
 
 _LEAST_SCATTERED_BYTES = 64 << 10
 
@@ -159,58 +151,3 @@ def _sharding_of(like: Any) -> Any:
         mesh = shardings.get_mesh()
         return None if mesh.empty or sharding is None else sharding.update(mesh=mesh)
     return sharding
-
-
-class _Scatter:
-    """The `Stream` of a tensor whose blocks interleave in the file. Each window is dealt out to them."""
-
-    def __init__(self, dtype: DType, shape: Shape, wanted: set[Box]) -> None:
-        self._dtype, self._shape = dtype, shape
-        self._blocks = {
-            box: np.ndarray(sizes, dtype, allocate(math.prod(sizes) * dtype.itemsize))
-            for box, sizes in ((box, boxes.box_shape(box)) for box in wanted)
-        }
-
-    @contextlib.contextmanager
-    def window(self, start: int, nbytes: int) -> Iterator[Array]:
-        yield (data := np.empty(nbytes, np.uint8))
-        values, first = data.view(self._dtype), start // self._dtype.itemsize
-        for run in boxes.flat_blocks(first, first + len(values), self._shape):
-            sizes = boxes.box_shape(run)
-            held, values = values[: math.prod(sizes)].reshape(sizes), values[math.prod(sizes) :]
-            for box, block in self._blocks.items():
-                if shared := boxes.meet(box, run):
-                    block[boxes.as_slices(shared[1])] = held[boxes.as_slices(shared[0])]
-
-    def close(self) -> Blocks:
-        return self._blocks
-
-
-class Shards(Destination):
-    """Host memory for `to_jax`, which reads each byte once and holds it once, however it is replicated."""
-
-    def __init__(self, shardings: Mapping[str, Any], memory_limit: int | None) -> None:
-        """`shardings` is by result name, and is first looked at when the restore is planned."""
-        self._shardings, self._memory_limit = shardings, memory_limit
-
-    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
-        scattered, needed = {}, 0
-        for slot, (name, recipe) in enumerate(zip(request.names, request.recipes, strict=True)):
-            sharding, nbytes = self._shardings.get(name), recipe.result_bytes
-            if sharding is not None and nbytes >= _LEAST_SCATTERED_BYTES and not recipe.type.is_object:
-                indices = sharding.addressable_devices_indices_map(recipe.shape).values()
-                wanted = {boxes.select(recipe.shape, each)[0] for each in indices}
-                if not _are_views(wanted, recipe.shape, recipe.type.itemsize):
-                    scattered[slot] = recipe.dtype, recipe.shape, wanted
-                    nbytes = sum(math.prod(boxes.box_shape(box)) for box in wanted) * recipe.type.itemsize
-            needed += nbytes
-        check_memory(needed, self._memory_limit, index.path)
-        return {slot: _Scatter(*each) for slot, each in scattered.items()}
-
-
-def _are_views(wanted: set[Box], shape: Shape, itemsize: int) -> bool:
-    """Whether the blocks are aligned runs that make up the whole tensor, which then needs no scattering."""
-    spans = [boxes.flat_span(box, shape) for box in wanted]
-    counts = [math.prod(boxes.box_shape(box)) for box in wanted]
-    are_aligned = all(span.start * itemsize % ALIGNMENT == 0 for span in spans)
-    return are_aligned and list(map(len, spans)) == counts and sum(counts) == math.prod(shape)

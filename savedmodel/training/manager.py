@@ -6,27 +6,21 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
-import formats
-import restore
-from formats import Checkpoint, storage
-from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, bulleted, located
+from formats import storage
+from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, bulleted
 from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
 from formats.storage import PathLike
-from restore.interface import Policy, Rename, RestoreOptions, off_loop
-from savedmodel.checkpoints.stored import read_objects
+from restore.interface import off_loop
 from savedmodel.core.module import Module
-from savedmodel.core.restoring import Restorer
-from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
-from savedmodel.training import mappings
-from savedmodel.training.assembly import Assembly, Leeway, Resumption
+from savedmodel.training.assembly import Assembly
 from savedmodel.training.background import SaveFuture, SaveQueue
+from savedmodel.training.choices import Choices, ResumeOptions
+from savedmodel.training.resumption import Resumption, changes_in_place
 from savedmodel.training.snapshots import Snapshot, take_snapshot
-from savedmodel.training.stateful import is_live, leaves
-
-_T = TypeVar("_T")
+from savedmodel.training.trees import has_only_variables, variables_in, walk
 
 
 class CheckpointManager:
@@ -79,107 +73,46 @@ class CheckpointManager:
             step, infos, arrays, overwrite=overwrite, max_shard_bytes=self._max_shard_bytes
         )
 
-    def restore(
-        self,
-        module: Any,
-        step: int | None = None,
-        *,
-        rename: Rename | None = None,
-        allow_missing: bool = False,
-        allow_extra: bool = False,
-        narrow: bool = False,
-        truncate: bool = False,
-        **options: Unpack[RestoreOptions],
-    ) -> int | None:
-        """Verify a step and swap it in. Returns its number, or None if there is no step yet.
+    def restore(self, module: Any, step: int | None = None, **options: Unpack[ResumeOptions]) -> int | None:
+        """Verify a step and put it in. Returns its number, or None if there is no step yet.
 
-        `module` is a `Module`, a stateful object, or a dict of either, whose other entries are replaced.
+        `module` is a `Module`, a stateful object, or a dict of those and of values to replace.
         With no `step`, damaged ones are passed over with a warning. An error changes nothing.
         """
-        # A rename that is for an adopted step finds nothing to do in the steps saved since.
-        rules = Policy(allow_missing, allow_extra, narrow, truncate)
-        if _is_training_state(module):
-            return _apply(self._resume(module, step, rename, rules, options))
-        restorer = Restorer(module, rules, options, rename=rename, allow_unused_renames=True)
+        target = _Target(module, Choices.of(options))
         self._queue.drain()
         search = _Search(self._steps, step)
         while found := search.next_step():
-            with search.passing_over_damage(found), restorer.start(found.prefix, "swap") as tensors:
-                tensors.result()
+            with search.passing_over_damage(found):
+                target.prepare(found.prefix)()
                 return found.number
         return None
 
     async def restore_async(
-        self,
-        module: Any,
-        step: int | None = None,
-        *,
-        rename: Rename | None = None,
-        allow_missing: bool = False,
-        allow_extra: bool = False,
-        narrow: bool = False,
-        truncate: bool = False,
-        **options: Unpack[RestoreOptions],
+        self, module: Any, step: int | None = None, **options: Unpack[ResumeOptions]
     ) -> int | None:
         """`restore`, without blocking the loop. If it is cancelled before the swap, nothing changes."""
-        rules = Policy(allow_missing, allow_extra, narrow, truncate)
-        if _is_training_state(module):
-            found_step = await off_loop(
-                lambda: self._resume(module, step, rename, rules, options), may_block=True
-            )
-            return await off_loop(lambda: _apply(found_step))
-        restorer = Restorer(module, rules, options, rename=rename, allow_unused_renames=True)
+        choices = Choices.of(options)
+        target = await off_loop(lambda: _Target(module, choices), may_block=True)
         await self._queue.drain_async()
         search = _Search(self._steps, step)
         while found := await off_loop(search.next_step):
-            with (
-                search.passing_over_damage(found),
-                await restorer.start_async(found.prefix, "swap") as tensors,
-            ):
-                await tensors
+            with search.passing_over_damage(found):
+                await target.restore_async(found.prefix)
                 return found.number
         return None
 
-    def _resume(
-        self, state: Any, step: int | None, rename: Rename | None, rules: Policy, options: RestoreOptions
-    ) -> tuple[int, Resumption] | None:
-        if rename is not None:
-            raise UnsupportedError("rename= is for savedmodel's own modules. Use savedmodel.torch.load.")
-        leeway = Leeway(rules.allow_missing, rules.allow_extra, rules.narrow, rules.truncate)
-        return self._read(step, lambda checkpoint: Resumption(checkpoint, state, leeway, options))
-
-    def load(
-        self,
-        step: int | None = None,
-        *,
-        like: Any = None,
-        allow_missing: bool = False,
-        allow_extra: bool = False,
-        narrow: bool = False,
-        **options: Unpack[RestoreOptions],
-    ) -> Any:
-        """The step that `restore` would choose, as a nested mapping of writable arrays, or None.
+    def load(self, step: int | None = None, *, like: Any = None, **options: Unpack[ResumeOptions]) -> Any:
+        """The step that `restore` would choose, with writable NumPy arrays for its tensors; or None.
 
         With `like`, a pytree of the same structure, it has that one's types, dtypes, devices and shardings.
         """
-
-        def read(checkpoint: Checkpoint) -> Any:
-            if like is not None:
-                return Assembly(checkpoint, like, Leeway(allow_missing, allow_extra, narrow), options).build()
-            objects = read_objects(checkpoint, verify=options.get("verify", True))
-            with restore.load(checkpoint, writable=True, **options) as tensors, located(checkpoint.path):
-                return mappings.rebuild(objects, tensors.result())
-
-        found = self._read(step, read)
-        return found[1] if found else None
-
-    def _read(self, step: int | None, read: Callable[[Checkpoint], _T]) -> tuple[int, _T] | None:
-        """The number of the step that `read` first finds whole, and what it made of that."""
+        choices, template = Choices.of(options), None if like is None else walk(like)
         self._queue.drain()
         search = _Search(self._steps, step)
         while found := search.next_step():
-            with search.passing_over_damage(found, depth=1), formats.open(found.prefix) as checkpoint:
-                return found.number, read(checkpoint)
+            with search.passing_over_damage(found), choices.open(found.prefix) as catalogue:
+                return Assembly(catalogue, template, choices).build()
         return None
 
     def wait(self, timeout: float | None = None) -> None:
@@ -210,21 +143,40 @@ class CheckpointManager:
         return f"<CheckpointManager of {self.directory!r}, keep={self._steps.keep}>"
 
 
-def _is_training_state(target: Any) -> bool:
-    """Whether it holds PyTorch tensors or stateful objects to restore into, and none of our variables."""
-    held = list(leaves(target))
-    if any(isinstance(each, Module | Variable) for each in held) or not any(map(is_live, held)):
-        return False
-    if not (isinstance(target, dict | list) or all(map(is_live, held))):
-        raise DeclarationError(f"a {type(target).__name__} cannot be changed. Pass a dict, or use `load`.")
-    return True
+class _Target:
+    """What `restore` fills: our own variables, which are swapped in, and any other state."""
 
+    def __init__(self, value: Any, choices: Choices) -> None:
+        self._choices, self._live = choices, walk(value)
+        variables = value if isinstance(value, Module) else variables_in(self._live)
+        self._restorer = choices.restorer(variables) if isinstance(value, Module) or variables else None
+        self._has_state = not has_only_variables(self._live)
+        if self._has_state and not changes_in_place(self._live):
+            raise DeclarationError(f"a {type(value).__name__} cannot be changed. Pass a dict, or use `load`.")
 
-def _apply(found: tuple[int, Resumption] | None) -> int | None:
-    if found is None:
-        return None
-    found[1].apply()
-    return found[0]
+    def prepare(self, prefix: str) -> Callable[[], None]:
+        """Verify the state's part of a step. The result puts the whole step in."""
+        resumption = None
+        if self._has_state:
+            with self._choices.open(prefix) as catalogue:
+                resumption = Resumption(
+                    catalogue, self._live, self._choices, has_restorer=bool(self._restorer)
+                )
+        return functools.partial(self._install, prefix, resumption)
+
+    def _install(self, prefix: str, resumption: Resumption | None) -> None:
+        with resumption.applying() if resumption else contextlib.nullcontext():
+            if self._restorer:
+                ignored = resumption.keys if resumption else ()
+                with self._restorer.start(prefix, "swap", ignored) as tensors:
+                    tensors.result()
+
+    async def restore_async(self, prefix: str) -> None:
+        if self._restorer and not self._has_state:
+            with await self._restorer.start_async(prefix, "swap") as tensors:
+                await tensors
+        else:
+            await off_loop(await off_loop(lambda: self.prepare(prefix), may_block=True), may_block=True)
 
 
 class _Search:
@@ -257,8 +209,7 @@ class _Search:
         return None
 
     @contextlib.contextmanager
-    def passing_over_damage(self, step: Step, depth: int = 0) -> Iterator[None]:
-        """`depth` counts the calls between the public method and this."""
+    def passing_over_damage(self, step: Step) -> Iterator[None]:
         try:
             yield
         except DAMAGE as error:
@@ -266,4 +217,4 @@ class _Search:
                 raise
             self._damage[step] = error.with_traceback(None)
             message = f"passing over step {step.number}, which is incomplete or damaged: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4 + depth)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)

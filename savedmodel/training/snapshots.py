@@ -1,6 +1,5 @@
 """What a save takes from its caller at once, and the tensors that it later writes."""
 
-import functools
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from formats import TensorInfo
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import OBJECT, Array, DType
-from formats.errors import UnsupportedError, bulleted
+from formats.errors import bulleted
 from formats.writing import describe
 from restore import TensorFuture, VariableNotFoundError
 from restore.interface import Cell, Future, Interest
@@ -19,20 +18,20 @@ from savedmodel.core.module import Module
 from savedmodel.core.state import snapshot
 from savedmodel.core.targets import is_transient, variable_tree
 from savedmodel.core.variable import Variable
-from savedmodel.training import mappings
-from savedmodel.values import nest
+from savedmodel.errors import DeclarationError
+from savedmodel.training.notes import Flat
+from savedmodel.training.trees import is_plain, variables_in, walk
 from savedmodel.values.object_graph import ObjectGraph
 from savedmodel.values.tree import Tree
 
 
 class Snapshot(NamedTuple):
     graph: ObjectGraph
-    values: Mapping[int, Array | TensorFuture]
+    values: Mapping[int, Array | TensorFuture]  # by node
     declared: Mapping[int, DType]  # of loaded variables, which may be held narrower
     tables: StoredTables
     entries: Mapping[Any, Future[Any]]
-    flat: mappings.Flat | None = None  # for a tree without variables
-    leaf_forms: Mapping[nest.IndexPath, str] | None = None  # for one with them
+    flat: Flat | None = None  # unless the source is a module
 
     def tensors(self, step: int) -> tuple[list[TensorInfo], Iterable[Array]]:
         """This waits for values that are still being restored."""
@@ -50,7 +49,7 @@ class Snapshot(NamedTuple):
         if self.tables:
             tensors.update(self.tables.tensors(self.entries))
             encoded = self.tables.add_attributes(encoded)
-        tensors[OBJECT_GRAPH_KEY] = np.array(encoded + self._note(keys), OBJECT)
+        tensors[OBJECT_GRAPH_KEY] = np.array(encoded + (self.flat.note() if self.flat else b""), OBJECT)
         declared = {keys[node]: dtype for node, dtype in self.declared.items()}
         infos = [describe(key, array, declared.get(key)) for key, array in tensors.items()]
         arrays = (tensors[info.name].astype(info.dtype, copy=False) for info in infos)
@@ -58,27 +57,40 @@ class Snapshot(NamedTuple):
         is_widened = any(tensors[info.name].dtype != info.dtype for info in infos)
         return infos, arrays if is_widened else list(arrays)
 
-    def _note(self, keys: Mapping[Any, str]) -> bytes:
-        if self.flat:
-            return self.flat.note()
-        if self.leaf_forms:
-            leaves = {keys[self.graph.find(path)]: form for path, form in self.leaf_forms.items()}
-            return mappings.encode_note(leaves=leaves)
-        return b""
-
 
 def take_snapshot(source: Any) -> Snapshot:
-    """A snapshot keeps variables from changing, so only a mapping's own arrays are copied. Nothing waits."""
-    tables = StoredTables(source)
-    forms: dict[nest.IndexPath, str] = {}
-    if not isinstance(source, Module):
-        flat = mappings.Flat(source)
-        if not has_variables(flat) and (isinstance(source, Mapping) or _is_pytree(flat)):
-            flat.copy_leaves()
-            return Snapshot(flat.graph, flat.leaves, {}, tables, {}, flat)
-        if isinstance(source, Mapping):
-            source = nest.map_with_paths(functools.partial(_as_member, forms), source)
-    tree = variable_tree(source)
+    """A snapshot keeps variables from changing, so only a state's own arrays are copied. Nothing waits."""
+    if isinstance(source, Module):
+        return _of_variables(variable_tree(source), StoredTables(source))
+    root = walk(source)
+    # A bare array, or a list of numbers, is more likely a mistake than a state.
+    if not root.stateful and root.form != "dict" and (root.form == "leaf" or is_plain(root)):
+        raise DeclarationError(
+            f"expected a module, a mapping or a pytree of arrays, got {type(source).__name__}."
+        )
+    flat = Flat(root)
+    tables = StoredTables(variables_in(root) if flat.with_variables else {})
+    if not flat.with_variables:
+        return Snapshot(flat.graph, flat.arrays, {}, tables, {}, flat)
+    taken = _of_variables(_grafted(flat), tables)
+    return taken._replace(values={**flat.arrays, **taken.values}, flat=flat)
+
+
+def _grafted(flat: Flat) -> Tree:
+    """Add the nodes of our own modules and variables to the state's graph."""
+    own = variable_tree({str(at): value for at, (_, _, value) in enumerate(flat.with_variables)})
+    graph, offset = flat.graph, len(flat.graph.kinds) - 1
+    graph.kinds += own.graph.kinds[1:]
+    graph.children += [
+        {label: offset + child for label, child in edges.items()} for edges in own.graph.children[1:]
+    ]
+    for at, (parent, label, _) in enumerate(flat.with_variables):
+        found = own.graph.children[0].get(str(at))  # a module without variables has no node
+        graph.children[parent][label] = graph.add("object") if found is None else offset + found
+    return Tree(graph, {offset + node: each for node, each in own.leaves.items()})
+
+
+def _of_variables(tree: Tree, tables: StoredTables) -> Snapshot:
     cells: dict[int | Cell, Cell] = {node: each.cell for node, each in tree.leaves.items()}
     cells.update(tables.cells.items())
     entries = snapshot(cells)
@@ -86,30 +98,7 @@ def take_snapshot(source: Any) -> Snapshot:
     for future in entries.values():
         future.want(Interest.START)  # from here, since an exiting interpreter may start no thread to read it
     declared = {node: each.spec.dtype for node, each in held.items() if each._is_loaded}
-    values = {node: entries[node] for node in held}
-    return Snapshot(tree.graph, values, declared, tables, entries, leaf_forms=forms)
-
-
-def has_variables(flat: mappings.Flat) -> bool:
-    return any(isinstance(leaf, Module | Variable) for leaf in flat.leaves.values())
-
-
-def _is_pytree(flat: mappings.Flat) -> bool:
-    """Whether it is a container of arrays. A bare array, or a list of numbers, is more likely a mistake."""
-    has_arrays = any(hasattr(leaf, "shape") for leaf in flat.leaves.values())
-    return 0 not in flat.leaves and (has_arrays or flat.has_objects)
-
-
-def _as_member(forms: dict[nest.IndexPath, str], path: nest.IndexPath, leaf: Any) -> Module | Variable:
-    """Any other leaf becomes a variable, and its form goes into `forms`."""
-    if not isinstance(leaf, Module | Variable):
-        try:
-            forms[path], array = mappings.encode_leaf(leaf)
-        except UnsupportedError as error:
-            error.tensor = nest.dotted(path)
-            raise
-        return Variable(array)
-    return leaf
+    return Snapshot(tree.graph, {node: entries[node] for node in held}, declared, tables, entries)
 
 
 def _with_values(tree: Tree, valued: Container[Any]) -> dict[int, Variable]:

@@ -2,9 +2,12 @@
 
 import asyncio
 import copy
+import itertools
+import operator
 import random
 import subprocess
 import sys
+import warnings
 from collections import Counter, defaultdict, deque
 from pathlib import Path
 
@@ -24,6 +27,7 @@ import restore
 import savedmodel
 from savedmodel import CheckpointManager
 from tests.frameworks.tensors import Net, assert_same
+from tests.savedmodel.checkpoints.states import Holder
 
 
 def new_run(seed):
@@ -132,7 +136,10 @@ def test_a_misfit_changes_nothing():
     with CheckpointManager("run") as manager:
         manager.save(saved, step=1)
         for misfit, message in (
-            ({"scheduler": state["scheduler"]} | state | {"optimizer": one_parameter}, "'optimizer' refuses"),
+            (
+                {"scheduler": state["scheduler"]} | state | {"optimizer": one_parameter},
+                "other numbers of parameters|optimizer.state",
+            ),
             (state | {"average": torch.zeros(2)}, r"'average' has shape \(2,\)"),
             (state | {"average": torch.zeros((), dtype=torch.half)}, "narrow=True"),
             (state | {"other": 1}, "allow_missing=True"),
@@ -144,6 +151,278 @@ def test_a_misfit_changes_nothing():
             assert state["scheduler"].last_epoch == state["epoch"] == 0
         assert manager.restore({"model": state["model"]}, allow_extra=True) == 1
     assert_same(state["model"].state_dict(), saved["model"].state_dict())
+
+
+def layers(order="abc", sizes=(4, 4, 4)):
+    torch.manual_seed(0)
+    made = {name: torch.nn.Linear(size, 4, bias=False) for name, size in zip("abc", sizes, strict=True)}
+    return torch.nn.ModuleDict({name: made[name] for name in order})
+
+
+def step_once(model, optimizer):
+    """Each layer gets moments of its own."""
+    optimizer.zero_grad()
+    sum(ord(name) * layer.weight.square().sum() for name, layer in model.items()).backward()
+    optimizer.step()
+
+
+def assert_same_moments(resumed, saved):
+    """Of `(model, optimizer)` pairs."""
+    for name, layer in saved[0].items():
+        assert_same(resumed[1].state[resumed[0][name].weight], saved[1].state[layer.weight])
+
+
+def test_moments_settings_and_schedules_follow_their_parameters():
+    def build(order, groups):
+        model, rates = layers(order), {"a": 0.1, "b": 0.01, "c": 0.01}
+        optimizer = torch.optim.AdamW(
+            {"params": [model[name].weight for name in group], "lr": rates[group[0]]} for group in groups
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        return {"optimizer": optimizer, "schedule": schedule, "model": model}
+
+    def run(state):
+        step_once(state["model"], state["optimizer"])
+        state["schedule"].step()
+
+    run(saved := build("abc", ["a", "bc"]))
+    with CheckpointManager("run") as manager:
+        manager.save(saved, step=1)
+        run(saved), run(saved)
+        for order, groups in ("cba", ["a", "cb"]), ("abc", ["cb", "a"]), ("bca", ["b", "a", "c"]):
+            manager.restore(resumed := build(order, groups))
+            run(resumed), run(resumed)
+            assert_same(dict(sorted(resumed["model"].state_dict().items())), saved["model"].state_dict())
+        with pytest.raises(savedmodel.MismatchError, match="mixes the saved groups"):
+            manager.restore(build("abc", ["ab", "c"]))
+        with pytest.raises(savedmodel.MismatchError, match="(?s)model.c.weight.*allow_extra|c.weight"):
+            manager.restore(build("abc", ["a", "b"]))
+        assert manager.restore(build("abc", ["a", "b"]), allow_extra=True) == 1
+
+
+def test_an_optimizer_without_a_record_or_a_model_resumes_by_name_or_position():
+    def build(order, is_named, sizes=(4, 4, 4)):
+        model = layers(order, sizes)
+        return model, torch.optim.Adam(model.named_parameters() if is_named else model.parameters())
+
+    def resume(saved, resumed, *, has_record, has_model):
+        step_once(*saved)
+        with CheckpointManager(f"run{next(numbers)}") as manager:
+            optimizer = saved[1] if has_record else saved[1].state_dict()
+            manager.save({"model": saved[0], "optimizer": optimizer}, step=1)
+            model = {"model": resumed[0]} if has_model else {}
+            manager.restore(model | {"optimizer": resumed[1]}, allow_extra=not has_model)
+        assert_same_moments(resumed, saved)
+
+    numbers = itertools.count()
+    resume(build("abc", False), build("abc", False), has_record=False, has_model=True)
+    resume(build("abc", False), build("abc", False), has_record=True, has_model=False)
+    resume(build("abc", True), build("bca", True), has_record=False, has_model=False)
+    resume(build("abc", True), build("bca", False), has_record=False, has_model=True)
+    resume(build("abc", False), build("bca", True), has_record=True, has_model=False)
+    resume(build("abc", False, (2, 3, 4)), build("bca", False, (2, 3, 4)), has_record=False, has_model=True)
+    with pytest.raises(savedmodel.MismatchError, match="another order"):
+        resume(build("abc", False), build("bca", False), has_record=False, has_model=True)
+    for has_record in True, False:
+        with pytest.raises(savedmodel.MismatchError, match=r"shape \(4, 5\).*saved for \(4, 4\)"):
+            resume(
+                build("abc", False), build("abc", False, (4, 4, 5)), has_record=has_record, has_model=False
+            )
+
+
+def test_each_optimizer_takes_its_own_state_and_no_others():
+    names = [
+        "Adam",
+        "AdamW",
+        "SGD",
+        "RMSprop",
+        "Adagrad",
+        "Adadelta",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "ASGD",
+        "Rprop",
+        "Adafactor",
+        "Muon",
+    ]
+    with CheckpointManager("run", keep=1) as manager:
+        for step, (name, has_record) in enumerate(itertools.product(names, (True, False))):
+            step_once(model := layers(), saved := getattr(torch.optim, name)(model.parameters()))
+            manager.save({"optimizer": saved if has_record else saved.state_dict()}, step=step)
+            for other in names:
+                resumed = getattr(torch.optim, other)(model.parameters())
+                if other == name:
+                    manager.restore({"optimizer": resumed})
+                    assert_same_moments((model, resumed), (model, saved))
+                    continue
+                with pytest.raises(savedmodel.MismatchError, match=f"is {other}, but the saved state is"):
+                    manager.restore({"optimizer": resumed})
+
+
+def test_optimizer_state_keeps_its_dtypes_unless_its_parameters_have_changed():
+    def build(dtype):
+        model = layers("a").to(dtype)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    saved, own = build(torch.bfloat16), {"master": torch.tensor([1.001]), "codes": torch.tensor([300])}
+    step_once(*saved.values())
+    saved["optimizer"].state[saved["model"].a.weight] |= own | {"rule": "sign"}
+    with CheckpointManager("run") as manager:
+        manager.save(saved, step=1)
+        for dtype in torch.bfloat16, torch.float32:
+            manager.restore(resumed := build(dtype))
+            step_once(*resumed.values())
+            state = resumed["optimizer"].state[resumed["model"].a.weight]
+            assert_same({name: state[name] for name in own}, own)
+            assert (state["exp_avg"].dtype, state["rule"]) == (dtype, "sign")
+        with pytest.raises(savedmodel.MismatchError, match="exp_avg.*narrow=True"):
+            manager.restore({"optimizer": build(torch.float16)["optimizer"]}, allow_extra=True)
+
+
+def test_a_refusal_by_any_object_undoes_the_others():
+    class Refuser(Holder):
+        def load_state_dict(self, state):
+            if state != self.state:
+                raise ValueError("no")
+
+    def build(number):
+        model = torch.nn.Sequential(layers("a"), WithExtraState(number))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "last": Refuser(number)}
+
+    saved, state = build(1), build(2)
+    step_once(saved["model"][0], saved["optimizer"])
+    with CheckpointManager("run") as manager:
+        manager.save(saved, step=1)
+        with pytest.raises(savedmodel.MismatchError, match="'last' refuses its saved state: no"):
+            manager.restore(state)
+    assert not state["optimizer"].state and state["model"][1].extra["seen"] == {2}
+    assert_same(state["model"][0].state_dict(), layers("a").state_dict())
+
+
+def test_a_renamed_layer_keeps_its_moments():
+    saved, resumed = layers("ab"), layers("cb")
+    step_once(saved, optimizer := torch.optim.Adam(saved.named_parameters()))
+    state = {
+        "net": torch.nn.DataParallel(resumed),
+        "adam": torch.optim.Adam(list(resumed.parameters())[::-1]),
+    }
+    with CheckpointManager("run") as manager:
+        manager.save({"model": saved, "optimizer": optimizer}, step=1)
+        manager.restore(state, rename={"model": "net", "model.a": "net.c", "optimizer": "adam"})
+    assert_same_moments(({"a": resumed.c, "b": resumed.b}, state["adam"]), (saved, optimizer))
+    assert_same(resumed.c.weight, saved.a.weight)
+
+
+def test_wrappers_change_no_stored_name():
+    plain, wrapped = layers(), torch.nn.DataParallel(layers())
+    torch.nn.init.ones_(wrapped.module.a.weight)
+    with CheckpointManager("run") as manager:
+        for step, saved in enumerate([wrapped.state_dict(), wrapped]):
+            manager.save({"model": saved}, step=step)
+            for resumed in (plain := layers()), torch.nn.DataParallel(layers()):
+                manager.restore({"model": resumed})
+                assert next(resumed.parameters()).min() == 1
+        assert list(manager.load()["model"]) == list(plain.state_dict())
+
+
+def test_tensors_that_differ_never_fill_shared_memory():
+    def build(kind):
+        first, second = layers("ab"), layers("a")
+        if kind == "tie":
+            first.b.weight = first.a.weight
+        elif kind == "transpose":
+            first.b.weight = torch.nn.Parameter(first.a.weight.T)
+        elif kind == "across":
+            second.a.weight = first.b.weight
+        return {"first": first, "second": second}
+
+    with CheckpointManager("run") as manager:
+        manager.save(build("apart"), step=0)
+        for step, kind in enumerate(["tie", "transpose", "across"], 1):
+            with pytest.raises(savedmodel.MismatchError, match="different values"):
+                manager.restore(state := build(kind), step=0)
+            assert_same(state["first"].state_dict(), build(kind)["first"].state_dict())
+            torch.nn.init.normal_(state["first"].b.weight)
+            manager.save(state, step=step)
+            manager.restore(resumed := build(kind))
+            assert all(are_same_modules(resumed[name], state[name]) for name in state)
+
+
+def are_same_modules(first, second):
+    return all(map(torch.equal, first.state_dict().values(), second.state_dict().values()))
+
+
+class WithExtraState(torch.nn.Module):
+    def __init__(self, number):
+        super().__init__()
+        self.extra = {"seen": {number}, "dtype": torch.half}
+        self.register_buffer("edges", torch.eye(3).to_sparse() * number)
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+def test_a_modules_own_loading_code_runs():
+    def build(number):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3))
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+        lazy = torch.nn.LazyLinear(2)
+        return {
+            "observed": torch.ao.quantization.prepare_qat(model),
+            "extra": WithExtraState(number),
+            "lazy": lazy,
+            "optimizer": torch.optim.Adam(lazy.parameters()),
+        }
+
+    with warnings.catch_warnings(action="ignore"):
+        saved, resumed = build(1), build(2)
+        saved["lazy"](saved["observed"](torch.randn(2, 4))).sum().backward()
+    saved["optimizer"].step()
+    with CheckpointManager("run") as manager:
+        manager.save(saved, step=1)
+        manager.restore(resumed)
+    assert all(are_same_modules(resumed[name], saved[name]) for name in ("observed", "lazy"))
+    assert resumed["extra"].extra == saved["extra"].extra
+    assert torch.equal(resumed["extra"].edges.to_dense(), torch.eye(3))
+    assert_same(
+        resumed["optimizer"].state[resumed["lazy"].bias], saved["optimizer"].state[saved["lazy"].bias]
+    )
+
+
+def test_a_lenient_resume_must_fill_something_of_each_module():
+    with CheckpointManager("run") as manager:
+        manager.save({"model": layers("a"), "epoch": 1}, step=1)
+        with pytest.raises(savedmodel.MismatchError, match="'model' would get none"):
+            manager.restore({"model": layers("b"), "epoch": 0}, allow_missing=True, allow_extra=True)
+        assert manager.restore({"model": layers("ab"), "epoch": 0}, allow_missing=True) == 1
+
+
+def test_pytorchs_values_come_back_in_their_types():
+    def sparse(dense):
+        repeated = torch.sparse_coo_tensor([[0, 0], [1, 1]], dense[0, :2], (4, 4), check_invariants=True)
+        with warnings.catch_warnings(action="ignore"):
+            return [repeated, dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_bsc((2, 2))]
+
+    values = [torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3]), torch.channels_last, jnp.bfloat16]
+    saved = {"values": values, "sparse": sparse(torch.eye(4).flip(0) + 1)}
+    with CheckpointManager("run") as manager:
+        manager.save(saved | {"object": Holder(saved)}, step=1)
+        state = {"values": None, "sparse": (own := sparse(torch.eye(4))).copy(), "object": Holder()}
+        manager.restore(state)
+        for resumed in state, state["object"].state, manager.load():
+            assert repr(resumed["values"]) == repr(values) and repr(resumed["sparse"]) == repr(
+                saved["sparse"]
+            )
+        assert all(map(operator.is_, state["sparse"], own))
+        with warnings.catch_warnings(action="ignore"):
+            quantized = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)
+        for refused in quantized, torch.empty(2, device="meta"), torch.relu:
+            with pytest.raises(savedmodel.UnsupportedError, match="'odd'"):
+                manager.save({"odd": refused}, step=2)
 
 
 def test_tied_tensors_are_stored_once_and_exported_by_name():

@@ -1,0 +1,370 @@
+"""Puts a step into the objects, tensors and containers of a live state."""
+
+import argparse
+import contextlib
+import copy
+import dataclasses
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, TypeAlias
+
+from formats import dlpack
+from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
+from formats.devices.pytorch import is_wrapper
+from formats.dtypes import as_dtype
+from formats.errors import CheckpointError, MismatchError, bulleted, located
+from restore.interface import Catalogue, to_torch
+from savedmodel.training import optimizers, tags
+from savedmodel.training.assembly import Assembly, Build, Wanted, describe
+from savedmodel.training.choices import Choices
+from savedmodel.training.optimizers import OptimizerMatch, Places
+from savedmodel.training.trees import (
+    Node,
+    are_equal,
+    has_only_variables,
+    has_variables,
+    is_jax_node,
+    is_plain,
+    is_torch_module,
+)
+from savedmodel.values.nest import IndexPath, dotted
+
+Load: TypeAlias = Callable[[contextlib.ExitStack], object]
+"""Gives an object its state, and puts on the stack what undoes that after an error."""
+
+_MUTABLE = (MutableMapping, list, deque, set, argparse.Namespace, types.SimpleNamespace)
+
+
+class Resumption(Assembly):
+    """Making one verifies the step and builds every value. Only `applying` changes the state.
+
+    Our own variables are left to a `Restorer`. Beside those, it is also the one to report extra tensors.
+    """
+
+    def __init__(self, catalogue: Catalogue, live: Node, choices: Choices, *, has_restorer: bool) -> None:
+        self._has_restorer = has_restorer
+        self._loads: list[Load] = []  # these may yet be refused
+        self._changes: list[Callable[[], object]] = []  # these cannot
+        self._writes: list[tuple[str, Any, Any]] = []  # a name, a live tensor and its new values
+        self._refilled: dict[int, Any] = {}  # by a live container's id, its new contents
+        self._optimizers: list[tuple[Node, Node, IndexPath]] = []
+        self._matches: list[OptimizerMatch] = []
+        self._optimizer_states: dict[IndexPath, Build] = {}
+        self._keys_read_ahead: set[str] = set()
+        self._is_in_object = False
+        super().__init__(catalogue, live, choices)
+        self.build()
+        self._check_shared_memory()
+
+    @property
+    def keys(self) -> set[str]:
+        """Of the stored tensors that it has seen to."""
+        return self._keys_read_ahead.union(self._wanted.keys.values())
+
+    @contextlib.contextmanager
+    def applying(self) -> Iterator[None]:
+        """If an object refuses its state, or the block fails, the objects get their own states back."""
+        with contextlib.ExitStack() as undo:
+            with located(self._catalogue.path):
+                for load in self._loads:
+                    load(undo)
+            yield
+        for change in self._changes:
+            change()
+
+    def _plan(self, stored: Node, template: Node | None) -> Build:
+        build = super()._plan(stored, template)
+        if template and self._optimizers:  # last, when each module's stored names are known
+            places, self._is_in_object = Places(template, stored), True
+            for saved, live, path in self._optimizers:
+                self._optimizer_states[path] = self._optimizer_state(saved, live, path, places)
+        return build
+
+    def _fit(self, stored: Node, live: Node, path: IndexPath) -> Build:
+        if has_only_variables(live):
+            return lambda: live.value
+        if live.stateful:
+            return self._object(stored, live, path)
+        if dlpack.is_torch(live.value) and (stored.form == "leaf" or live.kind == tags.SPARSE):
+            return self._tensor(stored, live, path)
+        build = super()._fit(stored, live, path)
+        return (
+            build if self._is_replaced(stored, live, path) else functools.partial(self._in_place, live, build)
+        )
+
+    def _keep(self, live: Node, path: IndexPath) -> Build:
+        if self._has_restorer:
+            is_left_out = not self._has_tags and all(node.form != "leaf" for node in live.nodes())
+            if is_left_out or has_only_variables(live) or self._choices.policy.allow_missing:
+                return lambda: live.held
+        return super()._keep(live, path)
+
+    def _note_extra(self, stored: Node, path: IndexPath) -> None:
+        if not (self._has_restorer and any(node.form == "leaf" for node in stored.nodes())):
+            super()._note_extra(stored, path)
+
+    def _is_replaced(self, stored: Node, live: Node, path: IndexPath) -> bool:
+        """A container of plain values, such as a list of losses, may have grown."""
+        is_record = tags.NAMED_TUPLE in (live.kind, stored.kind) or live.kind == tags.DATACLASS
+        may_grow = bool(path) and not (is_record or is_jax_node(live.value)) and is_plain(live)
+        return (may_grow and (stored.form != "leaf" or bool(stored.tag))) or super()._is_replaced(
+            stored, live, path
+        )
+
+    def _as_saved(self, stored: Node, live: Node | None, path: IndexPath, dtypes: Any = None) -> Build:
+        if live and live.stateful and stored.form != "none":
+            return self._object(stored, live, path)
+        if self._is_in_object and stored.record is not None:
+            return self._misfit(path, "was saved from a stateful object, and the live state has none there")
+        build = super()._as_saved(stored, live, path, dtypes)
+        is_kept = live and not self._is_in_object and _is_mutable(live)
+        return functools.partial(self._in_place, live, build) if is_kept else build
+
+    def _in_place(self, live: Any, build: Build) -> Any:
+        """The live container, with the built one's contents to come, if it can take them."""
+        container, value = live.value, build()
+        if not (_is_mutable(live) and _can_take(container, value)):
+            return value
+        if id(container) in self._refilled:  # the state holds it twice
+            return container if are_equal(value, self._refilled[id(container)]) else value
+        self._refilled[id(container)] = value
+        self._changes.append(functools.partial(_refill, container, value))
+        return container
+
+    # ---- Tensors
+
+    def _tensor(self, stored: Node, live: Node, path: IndexPath) -> Build:
+        tensor = live.value
+        if tensor.is_meta or is_wrapper(tensor.detach()):
+            return self._misfit(path, "has no memory of its own to fill. Use `load`")
+        if live.kind == tags.SPARSE or stored.tag:
+            read = super()._fit(stored, live, path)
+        else:
+            read = self._read(stored.data, path, as_dtype(tensor.dtype), tuple(tensor.shape))
+
+        def build() -> Any:
+            values = to_torch(read())
+            self._writes.append((dotted(path), tensor, values))
+            self._changes.append(functools.partial(_overwrite, tensor, values))
+            return tensor
+
+        return build
+
+    def _check_shared_memory(self) -> None:
+        """Within a module, or between any two entries of the state."""
+        if len(self._writes) > 1:
+            from savedmodel.torch.sharing import disagreements
+
+            if groups := disagreements(self._writes):
+                lines = bulleted([" and ".join(map(repr, names)) for names in groups])
+                problem = f"these share memory in the state, but the step holds different values:{lines}"
+                raise MismatchError(problem, path=self._catalogue.path)
+
+    # ---- Stateful objects
+
+    def _object(self, stored: Node, live: Node, path: IndexPath) -> Build:
+        was_in_object, self._is_in_object = self._is_in_object, True
+        if is_torch_module(live.held):
+            load = self._module(stored, live, path)
+        elif optimizers.unwrapped(live.held) and all(map(optimizers.has_usual_layout, (stored, live))):
+            self._optimizers.append((stored, live, path))
+            load = functools.partial(_optimizer_load, live, self._optimizer_states, path)
+        else:
+            load = functools.partial(_object_load, live, super()._as_saved(stored, live, path), self._matches)
+        self._is_in_object = was_in_object
+
+        def build() -> Any:
+            with _as_refusal(path):
+                self._loads.append(_as_refusal(path)(load()))
+            return live.held
+
+        return build
+
+    def _module(self, stored: Node, live: Node, path: IndexPath) -> Callable[[], Load]:
+        """By the leaves and the rules of `savedmodel.torch.load`."""
+        from savedmodel.torch.installing import Installation
+        from savedmodel.torch.leaves import ModuleLeaves, Settings
+        from savedmodel.torch.names import plain_stored_names
+
+        wanted, saved = self._wanted, {str(key): child for key, child in stored.children.items()}
+        if stored.form != "dict":
+            return self._misfit(path, "is a module, but was not saved as one")
+        prefix = wanted.prefix(path, [*saved, *live.children])
+        leaves = ModuleLeaves(live.held, saved, Settings(in_place=True), prefix)
+        stored.children = dict(
+            zip(plain_stored_names(live.held, saved, live.children), saved.values(), strict=True)
+        )
+        objects = {}  # such as extra state, or a sparse buffer
+        for name, child in saved.items():
+            own = live.children.get(name)
+            is_array = child.form == "leaf" and not child.tag
+            if is_array and (child.data.library == "torch" or (own and dlpack.is_torch(own.value))):
+                wanted.keys[prefix + name] = child.data.key
+            elif prefix + name in leaves.own_inputs:
+                objects[prefix + name] = self._as_saved(child, own, (*path, name))
+            else:
+                wanted.keys[prefix + name] = child.data.key if is_array else OBJECT_GRAPH_KEY
+        reads = {
+            leaf.names[0]: wanted.add_leaf(leaf) for leaf in leaves.wanted if leaf.names[0] not in objects
+        }
+        wanted.ignored |= leaves.ignored
+        wanted.problems += leaves.problems
+        if saved and live.children and not (leaves.weights or leaves.own_inputs):
+            self._misfit(path, "would get none of its saved tensors")
+        job = Installation(leaves, self._choices.policy, self._choices.options)
+
+        def build() -> Load:
+            values = _built(objects)
+            values |= {
+                name: to_torch(reads[name]())
+                for name in (*leaves.weights, *leaves.own_inputs)
+                if name in reads
+            }
+            self._writes += [(name, each.tensors[0], values[name]) for name, each in leaves.weights.items()]
+
+            def load(undo: contextlib.ExitStack) -> None:
+                if leaves.runs_own_code:
+                    undo.enter_context(job.undo_on_error())
+                    job.install(values)
+                else:
+                    self._changes.append(functools.partial(job.install, values))
+
+            return load
+
+        return build
+
+    def _optimizer_state(self, stored: Node, live: Node, path: IndexPath, places: Places) -> Build:
+        groups = self._read_ahead(stored.children["param_groups"], (*path, "param_groups"))
+        found = OptimizerMatch(live, stored, groups, places, self._catalogue.checkpoint.tensors)
+        self._matches.append(found)
+        for problem in found.problems:
+            self._misfit(path, problem)
+        for parameter in found.missing:
+            self._keep(live, (*path, "state", parameter))
+        for parameter in found.extra:
+            self._note_extra(Node("none"), (*path, "state", parameter))
+        saved, own = stored.children["state"].children, live.children["state"].children
+        entries = {
+            number: self._as_saved(saved[saved_number], own.get(number), (*path, "state", number), dtypes)
+            for number, saved_number, dtypes in found.entries()
+        }
+        others = {
+            key: self._as_saved(child, live.children.get(key), (*path, key))
+            for key, child in stored.children.items()
+            if key not in ("state", "param_groups")
+        }
+        return lambda: _built(others) | found.state_dict(_built(entries))
+
+    def _read_ahead(self, stored: Node, path: IndexPath) -> Any:
+        """A small value that the plan depends on."""
+        later, self._wanted = self._wanted, Wanted()
+        build = self._as_saved(stored, None, path)
+        self._wanted.read(self._catalogue, self._choices)
+        self._keys_read_ahead.update(self._wanted.keys.values())
+        self._wanted = later
+        return build()
+
+
+def _built(builds: Mapping[Any, Build]) -> dict[Any, Any]:
+    return {key: build() for key, build in builds.items()}
+
+
+@contextlib.contextmanager
+def _as_refusal(path: IndexPath) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise MismatchError(f"{describe(path)} refuses its saved state: {error}") from error
+
+
+@contextlib.contextmanager
+def _on_error(undo: Callable[..., object], *arguments: Any) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        undo(*arguments)
+        raise
+
+
+def _object_load(live: Any, build: Build, matches: list[OptimizerMatch]) -> Load:
+    state = build()
+    for found in matches:
+        if found.has_moved_groups() and found.is_scheduled_by(live.held):
+            state = found.regrouped(state, live.value)
+
+    def load(undo: contextlib.ExitStack) -> None:
+        undo.enter_context(_on_error(live.stateful.set, _copy_of(live)))
+        live.stateful.set(state)
+
+    return load
+
+
+def _optimizer_load(live: Node, states: Mapping[IndexPath, Build], path: IndexPath) -> Load:
+    state, owner = states[path](), live.held
+
+    def load(undo: contextlib.ExitStack) -> None:
+        if optimizers.has_own_loading_code(owner):
+            undo.enter_context(_on_error(optimizers.load_exactly, owner, _copy_of(live)))
+        else:  # PyTorch replaces these two, and changes nothing in them
+            undo.enter_context(
+                _on_error(vars(owner).update, {"state": owner.state, "param_groups": owner.param_groups})
+            )
+        optimizers.load_exactly(owner, state)
+
+    return load
+
+
+def _copy_of(live: Node) -> Any:
+    """Of an object's state. The objects inside that stay themselves."""
+    inner = (node.held for node in live.nodes() if node.stateful)
+    return copy.deepcopy(live.value, {id(each): each for each in inner})
+
+
+def _overwrite(tensor: Any, values: Any) -> None:
+    with sys.modules["torch"].inference_mode(tensor.is_inference()), sys.modules["torch"].no_grad():
+        is_compressed = not tensor.is_sparse and tensor.layout is not sys.modules["torch"].strided
+        (tensor.resize_as_sparse_(values) if is_compressed else tensor).copy_(values)
+
+
+def _is_mutable(live: Node) -> bool:
+    if live.kind == tags.DATACLASS:
+        return not live.value.__dataclass_params__.frozen
+    return isinstance(live.value, _MUTABLE) and not is_jax_node(live.value)
+
+
+def changes_in_place(live: Node) -> bool:
+    """Whether a resume needs no new object to stand in its place."""
+    if live.stateful or has_variables(live) or dlpack.is_torch(live.value) or _is_mutable(live):
+        return True
+    return bool(live.children) and all(map(changes_in_place, live.children.values()))
+
+
+def _can_take(container: Any, value: Any) -> bool:
+    if isinstance(container, deque) and isinstance(value, deque):  # whose bound cannot change
+        return value.maxlen == container.maxlen or (
+            value.maxlen is None and len(value) <= (container.maxlen or 0)
+        )
+    return isinstance(container, type(value)) or (
+        type(value) is dict and isinstance(container, MutableMapping)
+    )
+
+
+def _refill(container: Any, value: Any) -> None:
+    if isinstance(container, list | deque | set):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(value)
+    elif dataclasses.is_dataclass(container) and not isinstance(container, MutableMapping):
+        for name, item in tags.split(value)[1].items():
+            object.__setattr__(container, name, item)
+    else:
+        own: Any
+        own, items = (each if isinstance(each, Mapping) else vars(each) for each in (container, value))
+        if list(own) != list(items):
+            own.clear()
+        for key, item in items.items():
+            own[key] = item
