@@ -5,6 +5,8 @@ for `fc.weight`), or after its layer (`fc.scales` for `fc.qweight`). Only intege
 fewer are codes, so a float layer's own `scale` parameter is never paired.
 """
 
+import functools
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -38,12 +40,15 @@ _CODE_ENDING = re.compile(
 _WEIGHT_OF_LAYER = re.compile(
     r"(?:^|[./])(?:q_?)?(?:weights?|kernel|w|embeddings?|codes|blocks|qvalue)$", re.IGNORECASE
 )
+_UP_TO_LAST_NUMBER = re.compile(r".*[._/]\d+(?=[./])")
 _KERAS_VARIABLE = re.compile(r"(?P<layer>.*/vars)/\d+")
 
 
 def find_scales(tensors: Iterable[Described]) -> dict[str, tuple[str, ...]]:
     """For each tensor of codes, the names of the tensors without which its values mean nothing."""
     by_name = {each[0].removesuffix(_VARIABLE): each for each in tensors}
+    if not any(itertools.starmap(_may_be_codes, {each[1:] for each in by_name.values()})):
+        return {}
     of_tensor: defaultdict[str, list[tuple[Described, bool]]] = defaultdict(list)
     of_layer: defaultdict[str, list[tuple[Described, bool]]] = defaultdict(list)
     codes = {}
@@ -62,7 +67,9 @@ def find_scales(tensors: Iterable[Described]) -> dict[str, tuple[str, ...]]:
     last_variable = {
         found["layer"]: tensor
         for name, tensor in by_name.items()
-        if (found := _KERAS_VARIABLE.fullmatch(name)) and tensor[1].startswith(("float", "bfloat"))
+        if "/vars/" in name
+        and (found := _KERAS_VARIABLE.fullmatch(name))
+        and tensor[1].startswith(("float", "bfloat"))
     }
 
     paired = {}
@@ -92,8 +99,16 @@ def scales_in(index: Index) -> dict[str, tuple[str, ...]]:
 
 
 def _split(name: str, ending: re.Pattern[str]) -> tuple[str, re.Match[str] | None]:
-    found = ending.search(name, max(0, len(name) - _TAIL))
-    return (name[: found.start()] if found else name), found
+    tail = name[-_TAIL:]
+    numbered = _UP_TO_LAST_NUMBER.match(tail)
+    found = _search(ending, tail[numbered.end() :] if numbered else tail)
+    return (name[: -len(found[0])] if found else name), found
+
+
+@functools.lru_cache(4096)
+def _search(ending: re.Pattern[str], tail: str) -> re.Match[str] | None:
+    """After its number, every layer has the same few names."""
+    return ending.search(tail)
 
 
 def _may_be_codes(dtype: str, shape: Shape) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from formats.dtypes import BY_NAME, Array, DType, as_dtype, is_floating
+from formats import Checkpoint
+from formats.dtypes import BY_NAME, Array, DType, Shape, as_dtype, is_floating
 from formats.errors import MismatchError, UnsupportedError, bulleted
 from savedmodel.converting.choice import Choice, real_shape
 from savedmodel.converting.plan import Entry, Plan
@@ -67,8 +68,9 @@ def _describe_loss(entries: Sequence[Entry], target: DType, truncate: bool) -> s
 
     largest = sorted(entries, key=lambda each: -each.result.nbytes)[:_SAMPLED_TENSORS]
     shares = []
+    samples = {source: _sample(source, largest) for source in {each.checkpoint for each in largest}}
     for entry in largest:
-        values = _sample(entry) if entry.result.nbytes else np.empty(0)
+        values = samples[entry.checkpoint][entry.stored.name]
         values = values[np.isfinite(values) & (values != 0)]
         kept = np.abs(cast(values, target, truncate).astype(float) - values) < np.abs(values)
         shares.append(1 - kept.mean() if values.size else 0)
@@ -80,16 +82,18 @@ def _describe_loss(entries: Sequence[Entry], target: DType, truncate: bool) -> s
     return None
 
 
-def _sample(entry: Entry) -> Array:
-    """Leading rows of the tensor, or the start of its first one."""
+def _sample(source: Checkpoint, entries: Sequence[Entry]) -> dict[str, Array]:
+    """Of each entry that `source` has, the leading rows or the start of the first one."""
     from restore import load
 
-    name, shape = entry.stored.name, real_shape(entry.stored)
-    index = tuple(
-        slice(max(1, _SAMPLED_VALUES // math.prod(shape[axis + 1 :]))) for axis in range(len(shape))
-    )
-    with load(entry.checkpoint, [name], "float64", slices={name: index}, verify=False) as tensors:
-        return tensors[name].result().ravel()
+    def start(shape: Shape) -> tuple[slice, ...]:
+        strides = (max(1, math.prod(shape[axis + 1 :])) for axis in range(len(shape)))
+        return tuple(slice(max(1, _SAMPLED_VALUES // stride)) for stride in strides)
+
+    slices = {
+        each.stored.name: start(real_shape(each.stored)) for each in entries if each.checkpoint is source
+    }
+    return load(source, slices, "float64", slices=slices, verify=False).result()
 
 
 def _listed(entries: Sequence[Entry]) -> str:

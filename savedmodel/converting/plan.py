@@ -13,7 +13,7 @@ from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, nearest
 from formats.layout.index import OPAQUE_TYPES
-from formats.layout.scales import find_scales
+from formats.layout.scales import find_scales, scales_in
 from formats.subtrees import read_object_graph
 from savedmodel.converting.choice import Choice
 
@@ -73,9 +73,10 @@ def make_plan(
         kept = [_pruned_graph(each, gone) if each.name == OBJECT_GRAPH_KEY else each for each in kept]
     _check_collisions(kept)
     left_out = {choice.rename(name) for name in names if name not in chosen}
-    scales = find_scales(
-        (name, info.stored_type, info.shape) for _, info, name in offered if not info.quantization
-    )
+    if len(inputs) == 1:
+        scales = scales_in(inputs[0].checkpoint.index)
+    else:  # codes and their scales may lie in different sources
+        scales = find_scales((name, x.stored_type, x.shape) for _, x, name in offered if not x.quantization)
     return Plan(kept, left_out, len(kept) < len(entries), scales)
 
 

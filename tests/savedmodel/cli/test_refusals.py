@@ -37,7 +37,9 @@ def test_a_cast_that_erases_the_model_needs_force(command, dtype):
 
 
 def test_a_cast_that_erases_one_small_tensor_needs_force():
-    formats.write("m.npz", {"large": VALUES, "tiny": np.full(4, 1e-5, np.float32)})
+    formats.write(
+        "m.npz", {"large": VALUES, "none": np.ones((2, 0)), "one": 1.0, "tiny": np.full(4, 1e-5, np.float32)}
+    )
     with pytest.raises(formats.MismatchError, match="100% of the values of 'tiny'"):
         run("save m.npz out --dtype float8_e4m3fn")
 
