@@ -98,6 +98,7 @@ def _writing_and_restoring(directory: Path, repeats: int) -> list[Row]:
     def clear(_: str) -> None:
         shutil.rmtree(out, ignore_errors=True)
         os.sync()
+        warm(directory)
 
     contenders = {
         "delta": partial(_saving, out / "model.delta", directory / _BASE),

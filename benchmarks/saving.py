@@ -1,5 +1,6 @@
 """Saves beside SaveV2 and safetensors, with equal syncing, and what a background save costs."""
 
+import mmap
 import os
 import shutil
 import time
@@ -7,10 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import formats
 import savedmodel
 from benchmarks import workloads
 from benchmarks.harness import Process, Row, Timings, race, ratios
+from formats.storage.threads import map_concurrently
+
+_CHUNK_BYTES = 8 << 20
 
 
 def run(directory: Path, repeats: int) -> list[Row]:
@@ -24,6 +30,8 @@ def run(directory: Path, repeats: int) -> list[Row]:
     contenders = {
         "bundle": partial(_ours, out / "model"),
         "safetensors file": partial(_ours, out / "model.safetensors"),
+        "buffered": partial(_bare, out / "bare", 0, 1),
+        "direct": partial(_bare, out / "bare", os.O_DIRECT, 4),
         "SaveV2": partial(_save_v2, out),
         "safetensors": partial(_safetensors, out),
     }
@@ -41,6 +49,15 @@ def run(directory: Path, repeats: int) -> list[Row]:
             ("safetensors file", "safetensors", 1.25),
         )
     ]
+    bare = list(map(min, times["buffered"].seconds, times["direct"].seconds))
+    rows.append(
+        Row(
+            "a synced save of large, over the faster of a bare buffered and a bare direct write",
+            ratios(times["bundle"].seconds, bare),
+            at_most=1.2,
+            note=", ".join(times[name].note for name in ("bundle", "buffered", "direct")),
+        )
+    )
     with Process() as process:
         pauses = process(_pauses, directory / "steps", repeats)
         idle, busy = process(_background_saves, directory / "background", repeats)
@@ -65,6 +82,25 @@ def _sync(directory: Path) -> None:
 
 def _ours(path: Path) -> Any:
     return partial(formats.write, path, workloads.large())
+
+
+def _bare(path: Path, flags: int, threads: int) -> Any:
+    """As many bytes as large has, from aligned memory, with no checksum."""
+    data = mmap.mmap(
+        -1, sum(each.nbytes for each in workloads.large().values()) & -_CHUNK_BYTES, mmap.MAP_PRIVATE
+    )
+    data.madvise(mmap.MADV_HUGEPAGE)
+    np.frombuffer(data, np.uint8)[:] = 1
+
+    def run() -> None:
+        descriptor, view = os.open(path, os.O_WRONLY | os.O_CREAT | flags), memoryview(data)
+        os.posix_fallocate(descriptor, 0, len(view))
+        offsets = range(0, len(view), _CHUNK_BYTES)
+        map_concurrently(lambda at: os.pwrite(descriptor, view[at : at + _CHUNK_BYTES], at), offsets, threads)
+        os.close(descriptor)
+        _sync(path.parent)
+
+    return run
 
 
 def _save_v2(directory: Path) -> Any:

@@ -6,7 +6,8 @@ waits milliseconds to get it back, so the C extension writes a whole batch in on
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from types import TracebackType
 from typing import BinaryIO, Self, TypeAlias
 
@@ -16,6 +17,8 @@ from formats.devices.pytorch import DeviceArray
 from formats.dtypes import Array, byte_view
 from formats.layout.checksums import CRC32C
 from formats.native import native
+from formats.storage.local import Descriptor
+from formats.storage.threads import map_concurrently
 
 _Piece: TypeAlias = tuple[int, bytes | memoryview]  # an offset in the file, and what goes there
 _OnWritten: TypeAlias = Callable[[int], object]  # takes the piece's CRC-32C
@@ -25,6 +28,9 @@ _MOST_COPIED_BYTES = 4 << 20
 _MOST_PIECES = 4096
 _CHUNK_BYTES = 1 << 20
 _WRITEBACK_BYTES = 16 << 20
+_LEAST_DIRECT_BYTES = 128 << 20
+_STRIPE_BYTES = 32 << 20
+_DIRECT_THREADS = 4
 
 
 class Output:
@@ -94,8 +100,7 @@ class Output:
         if not self._queue:
             return
         queue, self._queue, self._copied_bytes = self._queue, [], 0
-        write = _write_pieces if native is None else native.write_pieces
-        checksums = write(self._sink if self._is_file else None, tuple(piece for piece, _ in queue))
+        checksums = _write_batch(self._sink if self._is_file else None, tuple(piece for piece, _ in queue))
         if self._sink and not self._is_file:
             self._sink.writelines(data for (_, data), _ in queue)
         for (_, on_written), checksum in zip(queue, checksums, strict=True):
@@ -120,6 +125,53 @@ class Output:
         if error is None:
             self.flush()
         self._queue.clear()
+
+
+def _write_batch(file: BinaryIO | None, pieces: tuple[_Piece, ...]) -> list[int]:
+    if native is None:
+        return _write_pieces(file, pieces)
+    if (
+        file
+        and sum(len(data) for _, data in pieces) >= _LEAST_DIRECT_BYTES
+        and (direct := _open_direct(file))
+    ):
+        with contextlib.suppress(OSError):  # with its blocks reserved, a file takes several writes at once
+            start, end = min(at for at, _ in pieces), max(at + len(data) for at, data in pieces)
+            os.posix_fallocate(direct.number, start, end - start)
+        # After Ctrl-C a thread may outlast the file, so the threads own their descriptors.
+        write, buffered = native.write_pieces, Descriptor(os.dup(file.fileno()))
+        return _write_in_stripes(lambda stripe: write(buffered.number, stripe, direct.number), pieces)
+    return native.write_pieces(file, pieces)
+
+
+def _open_direct(file: BinaryIO) -> Descriptor | None:
+    """The same file past the page cache, which costs more to fill than a disk does. None unless on a disk."""
+    is_on_disk = isinstance(file.name, str) and os.major(
+        os.fstat(file.fileno()).st_dev
+    )  # NFS and FUSE have 0
+    with contextlib.suppress(OSError):
+        if is_on_disk and hasattr(os, "O_DIRECT"):
+            return Descriptor(os.open(file.name, os.O_WRONLY | os.O_DIRECT))
+    return None
+
+
+def _write_in_stripes(
+    write: Callable[[tuple[_Piece, ...]], list[int]], pieces: Sequence[_Piece]
+) -> list[int]:
+    """A direct write waits for the disk, so several threads each take a stripe of the file at a time."""
+    stripes: dict[int, list[tuple[int, _Piece]]] = {}
+    for number, (offset, data) in enumerate(pieces):
+        while data:
+            room = _STRIPE_BYTES - offset % _STRIPE_BYTES
+            stripes.setdefault(offset // _STRIPE_BYTES, []).append((number, (offset, data[:room])))
+            offset, data = offset + room, data[room:]
+    in_order = [stripes[key] for key in sorted(stripes)]
+    found = map_concurrently(lambda stripe: write(tuple(cut for _, cut in stripe)), in_order, _DIRECT_THREADS)
+    checksums = [0] * len(pieces)
+    for (number, (_, data)), checksum in zip(chain(*in_order), chain(*found), strict=True):
+        before = checksums[number]
+        checksums[number] = CRC32C.combine(before, checksum, len(data)) if before else checksum
+    return checksums
 
 
 def _write_pieces(file: BinaryIO | None, pieces: tuple[_Piece, ...], /) -> list[int]:

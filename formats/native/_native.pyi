@@ -21,8 +21,13 @@ def scan_entries(
 ) -> tuple[list[str], bytes, dict[str, bytes]] | None:
     """`formats.codecs.bundle.entries.scan_entries`, or None for a block with anything unusual in it."""
 
-def write_pieces(file: BinaryIO | None, pieces: tuple[tuple[int, bytes | memoryview], ...], /) -> list[int]:
-    """Write each piece at its offset, past the file's own buffer, and return its CRC-32C. None only sums."""
+def write_pieces(
+    file: BinaryIO | int | None, pieces: tuple[tuple[int, bytes | memoryview], ...], direct: int = -1, /
+) -> list[int]:
+    """Write each piece at its offset, past the file's own buffer, and return its CRC-32C. None only sums.
+
+    `direct` is the same file opened with O_DIRECT. It gets what is aligned.
+    """
 
 def apply_changes(
     out: Buffer, records: Buffer, bounds: Buffer, unit: int, segment_units: int, skipped: int, /

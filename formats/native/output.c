@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <stdbool.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 
 #include "kernels.h"
@@ -30,7 +31,14 @@ typedef struct {
     off_t offset;
     struct iovec parts[CHUNK_PARTS];
     int first, end;
+    int descriptor; /* to which it goes */
 } Chunk;
+
+typedef struct {
+    int buffered;
+    int direct;   /* the same file opened with O_DIRECT, or NO_FILE */
+    char *bounce; /* aligned memory for one chunk, which a direct write needs */
+} Target;
 
 /* Fills an empty chunk from the pieces, and returns the first piece that has more to give. */
 static Piece *gather(Chunk *chunk, Piece *piece, const Piece *end) {
@@ -51,6 +59,29 @@ static Piece *gather(Chunk *chunk, Piece *piece, const Piece *end) {
     return piece;
 }
 
+/* Only a whole chunk is aligned in the file, and so can go past the page cache. */
+static void choose_descriptor(const Target *target, Chunk *chunk) {
+    size_t size = 0;
+    for (int i = 0; i < chunk->end; i++) size += chunk->parts[i].iov_len;
+    chunk->descriptor = target->bounce && size == CHUNK_BYTES ? target->direct : target->buffered;
+    if (chunk->descriptor == NO_FILE) chunk->end = 0;
+    if (chunk->descriptor == target->buffered) return;
+    char *next = target->bounce;
+    for (int i = 0; i < chunk->end; next += chunk->parts[i++].iov_len)
+        memcpy(next, chunk->parts[i].iov_base, chunk->parts[i].iov_len);
+    chunk->parts[0] = (struct iovec){target->bounce, size};
+    chunk->end = 1;
+}
+
+static char *allocate_bounce(void) {
+    void *memory;
+    if (posix_memalign(&memory, CHUNK_BYTES, CHUNK_BYTES)) return NULL;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, CHUNK_BYTES, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
 /* On Linux this advice sends dirty pages to the disk, which leaves the final fsync little to do. */
 static void start_writeback(int descriptor, off_t start, off_t end) {
 #ifdef POSIX_FADV_DONTNEED
@@ -61,10 +92,15 @@ static void start_writeback(int descriptor, off_t start, off_t end) {
 }
 
 /* One system call, which may leave some of the chunk for the next. Returns 0 or an `errno`. */
-static int write_some(int descriptor, Chunk *chunk) {
+static int write_some(const Target *target, Chunk *chunk) {
+    int descriptor = chunk->descriptor;
     ssize_t written = pwritev(descriptor, chunk->parts + chunk->first, chunk->end - chunk->first, chunk->offset);
+    if (written < 0 && errno == EINVAL && descriptor == target->direct) {
+        chunk->descriptor = target->buffered; /* the file system, or a short write, rules a direct one out */
+        return 0;
+    }
     if (written < 0) return errno;
-    start_writeback(descriptor, chunk->offset, chunk->offset + written);
+    if (descriptor == target->buffered) start_writeback(descriptor, chunk->offset, chunk->offset + written);
     chunk->offset += written;
     while (written) {
         struct iovec *part = &chunk->parts[chunk->first];
@@ -77,17 +113,20 @@ static int write_some(int descriptor, Chunk *chunk) {
 }
 
 /* Takes the GIL back only now and then, so that Ctrl-C can stop a long save. False with an exception set. */
-static bool write_all(int descriptor, Piece *piece, const Piece *end) {
+static bool write_all(const Target *target, Piece *piece, const Piece *end) {
     Chunk chunk = {0};
     while (piece < end || chunk.first < chunk.end) {
         int error = 0;
         PyThreadState *state = PyEval_SaveThread();
         double pause_at = now() + SECONDS_BETWEEN_SIGNAL_CHECKS;
         while (!error && now() < pause_at) {
-            if (descriptor == NO_FILE) chunk.first = chunk.end;
-            if (chunk.first < chunk.end) error = write_some(descriptor, &chunk);
-            else if (piece < end) piece = gather(&chunk, piece, end);
-            else break;
+            if (chunk.first < chunk.end) {
+                error = write_some(target, &chunk);
+                continue;
+            }
+            if (piece == end) break;
+            piece = gather(&chunk, piece, end);
+            choose_descriptor(target, &chunk);
         }
         PyEval_RestoreThread(state);
         if (error && error != EINTR) {
@@ -112,8 +151,9 @@ static PyObject *list_checksums(const Piece *pieces, Py_ssize_t count) {
 
 PyObject *write_pieces(PyObject *module, PyObject *args) {
     PyObject *file, *pairs;
-    if (!PyArg_ParseTuple(args, "OO!", &file, &PyTuple_Type, &pairs)) return NULL;
-    int descriptor = file == Py_None ? NO_FILE : PyObject_AsFileDescriptor(file);
+    Target target = {.direct = NO_FILE};
+    if (!PyArg_ParseTuple(args, "OO!|i", &file, &PyTuple_Type, &pairs, &target.direct)) return NULL;
+    target.buffered = file == Py_None ? NO_FILE : PyObject_AsFileDescriptor(file);
     if (PyErr_Occurred()) return NULL;
     Py_ssize_t count = PyTuple_GET_SIZE(pairs), held = 0;
     Piece *pieces = PyMem_Calloc((size_t)count, sizeof *pieces);
@@ -121,7 +161,9 @@ PyObject *write_pieces(PyObject *module, PyObject *args) {
     while (held < count &&
            PyArg_Parse(PyTuple_GET_ITEM(pairs, held), "(Ly*)", &pieces[held].offset, &pieces[held].data))
         held++;
-    bool is_written = held == count && write_all(descriptor, pieces, pieces + count);
+    if (target.direct != NO_FILE) target.bounce = allocate_bounce();
+    bool is_written = held == count && write_all(&target, pieces, pieces + count);
+    free(target.bounce);
     PyObject *checksums = is_written ? list_checksums(pieces, count) : NULL;
     while (held--) PyBuffer_Release(&pieces[held].data);
     PyMem_Free(pieces);

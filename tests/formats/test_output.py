@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import os
 import resource
 import signal
 import weakref
@@ -19,7 +20,7 @@ SIZES = [0, 1, 4096, 0, (256 << 10) + 1, len(DATA) - 5, *range(3000), 1 << 20]
 
 @contextlib.contextmanager
 def opened(path, **options):
-    with open(path, "wb") as sink, Output(sink, **options) as output:
+    with open(str(path), "wb") as sink, Output(sink, **options) as output:
         yield output
 
 
@@ -44,6 +45,19 @@ def test_each_array_is_written_and_summed(tmp_path, keep_arrays):
             assert output.position == len(expected)
         output.overwrite(0, b"head")
     assert (tmp_path / "file").read_bytes() == expected
+    assert checksums == [crc32c(array.tobytes()) for array in arrays]
+
+
+def test_a_large_batch_is_written_directly_and_in_stripes(tmp_path, monkeypatch):
+    monkeypatch.setattr(output_module, "_LEAST_DIRECT_BYTES", 1 << 20)
+    monkeypatch.setattr(output_module, "_STRIPE_BYTES", 4 << 20)
+    monkeypatch.setattr(os, "major", lambda device: 1)
+    arrays, checksums = [DATA[:7], np.tile(DATA, 4), DATA[:0], DATA[1:], DATA[2:], DATA[:9]], []
+    with opened(tmp_path / "file", keep_arrays=True) as output:
+        for array in arrays:
+            output.queue_array(array, checksums.append)
+        output.overwrite(0, b"7 bytes")
+    assert (tmp_path / "file").read_bytes() == b"".join([b"7 bytes", *arrays[1:]])
     assert checksums == [crc32c(array.tobytes()) for array in arrays]
 
 
