@@ -1,8 +1,8 @@
 """From a path as people give it to the file that describes the checkpoint."""
 
-import os
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from formats import storage
 from formats.codecs import table
@@ -13,7 +13,6 @@ from formats.discovery import diagnosis, hub_cache, state_file
 from formats.discovery.directories import CONFIG, choose_checkpoint
 from formats.discovery.names import DISTRIBUTED_DATA_SUFFIX, DISTRIBUTED_METADATA, V1_SHARD
 from formats.discovery.state_file import STATE_FILE
-from formats.discovery.survey import list_checkpoints
 from formats.errors import CheckpointNotFoundError, bulleted
 from formats.limits import MAX_GRAPH_BYTES, MAX_STATE_BYTES
 from formats.storage import Entry, File
@@ -98,22 +97,18 @@ def _is_state_file(file: File) -> bool:
     return (named or b"model_checkpoint_path" in read_head(file)) and table.format_of(file) is None
 
 
-def _follow_state(path: str) -> File:
+def _follow_state(path: str, file_names: Collection[str] | None = None) -> File:
     directory = storage.split(path)[0]
-    recorded = None
-    # A save that commits meanwhile may prune the checkpoint that was named a moment ago.
-    while recorded != (latest := state_file.read_latest(path))[1]:
-        state, recorded = latest
-        for prefix in state_file.places(directory, recorded):
+    state = state_file.read(path)
+    state_file.check_directory(state, file_names or storage.list_names(directory))
+    while True:
+        for prefix in state_file.places(directory, state.latest):
             if prefix != path and (file := _open_prefix(prefix)):
-                if state_file.contradicts_itself(state):
-                    state_file.warn_of_contradiction(path, state, recorded)
                 return file
-    candidates = list(list_checkpoints(directory, storage.list_directory(directory)))
-    choices = f" Give one of these instead:{bulleted(candidates)}" if candidates else ""
-    raise CheckpointNotFoundError(
-        f"the state file names {os.fsdecode(recorded or b'')[:500]!r}, which is missing.{choices}", path=path
-    )
+        # A save that commits meanwhile may prune the checkpoint that was named a moment ago.
+        tried, state = state, state_file.read(path)
+        if state.latest == tried.latest:
+            raise state_file.missing_save(state)
 
 
 def _in_saved_model(directory: str, graph_name: str) -> File | None:
@@ -142,7 +137,11 @@ def _in_directory(directory: str, entries: Sequence[Entry]) -> File | None:
         if name in names:
             return _in_saved_model(directory, name)
     if STATE_FILE in names and not diagnosis.is_orbax(entries):  # Orbax has used that name for its own file
-        return locate(storage.join(directory, STATE_FILE))
+        path = storage.join(directory, STATE_FILE)
+        with contextlib.closing(storage.open_file(path)) as file:
+            is_state_file = _is_state_file(file)
+        if is_state_file:
+            return _follow_state(path, names)
     if chosen := choose_checkpoint(directory, entries):
         path = storage.join(directory, chosen)
         return _found(_open_exactly(path), path)

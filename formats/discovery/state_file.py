@@ -1,29 +1,36 @@
-"""The `checkpoint` state file, in which a training directory names its saves."""
+"""The `checkpoint` state file, in which a training directory names its saves.
 
+It is TensorFlow's text message, followed by *notes*: comments that TensorFlow passes over, and drops when it
+rewrites the file. Paths and the manager both read it through this module. docs/paths.md has the format.
+"""
+
+import itertools
 import json
 import os
 import posixpath
 import re
-import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from google.protobuf import text_format
+from google.protobuf.text_encoding import CEscape
 
 from formats import storage
+from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.delta import manifest
 from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor
-from formats.errors import CorruptCheckpointError, printable
+from formats.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, bulleted
 from formats.limits import MAX_STATE_BYTES
 from formats.protos.bundle import CheckpointState
 from formats.protos.schema import Message
 
 STATE_FILE = "checkpoint"
+JOURNAL_FILE = ".checkpoint.journal"
 STEP_NAME = re.compile(r"([^/\\\0]+?)-([0-9]{1,19})(-\?{5}-of-[0-9]{5})?")  # V1 shards add a pattern
 
-# Deltas are listed in comments, so that TensorFlow and earlier releases see only the whole saves.
-_DELTA_COMMENT = "# savedmodel delta, version 1: "
-# Any spacing counts: if an editor changed it, a line that was passed over would restore an older step.
-_DELTA_LINE = re.compile(rb"[^\w#]*#[^\w#]*savedmodel\W+delta,\W+version\W+1:(.*)")
+# Any spacing counts, since an editor may have changed it.
+_NOTE = re.compile(rb"[^\w#]*#[^\w#]*savedmodel\W+(\w+),\W+version\W+(\d+):(.*)")
 
 
 class DeltaStep(NamedTuple):
@@ -33,74 +40,222 @@ class DeltaStep(NamedTuple):
     base: str
     timestamp: float
 
-    def encode(self) -> str:
-        return f"{_DELTA_COMMENT}{json.dumps(self)}\n"
+
+class Milestones(NamedTuple):
+    """The steps that a run keeps however old they are: every `every`th, and the best by a metric."""
+
+    every: int | None = None
+    metric: str | None = None
+    mode: str | None = None  # "min" or "max"
 
 
-def parse_deltas(path: str, data: bytes) -> dict[str, DeltaStep]:
-    """By the name of the base."""
-    try:
-        lines = filter(None, map(_DELTA_LINE.match, data.splitlines()))
-        steps = [DeltaStep(*json.loads(line[1])) for line in lines]
-        if all(STEP_NAME.fullmatch(each.name) and isinstance(each.timestamp, float) for each in steps):
-            return {each.base: each for each in steps}
-    except (ValueError, TypeError, RecursionError):
-        pass
-    raise CorruptCheckpointError(
-        "the state file lists a delta wrongly. Repair it, or give a checkpoint's prefix.", path=path
-    )
+class State(NamedTuple):
+    """A state file that has passed its checksum, if it has one, and agrees with itself."""
+
+    path: str
+    data: bytes
+    message: Message
+    deltas: dict[str, list[DeltaStep]]  # the chain over each whole save, by that one's name
+    metrics: dict[str, dict[str, float]]  # by the save's name
+    milestones: Milestones
+    highest: int | None  # the highest step in the directory when we wrote the file; None if we did not
+
+    @property
+    def latest(self) -> bytes:
+        """The recorded path of the latest save, which may be a delta."""
+        chain = self.deltas[base_name(self.message.model_checkpoint_path)]
+        return os.fsencode(chain[-1].name) if chain else bytes(self.message.model_checkpoint_path)
 
 
-def take_chain(deltas: dict[str, DeltaStep], name: str) -> Iterator[DeltaStep]:
-    """Removes and yields the deltas that follow a save, in order."""
-    while step := deltas.pop(name, None):
-        yield step
-        name = step.name
+def quote(recorded: bytes) -> str:
+    return f'"{CEscape(recorded, as_utf8=False)}"'
 
 
-def read_latest(path: str) -> tuple[Message, bytes]:
-    """The state, and the recorded path of the latest save, which may be a delta."""
-    data = storage.read_file(path, MAX_STATE_BYTES)
-    state = parse_state(path, data)
-    chain = list(take_chain(parse_deltas(path, data), base_name(state.model_checkpoint_path)))
-    return state, os.fsencode(chain[-1].name) if chain else state.model_checkpoint_path
+def time_line(timestamp: float) -> str:
+    return f"all_model_checkpoint_timestamps: {timestamp!r}\n"
 
 
-def parse_state(path: str, data: bytes) -> Message:
+def note(kind: str, value: Any) -> str:
+    return f"# savedmodel {kind}, version 1: {json.dumps(value)}\n"
+
+
+def metrics_note(name: str, metrics: dict[str, float]) -> str:
+    """It has a checksum of its own, so that it outlives damage to the rest of the file."""
+    return note("metrics", [name, metrics, zlib.crc32(json.dumps([name, metrics]).encode())])
+
+
+def encode(quoted_paths: list[str], time_lines: str, preserved: float, notes: str, highest: int) -> bytes:
+    """The file's text. The last of the paths is the latest whole save."""
+    fields = _fields([quoted_paths[-1], *quoted_paths], time_lines, preserved)
+    return f"{fields}{note('checksum', _checksum(fields + notes, highest))}{notes}".encode()
+
+
+def _fields(quoted_paths: Iterable[str], time_lines: str, preserved: float) -> str:
+    paths = "\nall_model_checkpoint_paths: ".join(quoted_paths)
+    return f"model_checkpoint_path: {paths}\n{time_lines}last_preserved_timestamp: {preserved!r}\n"
+
+
+def _checksum(text: str, highest: int) -> list[int]:
+    return [highest, zlib.crc32(f"{text}{highest}".encode())]
+
+
+def read(path: str) -> State:
+    return parse(path, storage.read_file(path, MAX_STATE_BYTES))
+
+
+def parse(path: str, data: bytes) -> State:
     if error := explain_impostor(path, data[:HEAD_BYTES]):
-        raise error
+        raise refusal(path, error.message.rstrip("."), type(error))
     try:
-        state = text_format.Parse(data.decode("utf-8-sig"), CheckpointState(), allow_unknown_field=True)
+        message = text_format.Parse(data.decode("utf-8-sig"), CheckpointState(), allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
-        problem = f"the state file cannot be parsed as UTF-8 text ({str(error)[:200]})"
-    else:
-        if state.model_checkpoint_path and b"\0" not in state.model_checkpoint_path:
-            return state
-        problem = "the state file has no valid model_checkpoint_path"
-    raise CorruptCheckpointError(f"{problem}. Repair it, or give a checkpoint's prefix.", path=path)
+        raise refusal(path, f"the state file cannot be parsed as UTF-8 text ({str(error)[:200]})") from None
+    named, listed = message.model_checkpoint_path, list(message.all_model_checkpoint_paths)
+    if not named or any(b"\0" in each for each in (named, *listed)):
+        raise refusal(path, "the state file has no valid model_checkpoint_path")
+    if listed and base_name(listed[-1]) != base_name(named):  # every writer makes them name one save
+        raise refusal(
+            path,
+            f"the state file contradicts itself: its first line names {base_name(named)[:200]!r}, "
+            f"but its list ends with {base_name(listed[-1])[:200]!r}",
+        )
+    try:
+        deltas, metrics, milestones, highest = _parse_notes(path, data, message)
+    except (ValueError, TypeError, RecursionError):
+        problem = "a `# savedmodel` line of the state file is damaged, or is from a later release"
+        raise refusal(path, problem) from None
+    chains = _chains(path, map(base_name, [*listed, named]), deltas)
+    return State(path, data, message, chains, metrics, milestones, highest)
+
+
+def _parse_notes(
+    path: str, data: bytes, message: Message
+) -> tuple[list[DeltaStep], dict[str, dict[str, float]], Milestones, int | None]:
+    deltas, milestones, checksum, lines = [], Milestones(), None, []
+    for line in filter(None, map(_NOTE.match, data.splitlines())):
+        kind, value = line[1].decode(), json.loads(line[3])
+        match kind, line[2], value:
+            case "checksum", b"1", [int(), int()]:
+                checksum = value
+                continue
+            case "delta", b"1", [str(name), str(), float()] if STEP_NAME.fullmatch(name):
+                deltas.append(DeltaStep(*value))
+            case "milestones", b"1", [int() | None, str() | None, "min" | "max" | None]:
+                milestones = Milestones(*value)
+            case "metrics", b"1", _ if intact_metrics(line[0]):
+                pass
+            case _:
+                raise ValueError
+        lines.append(note(kind, value))
+    if checksum:  # of the text as we would write it, so that spacing and other comments do not count
+        paths = map(quote, [message.model_checkpoint_path, *message.all_model_checkpoint_paths])
+        times = "".join(map(time_line, message.all_model_checkpoint_timestamps))
+        text = _fields(paths, times, message.last_preserved_timestamp) + "".join(lines)
+        if checksum != _checksum(text, checksum[0]):
+            raise refusal(path, "the state file fails its checksum: it is damaged, or was edited")
+    return deltas, intact_metrics(data), milestones, checksum[0] if checksum else None
+
+
+def intact_metrics(data: bytes) -> dict[str, dict[str, float]]:
+    """The metrics that pass their own checksums, by the save's name, whatever else is damaged."""
+    found = {}
+    for line in filter(None, map(_NOTE.match, data.splitlines())):
+        try:
+            name, metrics, _ = value = json.loads(line[3])
+            if line[1] == b"metrics" and note("metrics", value) == metrics_note(name, metrics):
+                found[name] = {key: float(number) for key, number in metrics.items()}
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            continue
+    return found
+
+
+def _chains(path: str, whole: Iterable[str], deltas: list[DeltaStep]) -> dict[str, list[DeltaStep]]:
+    chains: dict[str, list[DeltaStep]] = {name: [] for name in whole}
+    by_base = {each.base: each for each in deltas}
+    for name, chain in chains.items():
+        while step := by_base.pop(chain[-1].name if chain else name, None):
+            chain.append(step)
+    if len({each.name for each in itertools.chain(*chains.values())} - chains.keys()) != len(deltas):
+        raise refusal(path, "the state file contradicts itself: its deltas do not follow its saves")
+    return chains
+
+
+def check_directory(state: State, file_names: Collection[str]) -> None:
+    """Raise if the directory has a later step than the state file knows, or no file of its latest.
+
+    A save that is only incomplete is no fault of the state file. Nor is what a running save changes.
+    """
+    directory, latest = storage.split(state.path)[0], base_name(state.latest)
+    start = re.compile(re.escape(latest.partition("-?")[0]) + r"($|\.|-\d{5}-of-)")
+    if not any(map(start.match, file_names)):
+        is_elsewhere = any(map(save_exists, places(directory, state.latest))) or "?" in latest
+        if not is_elsewhere and read(state.path).data == state.data:
+            raise missing_save(state)
+    for name in _later_steps(state, file_names):
+        # In this order: a save removes its journal only after it has rewritten the state file or cleared up.
+        if storage.stat(storage.join(directory, JOURNAL_FILE)) or read(state.path).data != state.data:
+            return
+        if storage.stat(storage.join(directory, name)):
+            problem = f"the state file ends with {latest!r}, but its directory also has the later {name!r}"
+            raise refusal(state.path, problem)
+
+
+def _later_steps(state: State, file_names: Collection[str]) -> list[str]:
+    directory, latest = storage.split(state.path)[0], base_name(state.latest)
+    if not (step := STEP_NAME.fullmatch(latest)):
+        return []
+    found = step_files(step[1], file_names)
+    if state.highest is not None:
+        return [name for name, number in found if int(number) > state.highest]
+    # TensorFlow's own file may name any save, but if it was ours before, it has lost its deltas.
+    if {latest + INDEX_SUFFIX, latest + manifest.SUFFIX} <= set(file_names):
+        return []  # TensorFlow has saved in a delta's place, and so has left that chain behind
+    listed = {each.name + manifest.SUFFIX for each in itertools.chain(*state.deltas.values())}
+    unlisted = [name for name, _ in found if name.endswith(manifest.SUFFIX) and name not in listed]
+    return [name for name in unlisted if manifest.peek_base(storage.join(directory, name)) == latest]
+
+
+def step_files(stem: str, file_names: Iterable[str]) -> list[tuple[str, str]]:
+    """The name and the step's digits, for each file that commits a step with this stem."""
+    suffixes = "|".join(map(re.escape, (INDEX_SUFFIX, manifest.SUFFIX)))
+    return re.findall(rf"/({re.escape(stem)}-([0-9]{{1,19}})(?:{suffixes}))(?=/)", f"/{'/'.join(file_names)}/")
+
+
+def saves_among(file_names: Iterable[str]) -> list[str]:
+    """The bundles and deltas, by their prefixes, with steps in the order of their numbers."""
+    found = {os.path.splitext(name)[0] for name in file_names if name.endswith((INDEX_SUFFIX, manifest.SUFFIX))}
+    return sorted((name for name in found if name[0] != "."), key=lambda name: (step_number(name) or 0, name))
+
+
+def missing_save(state: State) -> CheckpointError:
+    problem = f"the state file names {os.fsdecode(state.latest)[:500]!r}, which is missing"
+    return refusal(state.path, problem, CheckpointNotFoundError)
+
+
+def refusal(path: str, problem: str, kind: type[CheckpointError] = CorruptCheckpointError) -> CheckpointError:
+    """The error for a state file that cannot say which save is the latest."""
+    saves = saves_among(storage.list_names(storage.split(path)[0]))
+    return kind(
+        f"{problem}. Choose a save: give its own path, or pass its step= to a manager's restore or load. "
+        "That manager's next save then mends the state file."
+        + (f" The saves:{bulleted(saves[::-1], most=20)}" if saves else ""),
+        path=path,
+    )
 
 
 def base_name(recorded: bytes) -> str:
     return os.fsdecode(recorded).replace("\\", "/").rpartition("/")[2]
 
 
-def contradicts_itself(state: Message) -> bool:
-    """Whether its first line differs from the end of its list. Every writer makes them name one save."""
-    listed = state.all_model_checkpoint_paths
-    return bool(listed) and base_name(listed[-1]) != base_name(state.model_checkpoint_path)
+def step_number(name: str) -> int | None:
+    return int(match[2]) if (match := STEP_NAME.fullmatch(name)) else None
 
 
-def warn_of_contradiction(path: str, state: Message, chosen: bytes) -> None:
-    named, last, used = (
-        repr(base_name(each)[:200])
-        for each in (state.model_checkpoint_path, state.all_model_checkpoint_paths[-1], chosen)
+def save_exists(prefix: str) -> bool:
+    found = (
+        storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix + manifest.SUFFIX) or storage.stat(prefix)
     )
-    warnings.warn(
-        f"{printable(path)}: the state file contradicts itself: its first line names {named}, but its list "
-        f"ends with {last}. Using {used}. For another save, give its step or its prefix.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+    return found is not None and not found.is_directory
 
 
 def places(directory: str, recorded: bytes) -> Iterator[str]:

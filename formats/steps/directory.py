@@ -5,16 +5,17 @@ A step is committed when the state file names it.
 
 import contextlib
 import operator
-import os
 import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, SupportsIndex
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, SupportsFloat, SupportsIndex
 
 from formats import opening, storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.codecs.writer import Base
-from formats.discovery.state_file import STATE_FILE, STEP_NAME
+from formats.codecs.delta.writer import Base
+from formats.discovery import dependents, state_file
+from formats.discovery.other_runs import find_saves
+from formats.discovery.state_file import STATE_FILE, STEP_NAME, save_exists
 from formats.dtypes import Array
 from formats.errors import (
     CheckpointError,
@@ -22,18 +23,21 @@ from formats.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     LimitError,
+    UnsupportedError,
+    bulleted,
 )
 from formats.layout.index import TensorInfo
 from formats.limits import MAX_DELTA_CHAIN, MAX_STATE_BYTES
-from formats.steps.history import History, Record, make_record, parse_history, save_exists
+from formats.steps import retention
+from formats.steps.history import History, Record, make_history, make_record, recover_history
 from formats.steps.journal import Journal
-from formats.steps.retention import expired_steps
 from formats.storage import PathLike, Stage
 from formats.writing import write_stream
 
 DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError)
 """What reading an incomplete or damaged step raises. Any other error says nothing about the step."""
 
+_UNREADABLE = (CorruptCheckpointError, UnsupportedError)  # what parsing a damaged state file raises
 _USUAL_STEM = "ckpt"
 
 
@@ -49,43 +53,96 @@ def check_step(step: SupportsIndex) -> int:
     return number
 
 
+def check_metrics(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
+    """A copy in plain floats, from any framework's scalars."""
+    for name, value in (metrics or {}).items():
+        if not isinstance(name, str) or not isinstance(value, SupportsFloat):
+            raise TypeError(f"metrics must map names to numbers, not {name!r} to {value!r}")
+    return {name: float(value) for name, value in (metrics or {}).items()}
+
+
 class StepDirectory:
     """Lists and saves steps. The files are the only truth, so any number of these may share a directory."""
 
-    def __init__(self, path: PathLike, *, keep: int | None = None, full_every: int = 1) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: tuple[str, str] | None = None,
+        full_every: int = 1,
+    ) -> None:
         """Every `full_every`th step is whole, and each of the others is a delta over the one before."""
         if not 1 <= operator.index(full_every) <= MAX_DELTA_CHAIN + 1:
             raise ValueError(f"full_every must be from 1 to {MAX_DELTA_CHAIN + 1}, not {full_every}")
         if keep is not None and operator.index(keep) < 1:
             raise ValueError(f"keep must be at least 1, or None to keep every step, not {keep}")
         self.path, self.keep, self.full_every = storage.normalize(path), keep, full_every
+        self._milestones = retention.check_milestones(keep_every, keep_best)
         self._state_path = storage.join(self.path, STATE_FILE)
-        self._journal = Journal(self.path, lambda: self._read_history().records)
+        self._journal = Journal(self.path, self._listed_prefixes)
         self._last_written: tuple[bytes, History] | None = None  # spares parsing our own state file
+        self._chosen: str | None = None  # the name of a step that was found despite a damaged state file
+
+    def history(self) -> History:
+        """What the state file lists, if it agrees with itself and with the directory.
+
+        Without a state file, the steps that the files' names show, by number.
+        """
+        if (data := self._read_state()) is None:
+            return self._recover(_USUAL_STEM, b"")
+        state = state_file.parse(self._state_path, data)
+        state_file.check_directory(state, storage.list_names(self.path))
+        return make_history(self.path, state)
 
     def steps(self) -> list[Step]:
-        """In commit order. If the state file is lost, those that the files' names show, by number."""
-        history = self._read_history()
-        if not history.records:
+        """In commit order."""
+        if storage.stat(self._state_path) is None:  # then also those whose chain is broken
             return self._unlisted_steps(_USUAL_STEM)
-        return [Step(number, each.prefix) for number, each in history.steps.items()]
+        return [Step(number, each.prefix) for number, each in self.history().steps.items()]
 
-    def other_saves(self) -> list[str]:
-        """What the state file lists that is no step."""
-        return [each.prefix for each in self._read_history().records.values() if each.number is None]
+    def best(self) -> int | None:
+        """The step with the best metric, by `keep_best` or else by the one that the run last had."""
+        history = self.history()
+        vanished = history.vanished_steps(storage.list_names(self.path))
+        present = [each for each in history.steps.values() if each not in vanished]
+        found = retention.best_step(present, retention.overlay(history.milestones, self._milestones))
+        return found.number if found else None
 
-    def is_one_checkpoint(self) -> bool:
-        """Whether the path is a file or a bundle's prefix, and so cannot hold steps."""
-        return save_exists(self.path) and not storage.list_directory(self.path)
+    def check_unused(self) -> None:
+        """For a directory without steps: raise if it has other saves, whose run must not start afresh."""
+        if save_exists(self.path) and not storage.list_directory(self.path):
+            problem = "it is a file or one checkpoint. Give the directory of steps, or use Module.restore."
+        elif others := [each.prefix for each in self.history().records.values() if each.number is None]:
+            problem = f"its saves have no step numbers. Restore one by its path:{bulleted(others)}"
+        elif others := find_saves(self.path, but_steps=_USUAL_STEM):
+            problem = (
+                "it has no step of a CheckpointManager, but it holds other saves. To go on from one, load it "
+                "by its path, as with savedmodel.torch.load or restore.load. To start afresh, give the "
+                f"manager a directory of its own. The saves:{bulleted(others, most=20)}"
+            )
+        else:
+            return
+        raise UnsupportedError(problem, path=self.path)
 
     def find(self, step: SupportsIndex) -> Step:
-        """This also finds one that TensorFlow's manager set aside, and so no longer lists."""
-        number, history = check_step(step), self._read_history()
+        """This also finds one that the state file does not list, and works when that is damaged."""
+        number, data = check_step(step), self._read_state()
+        try:
+            history = self._parse(data)
+        except _UNREADABLE:
+            found = [each for each in self._unlisted_steps(None) if each.number == number]
+            if len(found) != 1:
+                raise
+            self._chosen = storage.split(found[0].prefix)[1]
+            return found[0]
         if number in history.steps:
             return Step(number, history.steps[number].prefix)
-        if found := [each for each in self._unlisted_steps(_stem(history)) if each.number == number]:
+        unlisted = self._unlisted_steps(_stem(history))
+        if found := [each for each in unlisted if each.number == number]:
             return found[0]
-        known = ", ".join(str(each.number) for each in self.steps()[-20:]) or "none"
+        known = ", ".join(map(str, [*(history.steps or (each.number for each in unlisted))][-20:])) or "none"
         raise CheckpointNotFoundError(f"there is no step {number}. Its steps: {known}.", path=self.path)
 
     def save(
@@ -96,29 +153,32 @@ class StepDirectory:
         *,
         overwrite: bool = False,
         max_shard_bytes: int | None = None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> str:
         """Make this the latest step, and only then remove the oldest. Returns its prefix."""
-        number = check_step(step)
+        number, metrics = check_step(step), check_metrics(metrics)
         # The stage's lock covers the whole directory.
         with storage.stage(self._state_path) as stage, contextlib.ExitStack() as files:
-            stuck = self._journal.clear_up(self._journal.read())
-            before = self._read_history()
+            data = self._read_state()
+            before, stuck = self._prepare(data)
             old, name = before.steps.get(number), self._new_name(number, before)
             prefix = storage.join(self.path, name)
-            replaces = self._check_existing(number, prefix, old, overwrite)
+            replaces = self._check_existing(number, prefix, old, overwrite, before)
             base = None if replaces or old else self._open_base(before, files)
             after = before.copy()
-            dependents = self._detach_deltas(after, old, stuck) if old else []
+            after.milestones = retention.overlay(before.milestones, self._milestones)
+            detached = self._detach_deltas(after, old, stuck) if old else []
             base_name = base and storage.split(base.path)[1]
-            after.add(make_record(self.path, prefix, number, os.fsencode(name), time.time(), base_name))
-            expired = expired_steps(after, self.keep, storage.list_names(self.path))
+            after.add(make_record(self.path, prefix, number, time.time(), metrics, base=base_name))
+            file_names = storage.list_names(self.path)
+            expired = retention.expired_steps(after, self.keep, file_names, _delta_files(before))
             after.remove(expired)
             # An unlisted save under the new name is someone else's, and must outlive a failed save.
-            is_foreign = replaces and prefix not in before.records
+            is_foreign = replaces and (data is None or prefix not in before.records)
             # A delta goes before its base, so that a reader can tell a pruned step from a broken one.
-            others = [*stuck, *dependents, *(each.name for each in reversed(expired) if each.is_here)]
+            others = [*stuck, *detached, *(each.name for each in reversed(expired) if each.is_here)]
             noted = others if is_foreign else [*others, name]
-            with self._journal.noting(noted, is_first=not before.records):
+            with self._journal.noting(noted, is_first=data is None):
                 if base:
                     write_stream(prefix + DELTA_SUFFIX, infos, arrays, base=base)
                 else:
@@ -130,9 +190,27 @@ class StepDirectory:
                         overwrite=replaces,
                         max_shard_bytes=max_shard_bytes,
                     )
-            self._write_history(stage, after)
+            numbers = map(operator.itemgetter(1), state_file.step_files(_stem(after), file_names))
+            self._write_history(stage, after, highest=max([number, *map(int, numbers)]))
             self._journal.clear_up(noted if old and old.base else others, were_staged=False)
         return prefix
+
+    def _prepare(self, data: bytes | None) -> tuple[History, list[str]]:
+        """The history to add to, and what is left of a dead writer's steps after clearing them."""
+        try:
+            history = self._parse(data)
+        except _UNREADABLE as error:
+            if self._chosen is None:
+                error.message += "
+To save without a restore, move the state file away. No step is lost."
+                raise
+            return self._recover(_stem_of(self._chosen), data or b""), []
+        stuck = self._journal.clear_up(self._journal.read())
+        return (self._recover(_USUAL_STEM, b"") if data is None else history), stuck
+
+    def _recover(self, stem: str, damaged: bytes) -> History:
+        names = [storage.split(each.prefix)[1] for each in self._unlisted_steps(stem)]
+        return recover_history(self.path, names, state_file.intact_metrics(damaged))
 
     def _open_base(self, history: History, files: contextlib.ExitStack) -> Base | None:
         """The latest step, if the next is to be a delta over it."""
@@ -161,34 +239,40 @@ class StepDirectory:
             history.remove([step := delta])
         return names
 
-    def _read_history(self) -> History:
-        """The result may be shared, so change only a copy."""
-        data = None
-        if file := storage.try_open(self._state_path):
-            with contextlib.closing(file):
-                data = storage.read_whole(file, MAX_STATE_BYTES)
-        written = self._last_written
-        return written[1] if written and written[0] == data else parse_history(self.path, data)
+    def _read_state(self) -> bytes | None:
+        if (file := storage.try_open(self._state_path)) is None:
+            return None
+        with contextlib.closing(file):
+            return storage.read_whole(file, MAX_STATE_BYTES)
 
-    def _write_history(self, stage: Stage, history: History) -> None:
-        data = history.encode()
+    def _parse(self, data: bytes | None) -> History:
+        """The result may be shared, so change only a copy."""
+        if data is None:
+            return History(time.time() - 1)
+        if (written := self._last_written) and written[0] == data:
+            return written[1]
+        return make_history(self.path, state_file.parse(self._state_path, data))
+
+    def _listed_prefixes(self) -> Container[str]:
+        return self._parse(self._read_state()).records
+
+    def _write_history(self, stage: Stage, history: History, highest: int) -> None:
+        data = history.encode(highest)
         if len(data) > MAX_STATE_BYTES:
             problem = "the state file cannot list more steps. Set keep, or use a new directory."
             raise LimitError(problem, path=self._state_path)
         storage.commit_bytes(stage, STATE_FILE, data)
-        self._last_written = data, history
+        self._last_written, self._chosen = (data, history), None
 
-    def _unlisted_steps(self, stem: str) -> list[Step]:
-        names = [entry.name for entry in storage.list_directory(self.path, stem) if not entry.is_directory]
-        unfinished = self._journal.read()
-        prefixes = {
-            os.path.splitext(name)[0] for name in names if name.endswith((INDEX_SUFFIX, DELTA_SUFFIX))
-        }
-        return sorted(
+    def _unlisted_steps(self, stem: str | None) -> list[Step]:
+        """The steps that the files' names show, by number: those with this stem, or with any."""
+        saves = state_file.saves_among(storage.list_names(self.path))
+        unfinished = self._journal.read() if saves else []
+        return [
             Step(int(match[2]), storage.join(self.path, match[0]))
-            for match in map(STEP_NAME.fullmatch, prefixes)
-            if match and match[1] == stem and match[0] not in unfinished
-        )
+            for match in map(STEP_NAME.fullmatch, saves)
+            if match and stem in (None, match[1]) and match[0] not in unfinished
+        ]
 
     def _new_name(self, number: int, history: History) -> str:
         """A step that is saved again keeps its name, if it is a bundle or a delta of this directory."""
@@ -197,7 +281,7 @@ class StepDirectory:
             return old.name
         return f"{_stem(history)}-{number}"
 
-    def _check_existing(self, number: int, prefix: str, old: Record | None, overwrite: bool) -> bool:
+    def _check_existing(self, number: int, prefix: str, old: Record | None, overwrite: bool, history: History) -> bool:
         """Whether there is something at the new prefix to replace. A good step needs `overwrite`."""
         if not overwrite and any(
             save_exists(each) and _is_good(each) for each in {prefix, old.prefix if old else prefix}
@@ -206,16 +290,28 @@ class StepDirectory:
                 f"step {number} already exists. Choose another, or pass overwrite=True.",
                 path=self.path,
             )
-        if storage.is_url(prefix) and save_exists(prefix) and not (overwrite and _is_good(prefix)):
+        if not save_exists(prefix):
+            return False
+        if overwrite and _is_good(prefix):
+            dependents.protect_bases([prefix], ignoring=_delta_files(history))
+        elif storage.is_url(prefix):
             storage.delete(prefix + INDEX_SUFFIX)  # a bucket cannot replace a bundle, and this one is damaged
-        return save_exists(prefix)
+        return True
 
 
 def _stem(history: History) -> str:
     """What comes before the number in a new step's name: the same as in the latest step's."""
     latest = next(reversed(history.steps.values()), None)
-    match = latest and STEP_NAME.fullmatch(latest.name)
-    return match[1] if match else _USUAL_STEM
+    return _stem_of(latest.name) if latest else _USUAL_STEM
+
+
+def _stem_of(name: str) -> str:
+    return match[1] if (match := STEP_NAME.fullmatch(name)) else _USUAL_STEM
+
+
+def _delta_files(history: History) -> Iterator[str]:
+    """The listed deltas, whose bases the history itself looks after."""
+    return (each.prefix + DELTA_SUFFIX for each in history.steps.values() if each.base)
 
 
 def _make_whole(prefix: str) -> None:

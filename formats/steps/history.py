@@ -9,19 +9,19 @@ import itertools
 import operator
 import os
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
-
-from google.protobuf.text_encoding import CEscape
 
 from formats import storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.delta import manifest
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.discovery import state_file
-from formats.discovery.state_file import STATE_FILE, STEP_NAME, DeltaStep
-from formats.errors import CorruptCheckpointError
+from formats.discovery.state_file import DeltaStep, Milestones, State, save_exists, step_number
 from formats.limits import MAX_DELTA_CHAIN
-from formats.protos.schema import Message
+
+RECOVERED = 0.0
+"""The time of a step that was listed from its files. No manager deletes it, TensorFlow's included."""
 
 
 class Record(NamedTuple):
@@ -31,43 +31,52 @@ class Record(NamedTuple):
     name: str
     number: int | None  # None if it is no step
     is_here: bool  # whether the prefix is in the directory itself; nothing else is ever deleted
-    quoted_path: str  # as the state file will have it
+    timestamp: float
+    metrics: tuple[tuple[str, float], ...]
+    base: str | None  # the prefix of the save that it is a delta over
+    quoted_path: str  # this and the lines are as the state file will have them
     time_line: str
-    base: str | None = None  # the prefix of the save that it is a delta over
-    delta_line: str = ""  # which then stands for it in the state file
+    metrics_line: str
+    delta_line: str
 
 
 def make_record(
     directory: str,
     prefix: str,
     number: int | None,
-    recorded: bytes,
     timestamp: float,
+    metrics: dict[str, float] | None,
+    *,
     base: str | None = None,
+    recorded: bytes | None = None,
 ) -> Record:
-    """`base` is a name in the directory."""
+    """`base` is a name in the directory. `recorded` is its path in the state file, if not its bare name."""
     name = storage.split(prefix)[1]
     return Record(
         prefix,
         name,
         number,
         is_here=prefix == storage.join(directory, name),
-        quoted_path=f'"{CEscape(recorded, as_utf8=False)}"',
-        time_line=f"all_model_checkpoint_timestamps: {timestamp!r}\n",
+        timestamp=timestamp,
+        metrics=tuple((metrics or {}).items()),
         base=base and storage.join(directory, base),
-        delta_line=DeltaStep(name, base, timestamp).encode() if base else "",
+        quoted_path=state_file.quote(recorded or os.fsencode(name)),
+        time_line=state_file.time_line(timestamp),
+        metrics_line=state_file.metrics_note(name, metrics) if metrics else "",
+        delta_line=state_file.note("delta", DeltaStep(name, base, timestamp)) if base else "",
     )
 
 
 @dataclasses.dataclass
 class History:
     preserved: float  # TensorFlow's manager leaves alone the saves from before this time
+    milestones: Milestones = dataclasses.field(default_factory=Milestones)
     records: dict[str, Record] = dataclasses.field(default_factory=dict)  # by prefix, the latest last
     steps: dict[int, Record] = dataclasses.field(default_factory=dict)  # those that have a number
     _steps_by_index: dict[str, Record] = dataclasses.field(default_factory=dict)  # by their index's file name
 
     def copy(self) -> Self:
-        return type(self)(self.preserved, dict(self.records), dict(self.steps), dict(self._steps_by_index))
+        return type(self)(self.preserved, self.milestones, dict(self.records), dict(self.steps), dict(self._steps_by_index))
 
     def add(self, record: Record) -> None:
         """Make it the latest, in place of any save with its prefix or its number."""
@@ -107,14 +116,18 @@ class History:
         unseen = (self._steps_by_index[key] for key in sorted(self._steps_by_index.keys() - file_names))
         return [each for each in unseen if "?" not in each.name and not save_exists(each.prefix)]
 
-    def encode(self) -> bytes:
-        """The state file's text. There must be a whole save."""
-        whole = list(itertools.filterfalse(operator.attrgetter("base"), self.records.values()))
+    def encode(self, highest: int) -> bytes:
+        """The state file's text. There must be a whole save. `highest` is the directory's highest step."""
+        records = self.records.values()
+        whole = list(itertools.filterfalse(operator.attrgetter("base"), records))
+        notes = [
+            state_file.note("milestones", self.milestones) if any(self.milestones) else "",
+            *map(operator.attrgetter("metrics_line"), records),
+            *map(operator.attrgetter("delta_line"), records),
+        ]
         paths = list(map(operator.attrgetter("quoted_path"), whole))
         times = "".join(map(operator.attrgetter("time_line"), whole))
-        deltas = "".join(map(operator.attrgetter("delta_line"), self.records.values()))
-        listed = "\nall_model_checkpoint_paths: ".join([f"model_checkpoint_path: {paths[-1]}", *paths])
-        return f"{listed}\n{times}last_preserved_timestamp: {self.preserved!r}\n{deltas}".encode()
+        return state_file.encode(paths, times, self.preserved, "".join(notes), highest)
 
 
 def _index_key(record: Record) -> str:
@@ -123,68 +136,54 @@ def _index_key(record: Record) -> str:
     )
 
 
-def step_number(name: str) -> int | None:
-    return int(match[2]) if (match := STEP_NAME.fullmatch(name)) else None
-
-
-def save_exists(prefix: str) -> bool:
-    found = storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix + DELTA_SUFFIX) or storage.stat(prefix)
-    return found is not None and not found.is_directory
-
-
-def parse_history(directory: str, data: bytes | None) -> History:
-    """From the state file's bytes, which are None if there is no such file."""
-    now = time.time()
-    if data is None:
-        return History(now - 1)
-    state = state_file.parse_state(storage.join(directory, STATE_FILE), data)
-    times = dict(zip(state.all_model_checkpoint_paths, state.all_model_checkpoint_timestamps, strict=False))
+def make_history(directory: str, state: State) -> History:
+    now, message = time.time(), state.message
+    listed = message.all_model_checkpoint_paths
+    times = dict(zip(listed, message.all_model_checkpoint_timestamps, strict=False))
     names = set(storage.list_names(directory))
     latest_first: dict[str, Record] = {}
     numbers = set()
-    for recorded in reversed(_commit_order(directory, state)):
-        prefix = _find(directory, recorded)
+    for recorded in (message.model_checkpoint_path, *reversed(listed)):
+        if (prefix := _find(directory, recorded)) in latest_first:
+            continue
         name = storage.split(prefix)[1]
         number = None if step_number(name) in numbers else step_number(name)
         numbers.add(number)
         # A bare name lets the directory be moved.
         is_beside = prefix == storage.join(directory, name) and name + INDEX_SUFFIX in names
-        path = os.fsencode(name) if is_beside else recorded
-        latest_first.setdefault(
-            prefix, make_record(directory, prefix, number, path, times.get(recorded, now))
+        timestamp, metrics = times.get(recorded, now), state.metrics.get(name)
+        latest_first[prefix] = make_record(
+            directory, prefix, number, timestamp, metrics, recorded=None if is_beside else recorded
         )
-    history = History(state.last_preserved_timestamp or now - 1)
-    deltas = state_file.parse_deltas(storage.join(directory, STATE_FILE), data)
+    history = History(message.last_preserved_timestamp or now - 1, state.milestones)
     for record in reversed(latest_first.values()):
         history.add(record)
-        for name, base, timestamp in state_file.take_chain(deltas, record.name):
-            prefix, number = storage.join(directory, name), step_number(name)
-            history.add(make_record(directory, prefix, number, os.fsencode(name), timestamp, base))
+        for name, base, timestamp in state.deltas.get(record.name, ()):
+            prefix, metrics = storage.join(directory, name), state.metrics.get(name)
+            history.add(make_record(directory, prefix, step_number(name), timestamp, metrics, base=base))
     return history
 
 
-def _commit_order(directory: str, state: Message) -> list[bytes]:
-    """The recorded paths, the latest last.
-
-    The first line repeats the end of the list. If they differ, one of them is damaged or was edited. The list
-    is then right, unless the first line names a save that exists and that the list has lost.
-    """
-    listed, named = list(state.all_model_checkpoint_paths), state.model_checkpoint_path
-    if not state_file.contradicts_itself(state):
-        return [*listed, named]
-    prefix = _find(directory, named)
-    is_lost = prefix not in {_find(directory, each) for each in listed} and save_exists(prefix)
-    order = [*listed, named] if is_lost else listed
-    state_file.warn_of_contradiction(storage.join(directory, STATE_FILE), state, order[-1])
-    return order
+def recover_history(directory: str, names: Sequence[str], metrics: dict[str, dict[str, float]]) -> History:
+    """The history of these steps by their files alone: the whole ones in this order, each with its chain."""
+    file_names = set(storage.list_names(directory))
+    whole = [name for name in names if name + INDEX_SUFFIX in file_names]
+    deltas = [name for name in names if name + INDEX_SUFFIX not in file_names]
+    paths = [storage.join(directory, name + DELTA_SUFFIX) for name in deltas]
+    by_base = dict(zip(storage.overlapped(directory, manifest.peek_base, paths), deltas, strict=True))
+    history = History(time.time() - 1)
+    for first in whole:
+        base: str | None = None
+        name: str | None = first
+        while name:
+            prefix = storage.join(directory, name)
+            history.add(make_record(directory, prefix, step_number(name), RECOVERED, metrics.get(name), base=base))
+            base, name = name, by_base.pop(name, None)
+    return history
 
 
 def _find(directory: str, recorded: bytes) -> str:
     """Where a recorded prefix is now. One that is nowhere counts as being beside the state file."""
-    if b"\0" in recorded:
-        raise CorruptCheckpointError(
-            "the state file lists an invalid path.", path=storage.join(directory, STATE_FILE)
-        )
     beside = storage.join(directory, state_file.base_name(recorded))
     places = dict.fromkeys(state_file.places(directory, recorded))
     if list(places) == [beside]:

@@ -7,6 +7,7 @@ from a step that someone else put there, which it never touches.
 import contextlib
 import json
 import warnings
+import zlib
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -14,12 +15,11 @@ from formats import storage
 from formats.codecs.bundle import writer
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.discovery.state_file import STATE_FILE, STEP_NAME
+from formats.discovery.state_file import JOURNAL_FILE, STATE_FILE, STEP_NAME
 from formats.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError
 from formats.limits import MAX_STATE_BYTES
 
-_NAME = ".checkpoint.journal"
-_VERSION = 1
+_VERSION = 2
 
 
 class Journal:
@@ -27,12 +27,12 @@ class Journal:
 
     def __init__(self, directory: str, listed: Callable[[], Container[str]]) -> None:
         self._directory, self._listed = directory, listed
-        self._path = storage.join(directory, _NAME)
+        self._path = storage.join(directory, JOURNAL_FILE)
 
     def read(self) -> list[str]:
         try:
-            journal = json.loads(storage.read_file(self._path, MAX_STATE_BYTES))
-            if journal["version"] != _VERSION:
+            journal = _decode(storage.read_file(self._path, MAX_STATE_BYTES))
+            if journal["version"] > _VERSION:
                 raise UnsupportedError("a later release wrote this. Save with that.", path=self._path)
             if not journal["is_first"] and storage.stat(storage.join(self._directory, STATE_FILE)) is None:
                 return []  # the state file is lost, and with it which of these were committed
@@ -45,7 +45,7 @@ class Journal:
         """Note these steps before a block that changes them, and clear up at once if it fails."""
         journal = {"version": _VERSION, "names": names, "is_first": is_first}
         with storage.stage(self._path) as stage:
-            storage.commit_bytes(stage, _NAME, json.dumps(journal).encode())
+            storage.commit_bytes(stage, JOURNAL_FILE, _encode(journal))
         try:
             yield
         except Exception:
@@ -70,6 +70,19 @@ class Journal:
         if not stuck:
             storage.delete(self._path)
         return stuck
+
+
+def _encode(journal: Any) -> bytes:
+    """Two copies of a line of JSON, each after its CRC-32, so that damage to one loses nothing."""
+    text = json.dumps(journal).encode()
+    return b"%08x %b\n" % (zlib.crc32(text), text) * 2
+
+
+def _decode(data: bytes) -> Any:
+    for copy in (data[: len(data) // 2], data[len(data) // 2 :]):
+        if copy[:8] == b"%08x" % zlib.crc32(copy[9:-1]):
+            return json.loads(copy[9:-1])
+    return json.loads(data)  # version 1 is the JSON alone
 
 
 def _delete_strays(prefix: str) -> None:

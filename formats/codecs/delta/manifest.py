@@ -1,6 +1,8 @@
 """A delta's header, and the list of its tensors that ends the file."""
 
 import array
+import contextlib
+import re
 import itertools
 import json
 import math
@@ -14,18 +16,19 @@ import numpy as np
 from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, Patch, segment_units
 from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.dtypes import BY_NAME, Shape
-from formats.errors import LimitError, UnsupportedError, size_text
+from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, LimitError, UnsupportedError, size_text
 from formats.layout.checksums import CRC32C
 from formats.layout.decoding import corrupt
 from formats.layout.index import check_written_index
 from formats.limits import MAX_INDEX_BYTES
-from formats.storage import File, read_bytes
+from formats.storage import File, open_file, read_bytes
 from formats.storage.ranges import check_range
 
 SUFFIX = ".delta"
 MAGIC = b"\x89SMDELTA"
 VERSION = 1
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, and the manifest's CRC-32C, offset and length
+_PEEKED_BYTES = 8192
 _NO_RECORDS = array.array("q", [0])
 
 
@@ -85,6 +88,8 @@ def read(file: File) -> Manifest:
     if not (head := read_head(file)).startswith(MAGIC):
         raise explain_impostor(file.path, head) or corrupt("it does not start as a delta does")
     _, version, checksum, offset, length = HEADER.unpack(read_bytes(file, 0, HEADER.size))
+    if (version ^ VERSION).bit_count() == 1:  # no version is ever one bit away from another
+        raise corrupt("a bit of the delta's version is flipped")
     if version != VERSION:
         raise UnsupportedError(
             f"it is a delta of version {version}, and this release reads version {VERSION}. "
@@ -103,6 +108,19 @@ def read(file: File) -> Manifest:
     for entry in manifest.tensors:
         _check(entry, file)
     return manifest
+
+
+def peek_base(path: str) -> str | None:
+    """The base that a delta names, from the start of its manifest alone. None if that cannot be read."""
+    try:
+        with contextlib.closing(open_file(path)) as file:
+            magic, _, _, offset, length = HEADER.unpack(read_bytes(file, 0, HEADER.size))
+            check_range(file, offset, length)
+            data = read_bytes(file, offset, min(length, _PEEKED_BYTES)) if magic == MAGIC else b""
+        found = re.match(rb'\{"base":("(\\.|[^"\\])*")', zlib.decompressobj().decompress(data, _PEEKED_BYTES))
+        return str(json.loads(found[1])) if found else None
+    except (CheckpointNotFoundError, CorruptCheckpointError, zlib.error, ValueError):
+        return None
 
 
 def _too_large() -> LimitError:

@@ -1,0 +1,160 @@
+"""Finds the deltas near a checkpoint that need it as their base, so that no writer destroys it."""
+
+import contextlib
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from formats import storage
+from formats.codecs import table
+from formats.codecs.bundle.names import INDEX_SUFFIX
+from formats.codecs.delta import bases, manifest
+from formats.codecs.delta.contents import bytes_of
+from formats.codecs.delta.manifest import SUFFIX
+from formats.discovery.locate import VARIABLES_PREFIX
+from formats.discovery.nearby import list_children
+from formats.discovery.state_file import STATE_FILE, save_exists
+from formats.discovery.survey import shards_of
+from formats.dtypes import Array
+from formats.errors import CheckpointError, CheckpointExistsError, bulleted
+from formats.layout.checksums import CRC32C
+from formats.layout.index import TensorInfo
+from formats.storage.seam import AccessDeniedError
+
+_MOST_NEIGHBOURS = 10_000  # names in another directory, and objects in one listing of a bucket
+_VARIABLES = posixpath.dirname(VARIABLES_PREFIX)
+_STEP_DELTA = re.compile(rf"-[0-9]+{re.escape(SUFFIX)}$")
+
+
+def protect_bases(
+    paths: Sequence[str],
+    infos: Sequence[TensorInfo] = (),
+    arrays: Iterable[Array] = (),
+    *,
+    ignoring: Iterable[str] = (),
+) -> Iterable[Array]:
+    """Raise if a delta needs one of these files, prefixes or directories, which are about to be replaced.
+
+    A delta may be made whole in place, since its tensors stay the same. For that, pass the new tensors, and
+    write the arrays that this returns: they raise at the first that differs.
+    """
+    found = find_dependents(paths, ignoring=ignoring)
+    if not found:
+        return arrays
+    path = next(iter(found.values()))
+    refusal = CheckpointExistsError(
+        "it is the base of these deltas, which would be lost. Choose another name; or first make each whole "
+        f"with `savedmodel save`, and delete the delta.{bulleted(sorted(found), most=20)}",
+        path=path,
+    )
+    entries = {entry.name: entry for entry in _delta_entries(path)}
+    old = {name: (entry.type, entry.shape) for name, entry in entries.items()}
+    if not old or old != {info.name: (info.stored_type, info.shape) for info in infos}:
+        raise refusal
+
+    def unchanged() -> Iterator[Array]:
+        for info, array in zip(infos, arrays, strict=False):
+            if CRC32C.update(bytes_of(array).data, 0) != entries[info.name].checksum:
+                raise refusal
+            yield array
+
+    return unchanged()
+
+
+def _delta_entries(path: str) -> list[manifest.Entry]:
+    """The tensors of the delta that a path or a prefix opens. Empty if it opens anything else."""
+    with contextlib.suppress(CheckpointError):
+        if file := storage.open_first([path + INDEX_SUFFIX, path, path + SUFFIX]):
+            with contextlib.closing(file):
+                return manifest.read(file).tensors
+    return []
+
+
+def find_dependents(paths: Sequence[str], *, ignoring: Iterable[str] = ()) -> dict[str, str]:
+    """Each delta whose base is, or lies in, one of these paths of one directory; with that path.
+
+    It searches their directory, the one above, and the directories in either, but not the deltas that
+    `ignoring` names.
+    """
+    targets = {_resolve(path): path for path in paths if save_exists(path) or storage.stat(path)}
+    if not targets:
+        return {}
+    directory = storage.split(next(iter(targets)))[0]
+    skipped = set(map(_resolve, ignoring))
+    deltas = [each for each in _deltas_near(directory) if each not in skipped]
+    found = {}
+    for delta, needed in zip(deltas, storage.overlapped(directory, _needed_paths, deltas), strict=True):
+        for target, path in targets.items():
+            is_replaced_too = f"{delta}/".startswith(f"{target}/") or delta == target + SUFFIX
+            if not is_replaced_too and any(f"{each}/".startswith(f"{target}/") for each in needed):
+                found[delta] = path
+    return found
+
+
+def _resolve(path: str) -> str:
+    """Without links among its directories. A save replaces a link itself, and leaves its target."""
+    directory, name = storage.split(path)
+    return storage.join(bases.identity(directory or "."), name)
+
+
+def _needed_paths(delta: str) -> list[str]:
+    """Every spelling of the files that hold a delta's base."""
+    try:
+        if (name := manifest.peek_base(delta)) is None:
+            return []
+        base = bases.find_base(delta, name)
+        paths = [base, base + SUFFIX, base.removesuffix(INDEX_SUFFIX)]
+        if base.endswith(table.SHARD_INDEX_SUFFIXES):
+            directory, index = storage.split(base)
+            paths += [storage.join(directory, shard) for shard in shards_of(directory, index)]
+    except CheckpointError:  # someone else's file, which we may not read, must not stop a save
+        return []
+    return [*map(_resolve, paths), *map(bases.identity, paths)]
+
+
+def _deltas_near(directory: str) -> list[str]:
+    """Not those that a bundle hides, nor another run's steps, whose bases lie beside them."""
+    home = storage.split(directory)[0] if storage.split(directory)[1] == _VARIABLES else directory
+    deltas = []
+    for place, names in _files_near(home).items():
+        is_other_run = place != directory and STATE_FILE in names
+        deltas += [
+            storage.join(place, name)
+            for name in names
+            if name.endswith(SUFFIX)
+            and not (is_other_run and _STEP_DELTA.search(name))
+            and name.removesuffix(SUFFIX) + INDEX_SUFFIX not in names
+        ]
+    return deltas
+
+
+def _files_near(home: str) -> dict[str, set[str]]:
+    """The files' names, by directory. A SavedModel's `variables` count as a part of its directory."""
+    parent = storage.split(home)[0]
+    if storage.is_url(home) and (files := _walk(parent)) is not None:
+        return files
+    listings = {each: list_children(each) for each in {home, parent}}
+    others = {storage.join(place, name) for place in listings for name in listings[place].directories}
+    while places := list(others - listings.keys()):
+        found = storage.overlapped(home, lambda place: list_children(place, _MOST_NEIGHBOURS), places)
+        listings |= zip(places, found, strict=True)
+        others = {
+            storage.join(place, _VARIABLES)
+            for place in places
+            if _VARIABLES in listings[place].directories and os.path.basename(place) != _VARIABLES
+        }
+    return {place: set(listing.files) for place, listing in listings.items()}
+
+
+def _walk(url: str) -> dict[str, set[str]] | None:
+    """The same from one listing of a bucket, which spares a request for each directory. None if too long."""
+    try:
+        entries = storage.walk_bucket(url, most=_MOST_NEIGHBOURS)
+    except AccessDeniedError:
+        return None
+    files: dict[str, set[str]] = {}
+    for entry in entries:
+        place, name = storage.split(storage.join(url, entry.name))
+        files.setdefault(place, set()).add(name)
+    return files if len(entries) < _MOST_NEIGHBOURS else None
