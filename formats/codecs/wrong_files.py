@@ -10,10 +10,7 @@ PICKLE = (
     "it is a pickle that torch.save did not write, and loading it would run its code. "
     "Convert it to safetensors with the tool that wrote it."
 )
-ORBAX = (
-    "it is an Orbax checkpoint, which is not read. Restore it with orbax.checkpoint, "
-    "and save the tree with savedmodel.CheckpointManager."
-)
+_ORBAX_PART = "it is a part of an Orbax checkpoint. Give the directory that has the file _METADATA."
 _FLAX = (
     "it is probably a Flax msgpack file, which is not read. Load it with flax.serialization.msgpack_restore, "
     "and save the tree with savedmodel.CheckpointManager."
@@ -41,7 +38,7 @@ _IMPOSTORS: list[tuple[bytes, type[CheckpointError], str]] = [
         "it is an HTML or XML page, probably an error from a download. Check the address and your access.",
     ),
     (rb"\x80[\x02-\x05][\x8a\x95c}\](]", UnsupportedError, PICKLE),
-    (rb"\x0c\xdb(\x3a\x2a|\x20\xde)", UnsupportedError, ORBAX),
+    (rb"\x0c\xdb(\x3a\x2a|\x20\xde)", UnsupportedError, _ORBAX_PART),
     *(
         (magic, UnsupportedError, f"it is {name} archive. Unpack it first, with {command}.")
         for magic, name, command in _ARCHIVES

@@ -17,10 +17,9 @@ from formats.discovery.nearby import list_children
 from formats.discovery.state_file import STATE_FILE, save_exists
 from formats.discovery.survey import shards_of
 from formats.dtypes import Array
-from formats.errors import CheckpointError, CheckpointExistsError, bulleted
+from formats.errors import CheckpointError, CheckpointExistsError, StorageError, bulleted
 from formats.layout.checksums import CRC32C
 from formats.layout.index import TensorInfo
-from formats.storage.seam import AccessDeniedError
 
 _MOST_NEIGHBOURS = 10_000  # names in another directory, and objects in one listing of a bucket
 _VARIABLES = posixpath.dirname(VARIABLES_PREFIX)
@@ -151,10 +150,11 @@ def _walk(url: str) -> dict[str, set[str]] | None:
     """The same from one listing of a bucket, which spares a request for each directory. None if too long."""
     try:
         entries = storage.walk_bucket(url, most=_MOST_NEIGHBOURS)
-    except AccessDeniedError:
+    except StorageError:  # such as a right to list only our own prefix
         return None
     files: dict[str, set[str]] = {}
     for entry in entries:
         place, name = storage.split(storage.join(url, entry.name))
         files.setdefault(place, set()).add(name)
-    return files if len(entries) < _MOST_NEIGHBOURS else None
+    # The markers of folders count towards the limit, but are not among the entries.
+    return files if len(entries) < _MOST_NEIGHBOURS // 2 else None

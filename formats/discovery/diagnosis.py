@@ -7,17 +7,11 @@ from collections.abc import Sequence
 from formats import storage
 from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, SHARD_SUFFIX
-from formats.codecs.wrong_files import ORBAX
 from formats.discovery import names
 from formats.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, bulleted, nearest
 from formats.storage import Entry
 
-_ORBAX_MARKS = {"_CHECKPOINT_METADATA", "_METADATA", "_sharding", "manifest.ocdbt"}
 _WRAPPED_WEIGHTS = re.compile(r"\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar|nemo|mar|msgpack|pkl)$")
-
-
-def is_orbax(entries: Sequence[Entry]) -> bool:
-    return any(entry.name in _ORBAX_MARKS for entry in entries)
 
 
 def explain_absent(path: str) -> CheckpointError:
@@ -45,9 +39,6 @@ def explain_missing_metadata(directory: str) -> CheckpointError:
 
 def explain_no_checkpoint(directory: str, entries: Sequence[Entry]) -> CheckpointError:
     below = [entry.name for entry in entries if entry.is_directory and not entry.name.startswith(".")]
-    steps = [name for name in below if name.isdecimal()]
-    if is_orbax(entries) or (steps and is_orbax(storage.list_directory(storage.join(directory, steps[-1])))):
-        return UnsupportedError(ORBAX, path=directory)
     state = [entry.name for entry in entries if names.is_training_state(entry.name)]
     for entry in entries:
         if entry.name not in state and (error := _explain_file(directory, entry)):

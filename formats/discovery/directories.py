@@ -1,27 +1,28 @@
-"""Which of a directory's checkpoints it stands for. docs/paths.md gives the order."""
+"""Which of a directory's checkpoints it stands for: the one that a library would load, or the only one."""
 
 import re
-import warnings
 from collections.abc import Collection, Sequence
 
 from formats import storage
 from formats.codecs import table
 from formats.discovery import names as file_names
-from formats.discovery.survey import list_checkpoints, shards_of, visible_names
-from formats.errors import CheckpointNotFoundError, bulleted, printable
+from formats.discovery.other_runs import find_saves
+from formats.discovery.survey import UNREADABLE, list_checkpoints, shards_of, visible_names
+from formats.errors import CheckpointNotFoundError, bulleted
 from formats.storage import Entry
 
 CONFIG = "config.json"  # of a Keras or a Hugging Face model
 _INDEX = ".index.json"
 _DIFFUSERS = "diffusion_pytorch_model."
-_SAFETENSORS_NAMES = ("model.safetensors", f"{_DIFFUSERS}safetensors")
-_PYTORCH_NAMES = ("pytorch_model.bin", f"{_DIFFUSERS}bin")
-_MODEL_STEMS = ("model", "tf_model", "diffusion_pytorch_model", "consolidated")
-_WEIGHTS_WORD = re.compile("model|weight|param|embed", re.IGNORECASE)
-_WHOLE_MODEL_NAME = re.compile(r"[^.].*\.(pth?|ckpt|gguf|onnx)")
-_MOST_POINTER_BYTES = 200
-# Files of these formats often lie beside another copy of the model, or hold a trainer's state.
-_SECONDARY_FORMATS = ("pytorch", "pytorch-dcp", "gguf", "onnx")
+_ADAPTER_CONFIG, _PIPELINE_CONFIG = "adapter_config.json", "model_index.json"
+# The names under which each library looks for a model, in its own order.
+_TRANSFORMERS_NAMES = ("model.safetensors", "pytorch_model.bin")
+_DIFFUSERS_NAMES = (f"{_DIFFUSERS}safetensors", f"{_DIFFUSERS}bin")
+_PEFT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+_OPEN_CLIP_NAMES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+_NAMES_BESIDE_CONFIG = (table.KERAS_WEIGHTS, "tf_model.h5")
+# A later version, or a second model as accelerate numbers it: no library's convention speaks for these.
+_RIVAL = re.compile(r".*\.delta|(pytorch_)?model_[1-9]\.(safetensors|bin)")
 
 
 def choose_checkpoint(directory: str, entries: Sequence[Entry]) -> str | None:
@@ -39,14 +40,26 @@ def choose_checkpoint(directory: str, entries: Sequence[Entry]) -> str | None:
 
 
 def _by_convention(directory: str, names: Collection[str]) -> list[str]:
-    indexes = sorted(name for name in names if name.endswith(f".safetensors{_INDEX}"))
-    for single in _SAFETENSORS_NAMES:
-        # An index of a variant, such as model.fp16.safetensors.index.json, does not displace the plain file.
-        has_other_index = not all(name.startswith(single.removesuffix("safetensors")) for name in indexes)
-        if single + _INDEX in names or (single in names and not has_other_index):
-            return [_single_or_index(directory, single, names)]
-    is_keras = table.KERAS_WEIGHTS in names and CONFIG in names
-    return indexes or ([table.KERAS_WEIGHTS] if is_keras else [])
+    """What each library would load from these files, with any rivals."""
+
+    def first(order: Sequence[str]) -> list[str]:
+        found = [each for each in order if each in names or each + _INDEX in names]
+        return [_single_or_index(directory, each, names) for each in found[:1]]
+
+    models = first(_TRANSFORMERS_NAMES) + first(_DIFFUSERS_NAMES) or first(_OPEN_CLIP_NAMES)
+    if CONFIG in names:
+        models = models or first(_NAMES_BESIDE_CONFIG)
+    if _ADAPTER_CONFIG in names:  # Transformers would load the adapter as well, so neither is the model
+        models += first(_PEFT_NAMES)
+    if not models:
+        return []
+    # Such an index may name the single file as one of its shards. A variant's starts as its model's does.
+    others = [name for name in names if name.endswith(f".safetensors{_INDEX}")]
+    if models[0].endswith(".safetensors") and any(
+        not name.startswith(models[0].split(".")[0]) for name in others
+    ):
+        return []
+    return models + sorted(filter(_RIVAL.fullmatch, names))
 
 
 def _single_or_index(directory: str, single: str, names: Collection[str]) -> str:
@@ -63,61 +76,21 @@ def _single_or_index(directory: str, single: str, names: Collection[str]) -> str
 
 def _by_content(directory: str, entries: Sequence[Entry], names: Collection[str]) -> list[str]:
     found = list_checkpoints(directory, entries)
-    arrays = [name for name, format in found.items() if format == table.NPY.name]
-    secondary = [name for name, format in found.items() if format in _SECONDARY_FORMATS]
-    primary = [name for name, format in found.items() if format not in (*_SECONDARY_FORMATS, table.NPY.name)]
-    # A bare array beside a model is most often a sample or a list of labels.
-    choices = primary or secondary or arrays
-    if not primary or (len(primary) > 1 and CONFIG in names):
-        for single in _PYTORCH_NAMES:
-            if single in names or single + _INDEX in names:
-                return [_single_or_index(directory, single, names)]
-    if choices and all(file_names.is_numbered_shard(name, found[name]) for name in choices):
+    if all(format == UNREADABLE for format in found.values()):
+        return []
+    if all(file_names.is_numbered_shard(name, format) for name, format in found.items()):
         raise CheckpointNotFoundError(
-            f"the directory holds shards such as {choices[0]}, but not their index.json. Copy it too. "
+            f"the directory holds shards such as {next(iter(found))}, but not their index.json. Copy it too. "
             "To open one of them alone, give its own path.",
             path=directory,
         )
-    if len(primary) > 1:
-        return [*primary, *secondary]
-    if not secondary:
-        return choices
-    if primary:
-        if not _is_same_model(primary[0], secondary):
-            _warn_of_others(directory, primary[0], secondary)
-        return primary
-    # An earlier release opened a single array, whatever lay beside it.
-    if len(arrays) == 1 and (len(secondary) > 1 or _may_be_weights(arrays[0], secondary[0], entries)):
-        _warn_of_others(directory, arrays[0], secondary)
-        return arrays
-    return [*secondary, *_failed_downloads(entries, secondary)]
-
-
-def _may_be_weights(array: str, other: str, entries: Sequence[Entry]) -> bool:
-    sizes = {entry.name: entry.size for entry in entries}
-    return _WEIGHTS_WORD.search(array) is not None or sizes[array] > sizes.get(other, 0) > 0
-
-
-def _failed_downloads(entries: Sequence[Entry], found: Sequence[str]) -> list[str]:
-    """Files that are named as models, but are empty or Git LFS pointers. One of them may be what is meant."""
-    known = set(map(file_names.without_part_number, found))
-    return [
-        entry.name
-        for entry in entries
-        if _WHOLE_MODEL_NAME.fullmatch(entry.name)
-        and not entry.is_directory
-        and entry.size <= _MOST_POINTER_BYTES
-        and not file_names.is_training_state(entry.name)
-        and file_names.without_part_number(entry.name) not in known
-    ]
-
-
-def _is_same_model(name: str, others: Sequence[str]) -> bool:
-    """Whether its name marks it as the model, and not as statistics, a sample or an adapter beside it."""
-    stems = {*_MODEL_STEMS, *(other.partition(".")[0] for other in others)}
-    return name.partition(".")[0] in stems
-
-
-def _warn_of_others(directory: str, chosen: str, others: Sequence[str]) -> None:
-    message = f"{printable(directory)}: opening {chosen!r}. For one of {others}, give its path."
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    if found.keys() == set(_PEFT_NAMES):
+        return [_PEFT_NAMES[0]]
+    # A pipeline's models lie in its folders, and so may the model that some arrays belong to.
+    if _PIPELINE_CONFIG in names or set(found.values()) <= {"npy", "npz"}:
+        folders = [entry.name for entry in entries if entry.is_directory and not entry.name.startswith(".")]
+        return [
+            *found,
+            *(f"{name}/" for name in folders if find_saves(storage.join(directory, name), levels=1)),
+        ]
+    return list(found)

@@ -9,15 +9,15 @@ from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, SHARD_SUFFIX
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor, read_head
-from formats.discovery import diagnosis, hub_cache, state_file
+from formats.discovery import diagnosis, hub_cache, orbax, state_file
 from formats.discovery.directories import CONFIG, choose_checkpoint
 from formats.discovery.names import DISTRIBUTED_DATA_SUFFIX, DISTRIBUTED_METADATA, V1_SHARD
+from formats.discovery.names import GRAPH_FILES as GRAPH_FILES
 from formats.discovery.state_file import STATE_FILE
 from formats.errors import CheckpointNotFoundError, bulleted
 from formats.limits import MAX_GRAPH_BYTES, MAX_STATE_BYTES
 from formats.storage import Entry, File
 
-GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 VARIABLES_PREFIX = "variables/variables"
 
 
@@ -136,7 +136,9 @@ def _in_directory(directory: str, entries: Sequence[Entry]) -> File | None:
     for name in GRAPH_FILES:
         if name in names:
             return _in_saved_model(directory, name)
-    if STATE_FILE in names and not diagnosis.is_orbax(entries):  # Orbax has used that name for its own file
+    if path := orbax.find_metadata(directory, entries):
+        return storage.open_file(path)
+    if STATE_FILE in names:
         path = storage.join(directory, STATE_FILE)
         with contextlib.closing(storage.open_file(path)) as file:
             is_state_file = _is_state_file(file)

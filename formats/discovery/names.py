@@ -6,9 +6,12 @@ from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, SHARD_SUFFIX
 
 DISTRIBUTED_METADATA, DISTRIBUTED_DATA_SUFFIX = ".metadata", ".distcp"
+ORBAX_METADATA, ORBAX_STEP_METADATA = "_METADATA", "_CHECKPOINT_METADATA"
+GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 V1_SHARD = re.compile(r"-(\d{5}|\?{5})-of-(\d{5}|\?{5})$")
 
 _SELF_JOINING_SHARD = re.compile(r"-(?:\d{5}|\?{5})(-of-(?:\d{5}|\?{5})(?:\.gguf)?)$", re.IGNORECASE)
+_MODEL_SUFFIX = re.compile(r"\.(pth?|ckpt|gguf|onnx|safetensors|h5|hdf5|keras|tflite|msgpack|delta)$")
 _RANK_METADATA = re.compile(r"^__\d+\.metadata$")
 _VARIANT_INDEX = re.compile(r"\.index\.\w+\.json$")
 _ONNX_DATA = re.compile(r"\.onnx[._]data(_\d+)?$")
@@ -43,9 +46,25 @@ def format_by_name(name: str) -> str | None:
         return table.SHARD_INDEX.name
     if name == DISTRIBUTED_METADATA or _RANK_METADATA.match(name):
         return "pytorch-dcp"
+    if name == ORBAX_METADATA:
+        return "orbax"
     if name.endswith(".ckpt"):
         return "pytorch"
     return next((row.name for row in table.FORMATS if name.lower().endswith(row.suffixes)), None)
+
+
+def is_model_name(name: str) -> bool:
+    """Whether it has a suffix that only weights have."""
+    return _MODEL_SUFFIX.search(name) is not None
+
+
+def is_orbax_file(name: str) -> bool:
+    return name in (ORBAX_METADATA, ORBAX_STEP_METADATA, "_sharding", "manifest.ocdbt")
+
+
+def marks_directory(name: str) -> bool:
+    """Whether the directory that has this file is itself one save."""
+    return is_orbax_file(name) or name in GRAPH_FILES or name.endswith(DISTRIBUTED_DATA_SUFFIX)
 
 
 def is_data_file(name: str) -> bool:

@@ -7,22 +7,24 @@ from formats import storage
 from formats.codecs import table
 from formats.discovery import names, state_file
 from formats.discovery.nearby import list_children
+from formats.errors import CheckpointError
 
 _MOST_LEVELS = 7  # Hydra puts Lightning's lightning_logs/version_0/checkpoints below outputs/DATE/TIME
 _MOST_DIRECTORIES = 5000  # on each level
 _MOST_OPENED = 200
 _SAVE_WORD = re.compile("model|ckpt|checkpoint|weights|params|snapshot", re.IGNORECASE)
 _GENERAL_SUFFIX = re.compile(r"\.(bin|npz|npy|pkl|pickle|tar|zip)$")  # logs and data have these too
+_OTHER_SAVE = re.compile(r"^checkpoint_\d+$|\.(index|pdparams|nemo|weights\.json)$")  # the first is Flax's
 _LOG = re.compile(r"tfevents|\.(log|txt|out|err|jsonl?|csv|tsv|ya?ml|toml|md|py|sh|png|jpe?g|html|wandb)$")
 
 
-def find_saves(directory: str, *, but_steps: str = "") -> list[str]:
+def find_saves(directory: str, *, but_steps: str = "", levels: int = _MOST_LEVELS) -> list[str]:
     """The saves on the nearest level that has any, by relative path. Empty for a folder of logs.
 
     `but_steps` is the stem of the directory's own steps, which do not count.
     """
     level, unknown = [""], list[str]()
-    for _ in range(_MOST_LEVELS):
+    for _ in range(levels):
         places = [storage.join(directory, each).rstrip("/") for each in level]
         found, below = [], []
         for place, listing in zip(level, storage.overlapped(directory, list_children, places), strict=True):
@@ -44,7 +46,7 @@ def find_saves(directory: str, *, but_steps: str = "") -> list[str]:
 def _is_named_as_save(name: str) -> bool:
     if _GENERAL_SUFFIX.search(name):
         return _SAVE_WORD.search(name) is not None
-    return names.is_model_name(name) or re.fullmatch(r"checkpoint_\d+", name) is not None  # Flax's
+    return names.is_model_name(name) or _OTHER_SAVE.search(name) is not None
 
 
 def _may_be_save(name: str) -> bool:
@@ -53,8 +55,9 @@ def _may_be_save(name: str) -> bool:
 
 def _is_torch_save(path: str) -> bool:
     """`torch.save` takes any name."""
-    if (file := storage.stat(path) and storage.try_open(path)) is None:
+    if storage.is_on_hub(path):  # where a look inside would download it
         return False
-    with contextlib.closing(file):
+    with contextlib.suppress(CheckpointError), contextlib.closing(storage.open_file(path)) as file:
         row = table.format_of(file)
-    return row is not None and row.name == "pytorch"
+        return row is not None and row.name == "pytorch"
+    return False

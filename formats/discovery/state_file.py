@@ -218,12 +218,16 @@ def _later_steps(state: State, file_names: Collection[str]) -> list[str]:
 def step_files(stem: str, file_names: Iterable[str]) -> list[tuple[str, str]]:
     """The name and the step's digits, for each file that commits a step with this stem."""
     suffixes = "|".join(map(re.escape, (INDEX_SUFFIX, manifest.SUFFIX)))
-    return re.findall(rf"/({re.escape(stem)}-([0-9]{{1,19}})(?:{suffixes}))(?=/)", f"/{'/'.join(file_names)}/")
+    return re.findall(
+        rf"/({re.escape(stem)}-([0-9]{{1,19}})(?:{suffixes}))(?=/)", f"/{'/'.join(file_names)}/"
+    )
 
 
 def saves_among(file_names: Iterable[str]) -> list[str]:
     """The bundles and deltas, by their prefixes, with steps in the order of their numbers."""
-    found = {os.path.splitext(name)[0] for name in file_names if name.endswith((INDEX_SUFFIX, manifest.SUFFIX))}
+    found = {
+        os.path.splitext(name)[0] for name in file_names if name.endswith((INDEX_SUFFIX, manifest.SUFFIX))
+    }
     return sorted((name for name in found if name[0] != "."), key=lambda name: (step_number(name) or 0, name))
 
 

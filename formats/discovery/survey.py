@@ -10,6 +10,11 @@ from formats.discovery import names
 from formats.errors import CorruptCheckpointError
 from formats.storage import Entry
 
+UNREADABLE = "unreadable"
+"""The format of a file that is named as a model, such as a failed download. It may be the one that is meant."""
+
+_MOST_POINTER_BYTES = 200
+
 
 def visible_names(entries: Sequence[Entry]) -> set[str]:
     """The files, without hidden ones such as the `._NAME` that macOS leaves beside each that it copies."""
@@ -36,9 +41,18 @@ def list_checkpoints(directory: str, entries: Sequence[Entry]) -> dict[str, str]
             members = shards_of(directory, name)
             parts.update(members)
             format = _format_of_shards(members)
-        if format and not (format == "pytorch" and names.is_training_state(name)):
+        elif format is None and _may_be_model(entry):
+            format = UNREADABLE
+        if format and not (format in ("pytorch", UNREADABLE) and names.is_training_state(name)):
             found[key] = name.removesuffix(INDEX_SUFFIX), format
     return {name: format for name, format in found.values() if name not in parts}
+
+
+def _may_be_model(entry: Entry) -> bool:
+    is_stub = (
+        entry.name.endswith((".bin", ".npz")) and entry.size <= _MOST_POINTER_BYTES and "model" in entry.name
+    )
+    return is_stub or names.is_model_name(entry.name)
 
 
 def _format_of(directory: str, entry: Entry) -> str | None:
@@ -61,8 +75,6 @@ def shards_of(directory: str, index_name: str) -> list[str]:
     return []
 
 
-def _format_of_shards(members: Sequence[str]) -> str | None:
-    if any(name.endswith(".msgpack") for name in members):  # Flax's, which we do not read
-        return None
-    is_pytorch = any(names.format_by_name(name) == "pytorch" for name in members)
-    return "pytorch" if is_pytorch else table.SHARD_INDEX.name
+def _format_of_shards(members: Sequence[str]) -> str:
+    is_flax = any(name.endswith(".msgpack") for name in members)
+    return UNREADABLE if is_flax else table.SHARD_INDEX.name

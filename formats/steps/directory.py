@@ -12,7 +12,7 @@ from typing import NamedTuple, SupportsFloat, SupportsIndex
 from formats import opening, storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.codecs.delta.writer import Base
+from formats.codecs.writer import Base
 from formats.discovery import dependents, state_file
 from formats.discovery.other_runs import find_saves
 from formats.discovery.state_file import STATE_FILE, STEP_NAME, save_exists

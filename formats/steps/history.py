@@ -76,7 +76,9 @@ class History:
     _steps_by_index: dict[str, Record] = dataclasses.field(default_factory=dict)  # by their index's file name
 
     def copy(self) -> Self:
-        return type(self)(self.preserved, self.milestones, dict(self.records), dict(self.steps), dict(self._steps_by_index))
+        return type(self)(
+            self.preserved, self.milestones, dict(self.records), dict(self.steps), dict(self._steps_by_index)
+        )
 
     def add(self, record: Record) -> None:
         """Make it the latest, in place of any save with its prefix or its number."""
@@ -177,7 +179,9 @@ def recover_history(directory: str, names: Sequence[str], metrics: dict[str, dic
         name: str | None = first
         while name:
             prefix = storage.join(directory, name)
-            history.add(make_record(directory, prefix, step_number(name), RECOVERED, metrics.get(name), base=base))
+            history.add(
+                make_record(directory, prefix, step_number(name), RECOVERED, metrics.get(name), base=base)
+            )
             base, name = name, by_base.pop(name, None)
     return history
 

@@ -33,7 +33,9 @@ def best_step(steps: Iterable[Record], milestones: Milestones) -> Record | None:
         return None
     values = {step: dict(step.metrics).get(milestones.metric, math.nan) for step in steps}
     choose = min if milestones.mode == "min" else max
-    return choose((step for step in values if not math.isnan(values[step])), key=values.__getitem__, default=None)
+    return choose(
+        (step for step in values if not math.isnan(values[step])), key=values.__getitem__, default=None
+    )
 
 
 def expired_steps(
@@ -53,7 +55,9 @@ def expired_steps(
         old = [
             step
             for step in present[:-keep]
-            if step != best and step.timestamp != RECOVERED and not (every and (step.number or 0) % every == 0)
+            if step != best
+            and step.timestamp != RECOVERED
+            and not (every and (step.number or 0) % every == 0)
         ]
         expired |= dict.fromkeys(old)
         _spare_bases(history, expired)

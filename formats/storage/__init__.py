@@ -146,9 +146,12 @@ def list_names(path: str) -> Collection[str]:
     return [entry.name for entry in list_directory(path)] if is_url(path) else _LOCAL.names(path)
 
 
-def walk_bucket(url: str) -> Sequence[Entry]:
-    """The objects at any depth below a URL, named by relative path, from one paged listing."""
-    return (_HUB if is_on_hub(url) else _CLOUD).walk(url)
+def walk_bucket(url: str, most: int | None = None) -> Sequence[Entry]:
+    """The objects at any depth below a URL, named by relative path, from one paged listing.
+
+    A bucket's listing ends after `most` objects.
+    """
+    return _HUB.walk(url) if is_on_hub(url) else _CLOUD.walk(url, most)
 
 
 def stage(destination: str, *, as_directory: bool = False) -> AbstractContextManager[Stage]:

@@ -71,7 +71,7 @@ def test_a_managers_step_fills_another_sharding():
     with ocp.CheckpointManager(Path("run").absolute()) as manager:
         manager.save(7, args=ocp.args.Composite(state=ocp.args.StandardSave(state), a=ocp.args.JsonSave({})))
     like = {"grid": sharded(jnp.zeros((64, 96)), "b")}
-    loaded = savedmodel.jax.load("run/7/state", like, subtree="params").result()
+    loaded = savedmodel.jax.load("run/7", like, subtree="params").result()
     assert loaded["grid"].sharding == like["grid"].sharding
     np.testing.assert_array_equal(loaded["grid"], state["params"]["grid"])
 

@@ -2,10 +2,10 @@
 
 import array
 import contextlib
-import re
 import itertools
 import json
 import math
+import re
 import struct
 import zlib
 from collections.abc import Sequence
@@ -16,7 +16,13 @@ import numpy as np
 from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, Patch, segment_units
 from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.dtypes import BY_NAME, Shape
-from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, LimitError, UnsupportedError, size_text
+from formats.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    LimitError,
+    UnsupportedError,
+    size_text,
+)
 from formats.layout.checksums import CRC32C
 from formats.layout.decoding import corrupt
 from formats.layout.index import check_written_index

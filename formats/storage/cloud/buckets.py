@@ -81,8 +81,11 @@ class CloudStorage:
         entries = directories + _entries(urls.parse(path).key, found["objects"])
         return sorted(entry for entry in entries if entry.name.startswith(prefix))
 
-    def walk(self, path: str) -> Sequence[Entry]:
-        objects = ask("list", path, "list it", lambda client, key: client.list(key).collect())
+    def walk(self, path: str, most: int | None = None) -> Sequence[Entry]:
+        def send(client: "ObjectStore", key: str) -> Sequence["ObjectMeta"]:
+            return client.list(key).collect() if most is None else next(client.list(key, chunk_size=most), [])
+
+        objects = ask("list", path, "list it", send)
         entries = _entries(urls.parse(path).key, objects)
         folders = {
             entry.name[:end] for entry in entries for end, char in enumerate(entry.name) if char == "/"
