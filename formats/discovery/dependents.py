@@ -12,6 +12,7 @@ from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import bases, manifest
 from formats.codecs.delta.contents import bytes_of
 from formats.codecs.delta.manifest import SUFFIX
+from formats.codecs.writer import Reading
 from formats.discovery.locate import VARIABLES_PREFIX
 from formats.discovery.nearby import list_children
 from formats.discovery.state_file import STATE_FILE, save_exists
@@ -29,10 +30,10 @@ _STEP_DELTA = re.compile(rf"-[0-9]+{re.escape(SUFFIX)}$")
 def protect_bases(
     paths: Sequence[str],
     infos: Sequence[TensorInfo] = (),
-    arrays: Iterable[Array] = (),
+    arrays: Iterable[Array] | Reading = (),
     *,
     ignoring: Iterable[str] = (),
-) -> Iterable[Array]:
+) -> Iterable[Array] | Reading:
     """Raise if a delta needs one of these files, prefixes or directories, which are about to be replaced.
 
     A delta may be made whole in place, since its tensors stay the same. For that, pass the new tensors, and
@@ -44,7 +45,7 @@ def protect_bases(
     path = next(iter(found.values()))
     refusal = CheckpointExistsError(
         "it is the base of these deltas, which would be lost. Choose another name; or first make each whole "
-        f"with `savedmodel save`, and delete the delta.{bulleted(sorted(found), most=20)}",
+        f"with `savedmodel save`, and delete it.{bulleted(sorted(found), most=20)}",
         path=path,
     )
     entries = {entry.name: entry for entry in _delta_entries(path)}
@@ -53,7 +54,9 @@ def protect_bases(
         raise refusal
 
     def unchanged() -> Iterator[Array]:
-        for info, array in zip(infos, arrays, strict=False):
+        for info, array in zip(
+            infos, arrays(range(len(infos))) if callable(arrays) else arrays, strict=False
+        ):
             if CRC32C.update(bytes_of(array).data, 0) != entries[info.name].checksum:
                 raise refusal
             yield array

@@ -1,4 +1,4 @@
-"""Orbax's directories: a run holds steps, a step holds items, and an item of arrays has a `_METADATA` file."""
+"""Orbax's directories: a run holds steps, a step holds items, and an item of arrays has `_METADATA`."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ def find_metadata(directory: str, entries: Sequence[Entry]) -> str | None:
         problem = f"the step holds several items. Give one of them:{bulleted([f'{name}/' for name in items])}"
         raise CheckpointNotFoundError(problem, path=directory)
     raise UnsupportedError(
-        f"it is an Orbax checkpoint without the file {ORBAX_METADATA}. If that was left out of a copy, copy it "
-        "too. Otherwise restore it with orbax.checkpoint, and save it again.",
+        f"it is an Orbax checkpoint without the file {ORBAX_METADATA}. If that was left out of a copy, "
+        "copy it too. Otherwise restore it with orbax.checkpoint, and save it again.",
         path=directory,
     )

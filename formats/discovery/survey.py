@@ -11,7 +11,7 @@ from formats.errors import CorruptCheckpointError
 from formats.storage import Entry
 
 UNREADABLE = "unreadable"
-"""The format of a file that is named as a model, such as a failed download. It may be the one that is meant."""
+"""Stands for the format of a file that is only named as a model, such as a failed download."""
 
 _MOST_POINTER_BYTES = 200
 

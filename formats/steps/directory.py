@@ -188,6 +188,7 @@ class StepDirectory:
                         arrays,
                         format="bundle",
                         overwrite=replaces,
+                        checks_deltas=False,
                         max_shard_bytes=max_shard_bytes,
                     )
             numbers = map(operator.itemgetter(1), state_file.step_files(_stem(after), file_names))
@@ -201,8 +202,7 @@ class StepDirectory:
             history = self._parse(data)
         except _UNREADABLE as error:
             if self._chosen is None:
-                error.message += "
-To save without a restore, move the state file away. No step is lost."
+                error.message += "\nTo save without a restore, move the state file away. No step is lost."
                 raise
             return self._recover(_stem_of(self._chosen), data or b""), []
         stuck = self._journal.clear_up(self._journal.read())
@@ -281,7 +281,9 @@ To save without a restore, move the state file away. No step is lost."
             return old.name
         return f"{_stem(history)}-{number}"
 
-    def _check_existing(self, number: int, prefix: str, old: Record | None, overwrite: bool, history: History) -> bool:
+    def _check_existing(
+        self, number: int, prefix: str, old: Record | None, overwrite: bool, history: History
+    ) -> bool:
         """Whether there is something at the new prefix to replace. A good step needs `overwrite`."""
         if not overwrite and any(
             save_exists(each) and _is_good(each) for each in {prefix, old.prefix if old else prefix}

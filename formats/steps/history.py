@@ -31,7 +31,7 @@ class Record(NamedTuple):
     name: str
     number: int | None  # None if it is no step
     is_here: bool  # whether the prefix is in the directory itself; nothing else is ever deleted
-    timestamp: float
+    timestamp: float | None  # None if TensorFlow recorded none
     metrics: tuple[tuple[str, float], ...]
     base: str | None  # the prefix of the save that it is a delta over
     quoted_path: str  # this and the lines are as the state file will have them
@@ -44,14 +44,14 @@ def make_record(
     directory: str,
     prefix: str,
     number: int | None,
-    timestamp: float,
+    timestamp: float | None,
     metrics: dict[str, float] | None,
     *,
     base: str | None = None,
     recorded: bytes | None = None,
 ) -> Record:
     """`base` is a name in the directory. `recorded` is its path in the state file, if not its bare name."""
-    name = storage.split(prefix)[1]
+    name, written = storage.split(prefix)[1], time.time() if timestamp is None else timestamp
     return Record(
         prefix,
         name,
@@ -61,9 +61,9 @@ def make_record(
         metrics=tuple((metrics or {}).items()),
         base=base and storage.join(directory, base),
         quoted_path=state_file.quote(recorded or os.fsencode(name)),
-        time_line=state_file.time_line(timestamp),
+        time_line=state_file.time_line(written),
         metrics_line=state_file.metrics_note(name, metrics) if metrics else "",
-        delta_line=state_file.note("delta", DeltaStep(name, base, timestamp)) if base else "",
+        delta_line=state_file.note("delta", DeltaStep(name, base, written)) if base else "",
     )
 
 
@@ -153,7 +153,7 @@ def make_history(directory: str, state: State) -> History:
         numbers.add(number)
         # A bare name lets the directory be moved.
         is_beside = prefix == storage.join(directory, name) and name + INDEX_SUFFIX in names
-        timestamp, metrics = times.get(recorded, now), state.metrics.get(name)
+        timestamp, metrics = times.get(recorded), state.metrics.get(name)
         latest_first[prefix] = make_record(
             directory, prefix, number, timestamp, metrics, recorded=None if is_beside else recorded
         )

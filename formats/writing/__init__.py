@@ -16,9 +16,10 @@ from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import writer as delta_writer
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.codecs.huggingface import SINGLE_FILE
+from formats.codecs.huggingface import ADAPTER_WEIGHTS, MODEL_WEIGHTS, SINGLE_FILE
 from formats.codecs.writer import Attributes, Base, Feed, Reading, Writer, WriteRequest
 from formats.devices.pytorch import DeviceArray, Downloads
+from formats.discovery.dependents import protect_bases
 from formats.discovery.locate import VARIABLES_PREFIX
 from formats.dtypes import Array, DType
 from formats.errors import (
@@ -157,17 +158,21 @@ def write_stream(
     companions: Mapping[str, bytes] | None = None,
     base: Base | None = None,
     attributes: Attributes | None = None,
+    checks_deltas: bool = True,
 ) -> None:
     """Like `write`, but pulls the arrays one at a time, in the order of `infos`.
 
     `companions` are further files for a Hugging Face directory, by name, and `attributes` are for HDF5.
     If they can be read twice, as a list or a `Reading` can, safetensors streams to a bucket too.
+    Without `checks_deltas`, the caller has made sure that no delta needs what is replaced.
     """
     destination = storage.normalize(path)
     chosen = choose_format(destination, format, has_base=base is not None)
     writer: Writer = delta_writer if base else importlib.import_module(table.WRITERS[chosen].writer)
     if chosen == "bundle":
         destination = destination.removesuffix(INDEX_SUFFIX)
+    if checks_deltas:
+        arrays = protect_bases(_displaced(destination, chosen, overwrite), infos, arrays)
     name, feed = storage.split(destination)[1], Feed.of(infos, arrays)
     request = WriteRequest(
         destination,
@@ -196,6 +201,16 @@ def write_saved_model(
     request = WriteRequest(destination, "", feed, overwrite, companions=files, base=base)
     with located(destination):
         _save(saved_model, request, destination, overwrite, as_directory=True)
+
+
+def _displaced(destination: str, format: str, overwrite: bool) -> list[str]:
+    """What a save there would replace, delete or hide."""
+    if format == "huggingface":
+        names = storage.list_names(destination) if overwrite else ()
+        weights = [name for name in names if MODEL_WEIGHTS.fullmatch(name) or ADAPTER_WEIGHTS.fullmatch(name)]
+        return [storage.join(destination, name) for name in weights]
+    hides_delta = format == "bundle" and not overwrite and storage.stat(destination + DELTA_SUFFIX)
+    return [destination] if overwrite or hides_delta else []
 
 
 def _write_huggingface(writer: Writer, request: WriteRequest) -> None:

@@ -13,6 +13,7 @@ from formats.codecs.delta import writer as delta
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.delta.reader import bases_of
 from formats.codecs.writer import Base, WriteRequest
+from formats.discovery.dependents import protect_bases
 from formats.discovery.locate import GRAPH_FILES, VARIABLES_PREFIX
 from formats.errors import CheckpointExistsError, already_exists, cannot_replace
 from formats.storage import Stage
@@ -22,6 +23,7 @@ refusal = bundle.refusal
 
 def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     _check_replaceable(request.destination, request.overwrite)
+    protect_bases([request.destination] if request.overwrite else [])
     if request.base:
         _check_holds_no_base(request.destination, request.base)
         name = VARIABLES_PREFIX + DELTA_SUFFIX

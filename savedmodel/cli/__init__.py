@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 from formats.errors import CheckpointError, printable
-from savedmodel.cli import delta, diff, freeze, inspect, model_server, restore, run, save, serve, verify
+from savedmodel.cli import (
+    delta,
+    diff,
+    freeze,
+    inspect,
+    model_server,
+    restore,
+    run,
+    save,
+    serve,
+    steps,
+    verify,
+)
 from savedmodel.cli.output import in_command_terms
 
 app = typer.Typer(
@@ -15,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (inspect, restore, verify, save, delta, diff, run, freeze):
+for _module in (inspect, steps, restore, verify, save, delta, diff, run, freeze):
     app.command(_module.__name__.rpartition(".")[2])(in_command_terms()(_module.command))
 app.command("serve")(serve.command)
 app.command("model-server", context_settings=model_server.CONTEXT_SETTINGS)(model_server.command)

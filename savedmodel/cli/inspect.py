@@ -9,15 +9,18 @@ import numpy as np
 import typer
 
 import formats
-from formats import Checkpoint, TensorInfo
+from formats import Checkpoint, TensorInfo, storage
+from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.discovery.state_file import STEP_NAME
 from formats.dtypes import OBJECT, dtype_name
-from formats.errors import printable, size_text
+from formats.errors import CheckpointError, printable, size_text
 from formats.layout.index import NO_FILE, OPAQUE_TYPES, Index
+from formats.subtrees import subtree_keys
 from savedmodel.cli import choosing, delta, inspect_model, output
 from savedmodel.cli.folding import folded_name, grouped, without_numbers
 from savedmodel.cli.options import PathArgument, TagsOption
 from savedmodel.cli.output import counted
-from savedmodel.converting.choice import Choice, real_shape
+from savedmodel.converting.choice import Choice, matching, real_shape
 
 Tensor = dict[str, Any]
 
@@ -41,7 +44,7 @@ def command(
 ) -> None:
     """Show the format, the parameters and their sizes, a SavedModel's signatures, and the tensors.
 
-    No tensor is read.
+    No weight is read.
     """
     choice = Choice(dtype, only=only, exclude=exclude, subtree=subtree)
     if mlir:
@@ -55,15 +58,32 @@ def command(
     has_graph = tags is not None or inspect_model.is_saved_model(path)
     interface = inspect_model.describe_model(path, tags) if has_graph else {}
     with formats.open(path) as checkpoint:
-        report = _describe_checkpoint(choice.narrow(choice.view(checkpoint)), choice)
+        is_dotted = not (as_json or has_graph) and _suits_dotted_names(checkpoint, choice)
+        view = dataclasses.replace(choice, subtree="") if is_dotted else choice
+        report = _describe_checkpoint(choice.narrow(view.view(checkpoint)), choice)
     if as_json:
         return output.print_json(report | interface)
     _print_summary(report, dtype, is_saved_model=has_graph)
     if interface:
         inspect_model.print_functions(interface, show_all)
     _print_tensors(report["tensors"], show_all)
+    if is_dotted:
+        print("\nThese are the names that --subtree '' gives. --json lists the stored ones.")
     if interface and choice == Choice(dtype) and (show_all or len(interface["variables"]) <= _MOST_UNFOLDED):
         inspect_model.print_variables(interface)
+
+
+def _suits_dotted_names(checkpoint: Checkpoint, choice: Choice) -> bool:
+    """Whether it is a step whose object graph names its tensors, and no pattern is for the stored names."""
+    name = storage.split(checkpoint.path)[1].removesuffix(DELTA_SUFFIX)
+    if choice.subtree is not None or not STEP_NAME.fullmatch(name):
+        return False
+    try:
+        names = subtree_keys(checkpoint, "")
+    except CheckpointError:  # a damaged graph, or names that clash: the stored ones still show
+        return False
+    patterns = [*(choice.only or ()), *(choice.exclude or ())]
+    return bool(names) and all(matching(each, names or ()) for each in patterns)
 
 
 def _describe_checkpoint(checkpoint: Checkpoint, choice: Choice) -> dict[str, Any]:

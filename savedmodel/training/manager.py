@@ -5,12 +5,12 @@ import functools
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, Self, Unpack
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, SupportsFloat, Unpack
 
 from formats import storage
-from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, bulleted
-from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
+from formats.errors import CheckpointError, CorruptCheckpointError, bulleted
+from formats.steps.directory import DAMAGE, Step, StepDirectory, check_metrics, check_step
 from formats.storage import PathLike
 from restore.interface import off_loop
 from savedmodel.core.module import Module
@@ -26,6 +26,7 @@ from savedmodel.training.trees import has_only_variables, variables_in, walk
 class CheckpointManager:
     """Saves numbered steps in the background, keeps the last `keep`, and resumes from the latest good one.
 
+    It also keeps each multiple of `keep_every`, and the best step by `keep_best`, such as ("loss", "min").
     At most `max_pending` saves are under way, each with its snapshot; one more waits for room.
     With `full_every`, the steps between whole ones are deltas, and a base stays while a kept step needs it.
     """
@@ -35,6 +36,8 @@ class CheckpointManager:
         directory: PathLike,
         keep: int | None = None,
         *,
+        keep_every: int | None = None,
+        keep_best: tuple[str, str] | None = None,
         full_every: int = 1,
         max_pending: int = 2,
         max_shard_bytes: int | None = None,
@@ -46,7 +49,9 @@ class CheckpointManager:
         self.directory = (
             path if storage.is_url(path) or os.path.isabs(path) else storage.join(os.getcwd(), path)
         )
-        self._steps = StepDirectory(self.directory, keep=keep, full_every=full_every)
+        self._steps = StepDirectory(
+            self.directory, keep=keep, keep_every=keep_every, keep_best=keep_best, full_every=full_every
+        )
         self._queue = SaveQueue(max_pending)
         self._max_shard_bytes = max_shard_bytes
 
@@ -55,22 +60,36 @@ class CheckpointManager:
         """Those committed so far, in commit order, which "latest" and retention follow."""
         return [each.number for each in self._steps.steps()]
 
-    def save(self, source: Any, step: int, *, overwrite: bool = False) -> SaveFuture:
+    @property
+    def best(self) -> int | None:
+        """The committed step with the best metric by `keep_best`, or None if no step has that metric."""
+        return self._steps.best()
+
+    def save(
+        self,
+        source: Any,
+        step: int,
+        *,
+        overwrite: bool = False,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+    ) -> SaveFuture:
         """Take a snapshot now, and write it in the background.
 
         `source` is a module, an object with `state_dict()` and `load_state_dict()`, or any pytree of those
         and of arrays. If an earlier save failed and nobody has seen that, its error is raised here and
         nothing is saved.
         """
-        number = check_step(step)
+        number, metrics = check_step(step), check_metrics(metrics)
         return self._queue.submit(
-            number, lambda: functools.partial(self._write, take_snapshot(source), number, overwrite)
+            number, lambda: functools.partial(self._write, take_snapshot(source), number, overwrite, metrics)
         )
 
-    def _write(self, snapshot: Snapshot, step: int, overwrite: bool) -> str:
+    def _write(
+        self, snapshot: Snapshot, step: int, overwrite: bool, metrics: Mapping[str, SupportsFloat]
+    ) -> str:
         infos, arrays = snapshot.tensors(step)
         return self._steps.save(
-            step, infos, arrays, overwrite=overwrite, max_shard_bytes=self._max_shard_bytes
+            step, infos, arrays, overwrite=overwrite, max_shard_bytes=self._max_shard_bytes, metrics=metrics
         )
 
     def restore(self, module: Any, step: int | None = None, **options: Unpack[ResumeOptions]) -> int | None:
@@ -196,16 +215,7 @@ class _Search:
         if self._damage:
             reasons = bulleted([f"step {each.number}: {error}" for each, error in self._damage.items()])
             raise CorruptCheckpointError(f"no step is whole:{reasons}", path=self._directory.path)
-        if others := self._directory.other_saves():
-            raise UnsupportedError(
-                f"its saves have no step numbers. Restore one by its path:{bulleted(others)}",
-                path=self._directory.path,
-            )
-        if self._directory.is_one_checkpoint():  # None would start the run afresh
-            raise UnsupportedError(
-                "it is a file or one checkpoint. Give the directory of steps, or use Module.restore.",
-                path=self._directory.path,
-            )
+        self._directory.check_unused()
         return None
 
     @contextlib.contextmanager
