@@ -242,7 +242,7 @@ def refusal(path: str, problem: str, kind: type[CheckpointError] = CorruptCheckp
     return kind(
         f"{problem}. Choose a save: give its own path, or pass its step= to a manager's restore or load. "
         "That manager's next save then mends the state file."
-        + (f" The saves:{bulleted(saves[::-1], most=20)}" if saves else ""),
+        + (f" The last saves by number:{bulleted(saves[-20:])}" if saves else ""),
         path=path,
     )
 

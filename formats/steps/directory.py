@@ -174,11 +174,11 @@ class StepDirectory:
             expired = retention.expired_steps(after, self.keep, file_names, _delta_files(before))
             after.remove(expired)
             # An unlisted save under the new name is someone else's, and must outlive a failed save.
-            is_foreign = replaces and (data is None or prefix not in before.records)
+            is_foreign = replaces and prefix not in before.records
             # A delta goes before its base, so that a reader can tell a pruned step from a broken one.
             others = [*stuck, *detached, *(each.name for each in reversed(expired) if each.is_here)]
             noted = others if is_foreign else [*others, name]
-            with self._journal.noting(noted, is_first=data is None):
+            with self._journal.noting(noted, is_first=not before.records):
                 if base:
                     write_stream(prefix + DELTA_SUFFIX, infos, arrays, base=base)
                 else:
@@ -254,7 +254,8 @@ class StepDirectory:
         return make_history(self.path, state_file.parse(self._state_path, data))
 
     def _listed_prefixes(self) -> Container[str]:
-        return self._parse(self._read_state()).records
+        data = self._read_state()
+        return (self._recover(_USUAL_STEM, b"") if data is None else self._parse(data)).records
 
     def _write_history(self, stage: Stage, history: History, highest: int) -> None:
         data = history.encode(highest)

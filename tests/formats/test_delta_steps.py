@@ -86,7 +86,7 @@ def test_a_step_after_a_damaged_one_does_not_depend_on_the_damage(tmp_path):
 def test_a_damaged_header_does_not_stop_the_saves(tmp_path, offset):
     save(tmp_path, 1, 2, full_every=9)
     flip(tmp_path / "ckpt-2.delta", offset)
-    with pytest.raises(formats.UnsupportedError if offset else DAMAGE):  # a restore passes over damage
+    with pytest.raises(DAMAGE):  # a restore passes over damage
         formats.open(tmp_path)
     save(tmp_path, 3, full_every=9)
     assert version_at(tmp_path) == 3

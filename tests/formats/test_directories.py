@@ -56,12 +56,15 @@ def opened(path):
         ["pytorch_model.bin", "pytorch_model.fp16.bin", "model.onnx", "labels.npy", *TRAINER],
         ["pytorch_model.bin", "config.json", "tf_model.h5", "model.fp16.safetensors"],
         ["adapter_model.bin", *TRAINER],
-        ["last.ckpt", "sample.npy"],
         ["q4.gguf"],
-        # These opened before the other files could be read.
-        ["tf_model.h5", "pytorch_model.bin", "config.json"],
-        ["model.fp16.safetensors", "pytorch_model.bin"],
-        ["a.npz", "a.pt", "b.pt", "model.onnx", "q4.gguf"],
+        ["pytorch_model.bin", "tf_model.h5", "config.json"],
+        ["pytorch_model.bin", "model.fp16.safetensors"],
+        ["pytorch_model.bin", "feature_stats.npz", "config.json"],
+        ["tf_model.h5", "model.onnx", "config.json"],
+        ["model.safetensors", "consolidated.safetensors", "config.json"],
+        ["adapter_model.safetensors", "adapter_model.bin", *TRAINER],
+        ["adapter_model.safetensors", "adapter_config.json", "non_lora_trainables.bin"],
+        ["open_clip_model.safetensors", "open_clip_pytorch_model.bin"],
         ["weights.npy", "optimizer.pt"],
     ],
     ids=lambda names: "+".join(names[:2]),
@@ -71,16 +74,45 @@ def test_a_directory_opens_as_the_first_of_these(names, tmp_path):
     assert opened(fill(tmp_path, *names)) == names[0]
 
 
-def test_an_array_beside_several_models_still_opens_but_not_in_silence(tmp_path):
-    with pytest.warns(RuntimeWarning, match="a.pt.*b.pt"):
-        assert opened(fill(tmp_path, "w.npy", "a.pt", "b.pt")) == "w.npy"
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["model.pt", "stats.npz"],
+        ["model.pt", "model.stats.npz"],
+        ["model.pt", "adapter_model.safetensors"],
+        ["labels.pt", "weights.npy"],
+        ["model.safetensors", "diffusion_pytorch_model.safetensors"],
+        ["model.safetensors", "model_1.safetensors"],
+        ["model.safetensors", "adapter_model.safetensors", "adapter_config.json"],
+    ],
+    ids="+".join,
+)
+def test_there_is_no_guess_between_files(names, tmp_path):
+    with pytest.raises(formats.CheckpointNotFoundError, match="several checkpoints") as caught:
+        formats.open(fill(tmp_path, *names))
+    assert all(f"- {name}" in str(caught.value) for name in names[:2])
 
 
-@pytest.mark.parametrize(("name", "size"), [("weights.npy", 1), ("table.npy", 1 << 16)])
-def test_an_array_that_may_be_the_weights_still_opens_beside_one_model(name, size, tmp_path):
-    np.save(fill(tmp_path, "labels.pt") / name, np.zeros(size))
-    with pytest.warns(RuntimeWarning, match="labels.pt"):
-        assert opened(tmp_path) == name
+def test_a_model_does_not_hide_the_delta_beside_it(tmp_path):
+    formats.write(tmp_path / "v2.delta", {}, base=fill(tmp_path, "model.safetensors"))
+    with pytest.raises(formats.CheckpointNotFoundError, match="(?s)model.safetensors.*v2.delta"):
+        formats.open(tmp_path)
+
+
+@pytest.mark.parametrize("names", [["stats.npz"], ["lora.safetensors", "model_index.json"]])
+def test_a_side_file_does_not_stand_for_the_model_below_it(names, tmp_path):
+    fill(tmp_path / "logs", "run.json")
+    assert opened(fill(tmp_path, *names)) == names[0]
+    fill(tmp_path / "unet", "diffusion_pytorch_model.safetensors")
+    with pytest.raises(formats.CheckpointNotFoundError, match=f"(?s){names[0]}.*unet/"):
+        formats.open(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["flax_model.msgpack", "model.pt", "net.safetensors"])
+def test_a_side_file_does_not_stand_for_a_model_that_cannot_be_read(name, tmp_path):
+    (fill(tmp_path, "stats.npz") / name).write_bytes(b"\x81" * 1000)
+    with pytest.raises(formats.CheckpointNotFoundError, match=f"(?s){name}.*stats.npz"):
+        formats.open(tmp_path)
 
 
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n"])
@@ -88,12 +120,6 @@ def test_a_failed_download_is_not_skipped_for_its_neighbour(content, tmp_path):
     (fill(tmp_path, "mmproj.gguf") / "q4.gguf").write_bytes(content)
     with pytest.raises(formats.CheckpointNotFoundError, match="(?s)several checkpoints.*q4.gguf"):
         formats.open(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["feature_stats.npz", "adapter_model.safetensors"])
-def test_what_may_not_be_the_model_does_not_displace_one_in_silence(name, tmp_path):
-    with pytest.warns(RuntimeWarning, match="pytorch_model.bin"):
-        assert opened(fill(tmp_path, name, "pytorch_model.bin", "config.json")) == name
 
 
 @pytest.mark.parametrize(
@@ -254,13 +280,20 @@ def test_a_cache_with_several_snapshots_needs_its_main_branch(tmp_path):
     assert opened(tmp_path) == "new.npz"
 
 
-@pytest.mark.parametrize("names", [["_CHECKPOINT_METADATA"], ["manifest.ocdbt"], ["_METADATA", "checkpoint"]])
-def test_orbax_is_named(names, tmp_path):
-    for name in names:
-        (fill(tmp_path / "100") / name).write_bytes(b"\x81\xa1w")
-    for path in (tmp_path, tmp_path / "100"):
-        with pytest.raises(formats.UnsupportedError, match="Orbax checkpoint.*orbax.checkpoint"):
-            formats.open(path)
+@pytest.mark.parametrize(
+    ("files", "given", "words"),
+    [
+        (["7/_CHECKPOINT_METADATA", "7/default/checkpoint"], "7", "without the file _METADATA"),
+        (["7/_CHECKPOINT_METADATA", "7/a/_METADATA", "7/b/_METADATA"], "7", "several items.*a/.*b/"),
+        (["7/_CHECKPOINT_METADATA", "8/_CHECKPOINT_METADATA"], "", "7/.*8/"),
+        (["7.orbax-checkpoint-tmp/a/_METADATA"], "7.orbax-checkpoint-tmp/a", "not finished"),
+    ],
+)
+def test_an_orbax_directory_that_is_not_one_item(files, given, words, tmp_path):
+    for name in files:
+        (fill((tmp_path / name).parent) / os.path.basename(name)).write_bytes(b"\x81\xa1w")
+    with pytest.raises(formats.CheckpointError, match=f"(?s){words}"):
+        formats.open(tmp_path / given)
 
 
 @pytest.mark.parametrize(("suffix", "name"), [("", "tar"), ("gz", "gzip"), ("bz2", "bzip2"), ("xz", "xz")])

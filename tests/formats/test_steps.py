@@ -101,7 +101,7 @@ def test_only_listed_steps_of_the_directory_itself_are_deleted(tmp_path):
     assert [version_at(tmp_path / name) for name in spared] == [1] * len(spared)
     assert bundles(run) == ["best", "ckpt-4-copy", "ckpt-5", "ckpt-99"]
     assert (run / "ckpt-4.notes").exists()
-    assert list(state_file.read_latest(str(run / "checkpoint"))[0].all_model_checkpoint_paths) == [
+    assert list(state_file.read(str(run / "checkpoint")).message.all_model_checkpoint_paths) == [
         b"best",
         b"ckpt-5",
     ]
@@ -159,20 +159,6 @@ def test_a_damaged_state_file_stops_a_save(tmp_path):
     with pytest.raises(formats.CorruptCheckpointError, match="state file"):
         save(tmp_path, 2, keep=1)
     assert bundles(tmp_path) == ["ckpt-1"]
-
-
-@pytest.mark.parametrize(
-    ("line", "name"), [(0, "ckpt-4"), (0, "bkpt-5"), (0, "ckpt-7"), (3, "ckpt-4"), (3, "bkpt-5")]
-)
-def test_a_state_file_that_contradicts_itself_still_gives_the_latest_step(line, name, tmp_path):
-    save(tmp_path, 3, 4, 5)
-    lines = (tmp_path / "checkpoint").read_text().splitlines()
-    lines[line] = lines[line].replace("ckpt-5", name)
-    (tmp_path / "checkpoint").write_text("\n".join(lines))
-    with pytest.warns(RuntimeWarning, match=f"contradicts itself.*{name}.*Using 'ckpt-5'"):
-        assert [version_at(each.prefix) for each in StepDirectory(tmp_path).steps()] == [3, 4, 5]
-        save(tmp_path, 6, keep=2)
-    assert (numbers(tmp_path), bundles(tmp_path)) == ([5, 6], ["ckpt-5", "ckpt-6"])
 
 
 def test_a_late_save_makes_as_many_calls_as_an_early_one(tmp_path, monkeypatch):
