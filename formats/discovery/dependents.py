@@ -83,8 +83,7 @@ def find_dependents(paths: Sequence[str], *, ignoring: Iterable[str] = ()) -> di
     if not targets:
         return {}
     directory = storage.split(next(iter(targets)))[0]
-    skipped = set(map(_resolve, ignoring))
-    deltas = [each for each in _deltas_near(directory) if each not in skipped]
+    deltas = sorted(set(map(_resolve, _deltas_near(directory))).difference(map(_resolve, ignoring)))
     found = {}
     for delta, needed in zip(deltas, storage.overlapped(directory, _needed_paths, deltas), strict=True):
         for target, path in targets.items():

@@ -296,7 +296,7 @@ class StepDirectory:
         if not save_exists(prefix):
             return False
         if overwrite and _is_good(prefix):
-            dependents.protect_bases([prefix], ignoring=_delta_files(history))
+            dependents.protect_bases([prefix, prefix + DELTA_SUFFIX], ignoring=_delta_files(history))
         elif storage.is_url(prefix):
             storage.delete(prefix + INDEX_SUFFIX)  # a bucket cannot replace a bundle, and this one is damaged
         return True

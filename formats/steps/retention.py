@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Collection, Iterable
 
+from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.discovery.dependents import find_dependents
 from formats.discovery.state_file import Milestones
 from formats.steps.history import RECOVERED, History, Record
@@ -61,9 +62,14 @@ def expired_steps(
         ]
         expired |= dict.fromkeys(old)
         _spare_bases(history, expired)
-        deleted = [each.prefix for each in expired if each.is_here and each not in vanished]
-        for needed in find_dependents(deleted, ignoring=own_deltas).values():
-            expired.pop(history.records[needed], None)
+        deleted = {
+            each.prefix + suffix: each
+            for each in expired
+            if each.is_here and each not in vanished
+            for suffix in (("", DELTA_SUFFIX) if each.base else ("",))
+        }
+        for needed in find_dependents(list(deleted), ignoring=own_deltas).values():
+            expired.pop(deleted[needed], None)
     _spare_bases(history, expired)
     return list(expired)
 

@@ -21,6 +21,7 @@ from formats.codecs.writer import Attributes, Base, Feed, Reading, Writer, Write
 from formats.devices.pytorch import DeviceArray, Downloads
 from formats.discovery.dependents import protect_bases
 from formats.discovery.locate import VARIABLES_PREFIX
+from formats.discovery.state_file import STEP_NAME
 from formats.dtypes import Array, DType
 from formats.errors import (
     CheckpointExistsError,
@@ -89,10 +90,13 @@ def write(
 
 
 def as_base(checkpoint: Checkpoint) -> Base:
-    """A SavedModel's delta goes by its prefix, so that it still serves once it is made whole in place."""
+    """A SavedModel's or a step's delta goes by its prefix, which still opens once it is made whole."""
     prefix = checkpoint.path.removesuffix(DELTA_SUFFIX)
-    is_model = f"/{prefix}".endswith(f"/{VARIABLES_PREFIX}") and not storage.stat(prefix + INDEX_SUFFIX)
-    return Base(checkpoint, prefix if is_model else checkpoint.path)
+    is_step = STEP_NAME.fullmatch(storage.split(prefix)[1]) and prefix != checkpoint.path
+    by_prefix = (is_step or f"/{prefix}".endswith(f"/{VARIABLES_PREFIX}")) and not (
+        storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix)
+    )
+    return Base(checkpoint, prefix if by_prefix else checkpoint.path)
 
 
 def as_saved(value: Any) -> Array:
