@@ -21,7 +21,7 @@ from formats.codecs.writer import Attributes, Base, Feed, Reading, Writer, Write
 from formats.devices.pytorch import DeviceArray, Downloads
 from formats.discovery.dependents import protect_bases
 from formats.discovery.locate import VARIABLES_PREFIX
-from formats.discovery.state_file import STEP_NAME
+from formats.discovery.state_file import STATE_FILE, STEP_NAME
 from formats.dtypes import Array, DType
 from formats.errors import (
     CheckpointExistsError,
@@ -92,7 +92,8 @@ def write(
 def as_base(checkpoint: Checkpoint) -> Base:
     """A SavedModel's or a step's delta goes by its prefix, which still opens once it is made whole."""
     prefix = checkpoint.path.removesuffix(DELTA_SUFFIX)
-    is_step = STEP_NAME.fullmatch(storage.split(prefix)[1]) and prefix != checkpoint.path
+    directory, name = storage.split(prefix)
+    is_step = STEP_NAME.fullmatch(name) and storage.stat(storage.join(directory, STATE_FILE))
     by_prefix = (is_step or f"/{prefix}".endswith(f"/{VARIABLES_PREFIX}")) and not (
         storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix)
     )

@@ -240,7 +240,8 @@ def test_a_missing_base_is_named(pair):
 )
 def test_a_replaced_base_is_named(pair, tensors, difference):
     base, delta, _ = pair
-    formats.write(base, tensors, overwrite=True)
+    base.unlink()
+    formats.write(base, tensors)
     with pytest.raises(formats.CorruptCheckpointError, match=f"{base}' has been replaced.*{difference}"):
         formats.open(delta)
 
@@ -311,8 +312,8 @@ def test_a_base_is_a_relative_path_and_no_cycle(pair, name, problem):
 
 def test_a_later_version_is_refused(pair):
     _, delta, _ = pair
-    flip(delta, len(manifest.MAGIC) + 1)
-    with pytest.raises(formats.UnsupportedError, match="version 257"):
+    delta.write_bytes(delta.read_bytes().replace(manifest.MAGIC + b"\1", manifest.MAGIC + b"\2", 1))
+    with pytest.raises(formats.UnsupportedError, match="version 2"):
         formats.open(delta)
 
 
