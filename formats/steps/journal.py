@@ -43,15 +43,19 @@ class Journal:
     @contextlib.contextmanager
     def noting(self, names: Sequence[str], *, is_first: bool = False) -> Iterator[None]:
         """Note these steps before a block that changes them, and clear up at once if it fails."""
-        journal = {"version": _VERSION, "names": names, "is_first": is_first}
-        with storage.stage(self._path) as stage:
-            storage.commit_bytes(stage, JOURNAL_FILE, _encode(journal))
+        self._write(names, is_first)
         try:
             yield
         except Exception:
             with contextlib.suppress(CheckpointError):
                 self.clear_up(names)
             raise
+
+    def _write(self, names: Sequence[str], is_first: bool) -> None:
+        with storage.stage(self._path) as stage:
+            storage.commit_bytes(
+                stage, JOURNAL_FILE, _encode({"version": _VERSION, "names": names, "is_first": is_first})
+            )
 
     def clear_up(self, names: Sequence[str], *, were_staged: bool = True) -> list[str]:
         """Delete those of these steps that are not listed. Returns those to try again later."""
@@ -68,6 +72,10 @@ class Journal:
                 warnings.warn(f"an old step could not be removed: {error}", RuntimeWarning, stacklevel=1)
                 stuck.append(name)
         if not stuck:
+            if names and were_staged:
+                # This syncs the directory. After a power cut, a step that outlived its journal would look
+                # like one that the state file has lost.
+                self._write([], is_first=False)
             storage.delete(self._path)
         return stuck
 

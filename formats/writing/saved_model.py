@@ -23,9 +23,10 @@ refusal = bundle.refusal
 
 def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     _check_replaceable(request.destination, request.overwrite)
-    protect_bases([request.destination] if request.overwrite else [])
     if request.base:
         _check_holds_no_base(request.destination, request.base)
+    protect_bases([request.destination] if request.overwrite else [])
+    if request.base:
         name = VARIABLES_PREFIX + DELTA_SUFFIX
         delta.write(stage, replace(request, destination=storage.join(request.destination, name), name=name))
     elif request.feed.infos:

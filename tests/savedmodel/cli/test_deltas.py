@@ -60,6 +60,8 @@ def test_a_delta_of_saved_models_loads_and_can_be_made_whole(tmp_path):
     assert "SavedModel, delta" in run("inspect m/2").output
     with pytest.raises(formats.CheckpointExistsError, match="holds a base"):
         run("delta m/2 trained m/1 --overwrite")
+    with pytest.raises(formats.CheckpointExistsError, match="base of these deltas"):
+        savedmodel.save(model, "m/1", overwrite=True)
     for _ in range(2):
         assert savedmodel.load("m/2").signatures["serving_default"](ids=[0, 1])["y"].tolist() == [7001, 1001]
         run("save m/2 m/2/variables/variables --overwrite")
