@@ -141,7 +141,7 @@ def _write_batch(file: BinaryIO | None, pieces: tuple[_Piece, ...]) -> list[int]
         # After Ctrl-C a thread may outlast the file, so the threads own their descriptors.
         write, buffered = native.write_pieces, Descriptor(os.dup(file.fileno()))
         return _write_in_stripes(lambda stripe: write(buffered.number, stripe, direct.number), pieces)
-    return native.write_pieces(file, pieces)
+    return list(native.write_pieces(file, pieces))
 
 
 def _open_direct(file: BinaryIO) -> Descriptor | None:

@@ -51,6 +51,10 @@ class Lease:
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._keeper = threading.Thread(target=self._keep, name="storage", daemon=True)
 
+    @property
+    def is_released(self) -> bool:
+        return self._ended.is_set()
+
     def acquire(self) -> None:
         if not _has_leases(self.url):
             return

@@ -108,7 +108,7 @@ def cloud_stage(destination: str, as_directory: bool) -> Generator[CloudStage, N
         )
     directory, name = (destination, "") if as_directory else posixpath.split(destination)
     outer, owner = _enclosing.get(), os.getpid()
-    is_inside = outer is not None and posixpath.dirname(outer.url) == directory
+    is_inside = outer is not None and not outer.is_released and posixpath.dirname(outer.url) == directory
     lease = outer if outer and is_inside else Lease(f"{directory}/{name and f'.{name}'}{LEASE_SUFFIX}")
     stage = CloudStage(destination, directory, lease)
     try:
