@@ -1,7 +1,18 @@
 """What the PyTorch cases share."""
 
+import contextlib
+import functools
+import tempfile
+from pathlib import Path
+
+import pytest
 import torch
 from torch import nn
+
+import formats
+import restore
+import savedmodel.torch
+from restore.testing import held
 
 
 def bits(tensor):
@@ -50,3 +61,40 @@ class Net(nn.Module):
 
 
 IDS = torch.tensor([1, 5, 2, 7])
+
+
+def fills(state):
+    """`load` and `swap`, each with each kind of source that holds these tensors, and waiting for the end."""
+    folder = Path(tempfile.mkdtemp(dir="."))
+    formats.write(folder / "model.safetensors", state)
+    torch.save(state, folder / "model.pt")
+    savedmodel.CheckpointManager(folder / "run").save({"model": dict(state)}, step=1).result()
+
+    @contextlib.contextmanager
+    def released():
+        with held(state) as source:
+            source.release()
+            yield source
+
+    def fill(way, source, given, model, **options):
+        with source() as opened:
+            return way(model, opened, **given, **options).result(60)
+
+    for way in savedmodel.torch.load, savedmodel.torch.swap:
+        for source, given in (
+            (lambda: contextlib.nullcontext(folder / "model.safetensors"), {}),
+            (lambda: contextlib.nullcontext(folder / "model.pt"), {"mmap": True}),
+            (lambda: contextlib.nullcontext(folder / "run"), {"subtree": "model"}),
+            (lambda: restore.load(folder / "model.safetensors"), {}),
+            (lambda: restore.load(folder / "model.pt", framework="torch"), {}),
+            (released, {}),
+        ):
+            yield functools.partial(fill, way, source, given)
+
+
+def assert_refused(fill, model, message, **options):
+    """And that the model is as it was."""
+    before = {name: each.clone() for name, each in model.state_dict().items() if not each.is_meta}
+    with pytest.raises(restore.MismatchError, match=message):
+        fill(model, **options)
+    assert_same({name: each for name, each in model.state_dict().items() if not each.is_meta}, before)
