@@ -10,7 +10,7 @@ import numpy as np
 from formats.devices import ring
 from formats.devices.ring import Device, Ring, Wait
 from formats.dtypes import Array
-from formats.errors import LimitError, located, size_text
+from formats.errors import ExitingError, LimitError, located, size_text
 from formats.layout.index import Index
 from restore.engine.destinations import Destination, Output
 from restore.frameworks.exiting import framework_call
@@ -88,8 +88,9 @@ class Staged(Destination):
             device.follow_caller()
 
     def drain(self) -> None:
-        for buffers in self._rings.values():
-            buffers.drain()
+        with contextlib.suppress(ExitingError):  # nobody will see those tensors
+            for buffers in self._rings.values():
+                buffers.drain()
 
 
 def _check_room(device: Device, needed: int, released: int, path: str) -> None:

@@ -76,8 +76,9 @@ class _Gate:
         self.opened.result()
 
     def is_quiet(self) -> bool:
-        stacks = sys._current_frames().items()
-        return not any(self._is_in_call(frame) for thread, frame in stacks if thread not in self._waiting)
+        stacks = sys._current_frames()
+        del stacks[self._changer]  # this very frame, whose cycle would keep the new weights for a collection
+        return not any(self._is_in_call(stacks[thread]) for thread in stacks.keys() - self._waiting)
 
     def _is_in_call(self, frame: FrameType | None) -> bool:
         while frame:

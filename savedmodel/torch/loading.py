@@ -134,12 +134,14 @@ def _fill_untied(
     reads: WeightReads, weight: Weight, arrival: Arrival, origin: torch.Tensor, result: Any
 ) -> torch.Tensor:
     """Tie it again if its values turn out to be its origin's, as `from_pretrained` does."""
-    leaves, name = reads.leaves, weight.names[0]
-    with framework_call():
-        is_superseded = pending.arrival_of(weight.tensors[0]) is not arrival or pending.arrival_of(origin)
-        if is_superseded or not are_identical(origin, values_for(weight, result)):
-            return _fill(weight, arrival, result)
+    name, tensor = weight.names[0], weight.tensors[0]
+    with framework_call(), torch.inference_mode(False):
+        values = values_for(weight, result)
+        is_superseded = pending.arrival_of(tensor) is not arrival or pending.arrival_of(origin)
+        if is_superseded or not are_identical(origin, values):
+            pending.fill(tensor, values, arrival)
+            return tensor
         reads.installation.put(name, origin)
-        leaves.conventions.ties[name] = leaves.untied[name]
-        _fill(weight, arrival, origin.detach())  # for a call that has taken it already
+        reads.leaves.conventions.ties[name] = reads.leaves.untied[name]
+        pending.fill(tensor, origin.detach(), arrival)  # for a call that has taken it already
     return origin

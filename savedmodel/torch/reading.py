@@ -147,8 +147,10 @@ class _Spec(NamedTuple):
 
 
 def values_for(weight: Weight, result: Any) -> torch.Tensor:
-    """What replaces the weight's memory, from the result of its future. Usually this copies nothing."""
+    """What replaces the weight's memory. It uses up the result of its future, and usually copies nothing."""
     values = to_torch(result, weight.device).view(weight.dtype)
+    if isinstance(result, torch.Tensor):  # of a device, whose memory the restore must not keep from a reload
+        result.data = result.new_empty(0)
     if not weight.outline.is_contiguous():  # such as channels_last
         values = torch.empty_like(weight.outline, device=weight.device).copy_(values)
         wait_for_devices([weight.device])

@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers import AutoConfig
 
-from savedmodel.torch import empty_parameters, load
+from savedmodel.torch import empty_parameters, load, swap
 from tests.frameworks.tensors import assert_same
 
 IDS = torch.tensor([[101, 2023, 2003, 1037, 3231, 102]])
@@ -68,14 +68,29 @@ def test_ties_that_to_empty_cut_are_mended():
     assert_same(model.state_dict(), type(source).from_pretrained("model", dtype=torch.float16).state_dict())
 
 
-def test_a_meta_built_models_rotary_tables_are_computed():
+def test_an_empty_models_rotary_tables_are_computed():
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=4000, **sizes)
     (source := transformers.LlamaForCausalLM(config)).save_pretrained("model")
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
-    load(model, "model")
-    assert_same(model(IDS).logits, source(IDS).logits)
+
+    def unmarked(model):
+        """As if `to_empty` had run before `savedmodel.torch` was imported."""
+        return model._apply(lambda tensor: torch.full_like(tensor, 7, device="cpu"))
+
+    for building, emptying, fill in (
+        (lambda: torch.device("meta"), lambda model: model, load),
+        (lambda: torch.device("meta"), lambda model: model.to_empty(device="cpu"), load),
+        (lambda: torch.device("meta"), unmarked, load),
+        (empty_parameters, lambda model: model.to_empty(device="cpu"), swap),
+    ):
+        with building():
+            model = transformers.LlamaForCausalLM(config)
+        fill(emptying(model), "model").result()
+        assert_same(model(IDS).logits, source(IDS).logits)
+        rotary = model.model.rotary_emb
+        rotary.inv_freq = scaled = rotary.inv_freq / 4
+        fill(model, "model").result()
+        assert rotary.inv_freq is scaled
 
 
 def test_the_class_decides_what_follows_the_dtype():

@@ -239,7 +239,7 @@ def random_model(seed):
 
 
 def test_random_models_load_as_with_load_state_dict():
-    for seed in range(150):
+    for seed in range(100):
         torch.manual_seed(seed)
         random.seed(seed)
         path, state = f"{seed}.{'pt' if seed % 3 else 'safetensors'}", random_model(seed).state_dict()

@@ -53,6 +53,21 @@ def test_pytorch(process, case, tmp_path):
     process(run_case, *case, tmp_path)
 
 
+@cases("sharing")
+def test_sharing(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
+@cases("own_code")
+def test_own_code(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
+@cases("device")
+def test_devices(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
 @cases("jax")
 def test_jax(process, case, tmp_path):
     process(run_case, *case, tmp_path)
