@@ -25,7 +25,7 @@ from restore.interface import (
 )
 from savedmodel.torch import own_code, pending, sharing, undoing
 from savedmodel.torch.garbage import is_garbage
-from savedmodel.torch.leaves import ModuleLeaves, saved_tensors
+from savedmodel.torch.leaves import ModuleLeaves, Weight, saved_tensors
 from savedmodel.torch.names import own_name, plain_names
 
 _Write = tuple[str, torch.Tensor, torch.Tensor]  # a name, a tensor of the model, and its new values
@@ -94,15 +94,20 @@ class Installation:
         for name, weight in self._leaves.weights.items():
             if name not in values:
                 continue
-            for tensor in weight.tensors:
-                if not weight.is_overwritten or pending.arrival_of(tensor):
-                    pending.fill(tensor, values[name].to(weight.device))
-                elif tensor is weight.tensors[0]:
-                    with torch.inference_mode():  # in which tensors of either mode may be written
-                        tensor.copy_(values[name])
-                torch.autograd.graph.increment_version(
-                    tensor
-                )  # a backward pass that needs the old values raises
+            if not weight.is_overwritten or pending.arrival_of(weight.tensors[0]):
+                self.replace(weight, values[name].to(weight.device))
+            else:
+                with torch.inference_mode():  # in which tensors of either mode may be written
+                    weight.tensors[0].copy_(values[name])
+                torch.autograd.graph.increment_version(weight.tensors)
+
+    @staticmethod
+    def replace(weight: Weight, values: torch.Tensor) -> None:
+        had_values = not weight.tensors[0].is_meta
+        for tensor in weight.tensors:
+            pending.fill(tensor, values)
+        if had_values:  # a backward pass that needs the old ones then raises
+            torch.autograd.graph.increment_version(weight.tensors)
 
     def finish(self, values: Mapping[str, Any]) -> None:
         """Run own code, for which all the other weights must be in."""

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from formats.devices.pytorch import is_wrapper
-from formats.dtypes import as_stored_type
+from formats.dtypes import StoredType, as_stored_type
 from restore.interface import Leaf
 from savedmodel.torch import own_code, pending, sharing
 from savedmodel.torch.empty import as_emptied
@@ -26,6 +26,8 @@ from savedmodel.torch.names import plain_names, plain_stored_names, unwrapped
 from savedmodel.torch.sharing import Kept
 
 _MOST_NAMED = 4  # of tensors that share memory
+_CPU = torch.device("cpu")
+_stored_type = functools.cache(as_stored_type)
 
 
 class Settings(NamedTuple):
@@ -37,7 +39,7 @@ class Settings(NamedTuple):
     """Compares two stored tensors, as a catalogue does. With it, declared ties follow the checkpoint."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Weight:
     """Values that the model holds under one name, or under several that are tied."""
 
@@ -47,7 +49,15 @@ class Weight:
     device: torch.device
     is_overwritten: bool = False
 
-    @functools.cached_property
+    @property
+    def stored_type(self) -> StoredType:
+        return _stored_type(self.dtype)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return bool(self.tensors[0].is_contiguous())
+
+    @property
     def outline(self) -> torch.Tensor:
         """On the meta device, with the dtype and the strides to make."""
         return pending.outline_of(self.tensors[0], self.dtype)
@@ -180,13 +190,13 @@ class ModuleLeaves:
             if self.settings.in_place and declared.is_meta:
                 name = self.prefix + names[0]
                 self.problems.append(f"{name!r} has no memory of its own to fill. Use savedmodel.torch.load")
-            if any(map(self._is_own, names)):
+            if self._own_paths and any(map(self._is_own, names)):
                 self.own_weights.append(weight)
             else:
                 self._want(weight, declared)
 
     def _device_of(self, tensor: torch.Tensor) -> torch.device:
-        return self.settings.device or (torch.device("cpu") if tensor.is_meta else tensor.device)
+        return self.settings.device or (_CPU if tensor.is_meta else tensor.device)
 
     def _follow_declared_ties(
         self, tensors: dict[str, torch.Tensor], are_equal: Callable[[str, str], bool | None]
@@ -220,7 +230,7 @@ class ModuleLeaves:
         else:
             self.unfilled.append(weight)
             if_missing = "keep" if self.may_be_missing(weight.names[0]) else "ask"
-        dtype, shape = as_stored_type(weight.dtype), tuple(declared.shape)
+        dtype, shape = weight.stored_type, tuple(declared.shape)
         self.wanted.append(Leaf(names, dtype, shape, made_from=sources, if_missing=if_missing))
 
     def _list_own_inputs(self, strays: Collection[str]) -> None:
@@ -301,8 +311,8 @@ class _Holder(NamedTuple):
 
 def _emptied(holders: list[_Holder]) -> list[_Holder]:
     """Stand-ins for those in memory that a parameter had, before `empty_parameters` took it away."""
-    real = (each for each in holders if sharing.is_plain(each.value) and not each.value.is_meta)
-    twins = ((each, as_emptied(each.value)) for each in real if not pending.arrival_of(each.value))
+    real = (each for each in holders if sharing.has_memory(each.value) and not each.value.is_meta)
+    twins = ((each, as_emptied(each.value)) for each in real)
     return [each._replace(value=twin, weight=None) for each, twin in twins if twin is not None]
 
 

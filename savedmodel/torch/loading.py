@@ -85,6 +85,8 @@ def _start(reads: WeightReads, restore: Restore, values: dict[str, Any]) -> Tens
         futures = reads.futures()
         cancel_swap(leaves.model)
         with installation.undo_on_error(frees_devices=True):
+            if not reads.needs_room:
+                restore.start()
             installation.prepare()
             installation.write(values)
             for name, weight in leaves.weights.items():
@@ -92,7 +94,8 @@ def _start(reads: WeightReads, restore: Restore, values: dict[str, Any]) -> Tens
                     futures[name].set_result(weight.tensors[0])
                 else:
                     _defer(reads, weight, restore.tensors[name], futures)
-            restore.start()  # only now, so that a device has the room that the old values took
+            if reads.needs_room:  # which the old values have just made
+                restore.start()
             if leaves.runs_own_code:
                 Tensors({name: futures[name] for name in reads.replaced}).result()
             installation.finish(values)
@@ -108,8 +111,12 @@ def _start(reads: WeightReads, restore: Restore, values: dict[str, Any]) -> Tens
 
 
 def _defer(reads: WeightReads, weight: Weight, read: TensorFuture, futures: dict[str, TensorFuture]) -> None:
-    """Make a weight pending, until its future has filled it."""
+    """Make a weight pending until its future has filled it, unless its values are there already."""
     name = weight.names[0]
+    if read.has_result() and name not in reads.leaves.untied:
+        reads.installation.replace(weight, values_for(weight, read.result()))
+        futures[name].set_result(weight.tensors[0])
+        return
     arrival = Arrival(futures[name], weight.outline, weight.device)
     for tensor in weight.tensors:
         pending.defer(tensor, arrival)
@@ -118,7 +125,7 @@ def _defer(reads: WeightReads, weight: Weight, read: TensorFuture, futures: dict
             futures[name], [futures[origin], read], functools.partial(_fill_untied, reads, weight, arrival)
         )
     else:
-        copies_nothing = weight.device.type == "cpu" and weight.outline.is_contiguous()
+        copies_nothing = weight.device.type == "cpu" and weight.is_contiguous
         derive(futures[name], [read], functools.partial(_fill, weight, arrival), is_quick=copies_nothing)
 
 

@@ -22,7 +22,7 @@ _HOOKS = (
     "_state_dict_pre_hooks",
     "_state_dict_hooks",
 )
-_GENERIC = ("torch.nn.modules.module", "torch.jit.", "torch._dynamo.")
+_GENERIC = ("torch.jit.", "torch._dynamo.")
 # Their code only translates names: old ones, or a wrapper's.
 _TRANSLATING = (
     "torch.nn.modules.batchnorm",
@@ -48,13 +48,13 @@ def overrides_load(model: torch.nn.Module) -> bool:
 def code_of(module: torch.nn.Module, *, is_root: bool) -> list[Any]:
     """Its loading code. PyTorch calls `load_state_dict` only on the root."""
     names, attributes = (*_METHODS, "load_state_dict") if is_root else _METHODS, vars(module)
-    code = [*_overrides(type(module), names), *(attributes[name] for name in names if name in attributes)]
-    return code + [getattr(hook, "hook", hook) for name in _HOOKS for hook in attributes[name].values()]
-
-
-def _overrides(kind: type, names: tuple[str, ...]) -> list[Any]:
-    methods = (getattr(kind, name) for name in names)
-    return [each for each in methods if not _package_of(each).startswith(_GENERIC)]
+    code = [attributes[name] for name in names if name in attributes]
+    code += [getattr(hook, "hook", hook) for name in _HOOKS for hook in attributes[name].values()]
+    for name in names:
+        method = getattr(type(module), name)
+        if method is not getattr(torch.nn.Module, name) and not _package_of(method).startswith(_GENERIC):
+            code.append(method)
+    return code
 
 
 def _package_of(code: Any) -> str:

@@ -114,11 +114,6 @@ def arrival_of(tensor: Any) -> Arrival | None:
     return arrival
 
 
-def is_bookkeeping(attributes: dict[Any, Any]) -> bool:
-    """Whether these are the attributes of a pending tensor, which lead to its stand-ins."""
-    return _ARRIVAL in attributes
-
-
 def outline_of(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A meta tensor of its shape and memory format. This never waits."""
     like = arrival.outline if (arrival := arrival_of(tensor)) else tensor

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from formats import dlpack
-from formats.devices.pytorch import torch_dtype, wait_for_devices
+from formats.devices import pytorch as copying
 from formats.dtypes import Array, DType, Shape, StoredType, as_stored_type
 from restore import TensorFuture
 from restore.interface import (
@@ -69,13 +69,15 @@ class WeightReads:
         self.replaced = {name: each for name, each in leaves.weights.items() if not each.is_overwritten}
         self.on_host = [name for name in found.fills if name not in self.replaced]
         """Those to overwrite with, and those for own code."""
+        self.needs_room = any(map(copying.is_staged, {weight.device for weight in self.replaced.values()}))
+        """Whether a restore allocates on a device as it starts."""
 
     def plan(self, names: Iterable[str], *, frees_old: bool = False, reuses_old: bool = False) -> Restore:
         """With `frees_old`, the caller frees the replaced weights before it starts the restore."""
         found = self._match._replace(fills={name: self._match.fills[name] for name in names})
         devices, staged, released = TorchDevices(), {}, Counter[Any]()
         for name, weight in self.replaced.items():
-            if name in found.fills and (device := devices.staged(weight.device)):
+            if self.needs_room and name in found.fills and (device := devices.staged(weight.device)):
                 staged[name], old = device, weight.tensors[0]
                 if frees_old and old.device == weight.device and not pending.arrival_of(old):
                     released[device] += old.nbytes
@@ -88,7 +90,7 @@ class WeightReads:
         tensors = {name: weight.tensors[0] for name, weight in leaves.weights.items()}
         tensors |= {name: leaves.state.get(names[0]) for name, names in leaves.own_inputs.items()}
         for name, tensor in tensors.items():
-            if sharing.is_plain(tensor) and tensor.is_cpu and not pending.arrival_of(tensor):
+            if sharing.has_memory(tensor) and tensor.is_cpu:
                 is_steady = name in self.replaced and isinstance(tensor, torch.nn.Parameter)
                 values = tensor.detach() if is_steady else tensor.detach().clone()
                 self._live[name] = dlpack.to_host(values), values
@@ -102,7 +104,7 @@ class WeightReads:
         if weight := self.replaced.get(name):
             return values_for(weight, result)
         kind = self._match.fills[name].type
-        return result if kind.is_object else to_torch(result).view(torch_dtype(kind.dtype_name))
+        return result if kind.is_object else to_torch(result).view(copying.torch_dtype(kind.dtype_name))
 
     def futures(self) -> dict[str, TensorFuture]:
         """A new one for each weight that may be filled, under each of its names."""
@@ -110,7 +112,7 @@ class WeightReads:
         for weight in (*self.leaves.weights.values(), *self.leaves.own_weights):
             tensor = weight.tensors[0]
             shape = () if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
-            future = TensorFuture(weight.names[0], _Spec(as_stored_type(weight.dtype), shape))
+            future = TensorFuture(weight.names[0], _Spec(weight.stored_type, shape))
             futures.update(dict.fromkeys(weight.names, future))
         # Own code may take tensors though it has no weight, and then too there is something to wait for.
         inputs = self._match.fills.items()
@@ -151,9 +153,9 @@ def values_for(weight: Weight, result: Any) -> torch.Tensor:
     values = to_torch(result, weight.device).view(weight.dtype)
     if isinstance(result, torch.Tensor):  # of a device, whose memory the restore must not keep from a reload
         result.data = result.new_empty(0)
-    if not weight.outline.is_contiguous():  # such as channels_last
+    if not weight.is_contiguous:  # such as channels_last
         values = torch.empty_like(weight.outline, device=weight.device).copy_(values)
-        wait_for_devices([weight.device])
+        copying.wait_for_devices([weight.device])
     return values
 
 

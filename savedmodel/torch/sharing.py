@@ -5,7 +5,7 @@ A weight that is alone in its memory may be given other memory. One that is not 
 
 import gc
 import types
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,9 +21,11 @@ from savedmodel.torch import pending
 _T = TypeVar("_T")
 _REGISTRIES = frozenset(["_parameters", "_buffers", "_modules"])
 _SCALARS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype])
-_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_CONTAINERS = (OrderedDict, dict, set, list, tuple, frozenset, deque)
 # These lead to the whole program, or to the very arrays that a load has read.
 _NOT_SEARCHED = (type, types.ModuleType, types.FrameType, types.CodeType, Tensors, Future)
+_USUAL_CLASSES = (torch.nn.Parameter, torch.Tensor)
+_META = torch.device("meta")
 _WIDEST_ITEM_BYTES = 16
 
 
@@ -44,11 +46,12 @@ def kept_values(modules: Sequence[tuple[str, torch.nn.Module]], saved_ids: Colle
         for name, buffer in module._buffers.items():
             if buffer is not None and id(buffer) not in saved_ids:
                 yield Kept(prefix + name, buffer, is_buffer=True, is_own=True)
-        tagged = ((name, vars(each)) for name, each in module._parameters.items() if each is not None)
-        for name, root in (*vars(module).items(), *tagged):
-            if type(root) in _SCALARS or name in skipped or (isinstance(root, _CONTAINERS) and not root):
-                continue
-            if not (type(root) is dict and pending.is_bookkeeping(root)):
+        roots = [(name, root) for name, root in vars(module).items() if type(root) not in _CONTAINERS or root]
+        for name, parameter in module._parameters.items():
+            if parameter is not None and vars(parameter) and not pending.arrival_of(parameter):
+                roots.append((name, vars(parameter)))
+        for name, root in roots:
+            if type(root) not in _SCALARS and name not in skipped:
                 for value, is_own in _reachable(root, seen):
                     yield Kept(prefix + name, value, is_buffer=False, is_own=is_own)
 
@@ -82,14 +85,19 @@ def _reachable(root: object, seen: set[int]) -> Iterator[tuple[Any, bool]]:
 
 def is_plain(value: Any) -> bool:
     """Whether it is a tensor with one element of its own at each position, now or once it has arrived."""
-    if not isinstance(value, torch.Tensor):
-        return False
-    if pending.arrival_of(value):
-        return True
-    is_special = (
-        torch.nn.parameter.is_lazy(value) or is_wrapper(value) or value.is_quantized or value.is_nested
-    )
-    return not is_special and value.layout == torch.strided
+    if type(value) not in _USUAL_CLASSES:
+        if not isinstance(value, torch.Tensor):
+            return False
+        if pending.arrival_of(value):
+            return True
+        if torch.nn.parameter.is_lazy(value) or is_wrapper(value):
+            return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+
+
+def has_memory(value: Any) -> bool:
+    """Whether it is a plain tensor that has arrived and has elements, if only on the meta device."""
+    return is_plain(value) and not pending.arrival_of(value) and value.numel() > 0
 
 
 def tie_identity(tensor: torch.Tensor) -> Hashable:
@@ -111,7 +119,7 @@ def span_of(value: Any) -> Span | None:
     """From the first byte of a tensor or array to its last. None if it has no memory to share."""
     if isinstance(value, np.ndarray):
         return Span(torch.device("cpu"), *byte_bounds(value)) if value.size else None
-    if pending.arrival_of(value) or not (is_plain(value) and value.numel()):
+    if not has_memory(value):
         return None
     last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
     space, origin = _place_of(value.untyped_storage())
@@ -124,8 +132,8 @@ def allocation_of(value: Any) -> Span | None:
 
     Any other storage may be a mapped file, whose tensors are only neighbours.
     """
-    if not (is_plain(value) and not pending.arrival_of(value) and value.numel()):
-        return span_of(value) if isinstance(value, np.ndarray) else None
+    if not has_memory(value):
+        return span_of(value)
     storage = value.untyped_storage()
     if not (storage.resizable() or storage.nbytes() == value.nbytes):
         return span_of(value)
@@ -135,19 +143,19 @@ def allocation_of(value: Any) -> Span | None:
 
 def _place_of(storage: torch.UntypedStorage) -> tuple[Hashable, int]:
     device = storage.device
-    return (storage._cdata, 0) if device.type == "meta" else (device, storage.data_ptr())
+    return (storage._cdata, 0) if device == _META else (device, storage.data_ptr())
 
 
 def overlapping(members: Iterable[_T], span: Callable[[_T], Span | None]) -> list[list[_T]]:
     """The groups of two or more members whose spans overlap, directly or through others."""
-    spaces: dict[Hashable, list[tuple[int, int, _T]]] = defaultdict(list)
+    spaces: dict[Hashable, list[tuple[Span, _T]]] = defaultdict(list)
     for member in members:
         if found := span(member):
-            spaces[found.space].append((found.start, found.end, member))
+            spaces[found.space].append((found, member))
     groups: list[list[_T]] = []
-    for spans in spaces.values():
+    for spans in (each for each in spaces.values() if len(each) > 1):
         reach = 0
-        for start, end, member in sorted(spans, key=lambda each: each[0]):
+        for (_, start, end), member in sorted(spans, key=lambda each: each[0].start):
             if start >= reach:
                 groups.append([])
             groups[-1].append(member)

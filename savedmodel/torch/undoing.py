@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from formats.devices.pytorch import is_staged
+from formats.devices import pytorch as copying
 from savedmodel.torch import pending
 
 
@@ -34,7 +34,7 @@ def undo_on_error(
             values = None if memory.is_meta else memory.to("cpu", copy=True)
             undo.callback(_put_back, tensor, type(tensor), memory, memory.device, values)
         for tensor in map(_arrived, replaced):
-            memory = tensor.data.cpu() if frees_devices and is_staged(tensor.device) else tensor.data
+            memory = tensor.data.cpu() if frees_devices and copying.is_staged(tensor.device) else tensor.data
             undo.callback(_put_back, tensor, type(tensor), memory, tensor.device, None)
         yield
         undo.pop_all()

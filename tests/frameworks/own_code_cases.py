@@ -126,9 +126,9 @@ def test_standard_layers_keep_the_fast_path():
         wrapped = parametrizations.weight_norm(nn.Linear(2, 2)), nn.utils.spectral_norm(nn.Linear(2, 2))
         return nn.Sequential(*norms, *wrapped, nn.LSTM(2, 2))
 
-    state = build().state_dict()
+    model, state = build(), build().state_dict()
     with held(state) as source:
-        assert not load(model := build(), source).done()
+        assert not load(model, source).done()
     assert_same(model.state_dict(), state)
 
 
