@@ -43,7 +43,7 @@ class Installation:
         if problems := _disagreements(self._overwrites(values)):
             report = Report(None, ())
             report.add_lines(problems)
-            raise report.mismatch(self._policy.subject, "")
+            raise report.mismatch(self._policy.subject, "", is_brief=False)
 
     def _overwrites(self, values: Mapping[str, Any]) -> list[_Write]:
         weights = ((name, each) for name, each in self._leaves.weights.items() if each.is_overwritten)
