@@ -99,6 +99,12 @@ def _checksum(text: str, highest: int) -> list[int]:
     return [highest, zlib.crc32(f"{text}{highest}".encode())]
 
 
+def just_written(path: str, data: bytes, latest: str, highest: int) -> State:
+    """Only what `check_directory` needs, for a writer that knows the rest. Parsing a long file is slow."""
+    message = CheckpointState(model_checkpoint_path=os.fsencode(latest))
+    return State(path, data, message, {latest: []}, {}, Milestones(), highest)
+
+
 def read(path: str) -> State:
     return parse(path, storage.read_file(path, MAX_STATE_BYTES))
 

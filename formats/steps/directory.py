@@ -15,7 +15,7 @@ from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.writer import Base
 from formats.discovery import dependents, state_file
 from formats.discovery.other_runs import find_saves
-from formats.discovery.state_file import STATE_FILE, STEP_NAME, save_exists
+from formats.discovery.state_file import STATE_FILE, STEP_NAME, State, save_exists
 from formats.dtypes import Array
 from formats.errors import (
     CheckpointError,
@@ -82,7 +82,7 @@ class StepDirectory:
         self._milestones = retention.check_milestones(keep_every, keep_best)
         self._state_path = storage.join(self.path, STATE_FILE)
         self._journal = Journal(self.path, self._listed_prefixes)
-        self._last_written: tuple[bytes, History] | None = None  # spares parsing our own state file
+        self._last_written: tuple[State, History] | None = None  # spares parsing our own state file
         self._chosen: str | None = None  # the name of a step that was found despite a damaged state file
 
     def history(self) -> History:
@@ -92,9 +92,9 @@ class StepDirectory:
         """
         if (data := self._read_state()) is None:
             return self._recover(_USUAL_STEM, b"")
-        state = state_file.parse(self._state_path, data)
+        state, history = self._parse_state(data)
         state_file.check_directory(state, storage.list_names(self.path))
-        return make_history(self.path, state)
+        return history
 
     def steps(self) -> list[Step]:
         """In commit order."""
@@ -105,7 +105,7 @@ class StepDirectory:
     def best(self) -> int | None:
         """The step with the best metric, by `keep_best` or else by the one that the run last had."""
         history = self.history()
-        vanished = history.vanished_steps(storage.list_names(self.path))
+        vanished = set(history.vanished_steps(storage.list_names(self.path)))
         present = [each for each in history.steps.values() if each not in vanished]
         found = retention.best_step(present, retention.overlay(history.milestones, self._milestones))
         return found.number if found else None
@@ -247,11 +247,13 @@ class StepDirectory:
 
     def _parse(self, data: bytes | None) -> History:
         """The result may be shared, so change only a copy."""
-        if data is None:
-            return History(time.time() - 1)
-        if (written := self._last_written) and written[0] == data:
-            return written[1]
-        return make_history(self.path, state_file.parse(self._state_path, data))
+        return History(time.time() - 1) if data is None else self._parse_state(data)[1]
+
+    def _parse_state(self, data: bytes) -> tuple[State, History]:
+        if (written := self._last_written) and written[0].data == data:
+            return written
+        state = state_file.parse(self._state_path, data)
+        return state, make_history(self.path, state)
 
     def _listed_prefixes(self) -> Container[str]:
         data = self._read_state()
@@ -263,7 +265,9 @@ class StepDirectory:
             problem = "the state file cannot list more steps. Set keep, or use a new directory."
             raise LimitError(problem, path=self._state_path)
         storage.commit_bytes(stage, STATE_FILE, data)
-        self._last_written, self._chosen = (data, history), None
+        latest = next(reversed(history.records.values())).name
+        self._last_written = state_file.just_written(self._state_path, data, latest, highest), history
+        self._chosen = None
 
     def _unlisted_steps(self, stem: str | None) -> list[Step]:
         """The steps that the files' names show, by number: those with this stem, or with any."""
