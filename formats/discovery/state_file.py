@@ -262,6 +262,8 @@ def step_number(name: str) -> int | None:
 
 
 def save_exists(prefix: str) -> bool:
+    if not storage.split(prefix)[1]:  # with a suffix, the top of a bucket would name another bucket
+        return False
     found = (
         storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix + manifest.SUFFIX) or storage.stat(prefix)
     )

@@ -214,7 +214,8 @@ def _displaced(destination: str, format: str, overwrite: bool) -> list[str]:
         names = storage.list_names(destination) if overwrite else ()
         weights = [name for name in names if MODEL_WEIGHTS.fullmatch(name) or ADAPTER_WEIGHTS.fullmatch(name)]
         return [storage.join(destination, name) for name in weights]
-    hides_delta = format == "bundle" and not overwrite and storage.stat(destination + DELTA_SUFFIX)
+    is_new_prefix = format == "bundle" and not overwrite and storage.split(destination)[1]
+    hides_delta = is_new_prefix and storage.stat(destination + DELTA_SUFFIX)
     return [destination] if overwrite or hides_delta else []
 
 
