@@ -66,7 +66,14 @@ def by_objects(
     for ours, other in _walk(tree.graph, stored.graph, seeds):
         if ours in tree.leaves and other in stored.keys:
             names[ours].append(shown[stored.keys[other]])
-    return Naming(catalogue.renamed(shown), names, problems)
+    catalogue = catalogue.renamed(shown)
+    if rename is None and len(names) < len(tree.leaves):  # one edge of a state dict spells a whole path
+        unpaired = {tree.graph.names[node]: node for node in tree.leaves if node not in names}
+        taken = {name for each in names.values() for name in each}
+        for own, name in stored_spellings(catalogue, list(tree.graph.names.values())).items():
+            if own in unpaired and name not in taken:
+                names[unpaired[own]].append(name)
+    return Naming(catalogue, names, problems)
 
 
 def _walk(ours: ObjectGraph, theirs: ObjectGraph, seeds: Iterable[_Pair]) -> list[tuple[int, int]]:

@@ -68,6 +68,11 @@ def test_devices(process, case, tmp_path):
     process(run_case, *case, tmp_path)
 
 
+@cases("matching")
+def test_matching(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
 @cases("jax")
 def test_jax(process, case, tmp_path):
     process(run_case, *case, tmp_path)
