@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Self, TypeAlias
 
 import formats
@@ -101,9 +101,18 @@ class Catalogue(Mapping[str, Stored]):
         report = Report(self.path, self)
         report.add_lines([*collisions, *([] if allow_unused else unused)])
         report.raise_for_request()
+        return self.under(names)
+
+    def under(self, names: Iterable[str]) -> Self:
+        """The same tensors, in the same order, under these distinct names."""
         view = copy.copy(self)
         view.rows = dict(zip(names, self.rows.values(), strict=True))
         return view
+
+    def kind_of(self, name: str) -> int | None:
+        """A number that tensors of one type and shape share. None for a quantized one."""
+        row = self.rows[name]
+        return None if row in self.index.dequantizers else self.index.kind_ids.item(row)
 
     def key_of(self, name: str) -> str:
         return self._keys[self.rows[name]]

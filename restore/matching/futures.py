@@ -10,12 +10,13 @@ import numpy as np
 
 from formats import dlpack
 from formats.checkpoint import Checkpoint
-from formats.dtypes import Array, as_stored_type, byte_view
-from formats.layout.index import IndexBuilder, Piece
+from formats.dtypes import Array, Shape, StoredType, as_stored_type, byte_view
+from formats.layout.index import NO_CHECKSUM, NO_FILE, Index, Piece, make_kind
 from formats.storage.local import LOCAL_READ_SIZES
 from restore.engine.files import DelayedFile
 from restore.request.items import Recipe
 from restore.runtime.future import TensorFuture
+from restore.runtime.lending import Lender
 from restore.runtime.tensors import Tensors
 
 _PATH = "<Tensors>"
@@ -26,8 +27,8 @@ class FutureFile(DelayedFile):
 
     path, version, read_sizes = _PATH, "", LOCAL_READ_SIZES
 
-    def __init__(self, future: TensorFuture, size: int, tensors: Tensors) -> None:
-        self.available, self.size, self.lender = future, size, tensors.lender
+    def __init__(self, future: TensorFuture, size: int, lender: Lender | None) -> None:
+        self.available, self.size, self.lender = future, size, lender
 
     @functools.cached_property
     def _array(self) -> Array:
@@ -52,12 +53,24 @@ def host_array(tensor: Any) -> Array:
 
 def as_checkpoint(tensors: Tensors) -> Checkpoint:
     """Names that share a future share a file, and so are known to be equal."""
-    builder, files = IndexBuilder("tensors", _PATH), dict[int, FutureFile]()
-    for name, future in tensors.items():
+    kinds: dict[tuple[StoredType, Shape], int] = {}
+    files: dict[TensorFuture, tuple[int, FutureFile]] = {}
+    table, strings = [], dict[int, tuple[Piece, ...]]()
+    for row, future in enumerate(tensors.values()):
         spec, shape = future.spec, tuple(future.shape)
         stored = spec.type if isinstance(spec, Recipe) else as_stored_type(spec.dtype)
         size = spec.nbytes if stored.is_object else math.prod(shape) * stored.itemsize
-        file = files.setdefault(id(future), FutureFile(future, size, tensors))
-        decoder = file.decode_strings if stored.is_object else None
-        builder.add(name, stored, shape, [Piece(file, 0, size, shape, decoder=decoder)])
-    return Checkpoint(builder.build(), ExitStack())
+        number, file = files.setdefault(future, (len(files), FutureFile(future, size, tensors.lender)))
+        if stored.is_object:
+            number, strings[row] = NO_FILE, (Piece(file, 0, size, shape, decoder=file.decode_strings),)
+        table.append((kinds.setdefault((stored, shape), len(kinds)), number, 0, size, NO_CHECKSUM))
+    index = Index(
+        "tensors",
+        _PATH,
+        list(tensors),
+        [make_kind(*each) for each in kinds],
+        [file for _, file in files.values()],
+        np.array(table, np.int64).reshape(-1, 5),
+        strings,
+    )
+    return Checkpoint(index, ExitStack())

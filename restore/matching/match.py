@@ -1,7 +1,7 @@
 """Decides which stored tensors fill which of a model's, and checks it all. It reads and changes nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from formats.checkpoint import opaque_problem
@@ -24,7 +24,7 @@ class Leaf(NamedTuple):
     names: Sequence[str]
     """Several if they are tied. The first one names the result."""
     dtype: StoredType | DType | None = None  # None is as stored
-    shape: Sequence[int | None] | None = None  # of the whole; None fits anything
+    shape: tuple[int | None, ...] | None = None  # of the whole; None fits anything
     boxes: Sequence[Box] | None = None
     """The parts that this process holds. One gives its array, and several a dict of host arrays by box."""
     made_from: Sequence[Expression] | None = None
@@ -43,7 +43,7 @@ class Fill(NamedTuple):
     leaf: Leaf
     type: StoredType
     shape: Shape  # of the whole
-    sources: list[Expression]
+    sources: tuple[Expression, ...]
     """There are several only if it takes their values to tell that they are equal."""
 
 
@@ -71,15 +71,22 @@ def match(
     found, report = Match(catalogue, policy, {}, []), Report(catalogue.path, ())
     used: set[str] = set()
     spellings = stored_spellings(catalogue, [name for x in leaves if x.made_from is None for name in x.names])
+    fitting: dict[Hashable, Fill] = {}  # leaves and tensors come in few kinds, and each pair is checked once
     for leaf in leaves:
-        sources: list[Expression]
+        sources: tuple[Expression, ...]
         if leaf.made_from is None:
-            sources = [spellings[name] for name in leaf.names if name in spellings]
+            sources = tuple([spellings[name] for name in leaf.names if name in spellings])
             used.update(sources)  # type: ignore[arg-type]
         else:
-            sources = [x for x in leaf.made_from if _is_complete(x, catalogue, used, report)]
+            sources = tuple([x for x in leaf.made_from if _is_complete(x, catalogue, used, report)])
         if sources:
-            _fill(leaf, sources, found, report)
+            is_plain = len(sources) == 1 and isinstance(sources[0], str)
+            kind = catalogue.kind_of(sources[0]) if is_plain else None  # type: ignore[arg-type]
+            form = kind, leaf.dtype, leaf.declared, leaf.shape
+            if kind is not None and (alike := fitting.get(form)):
+                found.fills[leaf.names[0]] = Fill(leaf, alike.type, alike.shape, sources)
+            elif fill := _fill(leaf, sources, catalogue, policy, report):
+                found.fills[leaf.names[0]] = fitting[form] = fill
             continue
         found.unfilled.append(leaf)
         if leaf.if_missing == "refuse" or (leaf.if_missing == "ask" and not policy.allow_missing):
@@ -101,7 +108,7 @@ def match(
 
 def stored_spellings(catalogue: Catalogue, wanted: Sequence[str]) -> Mapping[str, str]:
     """The stored name of each wanted one that is there. Either side may have been saved in a wrapper."""
-    found = {name: name for name in wanted if name in catalogue}
+    found = {name: name for name in wanted if name in catalogue.rows}
     if len(found) == len(wanted):
         return found
     groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
@@ -117,6 +124,9 @@ def stored_spellings(catalogue: Catalogue, wanted: Sequence[str]) -> Mapping[str
 
 def _is_complete(expression: Expression, catalogue: Catalogue, used: set[str], report: Report) -> bool:
     """Whether all its parts are stored. If only some are, the others are missing under any policy."""
+    if isinstance(expression, str) and expression in catalogue.rows:
+        used.add(expression)
+        return True
     names = names_in(expression)
     absent = [name for name in names if name not in catalogue]
     if len(absent) < len(names):
@@ -125,30 +135,30 @@ def _is_complete(expression: Expression, catalogue: Catalogue, used: set[str], r
     return not absent
 
 
-def _fill(leaf: Leaf, sources: list[Expression], found: Match, report: Report) -> None:
-    name, catalogue = leaf.names[0], found.catalogue
-    distinct: list[Expression] = []
-    for source in sources:
-        try:
-            stored = describe(source, catalogue)
-        except MismatchError as error:
-            report.add_lines([f"{name!r} cannot be made: {error.message.removesuffix('.')}"])
-            return
-        if misfits := _misfits(leaf, stored, found.policy, is_plain=isinstance(source, str)):
+def _fill(
+    leaf: Leaf, sources: Sequence[Expression], catalogue: Catalogue, policy: Policy, report: Report
+) -> Fill | None:
+    name, first = leaf.names[0], sources[0]
+    try:
+        described = [describe(source, catalogue) for source in sources]
+    except MismatchError as error:
+        report.add_lines([f"{name!r} cannot be made: {error.message.removesuffix('.')}"])
+        return None
+    for source, stored in zip(sources, described, strict=True):
+        if misfits := _misfits(leaf, stored, policy, is_plain=isinstance(source, str)):
             report.add_lines(f"{name!r} {misfit}" for misfit in misfits)
-            return
-        if not distinct:
-            result = stored.type if leaf.dtype is None else as_stored_type(leaf.dtype)
-            found.fills[name] = Fill(leaf, result, stored.shape, distinct)
-            distinct.append(source)
-            continue
-        first = distinct[0]
-        are_names = isinstance(first, str) and isinstance(source, str)
-        is_equal = catalogue.are_equal(first, source) if are_names else None  # type: ignore[arg-type]
-        if is_equal is False or stored.shape != found.fills[name].shape:
+            return None
+    unknown = []
+    for source, stored in zip(sources[1:], described[1:], strict=True):
+        is_equal = None
+        if isinstance(first, str) and isinstance(source, str):
+            is_equal = catalogue.are_equal(first, source)
+        if is_equal is False or stored.shape != described[0].shape:
             report.add_lines([tie_problem(first, source)])
         elif is_equal is None:
-            distinct.append(source)
+            unknown.append(source)
+    result = described[0].type if leaf.dtype is None else as_stored_type(leaf.dtype)
+    return Fill(leaf, result, described[0].shape, (first, *unknown))
 
 
 def tie_problem(first: Expression, second: Expression) -> str:

@@ -40,21 +40,24 @@ def plan(
     `live` has the arrays that they are to replace, by the same names. A delta draws on those that are its
     base's, and an unchanged result is that very array.
     """
-    catalogue = found.catalogue
+    catalogue, truncate = found.catalogue, found.policy.truncate
+    keys, rows = catalogue.index.names, catalogue.rows
     items: list[Item] = []
     composed: dict[str, Expression] = {}
     for name, fill in found.fills.items():
+        source, leaf = fill.sources[0], fill.leaf
+        if len(fill.sources) == 1 and isinstance(source, str) and leaf.boxes is None:  # the usual case
+            items.append(Item(name, keys[rows[source]], fill.type, truncate, target=leaf.target))
+            continue
         box, blocks = _extent(fill)
         for number, source in enumerate(fill.sources):
             whole, where = peel_cuts(source, catalogue, box)
             if isinstance(whole, str):
-                key = catalogue.index.names[catalogue.rows[whole]]
+                key = keys[rows[whole]]
             else:
                 composed[key := _spare_name(name, catalogue.index.rows, composed)] = whole
-            item = Item(_read_name(name, number), key, fill.type, found.policy.truncate, index=where)
-            if blocks or fill.leaf.target is not None:
-                item = item._replace(blocks=blocks, target=None if number else fill.leaf.target)
-            items.append(item)
+            item = Item(_read_name(name, number), key, fill.type, truncate, index=where, blocks=blocks)
+            items.append(item if number else item._replace(target=leaf.target))
     index, kept = catalogue.index, dict[str, Array]()
     if catalogue.can_reuse:
         plain = from_items(index, [item for item in items if item.key not in composed])

@@ -1,7 +1,7 @@
 """A request: the tensors that a restore is asked for, each with the recipe for its result."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -106,17 +106,19 @@ def from_items(index: Index, items: Sequence[Item]) -> Request:
     items = [item for item in items if item.key in index.rows]
     rows = np.array([index.rows[item.key] for item in items], np.int64)
     request = Request([item.name for item in items], rows, np.zeros_like(rows))
-    shared: dict[tuple[Any, ...], int] = {}  # whole tensors of one kind and dtype have one recipe
-    for slot, (item, kind) in enumerate(zip(items, index.kind_ids[rows].tolist(), strict=True)):
-        row, faults = index.rows[item.key], len(report.errors)
-        is_whole = item.index is None and item.target is None and not (item.shape_and_slice or item.blocks)
-        is_usual = is_whole and row not in index.irregular and not index.is_quantized(row)
-        form = (kind, item.dtype, item.truncate, item.stored_dtype, item.shape) if is_usual else ()
-        if form in shared:
-            request.recipe_ids[slot] = shared[form]
+    unusual = {*index.irregular, *index.quantized_rows}
+    shared: dict[Hashable, int] = {}  # whole tensors of one kind and dtype have one recipe
+    for slot, (item, row, kind) in enumerate(
+        zip(items, rows.tolist(), index.kind_ids[rows].tolist(), strict=True)
+    ):
+        is_part = item.shape_and_slice or item.index is not None or item.blocks
+        is_usual = not (is_part or item.target is not None or row in unusual)
+        form = (kind, item.dtype, item.truncate, item.stored_dtype, item.shape) if is_usual else None
+        if (recipe_id := shared.get(form)) is not None:
+            request.recipe_ids[slot] = recipe_id
         else:
             fill_slot(request, slot, item, index, report)
-            if is_usual and len(report.errors) == faults:
+            if is_usual and not report.errors:
                 shared[form] = request.recipe_ids.item(slot)
         if item.lazy:
             request.lazy.add(slot)

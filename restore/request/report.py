@@ -49,7 +49,7 @@ class Report:
                 f"the request does not fit the checkpoint:{self._lines()}", path=self.path, tensor=tensor
             )
 
-    def mismatch(self, subject: str, advice: str, *, is_brief: bool) -> MismatchError:
+    def mismatch(self, subject: str, advice: str, *, is_brief: bool = False) -> MismatchError:
         """For a model, where a missing tensor is a mismatch too."""
         kind = UnknownAndMismatchedError if self.missing else MismatchError
         lines = self._lines(_MOST_IN_BRIEF if is_brief else _MOST_LISTED) + (f"\n{advice}" if advice else "")

@@ -23,20 +23,18 @@ class Naming(NamedTuple):
 def by_names(tree: Tree, catalogue: Catalogue, rename: Rename | None, allow_unused: bool) -> Naming:
     """By exported name or any alias; also by the checkpoint key, which a conversion keeps."""
     catalogue = catalogue.renamed(_sparing_bookkeeping(rename), allow_unused=allow_unused)
-    nodes = {name: [node] for node, name in tree.graph.names.items()}
+    nodes = {name: node for node, name in tree.graph.names.items()}
     by_key: dict[str | None, list[int]] = defaultdict(list)
     for node, variable in tree.leaves.items():
         if variable._is_loaded:  # several may each take a slice of one tensor
             by_key[variable.checkpoint_key].append(node)
 
-    def find(name: str) -> list[int]:
-        found: Iterable[int | None] = by_key.get(name) or nodes.get(name) or [_find(tree.graph, name)]
-        return [node for node in found if node is not None and node in tree.leaves]
-
-    in_wrappers = stored_spellings(catalogue, list(nodes))
-    own_names, names = dict(zip(in_wrappers.values(), in_wrappers, strict=True)), defaultdict(list)
+    own_names = {stored: own for own, stored in stored_spellings(catalogue, list(nodes)).items()}
+    names = defaultdict(list)
     for name in catalogue:
-        for node in find(own_names.get(name, name)):
+        own = own_names.get(name, name)
+        found = nodes[own] if own in nodes else _find(tree.graph, own)
+        for node in by_key.get(own) or ([found] if found in tree.leaves else []):
             names[node].append(name)
     return Naming(catalogue, names, [])
 
@@ -66,7 +64,7 @@ def by_objects(
     for ours, other in _walk(tree.graph, stored.graph, seeds):
         if ours in tree.leaves and other in stored.keys:
             names[ours].append(shown[stored.keys[other]])
-    catalogue = catalogue.renamed(shown)
+    catalogue = catalogue.under(keys)
     if rename is None and len(names) < len(tree.leaves):  # one edge of a state dict spells a whole path
         unpaired = {tree.graph.names[node]: node for node in tree.leaves if node not in names}
         taken = {name for each in names.values() for name in each}

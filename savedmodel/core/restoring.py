@@ -1,6 +1,6 @@
 """`Module.restore`: checks a whole checkpoint against a module, and only then starts to read."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from formats.errors import MismatchError
@@ -91,26 +91,29 @@ class Restorer:
         leaves = []
         for node, variable in self._tree.leaves.items():
             name, declared = self._tree.graph.names[node], variable.spec
-            sources = [self._part(name, each, catalogue, problems) for each in names.get(node, ())]
+            sources: Sequence[Expression] = names.get(node, ())
+            if (row := self._request.get(name)) and row.shape_and_slice:
+                sources = [_part(row, each, catalogue, problems) for each in names.get(node, ())]
             # Judged by the declared dtype: a variable that `load` was asked to hold narrower stays so.
-            leaf = Leaf([name], variable.handle.dtype, declared.shape, None, sources, declared=declared.dtype)
+            leaf = Leaf(
+                (name,), variable.handle.dtype, declared.shape, None, sources, declared=declared.dtype
+            )
             leaves.append(leaf._replace(if_missing="keep") if is_transient(variable) else leaf)
         leaves += self._tables.leaves(catalogue)
-        taken = {catalogue.key_of(name) for found in names.values() for name in found}
-        spared = {
-            name
-            for name in catalogue
-            if (key := catalogue.key_of(name)) in taken or key in ignored or is_bookkeeping(key)
-        }
+        taken = {name for found in names.values() for name in found}
+        keys = set(map(catalogue.key_of, taken)) if self._subtree else ()  # there, a tensor has several names
+        others = ((name, catalogue.key_of(name)) for name in catalogue if name not in taken)
+        spared = {name for name, key in others if key in keys or key in ignored or is_bookkeeping(key)}
         return match(catalogue, leaves, self._policy, ignored=spared, problems=problems)
 
-    def _part(self, variable: str, name: str, catalogue: Catalogue, problems: list[str]) -> Expression:
-        """A loaded graph's variable may be a slice of its tensor."""
-        part: Expression = name
-        if (row := self._request.get(variable)) and row.shape_and_slice and row.key == catalogue.key_of(name):
-            try:
-                for axis, at in enumerate(parse_shape_and_slice(row.shape_and_slice, catalogue[name].shape)):
-                    part = Cut(part, axis, slice(at.start, at.stop))
-            except MismatchError as error:
-                problems.append(f"{variable!r}: {error.message}")
-        return part
+
+def _part(row: Any, name: str, catalogue: Catalogue, problems: list[str]) -> Expression:
+    """The slice that a loaded graph's variable takes of its own tensor."""
+    part: Expression = name
+    if row.key == catalogue.key_of(name):
+        try:
+            for axis, at in enumerate(parse_shape_and_slice(row.shape_and_slice, catalogue[name].shape)):
+                part = Cut(part, axis, slice(at.start, at.stop))
+        except MismatchError as error:
+            problems.append(f"{name!r}: {error.message}")
+    return part

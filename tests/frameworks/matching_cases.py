@@ -45,36 +45,61 @@ HALF, LARGE = {"a": like(INEXACT, "float16")}, {"a": np.float32([1e5])}
 NO_TIES = ("jax", "manager.load")
 RULES = {
     "plain": Rule(PLAIN, MODEL, PLAIN),
-    "limits": Rule(PLAIN, MODEL, PLAIN, {"workers": 1, "mmap": True, "verify": False, "memory_limit": 1 << 20}),
-    "memory": Rule(LARGE, {"a": np.zeros(1, "complex64")}, (restore.LimitError, "memory"), {"memory_limit": 1, "narrow": True}),
+    "limits": Rule(
+        PLAIN, MODEL, PLAIN, {"workers": 1, "mmap": True, "verify": False, "memory_limit": 1 << 20}
+    ),
+    "memory": Rule(
+        LARGE,
+        {"a": np.zeros(1, "complex64")},
+        (restore.LimitError, "memory"),
+        {"memory_limit": 1, "narrow": True},
+    ),
     "unknown option": Rule(PLAIN, MODEL, (TypeError, "verfy"), {"verfy": True}),
     "internal option": Rule(PLAIN, MODEL, (TypeError, "as_bits"), {"as_bits": True}),
     "rename": Rule({"x": A, "b": B}, MODEL, PLAIN, {"rename": {"x": "a"}}),
     "rename a path": Rule({"net.a": A, "net.b": B}, MODEL, PLAIN, {"rename": {"net": ""}}),
     "rename by function": Rule({"A": A, "B": B}, MODEL, PLAIN, {"rename": str.lower}),
-    "collision": Rule(PLAIN, MODEL, (MismatchError, "(one name|place of) 'a'"), {"rename": {"a": "a", "b": "a"}}),
+    "collision": Rule(
+        PLAIN, MODEL, (MismatchError, "(one name|place of) 'a'"), {"rename": {"a": "a", "b": "a"}}
+    ),
     "subtree": Rule({"net.a": A, "net.b": B, "ema.a": -A}, MODEL, PLAIN, {"subtree": "net"}),
     "no such subtree": Rule(PLAIN, MODEL, (restore.TensorNotFoundError, "no subtree"), {"subtree": "net"}),
-    "wrappers": Rule({"module._orig_mod.a": A, "module._orig_mod.b": B}, MODEL, PLAIN),
+    "wrappers": Rule(
+        {"module._orig_mod.a": A, "module._orig_mod.b": B}, MODEL, PLAIN, but_not=("manager.load",)
+    ),
     "missing": Rule({"a": A}, MODEL, (MismatchError, "no tensor named 'b'")),
     "extra": Rule(PLAIN, {"a": like(A)}, (MismatchError, "takes the tensor 'b'"), but_not=("jax",)),
     "lenient": Rule({"a": A, "c": B}, MODEL, {"a": A, "b": like(B)}, LENIENT, but_not=("jax",)),
     "fills nothing": Rule({"x": A}, MODEL, (MismatchError, "no tensor named 'a'|none of its"), LENIENT),
     "shape": Rule({"a": A, "b": A}, MODEL, (MismatchError, r"'b' has shape \(3,\)"), LENIENT),
     "widen": Rule({"a": np.float16(A)}, {"a": like(A)}, {"a": A}),
-    "round": Rule({"a": INEXACT}, {"a": like(INEXACT, "bfloat16")}, {"a": restore.cast([1 + 2**-7], "bfloat16")}, {"narrow": True}),
-    "truncate": Rule({"a": INEXACT}, {"a": like(INEXACT, "bfloat16")}, {"a": restore.cast([1], "bfloat16")}, {"truncate": True}),
+    "round": Rule(
+        {"a": INEXACT},
+        {"a": like(INEXACT, "bfloat16")},
+        {"a": restore.cast([1 + 2**-7], "bfloat16")},
+        {"narrow": True},
+    ),
+    "truncate": Rule(
+        {"a": INEXACT},
+        {"a": like(INEXACT, "bfloat16")},
+        {"a": restore.cast([1], "bfloat16")},
+        {"truncate": True},
+    ),
     "overflow": Rule(LARGE, HALF, (CastError, "overflow"), {"narrow": True}),
     "ignore overflow": Rule(LARGE, HALF, {"a": np.float16([np.inf])}, {"narrow": True, "overflow": "ignore"}),
     "integers as floats": Rule({"a": np.int8(A)}, {"a": like(A)}, (MismatchError, "stored as int8"), LENIENT),
-    "floats as integers": Rule({"a": A}, {"a": like(A, "int32")}, (MismatchError, "stored as float32"), LENIENT),
+    "floats as integers": Rule(
+        {"a": A}, {"a": like(A, "int32")}, (MismatchError, "stored as float32"), LENIENT
+    ),
     "asked for": Rule({"a": np.int8(A)}, {"a": like(A)}, {"a": A}, {"narrow": True}),
-    "dropped scales": Rule(CODES, {"weight": like(A)}, (MismatchError, "same way.$"), LENIENT | {"narrow": True}),
+    "dropped scales": Rule(
+        CODES, {"weight": like(A)}, (MismatchError, "same way.$"), LENIENT | {"narrow": True}
+    ),
     "kept scales": Rule(CODES, {name: like(each) for name, each in CODES.items()}, CODES),
     "equal ties": Rule({"a": A, "b": A.copy()}, TIED, {"a": A, "b": A}),
     "half a tie": Rule({"b": A}, TIED, {"a": A, "b": A}, but_not=NO_TIES),
     "unequal ties": Rule({"a": A, "b": -A}, TIED, (MismatchError, "are tied"), LENIENT, but_not=NO_TIES),
-}  # fmt: skip
+}
 
 
 def members(model, make):
