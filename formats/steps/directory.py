@@ -6,7 +6,7 @@ A step is committed when the state file names it.
 import contextlib
 import operator
 import time
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, SupportsFloat, SupportsIndex
 
 from formats import opening, storage
@@ -32,7 +32,7 @@ from formats.steps import retention
 from formats.steps.history import History, Record, make_history, make_record, recover_history
 from formats.steps.journal import Journal
 from formats.storage import PathLike, Stage
-from formats.writing import write_stream
+from formats.writing import parts, write_stream
 
 DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError)
 """What reading an incomplete or damaged step raises. Any other error says nothing about the step."""
@@ -156,6 +156,47 @@ class StepDirectory:
         metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> str:
         """Make this the latest step, and only then remove the oldest. Returns its prefix."""
+
+        def write(prefix: str, base: Base | None, replaces: bool) -> None:
+            if base:
+                return write_stream(prefix + DELTA_SUFFIX, infos, arrays, base=base)
+            write_stream(
+                prefix,
+                infos,
+                arrays,
+                format="bundle",
+                overwrite=replaces,
+                checks_deltas=False,
+                max_shard_bytes=max_shard_bytes,
+            )
+
+        return self._save(step, write, overwrite, metrics, may_be_delta=True)
+
+    def save_parts(
+        self,
+        step: SupportsIndex,
+        ranks: int,
+        gather: parts.Gather,
+        *,
+        overwrite: bool = False,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+    ) -> str:
+        """Like `save`, for a step that many processes write. It is never a delta."""
+
+        def write(prefix: str, base: Base | None, replaces: bool) -> None:
+            parts.save(prefix, ranks, gather, overwrite=replaces)
+
+        return self._save(step, write, overwrite, metrics, may_be_delta=False)
+
+    def _save(
+        self,
+        step: SupportsIndex,
+        write: Callable[[str, Base | None, bool], None],
+        overwrite: bool,
+        metrics: Mapping[str, SupportsFloat] | None,
+        *,
+        may_be_delta: bool,
+    ) -> str:
         number, metrics = check_step(step), check_metrics(metrics)
         # The stage's lock covers the whole directory.
         with storage.stage(self._state_path) as stage, contextlib.ExitStack() as files:
@@ -164,7 +205,7 @@ class StepDirectory:
             old, name = before.steps.get(number), self._new_name(number, before)
             prefix = storage.join(self.path, name)
             replaces = self._check_existing(number, prefix, old, overwrite, before)
-            base = None if replaces or old else self._open_base(before, files)
+            base = None if replaces or old or not may_be_delta else self._open_base(before, files)
             after = before.copy()
             after.milestones = retention.overlay(before.milestones, self._milestones)
             detached = self._detach_deltas(after, old, stuck) if old else []
@@ -179,18 +220,7 @@ class StepDirectory:
             others = [*stuck, *detached, *(each.name for each in reversed(expired) if each.is_here)]
             noted = others if is_foreign else [*others, name]
             with self._journal.noting(noted, is_first=not before.records):
-                if base:
-                    write_stream(prefix + DELTA_SUFFIX, infos, arrays, base=base)
-                else:
-                    write_stream(
-                        prefix,
-                        infos,
-                        arrays,
-                        format="bundle",
-                        overwrite=replaces,
-                        checks_deltas=False,
-                        max_shard_bytes=max_shard_bytes,
-                    )
+                write(prefix, base, replaces)
             numbers = map(operator.itemgetter(1), state_file.step_files(_stem(after), file_names))
             self._write_history(stage, after, highest=max([number, *map(int, numbers)]))
             self._journal.clear_up(noted if old and old.base else others, were_staged=False)

@@ -1,17 +1,12 @@
 """Saves one bundle from many processes. Each writes a data file of its own, and one commits them all.
 
-    with storage.stage(prefix) as stage:                   # in one process
-        ticket = begin(stage, prefix, count)               # which sends it to the others
-        part = write_part(ticket, rank, infos, arrays, boxes)    # in every process
-        commit(stage, ticket, parts)                       # with the parts that they sent back
-
-Tickets and parts are plain tuples that can be pickled. Carrying them is the caller's job.
+Tickets and parts are plain tuples that can be pickled. Carrying them between processes is the caller's job.
 """
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from formats import storage
 from formats.codecs.bundle import partitions, writer
@@ -23,7 +18,6 @@ from formats.dtypes import Array
 from formats.errors import MismatchError, located
 from formats.layout.boxes import Box, box_at, box_shape
 from formats.layout.index import TensorInfo
-from formats.storage import Stage
 from formats.writing import check_replaceable, check_tensors
 
 
@@ -34,7 +28,6 @@ class Ticket(NamedTuple):
     token: str  # the stage's
     ranks: int
     shard_count: int  # one more than `ranks`, if the bundle that is being replaced has those file names
-    overwrite: bool
 
 
 class Part(NamedTuple):
@@ -46,12 +39,27 @@ class Part(NamedTuple):
     boxes: list[Placed]
 
 
-def begin(stage: Stage, prefix: str, ranks: int, *, overwrite: bool = False) -> Ticket:
-    with located(prefix):
+Gather: TypeAlias = Callable[[Ticket], Sequence[Part]]
+"""Has every rank call `write_part` with the ticket, and returns their parts."""
+
+
+def save(prefix: str, ranks: int, gather: Gather, *, overwrite: bool = False) -> None:
+    """Call this in one process. It commits only if the ranks' boxes tile every tensor."""
+    with located(prefix), storage.stage(prefix) as stage:
         check_replaceable(prefix, "bundle", overwrite)
         name, count = storage.split(prefix)[1], writer.count_shards(prefix, ranks)
         stage.expect([shard_path(name, rank, count) for rank in range(ranks)])
-        return Ticket(prefix, stage.token, ranks, count, overwrite)
+        parts = gather(ticket := Ticket(prefix, stage.token, ranks, count))
+        _check_complete(ticket, parts)
+        records = partitions.join(
+            (record for part in parts for record in part.records),
+            (each for part in parts for each in part.boxes),
+        )
+        for padding in range(ranks, count):
+            storage.create_file(stage, shard_path(name, padding, count), b"")
+        writer.write_index(stage, name, count, records)
+        stage.commit(overwrite=overwrite)
+        writer.delete_shards(prefix, but_of=count)
 
 
 def write_part(
@@ -87,26 +95,13 @@ def write_part(
         return Part(ticket.token, rank, feed.with_restarts(attempt), placed)
 
 
-def commit(stage: Stage, ticket: Ticket, parts: Sequence[Part]) -> None:
-    """Write the index, and commit. Every rank must have a part, and the boxes must tile each tensor."""
-    with located(ticket.prefix):
-        name, count = storage.split(ticket.prefix)[1], ticket.shard_count
-        ranks = sorted(part.rank for part in parts if part.token == ticket.token)
-        if ranks != list(range(ticket.ranks)) or len(parts) != ticket.ranks:
-            missing = sorted(set(range(ticket.ranks)).difference(ranks))
-            raise MismatchError(
-                f"the save needs one part from each of its {ticket.ranks} ranks, and got {len(parts)}. "
-                f"Ranks that have none: {missing[:20]}."
-            )
-        records = partitions.join(
-            (record for part in parts for record in part.records),
-            (each for part in parts for each in part.boxes),
+def _check_complete(ticket: Ticket, parts: Sequence[Part]) -> None:
+    missing = set(range(ticket.ranks)) - {part.rank for part in parts if part.token == ticket.token}
+    if missing or len(parts) != ticket.ranks:
+        raise MismatchError(
+            f"the save needs one part from each of its {ticket.ranks} ranks, and got {len(parts)}. "
+            f"Ranks that have none: {sorted(missing)[:20]}."
         )
-        for padding in range(ticket.ranks, count):
-            storage.create_file(stage, shard_path(name, padding, count), b"")
-        writer.write_index(stage, name, count, records)
-        stage.commit(overwrite=ticket.overwrite)
-        writer.delete_shards(ticket.prefix, but_of=count)
 
 
 def _describe_box(whole: TensorInfo, box: Box) -> TensorInfo:

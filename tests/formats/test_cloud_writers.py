@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,6 +116,27 @@ def test_streamed_files_are_what_their_own_libraries_read(memory_bucket, tmp_pat
     (tmp_path / "m.npz").write_bytes(memory_bucket.get("m.npz"))
     with np.load(tmp_path / "m.npz") as archive:
         assert_same(dict(archive), arrays)
+
+
+def test_a_delta_streams(memory_bucket, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    formats.write(memory_bucket / "base.safetensors", tensors(1, 1))
+    formats.write(memory_bucket / "m.delta", tensors(2, 1), base=memory_bucket / "base.safetensors")
+    assert version_at(memory_bucket / "m.delta") == 2
+    with pytest.raises(CheckpointExistsError, match="m.delta"):
+        formats.write(memory_bucket / "base.safetensors", tensors(3, 1), overwrite=True)
+
+
+def test_a_stored_streamed_delta_opens_and_no_damage_to_its_headers_passes(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "data/written/delta-v2", tmp_path / "v") / "m.delta"
+    assert_same(read_all(path), {"w": np.int32([-1, *range(1, 64)])})
+    data = path.read_bytes()
+    places = [*range(32), *range(len(data) - 32, len(data))]
+    flips = [data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :] for at in places]
+    for damaged in (*flips, data[:32], data[:-1]):
+        path.write_bytes(damaged)
+        with pytest.raises(formats.CorruptCheckpointError):
+            formats.open(path)
 
 
 def test_tensors_that_change_between_the_two_passes_are_not_saved(memory_bucket):

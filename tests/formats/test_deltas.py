@@ -128,7 +128,14 @@ CHANGES = st.sampled_from(
 )
 
 
+@pytest.fixture
+def forget_segment_sizes():
+    yield
+    patches.segment_units.cache_clear()
+
+
 @pytest.mark.parametrize("reader", ["native", "native patches", "numpy"])
+@pytest.mark.usefixtures("forget_segment_sizes")
 @settings(max_examples=25)
 @given(st.integers(0, 1 << 30), st.lists(st.tuples(CHANGES, CHANGES, CHANGES), min_size=1, max_size=5))
 def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, reader, seed, steps):
@@ -136,6 +143,7 @@ def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, reader, seed, steps
     with pytest.MonkeyPatch.context() as patch:
         # Small segments and bands, so that small tensors have many.
         patch.setattr(patches, "_SEGMENT_BYTES", 200)
+        patches.segment_units.cache_clear()
         patch.setattr(comparing, "_LOCAL_BAND_BYTES", 1 << 15)
         patch.setattr(patches, "native", None if reader == "numpy" else patches.native)
         patch.setattr(comparing, "native", patches.native)
@@ -312,8 +320,8 @@ def test_a_base_is_a_relative_path_and_no_cycle(pair, name, problem):
 
 def test_a_later_version_is_refused(pair):
     _, delta, _ = pair
-    delta.write_bytes(delta.read_bytes().replace(manifest.MAGIC + b"\1", manifest.MAGIC + b"\2", 1))
-    with pytest.raises(formats.UnsupportedError, match="version 2"):
+    delta.write_bytes(delta.read_bytes().replace(manifest.MAGIC + b"\1", manifest.MAGIC + b"\4", 1))
+    with pytest.raises(formats.UnsupportedError, match="version 4"):
         formats.open(delta)
 
 

@@ -10,6 +10,7 @@ import pytest
 import formats
 from formats import storage
 from formats.layout.boxes import as_slices, box_at
+from formats.steps.directory import StepDirectory
 from formats.writing import describe, parts
 from tests.formats.samples import assert_same, read_all
 
@@ -53,10 +54,12 @@ def write_part(ticket, rank, layout=None, wholes=WHOLES):
     return pickle.loads(pickle.dumps(parts.write_part(ticket, rank, infos, arrays, boxes)))
 
 
-def save(prefix, write=lambda ticket: [write_part(ticket, rank) for rank in range(3)], **options):
-    with storage.stage(str(prefix)) as stage:
-        ticket = parts.begin(stage, str(prefix), 3, **options)
-        parts.commit(stage, ticket, write(ticket))
+def in_turn(ticket):
+    return [write_part(ticket, rank) for rank in range(3)]
+
+
+def save(prefix, gather=in_turn, **options):
+    parts.save(str(prefix), 3, gather, **options)
 
 
 def in_processes(ticket):
@@ -70,7 +73,7 @@ def directory(request, tmp_path):
 
 
 def names_in(directory):
-    return sorted(storage.list_names(storage.normalize(directory / "")))
+    return sorted(storage.list_names(getattr(directory, "url", str(directory))))
 
 
 def test_the_boxes_are_read_whole_and_verified(directory):
@@ -79,6 +82,20 @@ def test_the_boxes_are_read_whole_and_verified(directory):
     assert names_in(directory) == [*(f"m.data-0000{rank}-of-00003" for rank in range(3)), "m.index"]
     with formats.open(directory / "m") as checkpoint:
         assert all(info.checksummed for info in checkpoint.tensors.values() if info.nbytes)
+
+
+def test_a_step_that_a_rank_fails_leaves_the_last_one(directory):
+    def fail(ticket):
+        write_part(ticket, 0)
+        raise RuntimeError
+
+    steps = StepDirectory(directory / "run", keep=1, full_every=3)
+    for step in (1, 2):
+        steps.save_parts(step, 3, in_turn)
+    with pytest.raises(RuntimeError):
+        steps.save_parts(3, 3, fail)
+    assert {name.partition(".")[0] for name in names_in(directory / "run")} == {"checkpoint", "ckpt-2"}
+    assert_same(read_all(directory / "run"), {name: WHOLES[name] for name in sorted(WHOLES)})
 
 
 def read_in_tensorflow(prefix):
@@ -97,9 +114,9 @@ def test_tensorflow_reads_what_three_processes_wrote_over_an_earlier_save(oracle
 
 
 def test_three_processes_write_to_a_bucket(bucket):
-    save(bucket / "m", in_processes)
-    assert_same(read_all(bucket / "m"), {name: WHOLES[name] for name in sorted(WHOLES)})
-    assert len(bucket.keys()) == 4
+    StepDirectory(bucket / "run").save_parts(1, 3, in_processes)
+    assert_same(read_all(bucket / "run"), {name: WHOLES[name] for name in sorted(WHOLES)})
+    assert len(bucket.keys()) == 5
 
 
 @pytest.mark.parametrize(

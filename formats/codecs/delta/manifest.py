@@ -2,13 +2,14 @@
 
 import array
 import contextlib
+import functools
 import itertools
 import json
 import math
 import re
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,10 +30,12 @@ from formats.layout.index import check_written_index
 from formats.limits import MAX_INDEX_BYTES
 from formats.storage import File, open_file, read_bytes
 from formats.storage.ranges import check_range
+from formats.storage.streams import Stream
 
 SUFFIX = ".delta"
 MAGIC = b"\x89SMDELTA"
 VERSION = 1
+STREAMED_VERSION = 2  # for a sink that cannot go back: the header is blank, and comes again at the end
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, and the manifest's CRC-32C, offset and length
 _PEEKED_BYTES = 8192
 _NO_RECORDS = array.array("q", [0])
@@ -82,29 +85,45 @@ class Manifest(NamedTuple):
     tensors: list[Entry]
 
 
-def encode(manifest: Manifest, offset: int) -> tuple[bytes, bytes]:
+def blank_header(version: int) -> bytes:
+    return HEADER.pack(MAGIC, version, 0, 0, 0)
+
+
+def encode(manifest: Manifest, offset: int, version: int) -> tuple[bytes, bytes]:
     """The header, and the bytes that go at `offset`."""
     text = json.dumps(manifest._asdict(), separators=(",", ":")).encode()
     check_written_index(len(text))
     data = zlib.compress(text)
-    return HEADER.pack(MAGIC, VERSION, CRC32C.update(data, 0), offset, len(data)), data
+    return HEADER.pack(MAGIC, version, CRC32C.update(data, 0), offset, len(data)), data
 
 
-def read(file: File) -> Manifest:
+def _read_stored(file: File, most_bytes: int = MAX_INDEX_BYTES) -> tuple[bytes, int]:
+    """The start of the compressed manifest, and the checksum of all of it."""
     if not (head := read_head(file)).startswith(MAGIC):
         raise explain_impostor(file.path, head) or corrupt("it does not start as a delta does")
-    _, version, checksum, offset, length = HEADER.unpack(read_bytes(file, 0, HEADER.size))
-    if (version ^ VERSION).bit_count() == 1:  # no version is ever one bit away from another
-        raise corrupt("a bit of the delta's version is flipped")
-    if version != VERSION:
+    read_at: Callable[[int, int], bytes] = functools.partial(read_bytes, file)
+    header, known = read_at(0, HEADER.size), (VERSION, STREAMED_VERSION)
+    if (version := HEADER.unpack(header)[1]) not in known:
+        if any((version ^ each).bit_count() == 1 for each in known):  # no version is one bit from another
+            raise corrupt("a bit of the delta's version is flipped")
         raise UnsupportedError(
-            f"it is a delta of version {version}, and this release reads version {VERSION}. "
+            f"it is a delta of version {version}, and this release reads up to version {max(known)}. "
             "Upgrade savedmodel; or else the file is damaged."
         )
+    if version == STREAMED_VERSION:
+        read_at = Stream(file).read_at  # which mostly brings the manifest in the same request
+        blank, header = header, read_at(file.size - HEADER.size, HEADER.size)
+        if blank != blank_header(version) or HEADER.unpack(header)[:2] != (MAGIC, version):
+            raise corrupt("it does not end as it begins, so it may be truncated")
+    *_, checksum, offset, length = HEADER.unpack(header)
     check_range(file, offset, length)
     if length > MAX_INDEX_BYTES:
         raise _too_large()
-    data = read_bytes(file, offset, length)
+    return read_at(offset, min(length, most_bytes)), checksum
+
+
+def read(file: File) -> Manifest:
+    data, checksum = _read_stored(file)
     if CRC32C.update(data, 0) != checksum:
         raise corrupt("the delta's list of tensors fails its checksum")
     try:
@@ -120,12 +139,17 @@ def peek_base(path: str) -> str | None:
     """The base that a delta names, from the start of its manifest alone. None if that cannot be read."""
     try:
         with contextlib.closing(open_file(path)) as file:
-            magic, _, _, offset, length = HEADER.unpack(read_bytes(file, 0, HEADER.size))
-            check_range(file, offset, length)
-            data = read_bytes(file, offset, min(length, _PEEKED_BYTES)) if magic == MAGIC else b""
+            data, _ = _read_stored(file, _PEEKED_BYTES)
         found = re.match(rb'\{"base":("(\\.|[^"\\])*")', zlib.decompressobj().decompress(data, _PEEKED_BYTES))
         return str(json.loads(found[1])) if found else None
-    except (CheckpointNotFoundError, CorruptCheckpointError, zlib.error, ValueError):
+    except (
+        CheckpointNotFoundError,
+        CorruptCheckpointError,
+        UnsupportedError,
+        LimitError,
+        zlib.error,
+        ValueError,
+    ):
         return None
 
 

@@ -50,8 +50,9 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     base_name, is_remote = _name_base(request.destination, base), storage.is_url(base.path)
     most_bytes = _REMOTE_BATCH_BYTES if is_remote else _IN_MEMORY_BATCH_BYTES * feed.is_in_memory
     entries: list[Entry] = []
-    with stage.create(request.name) as sink, Output(sink) as output:
-        output.write(bytes(manifest.HEADER.size))
+    with stage.create(request.name, size=feed.nbytes, in_order=True) as sink, Output(sink) as output:
+        version = manifest.VERSION if sink.seekable() else manifest.STREAMED_VERSION
+        output.write(manifest.blank_header(version))
         for batch in _batches(feed.infos, feed.arrays(), most_bytes):
             compare = functools.partial(_compare, base, sum(len(data) for _, data in batch))
             comparisons = map_concurrently(compare, batch, REMOTE_THREADS if is_remote else LOCAL_THREADS)
@@ -59,9 +60,10 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
                 _append(output, *tensor, each) for tensor, each in zip(batch, comparisons, strict=True)
             ]
             del batch, comparisons  # or they would stay alive while the next are read
-        header, data = manifest.encode(Manifest(base_name, dict(request.metadata), entries), output.position)
+        listed = Manifest(base_name, dict(request.metadata), entries)
+        header, data = manifest.encode(listed, output.position, version)
         output.write(data)
-        output.overwrite(0, header)
+        output.overwrite(0 if sink.seekable() else output.position, header)
     return ()
 
 
