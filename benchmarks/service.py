@@ -25,6 +25,7 @@ from tests.savedmodel.service.harness import Line, Server, children, until
 _CLIENTS, _CALL_WORKERS = 8, 4
 _SWAPS, _WARM_SWAPS = 100, 10
 _QUIET_SECONDS = 1.5
+_RUN_LAYERS = 16  # of 4 MiB
 _REQUEST_GAP_SECONDS = 0.002
 _BODY = json.dumps({"instances": list(range(0, 32_000, 1000))}).encode()
 
@@ -59,7 +60,51 @@ def run(directory: Path, repeats: int) -> list[Row]:
     (directory / "root").mkdir()
     with Server(directory / "root", "--load-rate", 0, poll=0.02) as server:
         rows += _swaps(server, directory / "small")
+    rows += [_from_trainer_to_worker(directory / "runs", repeats)]
     return rows + service_calls.rows(directory, repeats)
+
+
+def _from_trainer_to_worker(root: Path, repeats: int) -> Row:
+    """The worker is a PyTorch model in a process of its own. The steps are deltas."""
+    random = np.random.default_rng(0)
+    weights = {f"{layer}.weight": random.random((1024, 1024), np.float32) for layer in range(_RUN_LAYERS)}
+    seconds = []
+    with savedmodel.CheckpointManager(root / "policy", keep=2, full_every=100) as run, Process() as worker:
+        run.save({"model": weights}, step=0).result()
+        with Server(root, "--subtree", "model", poll=0.1) as server, ThreadPoolExecutor(1) as pool:
+            worker(_build_policy, server.socket)
+            for step in range(1, repeats + 2):
+                for array in weights.values():
+                    array.flat[random.integers(array.size, size=array.size // 100)] = step
+                swapping = pool.submit(worker, _swap_policy, step - 1)
+                run.save({"model": weights}, step=step).result()
+                committed = time.monotonic()
+                swapped, last = swapping.result()
+                assert np.array_equal(last, weights[f"{_RUN_LAYERS - 1}.weight"][-1])
+                seconds.append(swapped - committed)
+    case = "from a committed step of 64 MiB, with 1% changed, to a worker's finished swap, with --poll 0.1"
+    return Row(case, seconds[1:], " s", at_most=1)
+
+
+def _build_policy(socket: str) -> None:
+    import torch
+
+    import savedmodel.torch
+
+    client = savedmodel.connect(socket, timeout=60)
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(_RUN_LAYERS)))
+    savedmodel.torch.swap(model, client.tensors("policy")).result()
+    _kept[:] = client, model
+
+
+def _swap_policy(held: int) -> tuple[float, Any]:
+    """When the next version was in the model, and the model's last row."""
+    import savedmodel.torch
+
+    client, model = _kept
+    next(client.watch("policy", after=held))
+    savedmodel.torch.swap(model, client.tensors("policy")).result()
+    return time.monotonic(), model[-1].weight[-1].detach().numpy().copy()
 
 
 def _save(path: Path, mebibytes: int) -> None:

@@ -34,7 +34,9 @@ class Client(Protocol):
 class Pool:
     """Serves chores first, then clients that a reader waits for, then the rest, each in turn."""
 
-    def __init__(self, name: str, default_size: int) -> None:
+    def __init__(self, name: str, default_size: int, *, grows: bool = False) -> None:
+        """A pool that `grows` has threads for all of its clients, so one whose reads hang stops no other."""
+        self._grows = grows
         self.default_size = self._size = default_size
         self._name = name
         self._chores: deque[Task] = deque()
@@ -43,7 +45,7 @@ class Pool:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._clients: dict[Client, None] = {}  # the one served longest ago comes first
+        self._clients: dict[Client, int] = {}  # with its workers. The one served longest ago comes first
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._threads = self._sleeping = 0
         self._chores.extend(self._running_chores)
@@ -52,7 +54,9 @@ class Pool:
     def serve(self, client: Client, workers: int, wanted_now: int = 1) -> None:
         """Raises `RuntimeError` if the pool has no thread, and can start none."""
         with LOCK:
-            self._clients[client] = None
+            self._clients[client] = workers
+            if self._grows:
+                workers = sum(self._clients.values())
             self._size = max(self._size, min(workers, _MOST_THREADS))
             if not all(self._wake() for _ in range(wanted_now)):
                 self._preempt(sparing=client)
@@ -144,4 +148,4 @@ class Pool:
 
 
 LOCAL_POOL = Pool("restore", min(max(usable_cores(), 2), 16))
-REMOTE_POOL = Pool("restore-remote", 16)
+REMOTE_POOL = Pool("restore-remote", 16, grows=True)

@@ -16,6 +16,7 @@ from savedmodel.cli import (
     run,
     save,
     serve,
+    status,
     steps,
     verify,
 )
@@ -30,6 +31,7 @@ app = typer.Typer(
 for _module in (inspect, steps, restore, verify, save, delta, diff, run, freeze):
     app.command(_module.__name__.rpartition(".")[2])(in_command_terms()(_module.command))
 app.command("serve")(serve.command)
+app.command("status")(status.command)
 app.command("model-server", context_settings=model_server.CONTEXT_SETTINGS)(model_server.command)
 
 

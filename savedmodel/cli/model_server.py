@@ -15,9 +15,15 @@ def command(
     context: typer.Context,
     host: shared.HostOption = settings.DEFAULT_HOST,
     token_file: shared.TokenFileOption = None,
+    cert: shared.CertOption = None,
+    key: shared.KeyOption = None,
+    insecure: shared.InsecureOption = False,
     allow_anonymous: shared.AllowAnonymousOption = False,
     allow_host: shared.AllowHostOption = None,
     socket: shared.SocketOption = None,
+    share_weights: Annotated[
+        bool, typer.Option("--share-weights", help="Let HTTP clients read the weights, as `serve` does.")
+    ] = False,
     allow_nan: shared.AllowNanOption = False,
     require: shared.RequireOption = None,
     memory_limit: shared.MemoryLimitOption = None,
@@ -43,9 +49,12 @@ def command(
     own = settings.Settings(
         host=host,
         token=shared.read_token(token_file),
+        tls=shared.tls_files(cert, key),
+        allow_token_without_tls=insecure,
         allow_anonymous=allow_anonymous,
         allowed_hosts=allow_host or (),
         socket=socket and storage.normalize(socket),
+        shares_weights=share_weights,
         allow_nan=allow_nan,
         required=shared.parse_requirements(require),
         memory_limit=memory_limit,

@@ -1,5 +1,6 @@
 """`savedmodel serve`."""
 
+import functools
 import math
 import re
 from pathlib import Path
@@ -45,20 +46,10 @@ def _check_root(root: str) -> str:
     return root
 
 
-def _read_tls(key: Path | None, certificate: Path | None, authority: Path | None) -> settings.Tls | None:
-    if key is None or certificate is None:
-        return None
-    return settings.Tls(
-        key=key.read_bytes(),
-        certificate=certificate.read_bytes(),
-        client_authority=authority.read_bytes() if authority else None,
-    )
-
-
 def command(
     root: Annotated[
         str | None,
-        typer.Argument(metavar="ROOT", help="A directory or bucket that holds MODEL/VERSION/ directories."),
+        typer.Argument(metavar="ROOT", help="A directory or bucket that holds MODEL/VERSION/, or runs."),
     ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="TensorFlow Serving's model config, in place of ROOT.")
@@ -81,6 +72,9 @@ def command(
     ] = None,
     host: shared.HostOption = settings.DEFAULT_HOST,
     token_file: shared.TokenFileOption = None,
+    cert: shared.CertOption = None,
+    key: shared.KeyOption = None,
+    insecure: shared.InsecureOption = False,
     allow_anonymous: shared.AllowAnonymousOption = False,
     allow_host: shared.AllowHostOption = None,
     cors: Annotated[bool, typer.Option("--cors", help="Let web pages of any origin call.")] = False,
@@ -101,11 +95,12 @@ def command(
     ] = None,
     allow_unavailable_labels: Annotated[
         bool,
-        typer.Option("--allow-unavailable-labels", help="A new label may name a version before it is live."),
+        typer.Option("--allow-unavailable-labels", help="Let a gRPC reload leave a label waiting."),
     ] = False,
     allow_nan: shared.AllowNanOption = False,
     require: shared.RequireOption = None,
     tags: TagsOption = None,
+    subtree: choosing.SubtreeOption = None,
     dtype: choosing.DTypeOption = None,
     truncate: choosing.TruncateOption = False,
     memory_limit: shared.MemoryLimitOption = None,
@@ -136,13 +131,12 @@ def command(
         raise typer.BadParameter("it must be a floating type.", param_hint="--dtype")
     if (root is None) == (config is None):
         raise typer.BadParameter("give either ROOT or --config.")
+    grpc_tls = shared.tls_files(grpc_cert, grpc_key, grpc_client_ca, prefix="--grpc-")
     has_grpc = grpc_port is not None or grpc_socket is not None
     for is_given, is_met, problem in (
         (socket_group, socket, "--socket-group needs --socket."),
         (pin, root, "--pin needs ROOT. In a config, use a 'specific' policy."),
         (batch_wait is not None, batch_size, "--batch-wait needs --batch-size."),
-        (grpc_key or grpc_client_ca, grpc_cert, "--grpc-key and --grpc-client-ca need --grpc-cert."),
-        (grpc_cert, grpc_key, "--grpc-cert needs --grpc-key."),
         (grpc_cert, has_grpc, "--grpc-cert needs --grpc-port or --grpc-socket."),
     ):
         if is_given and not is_met:
@@ -150,13 +144,14 @@ def command(
     shared.prepare_process(as_json=as_json)
     from savedmodel.service import server
     from savedmodel.service.config.models import read_models
+    from savedmodel.service.config.server import read_tls_files
 
     config = config and storage.normalize(config)
     poll = math.inf if poll == 0 else poll
     grpc = settings.Grpc(
         port=grpc_port,
         socket=grpc_socket and storage.normalize(grpc_socket),
-        tls=_read_tls(grpc_key, grpc_cert, grpc_client_ca),
+        read_tls=functools.partial(read_tls_files, grpc_tls) if grpc_tls else None,
         timeout=timeout,
     )
     wait = settings.DEFAULT_BATCH_WAIT if batch_wait is None else batch_wait
@@ -165,6 +160,8 @@ def command(
         port=port,
         grpc=grpc if has_grpc else None,
         token=shared.read_token(token_file),
+        tls=shared.tls_files(cert, key),
+        allow_token_without_tls=insecure,
         allow_anonymous=allow_anonymous,
         allowed_hosts=allow_host or (),
         cors=cors,
@@ -176,6 +173,7 @@ def command(
         allow_nan=allow_nan,
         required=shared.parse_requirements(require),
         tags=split_tags(tags),
+        subtree=subtree,
         dtype=dtype,
         truncate=truncate,
         memory_limit=memory_limit,

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from savedmodel.cli.options import parse_size
-from savedmodel.service.settings import Requirement
+from savedmodel.service.settings import Requirement, TlsFiles
 
 HostOption = Annotated[
     str,
@@ -20,6 +20,13 @@ HostOption = Annotated[
 ]
 TokenFileOption = Annotated[
     Path | None, typer.Option("--token-file", metavar="FILE", help="Require the bearer token in this file.")
+]
+CertOption = Annotated[
+    Path | None, typer.Option("--cert", metavar="FILE", help="Use TLS for HTTP, with this PEM certificate.")
+]
+KeyOption = Annotated[Path | None, typer.Option("--key", metavar="FILE", help="The certificate's key.")]
+InsecureOption = Annotated[
+    bool, typer.Option("--insecure", help="Take the token from other hosts without TLS, as behind a proxy.")
 ]
 AllowAnonymousOption = Annotated[
     bool, typer.Option("--allow-anonymous", help="Answer other hosts without a token, except for reloads.")
@@ -47,7 +54,7 @@ LoadRateOption = Annotated[
     ),
 ]
 AllowNanOption = Annotated[
-    bool, typer.Option("--allow-nan", help="Accept a version that has NaN where the live one has none.")
+    bool, typer.Option("--allow-nan", help="Accept a version that has NaN where the one before it has none.")
 ]
 RequireOption = Annotated[
     list[str] | None,
@@ -88,6 +95,19 @@ def read_token(file: Path | None) -> str | None:
         problem = "it must hold a token: one word of ASCII text, saved as UTF-8."
         raise typer.BadParameter(problem, param_hint="--token-file")
     return token
+
+
+def tls_files(
+    certificate: Path | None, key: Path | None, authority: Path | None = None, *, prefix: str = "--"
+) -> TlsFiles | None:
+    """`prefix` is what the options' names start with."""
+    if certificate and key:
+        return TlsFiles(
+            key=str(key), certificate=str(certificate), client_authority=str(authority) if authority else None
+        )
+    if certificate or key or authority:
+        raise typer.BadParameter(f"TLS needs both {prefix}cert and {prefix}key.")
+    return None
 
 
 def parse_requirements(texts: list[str] | None) -> frozenset[Requirement]:

@@ -1,21 +1,25 @@
 """Blocking connections to the server. Each request has its own, so threads and forked children share none."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
 import socket
+import ssl
 import urllib.parse
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from formats import storage
 from formats.dtypes import Array
 from formats.errors import ChecksumError, located
+from formats.storage import PathLike
 from restore.interface import allocate, off_loop
 from savedmodel.protocol import wire
+from savedmodel.protocol.addresses import is_loopback
 from savedmodel.protocol.errors import ServiceError, ServiceTimeoutError, decode_error
 from savedmodel.protocol.wire import Header
 
@@ -23,12 +27,15 @@ _Result = TypeVar("_Result")
 _MOST_DESCRIPTORS = 253  # that one message carries
 _CONNECT_SECONDS = 30
 _MOST_ERROR_BYTES = 4096
+_PROXY_FAILURES = (502, 503, 504)
 
 
 @dataclass(frozen=True)
 class Address:
     location: str
     token: str | None = field(default=None, repr=False)
+    ca_file: PathLike | None = None
+    insecure: bool = False
 
     def __post_init__(self) -> None:
         if self.is_http:
@@ -39,12 +46,35 @@ class Address:
                 is_valid = False
             if not is_valid or url.username is not None:
                 raise ServiceError("the address must be a socket's path, or like http://HOST:PORT.")
+            if self.token and url.scheme == "http" and not (self.insecure or is_loopback(url.hostname or "")):
+                raise ServiceError(
+                    "the token would cross the network unencrypted. Use https://. If the network itself "
+                    "encrypts the traffic, pass insecure=True.",
+                    path=self.location,
+                )
         if self.token is not None and not (self.token.isascii() and self.token.isprintable()):
             raise ServiceError("a token is one line of ASCII text.")
 
     @property
     def is_http(self) -> bool:
         return storage.is_url(self.location)
+
+    @functools.cached_property
+    def ssl_context(self) -> ssl.SSLContext:
+        """Kept, because reading the system's authorities takes longer than a request."""
+        return ssl.create_default_context(cafile=self.ca_file and os.path.expanduser(self.ca_file))
+
+
+class ConnectionLostError(ServiceError):
+    """The connection failed, or a proxy could not reach the server. Another may succeed."""
+
+
+class PartialFrame(NamedTuple):
+    """A frame whose connection was cut in its payload."""
+
+    header: Header
+    payload: Array
+    received: int  # bytes
 
 
 class Interruptible(Protocol):
@@ -95,6 +125,8 @@ class Channel:
         self.close = weakref.finalize(self, self._resources.close)
         self.descriptors: list[int] = []
         """The regions of shared memory that came with the answer. They close with the channel."""
+        self.partial: PartialFrame | None = None
+        self._received = 0  # of what is being filled
         self._read_into: Callable[[memoryview], int]
         with self._explained("cannot reach the server"):
             (self._open_http if address.is_http else self._open_socket)(wire.encode_head(request))
@@ -120,8 +152,12 @@ class Channel:
 
     def _open_http(self, request: bytes) -> None:
         url = urllib.parse.urlsplit(self._address.location)
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        connection = kind(url.netloc, timeout=self._timeout or _CONNECT_SECONDS)
+        timeout = self._timeout or _CONNECT_SECONDS
+        connection = (
+            http.client.HTTPSConnection(url.netloc, timeout=timeout, context=self._address.ssl_context)
+            if url.scheme == "https"
+            else http.client.HTTPConnection(url.netloc, timeout=timeout)
+        )
         self._resources.callback(connection.close)
         connection.connect()
         _notice_dead_peers(connection.sock)
@@ -131,8 +167,9 @@ class Channel:
         response = self._resources.enter_context(connection.getresponse())
         if response.status != 200:
             reason = response.read(_MOST_ERROR_BYTES).decode(errors="replace").strip()
-            raise ServiceError(f"the server answered {response.status}: {reason}")
-        self._unread, self._read_into = b"", response.readinto
+            kind = ConnectionLostError if response.status in _PROXY_FAILURES else ServiceError
+            raise kind(f"the server answered {response.status}: {reason}")
+        self._unread, self._read_into = b"", functools.partial(_read_available, response)
 
     @contextlib.contextmanager
     def _explained(self, problem: str) -> Iterator[None]:
@@ -147,7 +184,9 @@ class Channel:
                     raise ServiceTimeoutError(f"{problem}: it did not answer in time.") from None
                 if self._scope.closed:
                     raise ServiceError("the client is closed.") from None
-                raise ServiceError(f"{problem}: {getattr(error, 'strerror', None) or error}.") from None
+                raise ConnectionLostError(
+                    f"{problem}: {getattr(error, 'strerror', None) or error}."
+                ) from None
             on_failure.pop_all()
 
     def _read(self, count: int) -> bytes:
@@ -155,24 +194,34 @@ class Channel:
         self._fill(memoryview(data))
         return bytes(data)
 
-    def _fill(self, rest: memoryview) -> None:
-        if self._unread and len(rest):
-            rest[:1], rest, self._unread = self._unread, rest[1:], b""
-        while len(rest):
-            if not (received := self._read_into(rest)):
+    def _fill(self, buffer: memoryview, start: int = 0) -> None:
+        self._received = start
+        if self._unread and len(buffer):
+            buffer[:1], self._received, self._unread = self._unread, 1, b""
+        while self._received < len(buffer):
+            if not (count := self._read_into(buffer[self._received :])):
                 raise ConnectionResetError("it closed the connection")
-            rest = rest[received:]
+            self._received += count
 
-    def read_frame(self) -> tuple[Header, Array | None]:
-        """The payload is None if it fails its checksum. An error that the server sent is raised."""
+    def read_frame(self, resumed: PartialFrame | None = None) -> tuple[Header, Array | None]:
+        """The payload is None if it fails its checksum. An error that the server sent is raised.
+
+        A frame with the header of `resumed` holds the rest of that one. A cut in a payload sets `partial`.
+        """
         with self._explained("lost the server, which may have stopped"):
             prefix = wire.decode_prefix(self._read(wire.PREFIX_BYTES))
             text = self._read(prefix.header_bytes if prefix else 0)
             if prefix is None or wire.checksum(text) != prefix.header_checksum:
                 raise self.damaged()
             header: Header = json.loads(text)
-            payload = allocate(prefix.payload_bytes)
-            self._fill(payload.data)
+            payload, start = (
+                resumed[1:] if resumed and resumed.header == header else (allocate(prefix.payload_bytes), 0)
+            )
+            try:
+                self._fill(payload.data, start)
+            except (OSError, http.client.HTTPException):
+                self.partial = PartialFrame(header, payload, self._received)
+                raise
         if "error" in header:
             self.close()
             raise decode_error(header["error"])
@@ -195,13 +244,20 @@ class Channel:
         # A forked child must leave alone the connections that it shares with its parent.
         if self._owner == os.getpid():
             with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # TLS's own is not thread-safe
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _read_available(response: http.client.HTTPResponse, buffer: memoryview) -> int:
+    """`readinto` would wait for the whole buffer, and after a cut would not tell how much it had filled."""
+    data = response.read1(len(buffer))
+    buffer[: len(data)] = data
+    return len(data)
 
 
 def _notice_dead_peers(connection: socket.socket) -> None:

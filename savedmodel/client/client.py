@@ -34,20 +34,34 @@ class VersionStatus:
     error: CheckpointError | None
 
 
-def connect(address: PathLike, token: str | None = None, timeout: float | None = None) -> "Client":
+def connect(
+    address: PathLike,
+    token: str | None = None,
+    timeout: float | None = None,
+    *,
+    ca_file: PathLike | None = None,
+    insecure: bool = False,
+) -> "Client":
     """A client of `savedmodel serve`, at its socket's path or its URL. It fails at once if none answers.
 
     `timeout` bounds each call, including its wait for a version. It does not apply to futures or to `watch`.
+    `ca_file` replaces the system's authorities for `https://`. Without TLS, a token goes to another host
+    only if `insecure` is set.
     """
-    client = Client(address, token, timeout)
+    client = Client(address, token, timeout, ca_file=ca_file, insecure=insecure)
     client._ask(client._scope, {"op": "hello"})
     return client
 
 
 async def connect_async(
-    address: PathLike, token: str | None = None, timeout: float | None = None
+    address: PathLike,
+    token: str | None = None,
+    timeout: float | None = None,
+    *,
+    ca_file: PathLike | None = None,
+    insecure: bool = False,
 ) -> "Client":
-    client = Client(address, token, timeout)
+    client = Client(address, token, timeout, ca_file=ca_file, insecure=insecure)
     await client._scope.off_loop(lambda scope: client._ask(scope, {"op": "hello"}))
     return client
 
@@ -55,7 +69,15 @@ async def connect_async(
 class Client:
     """Any thread, loop or forked child may use it, also after the server has restarted."""
 
-    def __init__(self, address: PathLike, token: str | None, timeout: float | None) -> None:
+    def __init__(
+        self,
+        address: PathLike,
+        token: str | None,
+        timeout: float | None,
+        *,
+        ca_file: PathLike | None = None,
+        insecure: bool = False,
+    ) -> None:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be a number of seconds, not {timeout}")
         location = os.path.expanduser(os.fsdecode(address))
@@ -63,7 +85,7 @@ class Client:
             raise ServiceError(f"there is no such socket. For HTTP, write http://{location}.", path=location)
         if not storage.is_url(location) and len(os.fsencode(absolute := os.path.abspath(location))) < 100:
             location = absolute  # a socket's path is short, so a deep directory is reached as given
-        self._address = Address(location, token and token.strip())
+        self._address = Address(location, token and token.strip(), ca_file, insecure)
         self._timeout = None if timeout is None or timeout > 1e8 else timeout
         self._scope = Scope()
 
@@ -105,6 +127,17 @@ class Client:
     async def model_async(self, model: str, version: int | None = None) -> "Module":
         return await self._scope.off_loop(lambda scope: self._model(scope, model, version))
 
+    def files(self, model: str, version: int | None = None) -> dict[str, bytes]:
+        """A version's config and tokenizer files, by name, as they were when it was loaded."""
+        return self._files(self._scope, model, version)
+
+    async def files_async(self, model: str, version: int | None = None) -> dict[str, bytes]:
+        return await self._scope.off_loop(lambda scope: self._files(scope, model, version))
+
+    def overview(self) -> dict[str, Any]:
+        """Every model's versions, labels and errors, as `savedmodel status --json` prints them."""
+        return self._ask(self._scope, {"op": "overview"})
+
     def status(self, model: str) -> dict[int, VersionStatus]:
         """By version, highest first."""
         return self._status(self._scope, model)
@@ -133,9 +166,12 @@ class Client:
             return channel.read()[0]
 
     def _attach(self, scope: Scope, model: str, version: int | None, *, graph: bool) -> Attachment:
-        number = None if version is None else operator.index(version)
-        request = {"op": "attach", "model": model, "version": number, "graph": graph}
+        request = {"op": "attach", "graph": graph, **_target(model, version)}
         return Attachment(self._address, self._open(scope, request))
+
+    def _files(self, scope: Scope, model: str, version: int | None) -> dict[str, bytes]:
+        with self._open(scope, {"op": "files", **_target(model, version)}) as channel:
+            return {name: channel.read()[1] for name in channel.read()[0]["files"]}
 
     def _tensors(
         self,
@@ -196,3 +232,7 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<Client of {self._address.location!r}>"
+
+
+def _target(model: str, version: int | None) -> Header:
+    return {"model": model, "version": None if version is None else operator.index(version)}

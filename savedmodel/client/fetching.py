@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,12 +18,13 @@ from formats.errors import CheckpointError
 from formats.layout.boxes import Box
 from restore import RestoreCancelledError, TensorFuture
 from restore.interface import Future, Interest, Spec, detached, in_background, uninterrupted
-from savedmodel.client.channels import Address, Channel, Scope
+from savedmodel.client.channels import Address, Channel, ConnectionLostError, PartialFrame, Scope
 from savedmodel.protocol import wire
-from savedmodel.protocol.errors import ServiceError, decode_error
+from savedmodel.protocol.errors import ServiceError, ServiceTimeoutError, decode_error
 
 _BATCH_BYTES = 8 << 20
 _BATCH_TENSORS = 20_000
+_RETRY_PAUSES = (0, 0.1, 0.2, 0.4, 0.8, 1.6)  # in seconds, between connections that bring nothing
 _unfinished: "weakref.WeakSet[Fetcher]" = weakref.WeakSet()
 
 
@@ -122,11 +124,32 @@ class Fetcher:
         return batch
 
     def _fetch(self, batch: dict[int, Wanted], urgent: bool) -> None:
-        """Each tensor leaves `batch` as it is settled."""
-        request = {
+        """Each tensor leaves `batch` as it is settled. Over HTTP, a new connection goes on from a cut."""
+        partial: PartialFrame | None = None
+        failures = 0
+        while batch:
+            channel, left = None, len(batch)
+            try:
+                with Channel(
+                    self._address, self._scope, self._request(batch, urgent, partial), None
+                ) as channel:
+                    self._receive(channel, batch, partial)
+            except (ConnectionLostError, ServiceTimeoutError):
+                cut = channel and channel.partial
+                if len(batch) < left or (cut and cut.received > (partial.received if partial else 0)):
+                    failures = 0
+                if not self._address.is_http or failures == len(_RETRY_PAUSES):
+                    raise
+                partial = cut or (partial if partial and partial.header["slots"][0] in batch else None)
+                time.sleep(_RETRY_PAUSES[failures])
+                failures += 1
+
+    def _request(self, batch: dict[int, Wanted], urgent: bool, partial: PartialFrame | None) -> wire.Header:
+        return {
             "op": "fetch",
             "load": self._load,
             "urgent": urgent,
+            "received": [[partial.header["slots"][0], partial.received]] if partial else [],
             "mapped": [slot for slot, wanted in batch.items() if wanted.mapped is not None],
             "sent": [
                 [slot, wanted.box and [[axis.start, axis.stop, axis.step] for axis in wanted.box]]
@@ -134,20 +157,19 @@ class Fetcher:
                 if wanted.mapped is None
             ],
         }
-        with Channel(self._address, self._scope, request, None) as channel:
-            while batch:
-                header, payload = channel.read_frame()
-                for slot in header["slots"]:
-                    _, name, (dtype, shape, _), _, mapped = batch[slot]
-                    if "failure" in header:
-                        self._settle(slot, decode_error(header["failure"]))
-                    elif payload is None:
-                        self._settle(slot, channel.damaged(name))
-                    else:
-                        self._settle(
-                            slot, wire.decode_array(payload, dtype, shape) if mapped is None else mapped
-                        )
-                    del batch[slot]
+
+    def _receive(self, channel: Channel, batch: dict[int, Wanted], partial: PartialFrame | None) -> None:
+        while batch:
+            header, payload = channel.read_frame(partial)
+            for slot in header["slots"]:
+                _, name, (dtype, shape, _), _, mapped = batch[slot]
+                if "failure" in header:
+                    self._settle(slot, decode_error(header["failure"]))
+                elif payload is None:
+                    self._settle(slot, channel.damaged(name))
+                else:
+                    self._settle(slot, wire.decode_array(payload, dtype, shape) if mapped is None else mapped)
+                del batch[slot]
 
     def _fail(self, slots: list[int], error: CheckpointError) -> None:
         TensorFuture.fail_all([entry[1] for entry in map(self._pending.get, slots) if entry], error)

@@ -4,11 +4,14 @@ A frame is a prefix, a JSON header and a payload of bytes, each of the two with 
 carries one request frame, whose `op` says what follows:
 
     hello    one empty frame
+    overview one frame with all that `savedmodel status` shows
     status   one frame with a model's versions
     next     one frame with the load that is live `now`, or that went live `after` a given one; else empty
+    files    a frame that names a version's config and tokenizer files, then a frame for each
     attach   a frame whose payload lists a version's tensors, then a frame for each file of its graph.
              Shared memory comes with the first byte. The server keeps the version while the connection lasts.
-    fetch    frames that settle the tensors asked for, as they arrive
+    fetch    frames that settle the tensors asked for, as they arrive. Of a tensor that was partly `received`
+             before a connection was cut, the payload is the rest, and the checksum is the whole's.
 
 A load is one attempt to serve a version, and has a random name. A header with `error` ends any answer.
 """
@@ -87,16 +90,18 @@ class Payload:
     def of_bytes(cls, data: bytes) -> "Payload":
         return cls(np.frombuffer(data, np.uint8))
 
-    def chunks(self) -> Iterator[memoryview]:
-        """Short runs, so that a strided slice needs no full-size copy."""
+    def chunks(self, start: int = 0) -> Iterator[memoryview]:
+        """Its bytes from `start` on, in short runs, so that a strided slice needs no full-size copy."""
         array, step = self._array, _CHUNK_BYTES // self._array.itemsize
         if array.flags.c_contiguous:
             data = byte_view(array).data
-            yield from (data[first : first + _CHUNK_BYTES] for first in range(0, len(data), _CHUNK_BYTES))
+            yield from (data[first : first + _CHUNK_BYTES] for first in range(start, len(data), _CHUNK_BYTES))
             return
-        for first in range(0, array.size, step):
+        first_element, skipped = divmod(start, array.itemsize)
+        for first in range(first_element, array.size, step):
             for block in boxes.flat_blocks(first, min(first + step, array.size), array.shape):
-                yield byte_view(np.ascontiguousarray(array[boxes.as_slices(block)])).data
+                yield byte_view(np.ascontiguousarray(array[boxes.as_slices(block)])).data[skipped:]
+                skipped = 0
 
 
 def decode_array(payload: Array, dtype: DType, shape: Shape) -> Array:

@@ -1,7 +1,9 @@
 """What `/metrics` reports. Labels come from the names of what is served, never from a request."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import Any, TypeVar
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily
@@ -17,7 +19,7 @@ _ROWS = [2**power for power in range(11)]
 _VERSION_LABELS = ("model", "version", "route", "entrypoint", "status")
 _TENSORFLOW = ":tensorflow:serving:"
 
-_label_of = functools.lru_cache(printable)
+_Metric = TypeVar("_Metric", prometheus.Counter, prometheus.Gauge, prometheus.Histogram)
 
 
 @functools.cache
@@ -59,6 +61,7 @@ class Metrics:
         self.live_version = gauge("live_version", "The version that answers by default.", "model")
         self.memory = gauge("memory_reserved_bytes", "Memory of versions that are loading, live or in use.")
         self.memory_limit = gauge("memory_limit_bytes", "The value of --memory-limit, or 0.")
+        self.config_refused = gauge("config_refused", "1 while the config file is refused, and not in force.")
         self.clients = gauge("attached_clients", "Attachments that keep a version in memory.")
         self.time_to_ready = histogram(
             "time_to_ready_seconds", "From a load's start until it is live.", "model"
@@ -69,9 +72,10 @@ class Metrics:
             "savedmodel_batch_rows", "Rows in a batch.", ["model"], registry=registry, buckets=_ROWS
         )
         self._version_requests = histogram("version_request_seconds", "Calls, by version.", *_VERSION_LABELS)
-        # `labels` checks its arguments and takes a lock, which is much of a small call's time in the front.
-        self._child = functools.cache(lambda metric, *labels: metric.labels(*labels))
-        self._version_series: dict[tuple[str, int], set[tuple[object, ...]]] = {}
+        self.served_models: Container[str] = ()
+        # By model. `labels` checks its arguments and takes a lock, which is much of a small call's time.
+        self._series: dict[str, dict[tuple[Any, ...], Any]] = {}
+        self._live_versions: set[tuple[str, int]] = set()
 
         def in_microseconds(name: str, text: str, last_label: str) -> prometheus.Histogram:
             labels = ["model_name", "API", last_label]
@@ -97,27 +101,44 @@ class Metrics:
         run_seconds: float | None,
     ) -> None:
         """A request to run a model. `model` is "" unless it is served; `entrypoint` is REST or GRPC."""
-        name, api, status = _label_of(model), _api_of(method), code_of(error)
-        self._child(self._calls, name, status).inc()
+        api, status = _api_of(method), code_of(error)
+        self.series(self._calls, model, status).inc()
         if error is None:
-            self._child(self._call_latency, name, api, entrypoint).observe(seconds * 1e6)
+            self.series(self._call_latency, model, api, entrypoint).observe(seconds * 1e6)
         if run_seconds:
-            self._child(self._runtime_latency, name, api, "TF1").observe(run_seconds * 1e6)
-        if version is not None and (series := self._version_series.get((model, version))) is not None:
-            series.add(labels := (name, version, method, entrypoint, status))
-            self._child(self._version_requests, *labels).observe(seconds)
+            self.series(self._runtime_latency, model, api, "TF1").observe(run_seconds * 1e6)
+        if (model, version) in self._live_versions:
+            self.series(self._version_requests, model, version, method, entrypoint, status).observe(seconds)
+
+    def series(self, metric: _Metric, model: str, *labels: object) -> _Metric:
+        """Of a metric whose first label is a model's name. It is dropped once that model is not served."""
+        known, key = self._series.setdefault(model, {}), (metric, *labels)
+        found: _Metric = known.get(key) or known.setdefault(key, metric.labels(printable(model), *labels))
+        return found
 
     def add_version(self, model: str, version: int) -> None:
-        self._version_series.setdefault((model, version), set())
+        self._live_versions.add((model, version))
 
     def remove_version(self, model: str, version: int) -> None:
         """Drop its series, or the page would grow with every version."""
-        for labels in self._version_series.pop((model, version), ()):
-            self._version_requests.remove(*labels)
-        self._child.cache_clear()
+        self._live_versions.discard((model, version))
+        self._drop(model, lambda key: key[:2] == (self._version_requests, version))
+
+    def drop_unserved_models(self) -> None:
+        for model in [each for each in self._series if each and each not in self.served_models]:
+            self._drop(model, lambda _: True)
+            del self._series[model]
+
+    def _drop(self, model: str, is_chosen: Callable[[tuple[Any, ...]], bool]) -> None:
+        known = self._series.get(model, {})
+        for metric, *labels in list(filter(is_chosen, known)):
+            del known[metric, *labels]
+            with contextlib.suppress(KeyError):  # two names may print alike
+                metric.remove(printable(model), *labels)
 
     def render(self) -> tuple[bytes, str]:
         """The page, and its content type."""
+        self.drop_unserved_models()  # a call may have ended after its model was removed
         declaration = f"# TYPE {_TENSORFLOW}request_count ".encode()
         page = prometheus.generate_latest(self._registry)
         page = page.replace(declaration + b"gauge", declaration + b"counter", 1)

@@ -8,18 +8,21 @@ import math
 import resource
 import signal
 import socket
+from typing import Any
 
 from aiohttp import web
 
+from formats.errors import CheckpointError
 from savedmodel.service.inference.pool import Pool
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import DEFAULT_TIMEOUT, Settings
 from savedmodel.service.traffic import Activity
-from savedmodel.service.transport import sockets
-from savedmodel.service.transport.access import Guard
+from savedmodel.service.transport import descriptions, sockets
+from savedmodel.service.transport.access import Guard, check_token_has_tls
 from savedmodel.service.transport.caller import Caller
-from savedmodel.service.transport.connections import Connections, most_connections, tcp_listeners
+from savedmodel.service.transport.certificates import Certificates
+from savedmodel.service.transport.connections import Connections, Endpoint, most_connections, tcp_listeners
 from savedmodel.service.transport.grpc.server import GrpcServer
 from savedmodel.service.transport.grpc.services import Services
 from savedmodel.service.transport.http import Http
@@ -36,6 +39,7 @@ _LAST_WRITES_SECONDS = 5.0
 
 def run(settings: Settings) -> None:
     guard = Guard(settings)
+    check_token_has_tls(settings)
     _allow_many_clients()
     gc.freeze()  # a collection holds up every request, so it should not visit the imported modules
     with contextlib.ExitStack() as cleanup:
@@ -60,17 +64,18 @@ class _Service:
         self._pool = pool = Pool(settings, metrics)
         self._manager = manager = Manager(settings, metrics, pool)
         self._poller = poller = Poller(settings, metrics, manager)
-        self._configurator = Configurator(settings, manager, poller)
+        self._configurator = Configurator(settings, metrics, manager, poller)
+        self._certificates = Certificates(settings)
         self._active = active = Activity()
         self._connections = Connections(self._stall_seconds, most_connections(settings))
         finder = Finder(manager, poller, metrics)
-        self._sessions = Sessions(manager, poller, finder, metrics, active)
+        self._sessions = Sessions(manager, poller, finder, metrics, active, self._overview)
         caller = Caller(settings, manager, pool)
         routes = Routes(
             settings=settings,
             guard=guard,
             manager=manager,
-            configurator=self._configurator,
+            reload=self._reload,
             finder=finder,
             sessions=self._sessions,
             caller=caller,
@@ -82,7 +87,7 @@ class _Service:
         self._grpc = None
         if settings.grpc:
             services = Services(settings, metrics, manager, finder, self._configurator, caller)
-            self._grpc = GrpcServer(settings, metrics, services)
+            self._grpc = GrpcServer(settings, metrics, services, self._certificates.grpc)
         self._stop, self._hang_up = asyncio.Event(), asyncio.Event()
 
     async def run(self, local_listener: socket.socket | None) -> None:
@@ -99,8 +104,8 @@ class _Service:
                 chores = [
                     group.create_task(chore)
                     for chore in (
+                        self._poller.run(),  # first, since the others need its models
                         self._listen(http, local_listener),
-                        self._poller.run(),
                         self._configurator.run(),
                         self._reload_on_signal(),
                         self._connections.drop_idle(),
@@ -135,15 +140,16 @@ class _Service:
         if settings.port is not None:
             listeners = tcp_listeners(settings.host, settings.port)
             host, port, *_ = listeners[0].getsockname()
-            addresses["url"] = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            scheme = "https" if settings.tls else "http"
+            addresses["url"] = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
             for listener in listeners:
-                self._connections.listen(listener, http)
+                self._connections.listen(listener, Endpoint(http, lambda: self._certificates.http))
         if local_listener:
             answer = functools.partial(
                 sockets.serve_connection, self._sessions, self._connections, self._stall_seconds
             )
             self._connections.listen(
-                local_listener, lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), answer)
+                local_listener, Endpoint(lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), answer))
             )
         what = settings.root or settings.config_file or ", ".join(settings.models)
         where = " and ".join(
@@ -157,7 +163,23 @@ class _Service:
         while await self._hang_up.wait():
             self._hang_up.clear()
             log.info("rescanning", extra={"event": "rescan"})
-            await self._configurator.reload()
+            await self._reload()
+
+    async def _reload(self) -> list[CheckpointError]:
+        """Returns why the certificates or the config were refused."""
+        await self._certificates.reload()
+        if self._grpc:
+            self._grpc.use_tls(self._certificates.grpc)
+        await self._configurator.reload()
+        return list(filter(None, (self._certificates.error, self._configurator.error)))
+
+    def _overview(self) -> dict[str, Any]:
+        errors = {
+            "certificates": self._certificates.error,
+            "config": self._configurator.error,
+            "root": self._poller.root_error,
+        }
+        return descriptions.overview(self._manager, errors)
 
     async def _drain(self) -> None:
         """aiohttp's own shutdown would stop reading the bodies that are still on their way."""

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 MAX_REQUEST_BYTES = 64 << 20
@@ -36,14 +36,11 @@ class ModelConfig:
     policy: VersionPolicy = VersionPolicy()
     labels: Mapping[str, int] = field(default_factory=dict)
 
-    def has_same_versions(self, other: "ModelConfig | None") -> bool:
-        """Whether they differ in their labels at most, so that a scan for one does for the other."""
-        return other is not None and (self.directory, self.policy) == (other.directory, other.policy)
-
 
 class Requirement(enum.StrEnum):
     """A check that `--require` adds to those that a version must pass."""
 
+    CHECKSUMS = "checksums"
     FINITE = "finite"
     SAME_TENSORS = "same-tensors"
     SAME_SIGNATURES = "same-signatures"
@@ -68,6 +65,15 @@ class Batching:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TlsFiles:
+    """The paths of PEM files."""
+
+    key: str
+    certificate: str
+    client_authority: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tls:
     """The keys and certificates are PEM."""
 
@@ -80,7 +86,7 @@ class Tls:
 class Grpc:
     port: int | None = None
     socket: str | None = None
-    tls: Tls | None = None
+    read_tls: Callable[[], Tls] | None = None  # called at the start, and on each reload
     timeout: float = DEFAULT_TIMEOUT  # of a call, unless its client's deadline is sooner
     channel_arguments: Mapping[str, int | str] = field(default_factory=dict)
     closes_idle_channels: bool = True
@@ -97,10 +103,11 @@ class Settings:
     config_file: str | None = None  # which `models` came from
     config_poll: float | None = None  # None is the default for its storage, and infinity is never
     poll: float | None = None  # likewise
-    allow_unavailable_labels: bool = False
+    allow_unavailable_labels: bool = False  # a request that leaves a label waiting is no error
 
     # How a version is loaded.
     tags: Collection[str] | None = None
+    subtree: str | None = None  # of a version that has no graph
     dtype: str | None = None
     truncate: bool = False
     memory_limit: int | None = None
@@ -114,11 +121,14 @@ class Settings:
     # Who is answered, and where. A port of None is closed, and 0 takes a free one.
     host: str = DEFAULT_HOST
     port: int | None = DEFAULT_PORT
+    tls: TlsFiles | None = None  # for HTTP
     grpc: Grpc | None = None
     socket: str | None = None
     socket_group: str | None = None
     token: str | None = field(default=None, repr=False)
+    allow_token_without_tls: bool = False
     allow_anonymous: bool = False
+    shares_weights: bool = True  # over HTTP
     allowed_hosts: Collection[str] = ()
     cors: bool = False
     monitoring_path: str | None = None  # a second route to the metrics

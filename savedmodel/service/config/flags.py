@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NoReturn
@@ -188,7 +189,7 @@ def _grpc(flags: argparse.Namespace) -> Grpc:
     return Grpc(
         port=flags.port or None,
         socket=flags.grpc_socket_path or None,
-        tls=server.read_tls(flags.ssl_config_file) if flags.ssl_config_file else None,
+        read_tls=functools.partial(server.read_tls, flags.ssl_config_file) if flags.ssl_config_file else None,
         timeout=math.inf,
         channel_arguments=arguments,
         closes_idle_channels=False,  # TensorFlow Serving never does, so its clients may not expect it

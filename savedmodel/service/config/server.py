@@ -1,9 +1,11 @@
 """The config files for batching, monitoring and TLS."""
 
+import ssl
+
 from formats.errors import located
 from savedmodel.protocol.messages import BatchingParameters, MonitoringConfig, SSLConfig
 from savedmodel.service.config.text import ConfigError, parse_config, read_config
-from savedmodel.service.settings import Batching, Tls
+from savedmodel.service.settings import Batching, Tls, TlsFiles
 
 DEFAULT_BATCHING = Batching(size=1000, wait=0.0, max_queued=10)
 """What TensorFlow Serving takes for a parameter that is not given."""
@@ -62,3 +64,25 @@ def read_tls(path: str) -> Tls:
             certificate=config.server_cert.encode(),
             client_authority=config.custom_ca.encode() if config.client_verify else None,
         )
+
+
+def read_tls_files(files: TlsFiles) -> Tls:
+    ssl_context(files)  # the gRPC library would not say what is wrong with them
+    return Tls(
+        key=read_config(files.key),
+        certificate=read_config(files.certificate),
+        client_authority=read_config(files.client_authority) if files.client_authority else None,
+    )
+
+
+def ssl_context(files: TlsFiles) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(files.certificate, files.key, password="")  # or it would ask the terminal
+    except OSError as error:
+        raise ConfigError(
+            f"cannot use it with the key {files.key!r}: {error.strerror}. "
+            "The two must be PEM, belong together, and have no password.",
+            path=files.certificate,
+        ) from None
+    return context

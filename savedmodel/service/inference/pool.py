@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from formats.cgroups import usable_cores
-from formats.errors import CheckpointError, printable
+from formats.errors import CheckpointError
 from restore.interface import off_loop, reraisable
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.inference.codec import Codec
@@ -76,6 +76,10 @@ class Pool:
         self._fill()
         self._dispatch()
         return await added
+
+    def share_state(self, image: ModelImage, live: ModelImage) -> None:
+        """Give a version that has had no call yet the state of another load of the same model."""
+        self._versions[image].state = self._versions[live].state
 
     async def remove(self, image: ModelImage) -> None:
         """Return once no worker maps the version. No call may be waiting for it."""
@@ -161,7 +165,7 @@ class Pool:
 
     def _send_calls(self, worker: Worker, version: HostedVersion, calls: list[Call], now: float) -> None:
         first, deadline = calls[0], max(call.deadline for call in calls)
-        state = version.written_since(worker.attached[version])
+        state = version.state.since(worker.attached[version])
         request = messages.Run(
             version.key,
             [call.codec for call in calls],
@@ -170,8 +174,8 @@ class Pool:
             first.may_write,
             first.is_warm_up,
         )
-        worker.attached[version], worker.calls = version.writes, calls
-        version.is_being_written |= first.may_write
+        worker.attached[version], worker.calls = version.state.writes, calls
+        version.state.is_being_written |= first.may_write
         self._share.occupy(version)
         on_reply = functools.partial(self._on_ran, worker, version, calls)
         worker.ask(request, on_reply, [*(call.body for call in calls), *state.values()])
@@ -191,7 +195,7 @@ class Pool:
     ) -> None:
         self._share.vacate(version)
         if calls[0].may_write:
-            version.is_being_written = False
+            version.state.is_being_written = False
         if isinstance(reply, Loss):
             self._resend_or_fail(version, calls, reply)
             return
@@ -199,10 +203,10 @@ class Pool:
             worker.kill("late")  # the caller was told that the call was stopped, so its writes must go
             return
         if reply.written:
-            version.record_write(dict(zip(reply.written, parts[len(calls) :], strict=True)))
-            worker.attached[version] = version.writes
+            version.state.record(dict(zip(reply.written, parts[len(calls) :], strict=True)))
+            worker.attached[version] = version.state.writes
         for rows in reply.batch_rows:
-            self._metrics.batch_rows.labels(printable(version.image.model)).observe(rows)
+            self._metrics.series(self._metrics.batch_rows, version.image.model).observe(rows)
         for call, outcome, part in zip(calls, reply.outcomes, parts, strict=False):
             if call.answer.done():
                 continue

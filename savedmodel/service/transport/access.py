@@ -2,10 +2,10 @@
 
 import functools
 import hmac
-import ipaddress
 import re
 from collections.abc import Mapping
 
+from savedmodel.protocol.addresses import is_loopback
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.settings import Settings
 
@@ -18,14 +18,6 @@ class Rejection(Exception):
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.status, self.headers = status, dict(headers or {})
-
-
-def is_loopback(host: str) -> bool:
-    """By its spelling alone: where another name leads is up to whoever controls its DNS."""
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _host_of(authority: str) -> str:
@@ -43,6 +35,22 @@ def _allowed_host(name: str) -> str:
 def _is_local_or_among(allowed: frozenset[str], authority: str) -> bool:
     host = _host_of(authority)
     return is_loopback(host) or host in allowed
+
+
+def check_token_has_tls(settings: Settings) -> None:
+    """Raises if clients on other hosts would have to send the token in the clear."""
+    if not settings.token or settings.allow_token_without_tls or is_loopback(settings.host):
+        return
+    grpc = settings.grpc
+    for is_plain, options in (
+        (settings.port is not None and not settings.tls, "--cert and --key"),
+        (grpc and grpc.port is not None and not grpc.read_tls, "--grpc-cert, or --ssl_config_file"),
+    ):
+        if is_plain:
+            raise ServiceError(
+                f"--host {settings.host!r} is not a loopback address, so the token needs TLS. "
+                f"Give {options}. If a proxy or the network encrypts the traffic, pass --insecure."
+            )
 
 
 class Guard:

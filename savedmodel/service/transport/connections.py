@@ -9,8 +9,10 @@ import errno
 import math
 import resource
 import socket
+import ssl
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.logs import log
@@ -65,12 +67,18 @@ class _Accepted(socket.socket):
         super().close()
 
 
-async def _start(
-    connection: socket.socket, make_protocol: Callable[[], asyncio.BaseProtocol]
-) -> asyncio.Transport | None:
+class Endpoint(NamedTuple):
+    """How a listener's connections are answered."""
+
+    make_protocol: Callable[[], asyncio.BaseProtocol]
+    ssl_context: Callable[[], ssl.SSLContext | None] = lambda: None  # asked for each connection
+
+
+async def _start(connection: socket.socket, endpoint: Endpoint) -> asyncio.Transport | None:
+    connect = asyncio.get_running_loop().connect_accepted_socket
     try:
-        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(make_protocol, connection)
-    except OSError:  # the peer has already reset it
+        transport, _ = await connect(endpoint.make_protocol, connection, ssl=endpoint.ssl_context())
+    except OSError:  # the peer has already reset it, or fails the TLS handshake
         connection.close()
         return None
     return transport
@@ -100,15 +108,15 @@ class Connections:
 
     def __init__(self, timeout: float, most: int) -> None:
         self._timeout, self._most = timeout, most
-        self._listeners: dict[socket.socket, Callable[[], asyncio.BaseProtocol]] = {}
+        self._listeners: dict[socket.socket, Endpoint] = {}
         # By descriptor:
         self._open: dict[int, asyncio.Task[asyncio.Transport | None]] = {}  # each gives its transport
         self._idle_since: dict[int, float] = {}  # the longest idle comes first
         self._warned_at = -math.inf
 
-    def listen(self, listener: socket.socket, make_protocol: Callable[[], asyncio.BaseProtocol]) -> None:
+    def listen(self, listener: socket.socket, endpoint: Endpoint) -> None:
         listener.setblocking(False)
-        self._listeners[listener] = make_protocol
+        self._listeners[listener] = endpoint
         self._resume(listener)
 
     def stop_listening(self) -> None:
@@ -130,10 +138,11 @@ class Connections:
 
     def _drop_longest_idle(self, least_seconds: float) -> bool:
         descriptor, since = next(iter(self._idle_since.items()), (-1, math.inf))
-        if time.monotonic() - since < least_seconds or not self._open[descriptor].done():
+        if time.monotonic() - since < least_seconds:
             return False
         del self._idle_since[descriptor]
-        if transport := self._open[descriptor].result():
+        starting = self._open[descriptor]
+        if not starting.cancel() and (transport := starting.result()):  # a handshake is cancelled
             transport.abort()
         return True
 

@@ -1,14 +1,16 @@
-"""The JSON that describes a model: TensorFlow Serving's status and metadata, and our list of tensors."""
+"""The JSON that describes a model: TensorFlow Serving's status and metadata, and our own."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from google.protobuf import json_format
 
 from formats.dtypes import OBJECT, dtype_name
+from formats.errors import CheckpointError
 from savedmodel.protocol.status import code_of_load
-from savedmodel.service.versions.models import Load, Status
+from savedmodel.service.versions.manager import Manager
+from savedmodel.service.versions.models import Load, Model, Status
 
 
 def status(statuses: Iterable[Status]) -> dict[str, Any]:
@@ -19,8 +21,37 @@ def status(statuses: Iterable[Status]) -> dict[str, Any]:
                 "state": state,
                 "status": {"error_code": code_of_load(error), "error_message": str(error or "")},
             }
-            for version, state, _, error in statuses
+            for version, state, _, error, _ in statuses
         ]
+    }
+
+
+def overview(manager: Manager, errors: Mapping[str, CheckpointError | None]) -> dict[str, Any]:
+    """What `savedmodel status` shows. `errors` are those that belong to no one model."""
+    return {
+        "ready": manager.is_ready,
+        "errors": {what: str(error) for what, error in errors.items() if error},
+        "models": {name: _model(model, manager.statuses(model)) for name, model in manager.models.items()},
+    }
+
+
+def _model(model: Model, statuses: Iterable[Status]) -> dict[str, Any]:
+    return {
+        "directory": model.config.directory,
+        "error": model.scan_error and str(model.scan_error),
+        "default_version": model.default and model.default.version.number,
+        "labels": {label: number for label, number in model.labels.items() if number in model.live},
+        "pending_labels": {label: n for label, n in model.config.labels.items() if n not in model.live},
+        "versions": [
+            {
+                "version": version,
+                "state": state,
+                "verified_by": verified_by,
+                "progress": progress and progress._asdict(),
+                "error": error and str(error),
+            }
+            for version, state, progress, error, verified_by in statuses
+        ],
     }
 
 

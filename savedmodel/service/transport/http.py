@@ -1,6 +1,5 @@
 """What every HTTP request goes through: access, routing, errors, CORS, metrics and the access log."""
 
-import functools
 import logging
 import time
 import urllib.parse
@@ -12,7 +11,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from formats import errors
-from formats.errors import CheckpointError, MismatchError, printable
+from formats.errors import CheckpointError, MismatchError
 from savedmodel.errors import ExecutionError
 from savedmodel.protocol.errors import ModelNotFoundError, ServiceError
 from savedmodel.service import logs
@@ -98,10 +97,6 @@ class Http:
     ) -> None:
         self._settings, self._guard, self._connections = settings, guard, connections
         self._manager, self._metrics, self._active = manager, metrics, active
-        # Looking a series up costs more than all the rest of an observation.
-        self._latency_of = functools.cache(
-            lambda model, *rest: metrics.requests.labels(printable(model), *rest)
-        )
         self._router = web.UrlDispatcher()
         # Paths alone choose a route. Otherwise a GET of `m:predict` would ask for a model of that name.
         self._routes: dict[Any, Route] = {
@@ -165,7 +160,7 @@ class Http:
         model = exchange.fields.get("model", "")
         model = model if model in self._manager.models else ""
         if route is None or route.holds_up_drain:
-            self._latency_of(model, name, status).observe(seconds)
+            self._metrics.series(self._metrics.requests, model, name, status).observe(seconds)
         if name in METHODS and request.method == "POST" and status != _ABANDONED:
             self._metrics.observe_call(
                 model, exchange.version, name, "REST", error, seconds, exchange.run_seconds

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
 
 from formats.dtypes import dtype_name
-from formats.errors import MismatchError, located, printable
+from formats.errors import CheckpointError, MismatchError, located
 from formats.layout import boxes
 from restore.interface import off_loop
 from savedmodel.protocol import wire
@@ -25,8 +25,8 @@ from savedmodel.service.transport.caller import Caller
 from savedmodel.service.transport.http import Exchange, Route
 from savedmodel.service.transport.sessions import INLINE_BYTES, Sessions, payload_of
 from savedmodel.service.transport.transfers import Download, Uploads, write_chunks
-from savedmodel.service.versions.configuring import Configurator
 from savedmodel.service.versions.manager import Manager
+from savedmodel.service.versions.models import Model
 from savedmodel.service.versions.version_lookup import Finder
 
 _rest_codec = functools.cache(RestCodec)  # so that a batch's pickle holds it once
@@ -41,6 +41,11 @@ def _model_paths(ending: str) -> list[str]:
     model = f"/{_any_case('v1/models')}/{{model:[^/]+}}"
     choices = "", f"/{_any_case('versions')}/{{version}}", f"/{_any_case('labels')}/{{label}}"
     return [f"{model}{choice}{ending}{{_slash:/?}}" for choice in choices]
+
+
+def _is_loading(model: Model) -> bool:
+    """A load from storage that has stopped answering is not waited for."""
+    return model.loading is not None and model.scan_error is None
 
 
 def parse_slice(text: str) -> tuple[Any, ...]:
@@ -62,7 +67,7 @@ class Routes:
     settings: Settings
     guard: Guard
     manager: Manager
-    configurator: Configurator
+    reload: Callable[[], Awaitable[Sequence[CheckpointError]]]
     finder: Finder
     sessions: Sessions
     caller: Caller
@@ -111,8 +116,9 @@ class Routes:
     async def _reload(self, exchange: Exchange) -> web.Response:
         request, headers = exchange.request, exchange.request.headers
         self.guard.check_change(request.remote or "", headers.get("Authorization", ""), headers.get("Origin"))
-        await asyncio.shield(self.configurator.reload())
-        while "wait" in request.query and any(model.loading for model in self.manager.models.values()):
+        if refusals := await asyncio.shield(self.reload()):
+            raise Rejection(400, f"the reload was refused, and the old settings stay: {refusals[0]}")
+        while "wait" in request.query and any(map(_is_loading, self.manager.models.values())):
             await self.manager.changed()
         return await self._models(exchange)
 
@@ -128,7 +134,7 @@ class Routes:
         download = self._download(exchange)
         with Held(self.uploads.budget) as held:
             chunks = await self.uploads.body(exchange.request, held, self.sessions.most_request_bytes)
-            await self.sessions.answer(b"".join(chunks), download)
+            await self.sessions.answer(b"".join(chunks), download, self._check_sharing)
         return download.response
 
     async def _status(self, exchange: Exchange) -> web.Response:
@@ -159,6 +165,7 @@ class Routes:
             return download.response
 
     async def _tensors(self, exchange: Exchange) -> web.Response:
+        self._check_sharing()
         load = self.finder.readable(*exchange.target)
         with self.manager.holding(load):
             # `json.dumps` would keep the GIL until the whole list was written.
@@ -167,6 +174,7 @@ class Routes:
 
     async def _tensor(self, exchange: Exchange) -> web.StreamResponse:
         request, name = exchange.request, exchange.fields["tensor"]
+        self._check_sharing()
         load = self.finder.readable(*exchange.target)
         exchange.answer_from(load.version.number)
         with self.manager.holding(load) as servable:
@@ -193,8 +201,12 @@ class Routes:
             if request.method != "HEAD":
                 with contextlib.suppress(ConnectionError):
                     await write_chunks(download.write, payload.chunks())
-                    self.metrics.sent_bytes.labels(printable(load.model)).inc(payload.nbytes)
+                    self.metrics.series(self.metrics.sent_bytes, load.model).inc(payload.nbytes)
         return download.response
+
+    def _check_sharing(self) -> None:
+        if not self.settings.shares_weights:
+            raise Rejection(403, "this server does not hand out weights over HTTP. See --share-weights.")
 
     def _download(self, exchange: Exchange) -> Download:
         return Download(exchange.request, self.stall_seconds, exchange.headers)

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import functools
+import operator
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any, Protocol
 
 from formats.dtypes import OBJECT, Array
-from formats.errors import CheckpointError, printable
+from formats.errors import CheckpointError
 from formats.layout import boxes
 from formats.layout.checksums import CRC32C
 from restore import TensorFuture
@@ -49,10 +50,16 @@ async def payload_of(array: Array, index: Any) -> Payload:
 
 class Sessions:
     def __init__(
-        self, manager: Manager, poller: Poller, finder: Finder, metrics: Metrics, active: Activity
+        self,
+        manager: Manager,
+        poller: Poller,
+        finder: Finder,
+        metrics: Metrics,
+        active: Activity,
+        overview: Callable[[], Header],
     ) -> None:
         self._manager, self._poller, self._finder = manager, poller, finder
-        self._metrics, self._active = metrics, active
+        self._metrics, self._active, self._overview = metrics, active, overview
         self.ended = asyncio.Event()
         """Set it to drop the clients' leases."""
 
@@ -71,20 +78,24 @@ class Sessions:
             raise bodies.too_large(limit=self.most_request_bytes)
         return decoded.header_bytes
 
-    async def answer(self, frame: bytes, peer: Peer) -> None:
-        """The transport cancels this when the peer goes away."""
+    async def answer(
+        self, frame: bytes, peer: Peer, check_sharing: Callable[[], None] = lambda: None
+    ) -> None:
+        """The transport cancels this when the peer goes away. `check_sharing` raises to withhold weights."""
+        sharing = {"files": self._files, "attach": self._attach, "fetch": self._fetch}
         ops = {
             "hello": self._hello,
+            "overview": self._send_overview,
             "status": self._status,
             "next": self._next,
-            "attach": self._attach,
-            "fetch": self._fetch,
-        }
+        } | sharing
         with contextlib.suppress(ConnectionError):
             try:
                 request = await _decode(frame)
                 if (op := _field(request, "op", str)) not in ops:
                     raise ServiceError(f"the server does not know the request {op[:50]!r}.")
+                if op in sharing:
+                    check_sharing()
                 await ops[op](request, peer)
             except CheckpointError as error:
                 await send_error(peer, error)
@@ -92,13 +103,16 @@ class Sessions:
     async def _hello(self, request: Header, peer: Peer) -> None:
         await _send(peer, {})
 
+    async def _send_overview(self, request: Header, peer: Peer) -> None:
+        await _send(peer, self._overview())
+
     async def _status(self, request: Header, peer: Peer) -> None:
         name = _field(request, "model", str)
         if name not in self._manager.models:
-            await self._poller.look()
+            await self._poller.look(name)
         versions = [
             (version, state, progress, error and encode_error(error))
-            for version, state, progress, error in self._manager.statuses(self._finder.model(name))
+            for version, state, progress, error, _ in self._manager.statuses(self._finder.model(name))
         ]
         await _send(peer, {"versions": versions})
 
@@ -123,9 +137,18 @@ class Sessions:
         position = 0 if after is None and not now else names.index(after) + 1 if after in names else -1
         return next(({"load": load, "version": number} for load, number in history[position:]), {})
 
-    async def _attach(self, request: Header, peer: Peer) -> None:
+    async def _wait_for_version(self, request: Header) -> Load:
         name, number = _field(request, "model", str), _field(request, "version", int, NoneType)
-        load = await self._finder.wait(name, number, _timeout(request))
+        return await self._finder.wait(name, number, _timeout(request))
+
+    async def _files(self, request: Header, peer: Peer) -> None:
+        files = (await self._wait_for_version(request)).servable.companions
+        await _send(peer, {"files": list(files)})
+        for data in files.values():
+            await _send_file(peer, [data])
+
+    async def _attach(self, request: Header, peer: Peer) -> None:
+        load = await self._wait_for_version(request)
         with self._manager.holding(load), self._metrics.clients.track_inprogress():
             await self._describe(load, peer, with_graph=bool(request.get("graph")))
             await self.ended.wait()
@@ -154,21 +177,31 @@ class Sessions:
                 futures = {
                     slot: servable.tensors[servable.names[slot]] for slot in [*request["mapped"], *indices]
                 }
+                received = {
+                    slot: max(0, operator.index(count)) for slot, count in request.get("received", ())
+                }
             except (LookupError, TypeError, ValueError):
                 raise ServiceError("the request is malformed: it lists no valid tensors.") from None
             is_awaited = request.get("urgent") and not all(each.done() for each in futures.values())
             started = time.monotonic()
             slots, interest = list(futures), Interest.FIRST if request.get("urgent") else Interest.START
             async for arrived in as_completed(list(futures.values()), interest):
-                await self._settle(load, peer, {slots[at]: futures[slots[at]] for at in arrived}, indices)
+                await self._settle(
+                    load, peer, {slots[at]: futures[slots[at]] for at in arrived}, indices, received
+                )
             if is_awaited:
                 self._metrics.reader_waits.observe(time.monotonic() - started)
 
     async def _settle(
-        self, load: Load, peer: Peer, futures: Mapping[int, TensorFuture], indices: Mapping[int, Any]
+        self,
+        load: Load,
+        peer: Peer,
+        futures: Mapping[int, TensorFuture],
+        indices: Mapping[int, Any],
+        received: Mapping[int, int],
     ) -> None:
         mapped, frames = [], bytearray()  # small frames go out together
-        sent_bytes = self._metrics.sent_bytes.labels(printable(load.model))
+        sent_bytes = self._metrics.series(self._metrics.sent_bytes, load.model)
         for position, (slot, future) in enumerate(futures.items(), 1):
             if error := future.exception():
                 if self._manager.is_closed:
@@ -176,13 +209,14 @@ class Sessions:
                 frames += wire.encode_head({"slots": [slot], "failure": encode_error(error)})
             elif slot in indices:
                 payload = await payload_of(future.result(), indices[slot])
-                frames += wire.encode_head({"slots": [slot]}, payload.nbytes, payload.checksum)
+                start = min(received.get(slot, 0), payload.nbytes)
+                frames += wire.encode_head({"slots": [slot]}, payload.nbytes - start, payload.checksum)
                 if payload.nbytes < INLINE_BYTES:
-                    frames += b"".join(payload.chunks())
+                    frames += b"".join(payload.chunks(start))
                 else:
                     await _flush(peer, frames)
-                    await write_chunks(peer.write, payload.chunks())
-                sent_bytes.inc(payload.nbytes)
+                    await write_chunks(peer.write, payload.chunks(start))
+                sent_bytes.inc(payload.nbytes - start)
             else:
                 mapped.append(slot)
             if len(frames) >= INLINE_BYTES or not position % _FRAMES_PER_TURN:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from formats import dtypes
+from formats.checkpoint import Checkpoint
 from formats.errors import MismatchError, UnsupportedError, bulleted
 from formats.protos.schema import Message
 from formats.protos.tensors import decode_shape
 from restore import Tensors
+from restore.interface import Request
 from savedmodel.loading.parsed import ParsedModel
 from savedmodel.service.settings import Requirement, Settings
 
@@ -15,8 +17,11 @@ from savedmodel.service.settings import Requirement, Settings
 class Contents(NamedTuple):
     """What the checks look at. It holds no weights, so it may outlive its version."""
 
+    number: int = 0
+    """Of its version."""
+
     tensors: Mapping[str, str] = {}
-    """Each one's dtype and shape."""
+    """Each one's dtype and shape, if a requirement compares those."""
 
     non_finite: Mapping[str, tuple[int, int]] = {}
     """How many NaNs and infinities, for the tensors that have some."""
@@ -44,6 +49,19 @@ def needs_counts(settings: Settings) -> bool:
     return not settings.allow_nan or Requirement.FINITE in settings.required
 
 
+def check_checksums(checkpoint: Checkpoint, request: Request, settings: Settings) -> list[str]:
+    """What vouches for the tensors' bytes, with "nothing" if some have no checksum and that is allowed."""
+    index = checkpoint.index
+    infos = [checkpoint.tensors[index.names[row]] for row in request.rows.tolist()]
+    unverified = [repr(info.name) for info in infos if info.nbytes and not info.checksummed]
+    if unverified and Requirement.CHECKSUMS in settings.required:
+        raise MismatchError(
+            f"--require {Requirement.CHECKSUMS} refuses it. Put a SHA256SUMS file beside it, since these "
+            f"tensors have no checksum:{bulleted(unverified)}"
+        )
+    return ["checksums"] * any(info.checksummed for info in infos) + ["nothing"] * bool(unverified)
+
+
 def describe_tensors(tensors: Tensors) -> dict[str, str]:
     return {name: f"{dtypes.dtype_name(each.dtype)} {list(each.shape)}" for name, each in tensors.items()}
 
@@ -64,10 +82,8 @@ def _describe(info: Message) -> str:
     return f"{dtype} {'of any shape' if shape is None else list(shape)}"
 
 
-def check(new: Contents, live: Contents | None, settings: Settings, *, is_rollback: bool) -> None:
-    """Raises unless `new` may go live. `live` is the version that it would replace or join, if any."""
-    if live is not None:
-        _check_signatures_run(new, live, is_rollback=is_rollback)
+def check_alone(new: Contents, settings: Settings) -> None:
+    """Raises unless a version is fit to go live, whatever came before it."""
     if settings.needs_signatures and not new.runnable:
         raise new.why_nothing_runs() or UnsupportedError("it has no signatures, so it could answer no call.")
     if Requirement.FINITE in settings.required and new.non_finite:
@@ -75,52 +91,66 @@ def check(new: Contents, live: Contents | None, settings: Settings, *, is_rollba
             f"{name!r}: {nans:,} NaN, {infs:,} infinite" for name, (nans, infs) in new.non_finite.items()
         ]
         raise MismatchError(f"--require {Requirement.FINITE} refuses these tensors:{bulleted(counts)}")
-    if live is None:
-        return
+
+
+def needs_sameness(settings: Settings) -> bool:
+    return not {Requirement.SAME_TENSORS, Requirement.SAME_SIGNATURES}.isdisjoint(settings.required)
+
+
+def depends_on_predecessor(new: Contents, settings: Settings, *, may_run: bool) -> bool:
+    """Whether some predecessor would refuse it, apart from sameness. `may_run`: it may have a graph."""
+    has_nan = any(nans for nans, _ in new.non_finite.values())
+    runs_in_full = bool(new.runnable) and not any(new.missing_ops.values())
+    return (has_nan and not settings.allow_nan) or (may_run and not runs_in_full)
+
+
+def check_succession(new: Contents, old: Contents, settings: Settings) -> None:
+    """Raises unless `new` may follow `old`."""
+    _check_signatures_run(new, old)
     if not settings.allow_nan:
-        _check_no_new_nan(new, live)
+        _check_no_new_nan(new, old)
     if Requirement.SAME_TENSORS in settings.required:
-        _check_same(Requirement.SAME_TENSORS, new.tensors, live.tensors, "tensor {!r}")
+        _check_same(Requirement.SAME_TENSORS, new.tensors, old.tensors, "tensor {!r}", old.number)
     if Requirement.SAME_SIGNATURES in settings.required:
-        _check_same(Requirement.SAME_SIGNATURES, new.signatures, live.signatures, "{}")
+        _check_same(Requirement.SAME_SIGNATURES, new.signatures, old.signatures, "{}", old.number)
 
 
-def _check_signatures_run(new: Contents, live: Contents, *, is_rollback: bool) -> None:
-    for name in sorted(live.runnable):
+def _check_signatures_run(new: Contents, old: Contents) -> None:
+    for name in sorted(old.runnable):
         if ops := new.missing_ops.get(name):
             raise UnsupportedError(
-                f"signature {name!r} cannot run, for lack of: {', '.join(ops)}. It runs in the live version."
+                f"signature {name!r} cannot run, for lack of: {', '.join(ops)}. "
+                f"It runs in version {old.number}."
             )
-    if live.runnable and not new.runnable and not is_rollback:
+    if old.runnable and not new.runnable:
         raise MismatchError(
-            "it has no signature that runs, so every call that the live version answers would fail. "
+            f"it has no signature that runs, so every call that version {old.number} answers would fail. "
             "Publish a SavedModel with signatures, or serve this under another model's name."
         )
 
 
-def _check_no_new_nan(new: Contents, live: Contents) -> None:
+def _check_no_new_nan(new: Contents, old: Contents) -> None:
     counts = [
         f"{name!r}: {nans:,} NaN"
         for name, (nans, _) in new.non_finite.items()
-        if nans and not live.non_finite.get(name, (0, 0))[0]
+        if nans and not old.non_finite.get(name, (0, 0))[0]
     ]
     if counts:
         raise MismatchError(
-            f"it has NaN where the live version has none (--allow-nan accepts that):{bulleted(counts)}"
+            f"it has NaN where version {old.number} has none (--allow-nan accepts that):{bulleted(counts)}"
         )
 
 
 def _check_same(
-    requirement: Requirement, new: Mapping[str, str], live: Mapping[str, str], title: str
+    requirement: Requirement, new: Mapping[str, str], old: Mapping[str, str], title: str, old_number: int
 ) -> None:
-    differences = [f"{title.format(name)} is missing" for name in live if name not in new]
-    differences += [f"{title.format(name)} is new" for name in new if name not in live]
+    differences = [f"{title.format(name)} is missing" for name in old if name not in new]
+    differences += [f"{title.format(name)} is new" for name in new if name not in old]
     differences += [
-        f"{title.format(name)} is {kind}, and was {live[name]}"
+        f"{title.format(name)} is {kind}, and was {old[name]}"
         for name, kind in new.items()
-        if live.get(name, kind) != kind
+        if old.get(name, kind) != kind
     ]
     if differences:
-        raise MismatchError(
-            f"--require {requirement} refuses its differences from the live version:{bulleted(differences)}"
-        )
+        problem = f"--require {requirement} refuses its differences from version {old_number}"
+        raise MismatchError(f"{problem}:{bulleted(differences)}")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
-from formats.errors import CheckpointError, LimitError, StorageError, printable, size_text
+from formats.errors import CheckpointError, LimitError, size_text
 from restore.interface import Restore, available_bytes, detached, in_background, off_loop
 from savedmodel.service.inference.pool import Pool
 from savedmodel.service.logs import log
@@ -16,15 +16,11 @@ from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import checks, policy, warm_up
 from savedmodel.service.versions.delta_bases import DeltaBases
-from savedmodel.service.versions.models import Load, Model, Refusal, Status
+from savedmodel.service.versions.models import Load, Model, NoRoomError, Refusal, Status
 from savedmodel.service.versions.scanning import Found, default_poll, poll_delay, scan_version
 from savedmodel.service.versions.servable import Servable
 
 _MOST_REASON_CHARACTERS = 4000
-
-
-class NoRoomError(LimitError):
-    """A version does not fit now. It may, once another has been freed."""
 
 
 class Manager:
@@ -38,6 +34,7 @@ class Manager:
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         metrics.memory.set_function(lambda: sum(load.reserved for load in self.loads.values()))
+        metrics.served_models = self.models
         metrics.memory_limit.set(settings.memory_limit or 0)
 
     @property
@@ -48,30 +45,36 @@ class Manager:
     async def changed(self) -> None:
         await self._changed.wait()
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         models = self.models.values()
-        if any(each.live for each in models) and all(each.is_full or each.is_settled for each in models):
-            self._has_been_ready = True
+        if not self._has_been_ready and any(each.live for each in models):
+            self._has_been_ready = all(each.is_full or each.is_settled for each in models)
         self._changed.set()
         self._changed = asyncio.Event()
 
     def statuses(self, model: Model) -> list[Status]:
         return model.statuses([load for load in self.loads.values() if load.model == model.name])
 
-    def reconsider(self) -> None:
+    def reconsider(self, only: Model | None = None) -> None:
         """Do what the policy asks for, after anything that it looks at has changed."""
-        for model in self.models.values():
+        for model in self.models.values() if only is None else [only]:
+            self._judge(model)
+            model.move_labels()
             while not self.is_closed and (action := model.next_action(time.monotonic())) is not None:
                 if isinstance(action, policy.Start):
-                    self._start(model, model.sightings[action.version.number].found)
+                    self._start(model, action)
                 elif isinstance(action, policy.Unload):
                     self._unload(model, action.number)
                 else:
                     self._abandon(model)
             model.choose_default()
             if model.default:
-                self._metrics.live_version.labels(printable(model.name)).set(model.default.version.number)
-        self._announce()
+                self._metrics.series(self._metrics.live_version, model.name).set(model.default.version.number)
+        self.announce()
+
+    def _judge(self, model: Model) -> None:
+        for objection in model.judge(self._settings):
+            self._report_failure(model, objection.version.number, objection.error)
 
     def retry(self, kind: type[CheckpointError] = CheckpointError) -> None:
         """Give the versions that failed in this way another chance."""
@@ -85,9 +88,10 @@ class Manager:
         del self.models[model.name]
         if load := model.default:
             log.info("%s is gone, and is unloaded", model.name, extra=_about(load, "removed"))
-            self._metrics.live_version.remove(printable(model.name))
         for number in list(model.live):
             self._unload(model, number)
+        self._metrics.drop_unserved_models()
+        self.announce()
 
     def close(self) -> None:
         """Start nothing more, and stop what is loading. What is live goes on serving."""
@@ -97,7 +101,7 @@ class Manager:
         for load in self.loads.values():
             if load.is_abandoned:
                 in_background(load.servable.cancel)
-        self._announce()
+        self.announce()
 
     def hold(self, load: Load) -> None:
         load.holders += 1
@@ -126,8 +130,10 @@ class Manager:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _start(self, model: Model, found: Found) -> None:
-        model.loading = load = Load(model.name, found.version, Servable(found.path, self._settings))
+    def _start(self, model: Model, action: policy.Start) -> None:
+        found = model.sightings[action.version.number].found
+        servable = Servable(found, self._settings)
+        model.loading = load = Load(model.name, found.version, servable, action.is_for_comparison)
         self.loads[load.name] = load
         self._spawn(self._load(model, load, found))
 
@@ -149,20 +155,27 @@ class Manager:
 
     async def _load(self, model: Model, load: Load, found: Found) -> None:
         """Threads cannot be stopped, so this is never cancelled: it looks at `is_abandoned` between steps."""
-        log.info("loading %s", _title(load), extra=_about(load, "loading"))
+        purpose = ", to compare a higher one with it" if load.is_for_comparison else ""
+        log.info("loading %s%s", _title(load), purpose, extra=_about(load, "loading"))
         started = time.monotonic()
         try:
             live = model.live.get(load.version.number, model.default)
             with self.holding(live) if live else contextlib.nullcontext() as live_servable:
                 await self._restore(model, load, found, live_servable)
-            if not load.is_abandoned:
-                await self._check(model, load, found)
+                if not load.is_abandoned:
+                    await self._check(model, load, found)
+                if live_servable and live is model.live.get(load.version.number) and not load.is_abandoned:
+                    await self._keep_state(load.servable, live_servable)
         except Exception as error:
             if not isinstance(error, CheckpointError):
                 log.exception("loading %s met an unexpected error", _title(load))
             if not load.is_abandoned:
                 self._refuse(model, load, detached(error, found.path))
-        if model.loading is load:
+        if is_sound := model.loading is load:
+            model.loading, model.examined[load.version] = None, load.servable.contents
+            model.refusals.pop(load.version.number, None)
+            self._judge(model)
+        if is_sound and model.may_go_live(load):
             self._go_live(model, load, time.monotonic() - started)
         else:
             self.release(load)
@@ -173,10 +186,9 @@ class Manager:
             raise detached(found.problem)
         servable = load.servable
         await off_loop(functools.partial(servable.open, live), may_block=True)
-        free = await off_loop(available_bytes, may_block=True)
+        await self._reserve_when_freed(load)
         if load.is_abandoned:
             return
-        self._reserve(load, servable.memory_bytes, free)
         is_background = model.is_full or self._has_been_ready
         number = load.version.number
         await off_loop(
@@ -185,16 +197,13 @@ class Manager:
         )
         load.has_started = True
         self._cancel_if_unwanted(load)
-        self._announce()
+        self.announce()
         await off_loop(servable.tensors.exception, may_block=True)
-        self._metrics.restored_bytes.labels(printable(model.name)).inc(
+        self._metrics.series(self._metrics.restored_bytes, model.name).inc(
             min(servable.stored_bytes, servable.tensors.progress.bytes_done)
         )
 
     async def _check(self, model: Model, load: Load, found: Found) -> None:
-        live = model.live.get(load.version.number, model.default)
-        reference = live.servable.contents if live else None
-        is_rollback = live is not None and load.version.number < live.version.number
         servable = load.servable
         await off_loop(functools.partial(servable.finish, model.name), may_block=True)
         if servable.image:
@@ -204,17 +213,41 @@ class Manager:
                 log.warning(
                     "%s: signature %r cannot run, for lack of: %s", found.path, name, ", ".join(lacks)
                 )
-        checks.check(servable.contents, reference, self._settings, is_rollback=is_rollback)
+        checks.check_alone(servable.contents, self._settings)
         if servable.image:
             await warm_up.run(self._pool, servable.image, load.version.number, self._settings)
+        if found.is_step:
+            return
         # Where there are no checksums, only this shows that what was read is what the scans saw.
-        now = await scan_version(found.version.number, found.path)
+        now = await off_loop(
+            functools.partial(scan_version, found.version.number, found.path), may_block=True
+        )
         if now and now.problem:
             raise now.problem
         if now != found and not load.is_abandoned:
             if sighting := model.sightings.get(found.version.number):
                 sighting.is_unchanged, sighting.since = False, time.monotonic()
             self._abandon(model)
+
+    async def _keep_state(self, new: Servable, live: Servable) -> None:
+        """If the files of a live version have changed and its model has not, what calls wrote still holds."""
+        if new.image and live.image:
+            is_same = await off_loop(lambda: new.is_same_model(live), may_block=True)
+            if is_same:
+                self._pool.share_state(new.image, live.image)
+
+    async def _reserve_when_freed(self, load: Load) -> None:
+        """Memory that is on its way back is waited for, so that a version does not fail by chance."""
+        while not load.is_abandoned:
+            leaving = {each.name for each in self.loads.values() if each.reserved and not each.holders}
+            free = await off_loop(available_bytes, may_block=True)
+            try:
+                return self._reserve(load, load.servable.memory_bytes, free)
+            except NoRoomError:
+                if not leaving:
+                    raise
+            while leaving <= self.loads.keys():
+                await self.changed()
 
     def _reserve(self, load: Load, needed: int, free: int) -> None:
         others = [each for each in self.loads.values() if each.reserved]
@@ -231,30 +264,32 @@ class Manager:
         else:
             load.reserved = needed
             return
-        raise NoRoomError(f"it needs {_bytes(needed)}, but {room}.")
+        kind = LimitError if limit is not None and needed > limit else NoRoomError
+        raise kind(f"it needs {_bytes(needed)}, but {room}.")
 
     def _refuse(self, model: Model, load: Load, error: CheckpointError) -> None:
         if len(error.message) > _MOST_REASON_CHARACTERS:
             error.message = error.message[:_MOST_REASON_CHARACTERS] + " ..."
         retries, earlier = self._settings.retries, model.refusals.get(load.version.number)
-        attempts, retry_at = earlier.attempts + 1 if earlier else 1, math.inf
-        if attempts <= retries.count and (
-            retries.any_failure or isinstance(error, StorageError | NoRoomError)
-        ):
-            retry_at = time.monotonic() + retries.seconds
-            self._spawn(self._reconsider_at(retry_at))
-        model.loading = None
-        model.refusals[load.version.number] = Refusal(load.version, error, retry_at, attempts)
+        refusal = Refusal(load.version, error, attempts=earlier.attempts + 1 if earlier else 1)
+        if refusal.attempts <= retries.count and (retries.any_failure or refusal.is_circumstantial):
+            refusal = refusal._replace(retry_at=time.monotonic() + retries.seconds)
+            self._spawn(self._reconsider_at(refusal.retry_at))
+        model.loading, model.refusals[load.version.number] = None, refusal
         if load.servable.bases.were_needed and self._settings.poll != math.inf:
             self._spawn(self._retry_when_bases_change(model, load.version.number, load.servable.bases))
-        self._metrics.load_failures.labels(printable(model.name)).inc()
-        log.error("%s failed: %s", _title(load), str(error), extra=_about(load, "failed"))
+        self._report_failure(model, load.version.number, error)
+
+    def _report_failure(self, model: Model, number: int, error: CheckpointError) -> None:
+        self._metrics.series(self._metrics.load_failures, model.name).inc()
+        fields = {"event": "failed", "model": model.name, "version": number}
+        log.error("%s version %d failed: %s", model.name, number, str(error), extra=fields)
 
     async def _retry_when_bases_change(self, model: Model, number: int, bases: DeltaBases) -> None:
         """A delta may fail for want of files that are not its own, and that no scan looks at."""
-        error, places = model.refusals[number].error, [model.config.directory]
+        error, place = model.refusals[number].error, model.config.directory
         while True:
-            await asyncio.sleep(poll_delay(places, self._settings.poll or default_poll(places)))
+            await asyncio.sleep(poll_delay(place, self._settings.poll or default_poll(place)))
             has_changed = False
             with contextlib.suppress(CheckpointError):  # the next look may succeed
                 has_changed = await off_loop(bases.have_changed, may_block=True)
@@ -272,10 +307,9 @@ class Manager:
 
     def _go_live(self, model: Model, load: Load, seconds: float) -> None:
         number = load.version.number
-        old, model.live[number], model.loading = model.live.get(number), load, None
-        model.refusals.pop(number, None)
+        old, model.live[number] = model.live.get(number), load
         self._metrics.add_version(model.name, number)
-        self._metrics.time_to_ready.labels(printable(model.name)).observe(seconds)
+        self._metrics.series(self._metrics.time_to_ready, model.name).observe(seconds)
         log.info("%s is live, after %.2f s", _title(load), seconds, extra=_about(load, "live"))
         if old:
             self.release(old)

@@ -1,179 +1,276 @@
-"""Keeps the manager's picture of the models up to date: those in the root, or those of a config."""
+"""Keeps the manager's picture of the models up to date: those in the root, or those of a config.
+
+The root and each model are scanned by a task of their own, so that storage which is slow delays no other.
+"""
 
 import asyncio
+import contextlib
+import functools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 from formats import storage
+from formats.errors import CheckpointError, StorageError
+from restore.interface import detached, off_loop
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import ModelConfig, Settings, VersionPolicy
 from savedmodel.service.versions import scanning
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.models import Model
-from savedmodel.service.versions.scanning import LAYOUT, Known, ModelScan
+from savedmodel.service.versions.scanning import LAYOUT, ModelScan
 
 _MOST_RESCAN_SECONDS = 1.0
 _LOOKS_PER_POLL = 20
+_SILENCE_SECONDS = 5.0  # after which a scan is reported as unanswered, and nobody waits for it
+_LOCAL_SCANS_AT_ONCE = 4  # more would only take the GIL from the calls
+_TURN_SECONDS = 0.05  # a longer scan is waiting for its storage, and lets the next one start
 
-_Scans = dict[str, ModelScan | None]
-"""By model. None stands for one that cannot be read, and must be left as it was."""
+_Scan = TypeVar("_Scan")
 
 
-class Poller:
-    def __init__(self, settings: Settings, metrics: Metrics, manager: Manager) -> None:
-        self._settings, self._metrics, self._manager = settings, metrics, manager
-        self.is_off = settings.poll == math.inf
-        self._root = settings.root
-        self._configs: Mapping[str, ModelConfig] = {}
+class _Watcher(Generic[_Scan]):
+    """Scans one directory again and again. A subclass says how, and what to do with the result."""
+
+    def __init__(self, poller: "Poller", directory: str) -> None:
+        self._poller, self._manager, self._directory = poller, poller.manager, directory
+        poll = _MOST_RESCAN_SECONDS if poller.is_off else poller.settings.poll
+        self._poll = poll or scanning.default_poll(directory)
+        """The time between scans, and so how long a version's files must stay the same."""
         self._lock = asyncio.Lock()
         self._last_started = -math.inf
-        self._problems: set[str] = set()
-        self.has_scanned = False
-        if settings.root is None:
-            self.follow(settings.models)
+        self._notices: set[str] = set()
+        self._silence = asyncio.Event()
+        self._task = poller.tasks.create_task(self._run())
+        self._is_stopped = False
 
-    @property
-    def _places(self) -> list[str]:
-        return [self._root] if self._root else [each.directory for each in self._configs.values()]
+    def _reader(self) -> Callable[[], _Scan]:
+        """The blocking part of the next scan."""
+        raise NotImplementedError
 
-    @property
-    def _poll(self) -> float:
-        """The time between scans, and so how long a version's files must stay the same."""
-        if self.is_off:
-            return _MOST_RESCAN_SECONDS
-        return self._settings.poll or scanning.default_poll(self._places)
+    def _apply(self, scan: _Scan, started: float, interval: float) -> Iterable[str]:
+        """Returns what the log should say about it."""
+        raise NotImplementedError
 
-    def follow(self, configs: Mapping[str, ModelConfig]) -> None:
-        """From now on serve these models, and no others. Their labels apply at once."""
-        self._root, self._configs = None, configs
-        models = self._manager.models
-        for name in models.keys() - configs.keys():
-            self._manager.remove(models[name])
-        for name, config in configs.items():
-            models.setdefault(name, Model(name, config)).configure(config)
-        self._manager.reconsider()
+    def _set_error(self, error: CheckpointError | None) -> None:
+        raise NotImplementedError
 
-    async def run(self) -> None:
-        await self.rescan()
+    def _needs_scan(self) -> bool:
+        return not self._poller.is_off
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        await self._scan_twice()
         while True:
             while not self._needs_scan():
                 await self._manager.changed()
-            await _sleep(scanning.poll_delay(self._places, self._poll))
+            await _sleep(scanning.poll_delay(self._directory, self._poll))
             if self._needs_scan():
                 await self._scan(self._poll)
 
-    def _needs_scan(self) -> bool:
-        """With polling off, only a version that was found in the middle of its copy is looked at again."""
-        models = self._manager.models.values()
-        return not self.is_off or not all(
-            each.is_unchanged for one in models for each in one.sightings.values()
-        )
-
     async def rescan(self) -> None:
-        """Two scans, so that what is the same in both is loaded without waiting out a long poll."""
+        await self._unless_silent(self._scan_twice)
+
+    async def look(self) -> None:
+        """Return after a scan that began after this call. Callers share one, so they cannot flood storage."""
+        asked = time.monotonic()
+        gap = min(self._poll / _LOOKS_PER_POLL, _MOST_RESCAN_SECONDS)
+        await asyncio.sleep(max(0, self._last_started + gap - asked))
+        await self._unless_silent(lambda: self._scan(self._poll, unless_since=asked))
+
+    async def _unless_silent(self, scan: Callable[[], Awaitable[None]]) -> None:
+        """The scan goes on if its caller is cancelled, or gives up on storage that does not answer."""
+        if not self._silence.is_set():
+            silence = asyncio.ensure_future(self._silence.wait())
+            try:
+                await asyncio.wait([asyncio.ensure_future(scan()), silence], return_when="FIRST_COMPLETED")
+            finally:
+                silence.cancel()
+
+    async def _scan_twice(self) -> None:
+        """So that what is the same in both is loaded without waiting out a long poll."""
         interval = min(self._poll, _MOST_RESCAN_SECONDS)
         await self._scan(self._poll)
         await _sleep(interval)
         await self._scan(interval)
 
-    async def reload(self) -> None:
-        """A rescan that also tries the failed versions again."""
-        await self.rescan()
-        self._manager.retry()
-        self._manager.reconsider()
-
-    async def look(self) -> None:
-        """Return after a scan that began after this call. Callers share one, so they cannot flood storage."""
-        if self.is_off and self.has_scanned:
-            return
-        asked = time.monotonic()
-        gap = min(self._poll / _LOOKS_PER_POLL, _MOST_RESCAN_SECONDS)
-        await asyncio.sleep(max(0, self._last_started + gap - asked))
-        await asyncio.shield(self._scan(self._poll, unless_since=asked))
-
     async def _scan(self, interval: float, unless_since: float = math.inf) -> None:
         async with self._lock:
-            if self._last_started >= unless_since:
+            if self._last_started >= unless_since or self._is_stopped:
                 return
-            self._last_started = started = time.monotonic()
-            followed = self._configs
-            problems: set[str] = set()
-            if self._root:
-                configs, scans = await self._read_root(self._root, problems)
-            else:
-                configs, scans = followed, await self._read_models(followed, problems)
-            if self._configs is not followed:  # a config came meanwhile, and brings scans for what it changed
-                scans = {
-                    name: scans[name] if scans and config.has_same_versions(configs.get(name)) else None
-                    for name, config in self._configs.items()
-                }
-            for problem in problems - self._problems:
-                log.warning("%s", problem, extra={"event": "scan"})
-            self._problems, self.has_scanned = problems, True
-            if scans is not None:
-                self._apply(configs, scans, started, interval)
-            self._manager.reconsider()
-
-    async def _read_root(
-        self, root: str, problems: set[str]
-    ) -> tuple[Mapping[str, ModelConfig], _Scans | None]:
-        try:
-            names = await scanning.scan_root(root)
-        except Exception as error:  # whatever storage does, what is live must serve on
-            self._metrics.scan_failures.inc()
-            problems.add(f"the root cannot be scanned, so nothing changes: {error}")
-            return {}, None
-        pins = {name: VersionPolicy.specific([number]) for name, number in self._settings.pins.items()}
-        configs = {
-            name: ModelConfig(storage.join(root, name), pins.get(name, VersionPolicy())) for name in names
-        }
-        scans = await self._read_models(configs, problems)
-        problems |= {f"model {name} is pinned, but is not in the root" for name in pins.keys() - scans.keys()}
-        if not any(scan is None or scan.numbers for scan in scans.values()):
-            problems.add(f"no versions found. The layout is {root}/{LAYOUT}")
-        return configs, scans
-
-    async def _read_models(self, configs: Mapping[str, ModelConfig], problems: set[str]) -> _Scans:
-        scans: _Scans = dict.fromkeys(configs)
-        for name, config in configs.items():
-            model = self._manager.models.get(name)
+            self._last_started = time.monotonic()
             try:
-                scan = await scanning.scan_model(
-                    config.directory, model.known if model else Known(config.policy)
-                )
-            except Exception as error:
-                self._metrics.scan_failures.inc()
-                problems.add(f"model {name} cannot be scanned, so it stays as it is: {error}")
-                continue
-            scans[name] = scan
-            if not scan.numbers:
-                problems.add(f"model {name} has no versions in {config.directory}. The layout is {LAYOUT}")
-            for number in (config.policy.only or frozenset()).difference(scan.found):
-                problems.add(f"version {number} of {name} is pinned, but is not in {config.directory}")
-        return scans
-
-    def _apply(
-        self, configs: Mapping[str, ModelConfig], scans: _Scans, started: float, interval: float
-    ) -> None:
-        models, ended = self._manager.models, time.monotonic()
-        for name, scan in scans.items():
-            if name not in models:
-                models[name] = Model(name, configs[name])
-            models[name].absent_since = None
-            if scan is not None:
-                models[name].see(scan, started, ended, interval)
-        # A root with no version at all is more likely an unmounted volume than a wish to serve nothing.
-        is_empty = not any(scan and scan.found for scan in scans.values())
-        for model in [model for name, model in models.items() if name not in scans]:
-            model.see(ModelScan((), {}), started, ended, interval)
-            if model.live and is_empty:
-                model.absent_since = None
-            elif not model.live or started - (model.absent_since or ended) >= interval:
-                self._manager.remove(model)
+                started, scan = await self._read()
+            except Exception as error:  # whatever storage does, what is live must serve on
+                self._fail(detached(error, self._directory))
             else:
-                model.absent_since = model.absent_since or ended
+                if not self._is_stopped:
+                    self._set_error(None)
+                    self._notify(self._apply(scan, started, interval))
+
+    async def _read(self) -> tuple[float, _Scan]:
+        """When the scan began, and its result."""
+        async with contextlib.nullcontext() if storage.is_url(self._directory) else self._poller.turns:
+            started = time.monotonic()
+            reading = asyncio.ensure_future(off_loop(self._reader(), may_block=True))
+            reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.wait([reading], timeout=_TURN_SECONDS)
+        timer = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._report_silence)
+        try:
+            return started, await reading
+        finally:
+            timer.cancel()
+            self._silence.clear()
+
+    def _report_silence(self) -> None:
+        self._fail(
+            StorageError(f"a scan has had no answer for {_SILENCE_SECONDS:g} s.", path=self._directory)
+        )
+        self._silence.set()
+
+    def _fail(self, error: CheckpointError) -> None:
+        if not self._is_stopped:
+            self._poller.metrics.scan_failures.inc()
+            self._set_error(error)
+            self._notify([f"{self._directory} cannot be scanned, so what it holds stays as it is: {error}"])
+            self._manager.announce()
+
+    def _notify(self, notices: Iterable[str]) -> None:
+        before, self._notices = self._notices, set(notices)
+        for notice in self._notices - before:
+            log.warning("%s", notice, extra={"event": "scan"})
+
+
+class _ModelWatcher(_Watcher[ModelScan]):
+    """For one config of a model. Another config gets another watcher, so no outdated scan is applied."""
+
+    def __init__(self, poller: "Poller", model: Model) -> None:
+        super().__init__(poller, model.config.directory)
+        self._model = model
+
+    def _needs_scan(self) -> bool:
+        """With polling off, only a version that was found in the middle of its copy is looked at again."""
+        return super()._needs_scan() or not all(each.is_unchanged for each in self._model.sightings.values())
+
+    def _reader(self) -> Callable[[], ModelScan]:
+        live = {load.version for load in self._model.live.values()}
+        return functools.partial(scanning.scan_model, self._model.config, live)
+
+    def _set_error(self, error: CheckpointError | None) -> None:
+        self._model.scan_error = error
+
+    def _apply(self, scan: ModelScan, started: float, interval: float) -> Iterable[str]:
+        model = self._model
+        model.see(scan, started, time.monotonic(), interval)
+        self._manager.reconsider(model)
+        if not scan.numbers:
+            yield f"model {model.name} has no versions in {self._directory}. The layout is {LAYOUT}"
+        for error in model.absences.values():
+            yield f"model {model.name}: {error}"
+
+
+class _RootWatcher(_Watcher[list[str]]):
+    def __init__(self, poller: "Poller", root: str) -> None:
+        super().__init__(poller, root)
+        self._absent_since: dict[str, float] = {}
+
+    def _reader(self) -> Callable[[], list[str]]:
+        return functools.partial(scanning.scan_root, self._directory)
+
+    def _set_error(self, error: CheckpointError | None) -> None:
+        self._poller.root_error = error
+
+    def _apply(self, scan: list[str], started: float, interval: float) -> Iterable[str]:
+        models, pins, now = self._manager.models, self._poller.settings.pins, time.monotonic()
+        for name in scan:
+            if name not in models:
+                policy = VersionPolicy.specific([pins[name]]) if name in pins else VersionPolicy()
+                self._poller.configure(name, ModelConfig(storage.join(self._directory, name), policy))
+        # A root with no version at all is more likely an unmounted volume than a wish to serve nothing.
+        is_empty = not any(models[name].sightings for name in scan)
+        before, self._absent_since = self._absent_since, {}
+        for name in models.keys() - scan:
+            if not models[name].live or (not is_empty and started - before.get(name, now) >= interval):
+                self._poller.remove(name)
+            elif not is_empty:
+                self._absent_since[name] = before.get(name, now)
+        if not scan:
+            yield f"no versions found. The layout is {self._directory}/{LAYOUT}"
+        for name in pins.keys() - scan:
+            yield f"model {name} is pinned, but is not in the root"
+
+
+class Poller:
+    def __init__(self, settings: Settings, metrics: Metrics, manager: Manager) -> None:
+        self.settings, self.metrics, self.manager = settings, metrics, manager
+        self.is_off = settings.poll == math.inf
+        self.root_error: CheckpointError | None = None
+        self.tasks = asyncio.TaskGroup()
+        self.turns = asyncio.Semaphore(_LOCAL_SCANS_AT_ONCE)
+        self._root: _RootWatcher | None = None
+        self._watchers: dict[str, _ModelWatcher] = {}
+
+    async def run(self) -> None:
+        """Runs until it is cancelled. Every other method needs it to be running."""
+        async with self.tasks:
+            if self.settings.root is None:
+                self.follow(self.settings.models)
+            else:
+                self._root = _RootWatcher(self, self.settings.root)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                for watcher in self._all_watchers():
+                    watcher.stop()
+
+    def _all_watchers(self) -> list[_Watcher[Any]]:
+        return [*self._watchers.values(), *([self._root] if self._root else [])]
+
+    def follow(self, configs: Mapping[str, ModelConfig]) -> None:
+        """From now on serve these models, and no others."""
+        if self._root:
+            self._root.stop()
+        self._root = self.root_error = None
+        for name in self.manager.models.keys() - configs.keys():
+            self.remove(name)
+        for name, config in configs.items():
+            self.configure(name, config)
+        self.manager.reconsider()
+
+    def configure(self, name: str, config: ModelConfig) -> None:
+        model = self.manager.models.setdefault(name, Model(name, config))
+        if name not in self._watchers or config != model.config:
+            if name in self._watchers:
+                self._watchers[name].stop()
+            model.configure(config)
+            self._watchers[name] = _ModelWatcher(self, model)
+
+    def remove(self, name: str) -> None:
+        self._watchers.pop(name).stop()
+        self.manager.remove(self.manager.models[name])
+
+    async def rescan(self) -> None:
+        """Return once every model has been scanned twice, or has storage that does not answer."""
+        if self._root:
+            await self._root.look()
+        await asyncio.gather(*(each.rescan() for each in self._all_watchers()))
+
+    async def look(self, name: str) -> None:
+        """Scan for a model or a version that a client has asked for, unless polling is off."""
+        is_known = self.manager.models and (
+            name not in self._watchers or self.manager.models[name].is_scanned
+        )
+        if self.is_off and is_known:
+            return
+        if self._root and name not in self._watchers:
+            await self._root.look()
+        if name in self._watchers:
+            await self._watchers[name].look()
 
 
 async def _sleep(seconds: float) -> None:

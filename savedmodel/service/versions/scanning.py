@@ -1,25 +1,27 @@
-"""Finds the models and versions below a root, and digests each version's files."""
+"""Finds the models below a root and the versions of a model, and digests each version's files. It blocks."""
 
 import hashlib
 import random
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import aiofiles.os
-
 from formats import storage
-from formats.errors import CheckpointError, LimitError
+from formats.discovery.locate import GRAPH_FILES
+from formats.discovery.state_file import STATE_FILE
+from formats.errors import CheckpointError, LimitError, StorageError
+from formats.steps.directory import StepDirectory
 from formats.storage import Entry
 from restore.interface import detached
-from savedmodel.service.settings import MAX_VERSION, VersionPolicy
+from savedmodel.converting.huggingface import is_config_or_tokenizer
+from savedmodel.service.settings import MAX_VERSION, ModelConfig
 from savedmodel.service.versions.policy import Version
 
-LAYOUT = "MODEL/VERSION/, where VERSION is an integer"
+LAYOUT = "MODEL/VERSION/, where VERSION is an integer, or a CheckpointManager's directory as MODEL/"
 _VERSION_NAME = re.compile(r"[0-9]+")
 _MOST_FILES = 100_000
 _MOST_DEPTH = 16
-_SPARE_CANDIDATES = 3  # beyond those that the policy asks for, in case they fail
 _LOCAL_POLL_SECONDS, _BUCKET_POLL_SECONDS = 1.0, 30.0
 _BUCKET_JITTER = 0.25
 
@@ -28,85 +30,122 @@ class Found(NamedTuple):
     version: Version
     path: str
     problem: CheckpointError | None = None  # why its files cannot be listed
-
-
-class Known(NamedTuple):
-    """What lets a scan of a model stop early."""
-
-    policy: VersionPolicy = VersionPolicy()
-    live: Collection[int] = ()
-    failed: Collection[Version] = ()
+    has_graph: bool = False
+    is_step: bool = False  # of a run. Its path is a prefix, and it was whole when it was committed.
 
 
 class ModelScan(NamedTuple):
-    numbers: Collection[int]  # of all its version directories
-    found: Mapping[int, Found]  # those that might be served, and hold a file
+    numbers: Collection[int]  # of all its versions
+    found: Mapping[int, Found]  # those that were looked into, and hold a file
 
 
-def default_poll(places: Iterable[str]) -> float:
-    return _BUCKET_POLL_SECONDS if any(map(storage.is_url, places)) else _LOCAL_POLL_SECONDS
+def default_poll(place: str) -> float:
+    return _BUCKET_POLL_SECONDS if storage.is_url(place) else _LOCAL_POLL_SECONDS
 
 
-def poll_delay(places: Iterable[str], poll: float) -> float:
+def poll_delay(place: str, poll: float) -> float:
     """Never less than a poll. Jitter keeps replicas that started together from listing a bucket together."""
-    return poll * (1 + random.uniform(0, _BUCKET_JITTER)) if any(map(storage.is_url, places)) else poll
+    return poll * (1 + random.uniform(0, _BUCKET_JITTER)) if storage.is_url(place) else poll
 
 
-async def scan_root(root: str) -> list[str]:
+def scan_root(root: str) -> list[str]:
     """The names of its models."""
-    return [each.name for each in await _list(root) if each.is_directory and each.name[:1] not in ("", ".")]
+    entries = storage.list_directory(root)
+    return [each.name for each in entries if each.is_directory and each.name[:1] not in ("", ".")]
 
 
-async def scan_model(directory: str, known: Known) -> ModelScan:
-    """Looks only into the live versions and those that could join or replace them: old ones cost nothing."""
+def scan_model(config: ModelConfig, live: Collection[Version]) -> ModelScan:
+    """Looks into the live versions, those that could go live, and what those may be compared with.
+
+    So versions below the live ones cost nothing.
+    """
+    entries = storage.list_directory(config.directory)
     paths = {
-        int(entry.name): storage.join(directory, entry.name)
-        for entry in await _list(directory)
+        int(entry.name): storage.join(config.directory, entry.name)
+        for entry in entries
         if entry.is_directory and _VERSION_NAME.fullmatch(entry.name) and int(entry.name) <= MAX_VERSION
     }
-    found: dict[int, Found] = {}
-    live = hopeful = 0
-    for number in sorted(filter(known.policy.allows, paths), reverse=True):
-        has_enough = live >= known.policy.count or hopeful >= known.policy.count + _SPARE_CANDIDATES
-        if (number in known.live or not has_enough) and (
-            version := await scan_version(number, paths[number])
-        ):
-            found[number] = version
-            live += number in known.live
-            hopeful += version.version not in known.failed
-    return ModelScan(paths.keys(), found)
+    look: Callable[[int, str], Found | None] = scan_version
+    if not paths and any(entry.name == STATE_FILE and not entry.is_directory for entry in entries):
+        paths, look = _steps(config), _step_finder(entries)
+
+    def look_into(numbers: Sequence[int]) -> dict[int, Found]:
+        results = storage.overlapped(config.directory, lambda number: look(number, paths[number]), numbers)
+        return {each.version.number: each for each in results if each}
+
+    live_numbers = {each.number for each in live}
+    found = look_into(sorted(live_numbers & paths.keys()))
+    others, kept, is_history = [], 0, False
+    for number in sorted(paths, reverse=True):
+        is_allowed = config.policy.allows(number)
+        if number in found:
+            kept += is_allowed
+            is_history = found[number].version not in live
+        elif is_history or (is_allowed and kept < config.policy.count) or number in config.labels.values():
+            others.append(number)
+            is_history = True
+    return ModelScan(paths.keys(), found | look_into(others))
 
 
-async def scan_version(number: int, path: str) -> Found | None:
+def _steps(config: ModelConfig) -> dict[int, str]:
+    """A run's prefixes by step. When a run goes back, it abandons the higher steps that it had saved."""
+    asked_for = {*(config.policy.only or ()), *config.labels.values()}
+    prefixes, lowest_later = {}, MAX_VERSION
+    for number, prefix, *_ in reversed(StepDirectory(config.directory).steps()):
+        if number <= lowest_later or number in asked_for:
+            prefixes[number] = prefix
+        lowest_later = min(lowest_later, number)
+    return prefixes
+
+
+def _step_finder(entries: Sequence[Entry]) -> Callable[[int, str], Found | None]:
+    """From one listing of the run. A step that was committed after it is left to the next scan."""
+    companions = [entry for entry in entries if is_config_or_tokenizer(entry.name)]
+    by_prefix = defaultdict[str, list[Entry]](list)
+    for entry in entries:
+        by_prefix[entry.name.rpartition(".")[0]].append(entry)
+
+    def find(number: int, prefix: str) -> Found | None:
+        files = by_prefix.get(storage.split(prefix)[1])
+        return Found(_version(number, prefix, files + companions), prefix, is_step=True) if files else None
+
+    return find
+
+
+def scan_version(number: int, path: str) -> Found | None:
     """None if it holds no file."""
     try:
-        files = await _files(path)
+        files = _files(path)
     except CheckpointError as error:
+        if isinstance(error, StorageError) and storage.is_url(path):
+            raise  # an outage says nothing about this version
         return Found(Version(number, "unreadable"), path, detached(error))
-    digest = hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()
-    return Found(Version(number, digest), path) if files else None
+    has_graph = any(entry.name in GRAPH_FILES for entry in files)
+    return Found(_version(number, path, files), path, has_graph=has_graph) if files else None
 
 
-async def _files(path: str) -> list[tuple[str, int, str]]:
-    files, directories = [], [(path, 0)]
+def _version(number: int, path: str, files: Iterable[Entry]) -> Version:
+    listed = sorted((entry.name, entry.size, entry.version) for entry in files)
+    return Version(number, hashlib.sha256(ascii((path, listed)).encode()).hexdigest())
+
+
+def _files(path: str) -> list[Entry]:
+    """At every depth, named by relative path. A bucket gives them all in one request."""
+    lister = storage.walk_bucket if storage.is_url(path) else storage.list_directory
+    files: list[Entry] = []
+    directories = [""]
     while directories:
-        directory, depth = directories.pop()
-        for entry in await _list(directory, deep=True):
+        directory = directories.pop()
+        for entry in lister(storage.join(path, directory) if directory else path):
+            name = storage.join(directory, entry.name)
             if entry.is_directory:
-                directories.append((storage.join(directory, entry.name), depth + 1))
+                directories.append(name)
             else:
-                files.append((storage.join(directory, entry.name), entry.size, entry.version))
-        if depth > _MOST_DEPTH or len(files) + len(directories) > _MOST_FILES:
+                files.append(entry._replace(name=name))
+        if directory.count("/") >= _MOST_DEPTH or len(files) + len(directories) > _MOST_FILES:
             raise LimitError(
                 f"it has more than {_MOST_FILES:,} files or {_MOST_DEPTH} levels of directories. "
                 "A symlink may lead in a circle.",
                 path=path,
             )
     return files
-
-
-async def _list(path: str, *, deep: bool = False) -> Sequence[Entry]:
-    """With `deep`, a bucket gives the files at every depth, since that takes it only one request."""
-    lister = storage.walk_bucket if deep and storage.is_url(path) else storage.list_directory
-    entries: Sequence[Entry] = await aiofiles.os.wrap(lister)(path)
-    return entries

@@ -4,14 +4,18 @@ import contextlib
 import json
 from typing import NamedTuple
 
+import numpy as np
+
 from formats import storage
 from formats.checkpoint import Checkpoint
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.delta.reader import DeltaIndex
+from formats.codecs.huggingface import MOST_COMPANION_BYTES
 from formats.discovery.locate import GRAPH_FILES
-from formats.dtypes import Array, dtype_name
+from formats.dtypes import OBJECT, Array, byte_view, dtype_name
 from formats.errors import CheckpointNotFoundError, located
 from formats.opening import open_alone
+from formats.subtrees import select_subtree
 from restore import TensorFuture, Tensors
 from restore.interface import (
     Options,
@@ -24,6 +28,7 @@ from restore.interface import (
     from_items,
     provenances,
 )
+from savedmodel.converting.huggingface import is_config_or_tokenizer
 from savedmodel.loading import files
 from savedmodel.loading.parse import parse
 from savedmodel.loading.parsed import ParsedModel
@@ -31,9 +36,10 @@ from savedmodel.loading.request import request_items
 from savedmodel.protocol.wire import Payload
 from savedmodel.service.config.server import read_batching
 from savedmodel.service.inference.image import ModelImage
-from savedmodel.service.settings import Settings
+from savedmodel.service.settings import Requirement, Settings
 from savedmodel.service.versions import checks
 from savedmodel.service.versions.delta_bases import DeltaBases
+from savedmodel.service.versions.scanning import Found
 from savedmodel.service.versions.weights import Weights
 
 _BATCHING_FILE = "batching_params.pbtxt"
@@ -50,10 +56,12 @@ class _Opened(NamedTuple):
 class Servable:
     """Its steps are `open`, `start` and, once the tensors have arrived, `finish`. `close` may follow any."""
 
-    def __init__(self, path: str, settings: Settings) -> None:
-        self.path, self._settings = path, settings
-        self.bases = DeltaBases(storage.split(path)[0])
+    def __init__(self, found: Found, settings: Settings) -> None:
+        self.path, self._found, self._settings = found.path, found, settings
+        self.bases = DeltaBases(storage.split(found.path)[0])
+        self.companions: dict[str, bytes] = {}  # its config and tokenizer files
         self.stored_bytes = 0  # that its restore reads from files
+        self.verified_by: list[str] = []  # the kinds of checksum that its tensors have
         self.parsed: ParsedModel | None = None
         self.image: ModelImage | None = None
         self.tensors = Tensors({})
@@ -76,31 +84,46 @@ class Servable:
     @property
     def memory_bytes(self) -> int:
         """What it takes, or will once it has started. Memory that an older version shares counts there."""
-        graph_bytes = self.parsed.files.nbytes if self.parsed else 0
-        return graph_bytes + (self._weights.nbytes if self._weights else 0)
+        file_bytes = sum(map(len, self.companions.values())) + (
+            self.parsed.files.nbytes if self.parsed else 0
+        )
+        return file_bytes + (self._weights.nbytes if self._weights else 0)
 
     def open(self, live: "Servable | None") -> None:
         """Read the graph and the index. A delta draws on `live`, which must outlast the restore."""
         with located(self.path), contextlib.ExitStack() as on_failure:
-            present = {entry.name for entry in storage.list_directory(self.path)}
-            weights = self.path + "/"
-            if len(present) == 1 and (only := min(present)).endswith(DELTA_SUFFIX):
-                weights = storage.join(self.path, only)  # which spares a bucket the search for it
-            if not present.isdisjoint(GRAPH_FILES):
-                self.parsed = parse(
-                    files.read_files(files.list_model(self.path)), path=self.path, tags=self._settings.tags
-                )
-            elif self._settings.needs_signatures:
-                raise CheckpointNotFoundError("it is not a SavedModel: saved_model.pb is missing.")
-            elif {"variables", "fingerprint.pb", "keras_metadata.pb"} & present:
-                raise CheckpointNotFoundError("the SavedModel is incomplete: saved_model.pb is missing.")
-            if self._settings.per_model_batching and _BATCHING_FILE in present:
-                self._batching, _ = read_batching(storage.join(self.path, _BATCHING_FILE))
-            checkpoint = on_failure.enter_context(open_alone(weights, self.bases.chain))
+            is_step = self._found.is_step
+            if is_step and self._settings.needs_signatures:
+                raise CheckpointNotFoundError("it is a step of a run, and not a SavedModel.")
+            self.companions = _read_companions(storage.split(self.path)[0] if is_step else self.path)
+            weights = self.path if is_step else self._open_directory()
+            opened = checkpoint = on_failure.enter_context(open_alone(weights, self.bases.chain))
+            # A step's tensors get their dotted names, as a SavedModel's variables do.
+            if not self.parsed and (is_step or self._settings.subtree is not None):
+                checkpoint = select_subtree(opened, self._settings.subtree or "")
             request = self._request(checkpoint)
+            self.verified_by = checks.check_checksums(checkpoint, request, self._settings)
             self._provenances = provenances(checkpoint.index, request)
-            self._opened = self._share(checkpoint, request, live)
+            self._opened = self._share(checkpoint, request, live)._replace(checkpoint=opened)
             on_failure.pop_all()
+
+    def _open_directory(self) -> str:
+        """Parse the graph, if there is one. Returns the path of the weights."""
+        present = {entry.name for entry in storage.list_directory(self.path)}
+        weights = self.path + "/"
+        if len(present) == 1 and (only := min(present)).endswith(DELTA_SUFFIX):
+            weights = storage.join(self.path, only)  # which spares a bucket the search for it
+        if not present.isdisjoint(GRAPH_FILES):
+            self.parsed = parse(
+                files.read_files(files.list_model(self.path)), path=self.path, tags=self._settings.tags
+            )
+        elif self._settings.needs_signatures:
+            raise CheckpointNotFoundError("it is not a SavedModel: saved_model.pb is missing.")
+        elif {"variables", "fingerprint.pb", "keras_metadata.pb"} & present:
+            raise CheckpointNotFoundError("the SavedModel is incomplete: saved_model.pb is missing.")
+        if self._settings.per_model_batching and _BATCHING_FILE in present:
+            self._batching, _ = read_batching(storage.join(self.path, _BATCHING_FILE))
+        return weights
 
     def _share(self, checkpoint: Checkpoint, request: Request, live: "Servable | None") -> _Opened:
         if live is None or not isinstance(checkpoint.index, DeltaIndex):
@@ -175,8 +198,11 @@ class Servable:
             raise error
         assert self.restore and self._weights
         self.is_complete = True
+        is_compared = Requirement.SAME_TENSORS in self._settings.required
         self.contents = checks.Contents(
-            checks.describe_tensors(self.tensors), self._kept_non_finite | self.restore.non_finite
+            self._found.version.number,
+            checks.describe_tensors(self.tensors) if is_compared else {},
+            self._kept_non_finite | self.restore.non_finite,
         )
         if self.parsed is None:
             return
@@ -189,6 +215,15 @@ class Servable:
             tensors={name: shared.get(name) or future.result() for name, future in self.tensors.items()},
             batching=self._batching,
         )
+
+    def is_same_model(self, other: "Servable") -> bool:
+        """Whether two SavedModels have the same graph, assets and stored values."""
+        new, old = self.parsed, other.parsed
+        assert new and old
+        graph = next(iter(new.files))
+        if new.files[graph] != old.files.get(graph) or list(new.assets.values()) != list(old.assets.values()):
+            return False
+        return all(_is_same(self.tensors[name].result(), other.tensors[name].result()) for name in self.names)
 
     def _close_files(self) -> None:
         if self._opened:
@@ -204,7 +239,22 @@ class Servable:
         self._close_files()
         self.tensors.exception()  # so that no failure is logged a second time
         self.parsed = self.image = self.restore = None
-        self.tensors, self.names, self.aliases = Tensors({}), [], {}
+        self.tensors, self.names, self.aliases, self.companions = Tensors({}), [], {}, {}
         self.manifest = Payload.of_bytes(b"")
         if self._weights:
             self._weights.close()
+
+
+def _read_companions(directory: str) -> dict[str, bytes]:
+    return {
+        entry.name: storage.read_file(storage.join(directory, entry.name), MOST_COMPANION_BYTES)
+        for entry in storage.list_directory(directory)
+        if is_config_or_tokenizer(entry.name) and not entry.is_directory
+    }
+
+
+def _is_same(one: Array, other: Array) -> bool:
+    """Bit for bit, so that NaN equals itself."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    return np.array_equal(one, other) if one.dtype == OBJECT else byte_view(one).data == byte_view(other).data

@@ -1,10 +1,12 @@
 """The memory that holds a version's tensors, which clients can map and cannot change."""
 
 import contextlib
+import ctypes
 import fcntl
 import itertools
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -15,7 +17,11 @@ from formats.dtypes import Array, DType, Shape
 from formats.errors import LimitError
 from formats.layout.buffers import ALIGNMENT
 
-_F_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1
+# Linux's own numbers. A Python that was built against an old C library, as conda's is, lacks these names.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x1, 0x2
+_F_ADD_SEALS = 1033
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_FUTURE_WRITE = 0x1, 0x2, 0x4, 0x10  # the last needs 5.1
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
@@ -76,16 +82,18 @@ def _private(nbytes: int) -> mmap.mmap:
 
 
 def _sealed(label: str, nbytes: int) -> tuple[int, mmap.mmap] | None:
-    if not hasattr(os, "memfd_create"):
+    if sys.platform != "linux" or not hasattr(_LIBC, "memfd_create"):
         return None
-    descriptor = os.memfd_create(ascii(label)[1:-1][:200], os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = _LIBC.memfd_create(ascii(label)[1:-1][:200].encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(os.close, descriptor)
         os.ftruncate(descriptor, nbytes)
         mapping = mmap.mmap(descriptor, nbytes)
-        seals = _F_SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        seals = _F_SEAL_FUTURE_WRITE | _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL
         try:
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, seals)
         except OSError:  # an older kernel
             return None
         on_failure.pop_all()

@@ -46,7 +46,8 @@ class Finder:
         if found := [each for each in self._manager.statuses(model) if number in (None, each.version)]:
             return found
         what = "versions" if number is None else f"version {number}"
-        raise ModelNotFoundError(f"model {name!r} has no {what}.")
+        cause = f" It cannot be scanned: {model.scan_error}" if model.scan_error else ""
+        raise ModelNotFoundError(f"model {name!r} has no {what}.{cause}")
 
     def named(self, load: str) -> Load:
         found = self._manager.loads.get(load)
@@ -65,7 +66,7 @@ class Finder:
         try:
             async with asyncio.timeout(timeout):
                 if not self._is_coming(name, number):
-                    await self._poller.look()
+                    await self._poller.look(name)
                 while not (load := self._poll(name, number, is_patient=timeout is not None)):
                     await self._manager.changed()
                 return load
@@ -92,8 +93,8 @@ class Finder:
             models = self._manager.models
             if self._is_coming(name, number):
                 return None
-            if name in models and number in models[name].refusals:
-                raise reraisable(models[name].refusals[number].error) from None
+            if name in models and number in (errors := models[name].errors):
+                raise reraisable(errors[number]) from None
             if number is None and (is_patient or not models):
                 return None
             raise
@@ -101,7 +102,10 @@ class Finder:
     def _why_not(self, name: str, number: int | None) -> str:
         if name not in self._manager.models:
             return f"there is no model {name[:200]!r}{nearest(name, self._manager.models)}."
-        statuses = self._manager.statuses(self._manager.models[name])
+        model = self._manager.models[name]
+        statuses = self._manager.statuses(model)
+        if model.scan_error and not statuses:
+            return f"model {name!r} cannot be scanned: {model.scan_error}"
         if not statuses:
             return f"model {name!r} has no versions. The layout is {LAYOUT}."
         states = [
@@ -117,7 +121,7 @@ class Finder:
 
 def _resolve(model: Model, number: int | None, label: str | None) -> int | None:
     """The number of the version that a request names, if it names one."""
-    labels = model.config.labels
+    labels = model.labels
     if label is None:
         return number
     if label in labels:

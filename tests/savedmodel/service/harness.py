@@ -1,8 +1,10 @@
 """The real server as a subprocess on loopback, and models to give it."""
 
+import asyncio
 import contextlib
 import http.client
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -11,12 +13,18 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import formats
 import savedmodel
 from savedmodel import TensorSpec, Variable
+from savedmodel.service.inference.pool import Pool
+from savedmodel.service.metrics import Metrics
+from savedmodel.service.settings import Settings
+from savedmodel.service.versions import polling
+from savedmodel.service.versions.manager import Manager
 from tests.descriptors import open_files
 
 PATIENCE = 60
@@ -210,3 +218,20 @@ class Server:
             print(*self.records[-20:], sep="\n")
         else:
             assert not surprises
+
+
+@contextlib.asynccontextmanager
+async def in_process(root, **options):
+    """The service once it is ready, without its servers. It scans only when it is told to."""
+    settings, metrics = Settings(root=str(root), poll=math.inf, **options), Metrics()
+    manager = Manager(settings, metrics, Pool(settings, metrics))
+    poller = polling.Poller(settings, metrics, manager)
+    with mock.patch.object(polling, "_MOST_RESCAN_SECONDS", 0.001):
+        running = asyncio.create_task(poller.run())
+        while not manager.is_ready:
+            await manager.changed()
+        yield manager, poller, metrics
+    poller.follow({})
+    while manager.loads:
+        await manager.changed()
+    running.cancel()

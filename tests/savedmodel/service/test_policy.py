@@ -10,7 +10,6 @@ from savedmodel.service.versions.models import Model
 from savedmodel.service.versions.policy import Abandon, Candidate, Start, Unload, Version, decide
 from savedmodel.service.versions.scanning import (
     Found,
-    Known,
     ModelScan,
     poll_delay,
     scan_model,
@@ -98,6 +97,7 @@ def test_the_actions_end_at_what_the_policy_asks_for_and_never_leave_a_gap(is_ba
     good = [each.version.number for each in candidates if not each.has_failed]
     best = sorted(filter(policy.allows, good), reverse=True)[: int(min(policy.count, 6))]
     assert live - labelled == set(best or before) - labelled
+    assert labelled & set(good) <= live
 
 
 def test_a_version_is_still_only_after_a_whole_poll_without_change():
@@ -112,26 +112,30 @@ def test_a_version_is_still_only_after_a_whole_poll_without_change():
 
 
 def test_only_buckets_are_polled_with_jitter():
-    delays = {poll_delay(["s3://bucket/models"], 30) for _ in range(20)}
+    delays = {poll_delay("s3://bucket/models", 30) for _ in range(20)}
     assert len(delays) > 1 and all(30 <= delay <= 37.5 for delay in delays)
-    assert poll_delay(["/models"], 30) == 30
+    assert poll_delay("/models", 30) == 30
 
 
-async def test_a_scan_of_a_bucket_costs_a_request_per_version_down_to_the_live_one(memory_bucket):
+def test_a_scan_of_a_bucket_costs_a_request_per_version_down_to_the_live_one(memory_bucket):
     for number in range(1, 21):
         memory_bucket.put(f"root/m/{number:05}/variables/variables.index", b"x")
     memory_bucket.put("root/m/latest/file", b"x")
+    config, live = (
+        ModelConfig(memory_bucket / "root/m"),
+        [scan_version(19, memory_bucket / "root/m/00019").version],
+    )
     before = sum(storage.request_counts().values())
-    assert await scan_root(memory_bucket / "root") == ["m"]
-    scan = await scan_model(memory_bucket / "root/m", Known(live=[19]))
+    assert scan_root(memory_bucket / "root") == ["m"]
+    scan = scan_model(config, live)
     requests = sum(storage.request_counts().values()) - before
-    assert (list(scan.found), len(scan.numbers), requests) == ([20, 19], 20, 4)
+    assert (set(scan.found), len(scan.numbers), requests) == ({19, 20}, 20, 4)
     memory_bucket.put("root/m/00020/variables/variables.index", b"y")
-    again = await scan_model(memory_bucket / "root/m", Known(live=[19]))
+    again = scan_model(config, live)
     assert again.found[20] != scan.found[20] and again.found[19] == scan.found[19]
 
 
-async def test_a_circle_of_symlinks_is_a_problem_of_that_version(tmp_path):
+def test_a_circle_of_symlinks_is_a_problem_of_that_version(tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
-    found = await scan_version(1, str(tmp_path))
+    found = scan_version(1, str(tmp_path))
     assert "symlink" in str(found.problem)

@@ -1,6 +1,7 @@
 """Who is answered, what is refused, and how the server ends."""
 
 import contextlib
+import fcntl
 import gzip
 import json
 import os
@@ -190,8 +191,19 @@ def test_sigterm_drains(tmp_path):
         assert isinstance(held[1]["slope"].exception(), savedmodel.ServiceError)
 
 
+def test_a_python_without_memfd_still_shares(monkeypatch):
+    for module, name in ((os, "memfd_create"), (os, "MFD_CLOEXEC"), (fcntl, "F_ADD_SEALS")):
+        monkeypatch.delattr(module, name, raising=False)
+    region = shared_memory.Region("m/1", 64)
+    region.view(0, np.dtype("u1"), (64,))[:] = 7
+    assert os.pread(region.descriptor, 2, 0) == b"\7\7"
+    with pytest.raises(PermissionError):
+        os.pwrite(region.descriptor, b"x", 0)
+    region.close()
+
+
 def test_a_system_without_memfd_gets_private_memory(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(shared_memory, "_LIBC", None)
     region = shared_memory.Region("m/1", 64)
     array = region.view(0, np.dtype("f8"), (8,))
     array[:] = 1

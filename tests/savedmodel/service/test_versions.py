@@ -1,6 +1,6 @@
 """Which version is live, as files come and go."""
 
-import contextlib
+import asyncio
 import itertools
 import json
 import shutil
@@ -15,14 +15,10 @@ import formats
 import restore.testing
 import savedmodel
 from formats import storage
-from savedmodel.service.inference.pool import Pool
-from savedmodel.service.metrics import Metrics
-from savedmodel.service.settings import ModelConfig, Settings
+from savedmodel.service.settings import ModelConfig
 from savedmodel.service.versions import scanning
-from savedmodel.service.versions.manager import Manager
-from savedmodel.service.versions.polling import Poller
 from tests import corpus
-from tests.savedmodel.service.harness import Line, Server, flip_bit, publish, until, write_version
+from tests.savedmodel.service.harness import Line, Server, flip_bit, in_process, publish, until, write_version
 
 DATA = "variables/variables.data-00000-of-00001"
 
@@ -221,22 +217,6 @@ def test_pins_casts_and_rescans_with_a_long_poll(tmp_path):
         assert (newest["version"], newest["state"]) == ("4", "AVAILABLE")
 
 
-@contextlib.asynccontextmanager
-async def in_process(root):
-    """The service once it is ready, without its servers. It scans only when it is told to."""
-    settings, metrics = Settings(root=str(root), poll=0.001), Metrics()
-    manager = Manager(settings, metrics, Pool(settings, metrics))
-    poller = Poller(settings, metrics, manager)
-    await poller.rescan()
-    while not manager.is_ready:
-        await manager.changed()
-    yield manager, poller, metrics
-    for model in list(manager.models.values()):
-        manager.remove(model)
-    while manager.loads:
-        await manager.changed()
-
-
 async def test_what_cannot_be_listed_stays_as_it_is(tmp_path, monkeypatch):
     for model in ("a", "b"):
         publish(tmp_path, model, 1, {"w": np.ones(1)})
@@ -254,27 +234,29 @@ async def test_what_cannot_be_listed_stays_as_it_is(tmp_path, monkeypatch):
             denied.append(str(path))
             await poller.rescan()
             assert {name: model.default for name, model in manager.models.items()} == live
-        assert b"savedmodel_scan_failures_total 4.0" in metrics.render()[0]
+            assert "Permission denied" in str(poller.root_error or manager.models["a"].scan_error)
+        assert b"savedmodel_scan_failures_total 5.0" in metrics.render()[0]
 
 
-async def test_a_config_that_comes_during_a_scan_voids_it_only_for_what_it_changes(tmp_path, monkeypatch):
-    for model in ("a", "b"):
-        publish(tmp_path, model, 1, {"w": np.ones(1)})
-    configs = {"a": ModelConfig(str(tmp_path / "a")), "b": ModelConfig(str(tmp_path / "elsewhere"))}
-    scan_model = scanning.scan_model
+async def test_a_scan_that_began_under_another_config_is_void(tmp_path, monkeypatch):
+    publish(tmp_path, "m", 1, {"w": np.ones(1)})
+    scan_model, began, may_end = scanning.scan_model, threading.Event(), threading.Event()
 
-    async def scan_amid_a_change(directory, known):
-        poller.follow(dict(configs))
-        return await scan_model(directory, known)
+    def slow_scan(config, live):
+        if config.directory == str(tmp_path / "m"):
+            began.set()
+            may_end.wait()
+        return scan_model(config, live)
 
     async with in_process(tmp_path) as (manager, poller, _):
-        publish(tmp_path, "a", 2, {"w": np.ones(1)})
-        monkeypatch.setattr(scanning, "scan_model", scan_amid_a_change)
-        await poller.look()
-        assert {name: set(model.sightings) for name, model in manager.models.items()} == {
-            "a": {1, 2},
-            "b": set(),
-        }
+        monkeypatch.setattr(scanning, "scan_model", slow_scan)
+        rescan = asyncio.create_task(poller.rescan())
+        await asyncio.to_thread(began.wait)
+        poller.follow({"m": ModelConfig(str(tmp_path / "elsewhere"))})
+        await poller.rescan()
+        may_end.set()
+        await rescan
+        assert not manager.models["m"].sightings
 
 
 async def test_a_version_that_changes_while_it_is_read_does_not_go_live_between_polls(tmp_path, monkeypatch):

@@ -38,6 +38,22 @@ class Call:
             self.answer.set_exception(error)
 
 
+class WrittenState:
+    """What calls have written to a version's variables and tables. Workers hold only copies of this."""
+
+    def __init__(self) -> None:
+        self.writes = 0
+        self.is_being_written = False
+        self._values: dict[Resource, tuple[int, Part]] = {}  # each with the number of its write
+
+    def record(self, values: dict[Resource, Part]) -> None:
+        self.writes += 1
+        self._values |= {resource: (self.writes, value) for resource, value in values.items()}
+
+    def since(self, write: int) -> dict[Resource, Part]:
+        return {resource: value for resource, (number, value) in self._values.items() if number > write}
+
+
 @dataclass(eq=False)
 class HostedVersion:
     """A version that the workers run. A call waits in one of three lanes, by how it has to be run."""
@@ -48,13 +64,9 @@ class HostedVersion:
     batched: deque[Call] = field(default_factory=deque)
     single: deque[Call] = field(default_factory=deque)
     writers: deque[Call] = field(default_factory=deque)
-    is_being_written: bool = False
     attaching: int = 0  # workers that will soon be able to run it
     failed_attachments: int = 0  # in a row
-
-    state: dict[Resource, tuple[int, Part]] = field(default_factory=dict)
-    """What calls have written, each with the number of its write. Workers hold only copies of this."""
-    writes: int = 0
+    state: WrittenState = field(default_factory=WrittenState)
 
     @property
     def lanes(self) -> Sequence[deque[Call]]:
@@ -88,21 +100,18 @@ class HostedVersion:
         """How many workers it could use now."""
         batching = self.image.batching
         batches = math.ceil(len(self.batched) / batching.size) if batching and self.batch_due <= now else 0
-        return batches + len(self.single) + bool(self.writers and not self.is_being_written)
+        return batches + len(self.single) + bool(self.writers and not self.state.is_being_written)
 
     def take_job(self, now: float) -> list[Call]:
         """The oldest call that can run, with the rest of its batch."""
-        is_open = self.batch_due <= now, bool(self.single), bool(self.writers) and not self.is_being_written
+        is_open = (
+            self.batch_due <= now,
+            bool(self.single),
+            bool(self.writers) and not self.state.is_being_written,
+        )
         lane = min(itertools.compress(self.lanes, is_open), key=lambda lane: lane[0].arrived)
         count = self.image.batching.size if self.image.batching and lane is self.batched else 1
         return [lane.popleft() for _ in range(min(count, len(lane)))]
-
-    def record_write(self, values: dict[Resource, Part]) -> None:
-        self.writes += 1
-        self.state |= {resource: (self.writes, value) for resource, value in values.items()}
-
-    def written_since(self, write: int) -> dict[Resource, Part]:
-        return {resource: value for resource, (number, value) in self.state.items() if number > write}
 
 
 class FairShare:

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import itertools
+from collections.abc import Iterator
 
 from formats.protos import wire
 from formats.protos.schema import Message
@@ -10,22 +11,23 @@ from savedmodel.errors import InputError
 from savedmodel.protocol.messages import InferenceTask, ModelSpec
 from savedmodel.service.processes.channel import Part
 
-_MOST_SKIPPED_FIELDS = 10_000
-_MOST_FIELD_BYTES = 256 << 10
+_MOST_FIELDS = 10_000
+_MOST_SPEC_BYTES = 256 << 10
 
 
 def model_spec_of(method: str, request: Part) -> Message:
     """That of a MultiInference is its first task's. It is empty if the request has none."""
-    field = _first_field(request)
-    return (
-        InferenceTask.FromString(field).model_spec
-        if method == "multi_inference"
-        else ModelSpec.FromString(field)
-    )
+    values = _values_of_first_field(request)
+    if method == "multi_inference":
+        return InferenceTask.FromString(next(values, b"")).model_spec
+    # A request that was joined from parts may have several, and protobuf merges those.
+    spec = ModelSpec()
+    for value in values:
+        spec.MergeFromString(value)
+    return spec
 
 
-def _first_field(request: Part) -> bytes:
-    """The contents of field 1, which encoders write first unless a request was joined from parts."""
+def _values_of_first_field(request: Part) -> Iterator[bytes]:
     *starts, size = itertools.accumulate(map(len, request), initial=0)
 
     def read_at(start: int, length: int) -> bytes:
@@ -33,17 +35,18 @@ def _first_field(request: Part) -> bytes:
         chunks = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end))
         return b"".join(request[at][max(0, start - starts[at]) : end - starts[at]] for at in chunks)
 
-    end = 0
+    end = nbytes = 0
     with contextlib.suppress(wire.MalformedError):
-        fields = wire.fields(read_at, wire.Span(0, size))
-        for number, value, field_end in itertools.islice(fields, _MOST_SKIPPED_FIELDS):
-            if not isinstance(value, wire.Span):  # every field of these requests is delimited
-                break
-            if number == 1 and value.length <= _MOST_FIELD_BYTES:
-                return read_at(*value)
+        for number, value, field_end in itertools.islice(
+            wire.fields(read_at, wire.Span(0, size)), _MOST_FIELDS
+        ):
+            if number == 1 and isinstance(value, wire.Span):
+                if (nbytes := nbytes + value.length) > _MOST_SPEC_BYTES:
+                    break
+                yield read_at(*value)
             end = field_end
-        if end == size:
-            return b""
-    raise InputError(
-        "the request is not a valid message for this method, with its model_spec near the start."
-    )
+    if end != size:
+        raise InputError(
+            f"the request is not a valid message for this method, of at most {_MOST_FIELDS:,} fields "
+            "and with a short model_spec."
+        )

@@ -40,18 +40,33 @@ def _serve(control: socket.socket) -> None:
     threads = ThreadPoolExecutor(2 * plan.most_calls)  # a call takes a second one for its request
     relay = Relay(plan, control, heap, threads)
     server = _new_server(plan, relay, threads)
+    renewals: list[Tls] = []
     try:
-        port = _listen(server, plan)
+        port = _listen(server, plan, plan.tls and _credentials(plan.tls, renewals))
     except CheckpointError as error:
         front.send(Listening(None, error), [])
         return
     front.send(Listening(port), [])
     gc.freeze()  # a collection holds up every call, so it should not visit the imported modules
     server.start()
-    while not select.select([control], [], [], _CHECK_SECONDS)[0]:
-        relay.enforce_limits()
-        heap.trim_if_quiet()
-    _drain(server.stop(front.receive()[0].grace_seconds), relay, control)
+    while True:
+        while not select.select([control], [], [], _CHECK_SECONDS)[0]:
+            relay.enforce_limits()
+            heap.trim_if_quiet()
+        if not isinstance(order := front.receive()[0], Tls):
+            return _drain(server.stop(order.grace_seconds), relay, control)
+        renewals[:] = [order]
+
+
+def _credentials(first: Tls, renewals: list[Tls]) -> Any:
+    """The library asks for a renewal before each handshake."""
+
+    def configure(tls: Tls) -> Any:
+        return grpc.ssl_server_certificate_configuration([(tls.key, tls.certificate)], tls.client_authority)
+
+    return grpc.dynamic_ssl_server_credentials(
+        configure(first), lambda: configure(renewals[0]) if renewals else None, bool(first.client_authority)
+    )
 
 
 def _drain(stopped: threading.Event, relay: Relay, control: socket.socket) -> None:
@@ -104,17 +119,17 @@ def _channel_arguments(plan: Listen) -> dict[str, int | str]:
     }
 
 
-def _listen(server: Any, plan: Listen) -> int | None:
+def _listen(server: Any, plan: Listen, credentials: Any) -> int | None:
     """Open the addresses, and return the port. Connections wait for the server's start."""
     host, port, options = plan.settings.host, plan.port, plan.settings.grpc
     assert options
     if port is not None:
         _check_port(host, port, is_shared=options.channel_arguments.get("grpc.so_reuseport") == 1)
-        port = _bind(server, tcp_address(host, port), options.tls)
+        port = _bind(server, tcp_address(host, port), credentials)
     if options.socket:
         with sockets.bound_socket(options.socket, None):
             pass  # the library would replace even a socket that is in use
-        _bind(server, f"unix:{urllib.parse.quote(options.socket)}", options.tls)
+        _bind(server, f"unix:{urllib.parse.quote(options.socket)}", credentials)
     return port
 
 
@@ -129,16 +144,13 @@ def _check_port(host: str, port: int, *, is_shared: bool) -> None:
         raise ServiceError(f"cannot listen for gRPC on {host}, port {port}: {error.strerror}.") from None
 
 
-def _bind(server: Any, address: str, tls: Tls | None) -> int:
+def _bind(server: Any, address: str, credentials: Any) -> int:
     try:
-        if tls is None:
+        if credentials is None:
             return int(server.add_insecure_port(address))
-        credentials = grpc.ssl_server_credentials(
-            [(tls.key, tls.certificate)], tls.client_authority, tls.client_authority is not None
-        )
         return int(server.add_secure_port(address, credentials))
     except RuntimeError:
-        hint = " The TLS key and certificates must be PEM, and belong together." * bool(tls)
+        hint = " The TLS key and certificates must be PEM, and belong together." * (credentials is not None)
         raise ServiceError(f"cannot listen for gRPC on {address}.{hint}") from None
 
 

@@ -1,8 +1,8 @@
 """What the front and the gateway say to each other.
 
-Over the gateway's own socket go `Listen`, `Listening`, a descriptor for each new line, and `Stop`. A line is
-a channel that carries one call at a time. It begins with a `Call`, and then the front gives its orders. The
-gateway hangs up if the call's client has gone.
+Over the gateway's own socket go `Listen`, `Listening`, a descriptor for each new line, a `Tls` on each
+reload, and `Stop`. A line is a channel that carries one call at a time. It begins with a `Call`, and then
+the front gives its orders. The gateway hangs up if the call's client has gone.
 """
 
 import enum
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from formats.errors import CheckpointError
-from savedmodel.service.settings import Settings
+from savedmodel.service.settings import Settings, Tls
 
 
 class Access(enum.Enum):
@@ -22,6 +22,7 @@ class Access(enum.Enum):
 class Listen(NamedTuple):
     settings: Settings
     port: int | None
+    tls: Tls | None
     methods: Mapping[str, Access]  # by path, such as /package.Service/Method
     stall_seconds: float
     most_connections: int

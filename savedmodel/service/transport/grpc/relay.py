@@ -36,8 +36,7 @@ class Relay:
         self._methods, self._stall_seconds = plan.methods, plan.stall_seconds
         self._most_request_bytes = plan.most_request_bytes
         self._guard, self._lines, self._heap = Guard(plan.settings), _Lines(control), heap
-        tls = plan.settings.grpc.tls
-        self._verifies_clients = tls is not None and tls.client_authority is not None
+        self._verifies_clients = plan.tls is not None and plan.tls.client_authority is not None
         self._arrivals = Arrivals(plan, heap, threads)
         self._unread: dict[Any, _Unread] = {}  # by the call's context
         self.open_calls: set[Any] = set()

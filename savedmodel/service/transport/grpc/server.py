@@ -18,7 +18,7 @@ from savedmodel.service import logs
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.processes.channel import ChildEnd
 from savedmodel.service.processes.child import Child
-from savedmodel.service.settings import DEFAULT_TIMEOUT, MAX_REQUEST_BYTES, Settings
+from savedmodel.service.settings import DEFAULT_TIMEOUT, MAX_REQUEST_BYTES, Settings, Tls
 from savedmodel.service.transport.connections import most_connections
 from savedmodel.service.transport.grpc import heap
 from savedmodel.service.transport.grpc.handover import End, Listen, Listening, Stop, tcp_address
@@ -39,12 +39,12 @@ _EXIT_SECONDS = 2.0
 
 
 class GrpcServer:
-    def __init__(self, settings: Settings, metrics: Metrics, services: Services) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics, services: Services, tls: Tls | None) -> None:
         assert settings.grpc
         require("grpc", "grpc", "serving gRPC")
         self._settings, self._options, self._metrics = settings, settings.grpc, metrics
         self._methods, self._most_calls = services.methods(), services.most_calls
-        self._port = settings.grpc.port
+        self._port, self._tls = settings.grpc.port, tls
         self._gateway: Child | None = None
         self._is_listening = False
         self._gateway_ended = asyncio.Event()
@@ -67,6 +67,13 @@ class GrpcServer:
         asyncio.get_running_loop().add_reader(control, self._accept_line, control)
         fields = {} if self._port is None else {"grpc": tcp_address(self._settings.host, self._port)}
         return fields | ({"grpc_socket": self._options.socket} if self._options.socket else {})
+
+    def use_tls(self, tls: Tls | None) -> None:
+        """For new connections."""
+        if tls != self._tls and self._gateway and self._is_listening:
+            with contextlib.suppress(OSError):  # it has died, and the next one is given these
+                ChildEnd(self._gateway.connection).send(tls, [])
+        self._tls = tls
 
     async def replace_lost_gateways(self) -> None:
         """Runs until it is cancelled, or a new gateway cannot listen."""
@@ -119,6 +126,7 @@ class GrpcServer:
         return Listen(
             dataclasses.replace(self._settings, models={}),
             self._port,
+            self._tls,
             {path: method.access for path, method in self._methods.items()},
             timeout if math.isfinite(timeout) else DEFAULT_TIMEOUT,
             most_connections(self._settings),

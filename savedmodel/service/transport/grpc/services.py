@@ -126,7 +126,7 @@ class Services:
     async def _status(self, rpc: Rpc) -> None:
         request = await rpc.read_message(messages.GetModelStatusRequest)
         response = messages.GetModelStatusResponse()
-        for version, state, _, error in self._finder.statuses(*self._choice(rpc, request.model_spec)):
+        for version, state, _, error, _ in self._finder.statuses(*self._choice(rpc, request.model_spec)):
             status = {"error_code": code_of_load(error), "error_message": str(error or "")}
             response.model_version_status.add(version=version, state=state.value, status=status)
         await rpc.write_message(response)

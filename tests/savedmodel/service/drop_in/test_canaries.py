@@ -80,6 +80,16 @@ def test_a_canary_is_promoted_and_rolled_back_with_no_failed_request(server, cli
     until(lambda: server.regions(name) == {3})
 
 
+def test_going_back_to_an_earlier_config_is_one_edit(server, client, name):
+    for number in (1, 2):
+        publish(server.root, name, number, Line(number))
+    client.reload(entry(server.root, name, [2], stable=2))
+    with steady_load(lambda: client.answer(name, "stable")) as [seen]:
+        write_config(server.root, entry(server.root, name, [1], stable=1))
+        until(lambda: live(server, name) == {1})
+    assert turns(seen) == [2, 1]
+
+
 def test_latest_and_all_follow_the_directory_and_a_label_keeps_its_version(server, client, name):
     for number in (1, 2, 3):
         publish(server.root, name, number, Line(number))

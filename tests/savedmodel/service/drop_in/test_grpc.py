@@ -129,6 +129,15 @@ def test_the_model_spec_is_found_wherever_the_request_is_cut_into_chunks():
     assert not model_spec_of("predict", []).name
 
 
+def test_a_model_spec_in_several_parts_is_merged_as_protobuf_does():
+    first = predict_request("line", "stable", "count", ids=np.int32([0])).SerializeToString()
+    later = messages.PredictRequest(model_spec={"version": {"value": 3}}).SerializeToString()
+    parts = [first, b"\xf8\x07\x01", later]  # with an unknown number between them
+    merged = model_spec_of("predict", parts)
+    assert merged == messages.PredictRequest.FromString(b"".join(parts)).model_spec
+    assert (merged.name, merged.version.value, merged.version_label) == ("line", 3, "")
+
+
 @pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
 def test_a_compressed_request_counts_at_its_real_size(client, compression):
     predict = client.channel.unary_unary(PREDICTION + "Predict", None, messages.PredictResponse.FromString)
@@ -163,7 +172,7 @@ def test_a_long_list_of_integers_keeps_every_value():
 def test_a_reload_from_another_host_is_never_anonymous(peer, token, sent, status):
     """Tests use loopback alone, so the peer is made up."""
     settings = Settings(allow_anonymous=True, token=token, grpc=Grpc())
-    gate = relay.Relay(Listen(settings, None, {}, 1, 1, 1, 1), None, None, None)
+    gate = relay.Relay(Listen(settings, None, None, {}, 1, 1, 1, 1), None, None, None)
     assert gate.rejection(Access.READ, relay._host_of(peer), sent) is None
     rejection = gate.rejection(Access.CHANGE, relay._host_of(peer), sent)
     assert (rejection and rejection.code) == status
