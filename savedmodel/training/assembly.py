@@ -6,22 +6,19 @@ nodes yields a function that later builds its value from the verified tensors.
 
 import functools
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY, decode_name
-from formats.dtypes import DType, as_dtype, is_integer
+from formats.dtypes import Array, DType, as_dtype, is_integer
 from formats.errors import MismatchError, located
 from restore.interface import (
     Catalogue,
     JaxForm,
     JaxSpec,
-    Leaf,
     is_jax,
-    match,
-    plan,
     to_torch,
 )
 from savedmodel.checkpoints.stored import read_objects
@@ -30,52 +27,11 @@ from savedmodel.training.choices import Choices
 from savedmodel.training.notes import StoredLeaf, read_state
 from savedmodel.training.renaming import viewed
 from savedmodel.training.trees import Node, is_array, is_jax_node, is_plain
-from savedmodel.values.nest import IndexPath, dotted, unique
+from savedmodel.training.wanted import Build, Wanted
+from savedmodel.values.nest import IndexPath, dotted
 
-Build: TypeAlias = Callable[[], Any]
-
-
-class Wanted:
-    """The leaves of one match, and then their values."""
-
-    def __init__(self) -> None:
-        self.keys: dict[str, str] = {}  # the catalogue: the stored key for each name
-        self.ignored: set[str] = set()
-        self.problems: list[str] = []
-        self._leaves: dict[Hashable, Leaf] = {}
-        self._taken: set[str] = set()  # two paths can be spelled alike, but need two names
-        self._values: dict[str, Any] = {}
-
-    def name(self, path: IndexPath, key: str | None = None) -> str:
-        """A new name, which the catalogue has if there is a `key`."""
-        self._taken.add(name := unique(dotted(path), self._taken))
-        if key:
-            self.keys[name] = key
-        return name
-
-    def prefix(self, path: IndexPath, names: Collection[str]) -> str:
-        """What makes these names below a path new ones."""
-        prefix = dotted((*path, ""))
-        while not self._taken.isdisjoint(new := [prefix + name for name in names]):
-            prefix += "."
-        self._taken.update(new)
-        return prefix
-
-    def add(self, name: str, tie: Hashable = None, **needs: Any) -> Build:
-        """Names with one `tie` have one result."""
-        if leaf := self._leaves.get(tie):
-            self.ignored.add(name)
-        return self.add_leaf(leaf or Leaf([name], made_from=[name], **needs), tie)
-
-    def add_leaf(self, leaf: Leaf, tie: Hashable = None) -> Build:
-        self._leaves[tie or leaf.names[0]] = leaf
-        return functools.partial(self._values.__getitem__, leaf.names[0])  # a cycle would keep the values
-
-    def read(self, catalogue: Catalogue, choices: Choices) -> None:
-        view, leaves = catalogue.named(self.keys), list(self._leaves.values())
-        found = match(view, leaves, choices.policy, ignored=self.ignored, problems=self.problems)
-        with plan(found, choices.options).start() as tensors:
-            self._values.update(tensors.result())
+# What a class raises when stored data does not suit it.
+_UNSUITED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Assembly:
@@ -85,7 +41,7 @@ class Assembly:
     """
 
     def __init__(self, catalogue: Catalogue, template: Node | None, choices: Choices) -> None:
-        self._catalogue, self._choices, self._wanted = catalogue, choices, Wanted()
+        self._catalogue, self._choices, self._wanted = catalogue, choices, Wanted(catalogue, choices)
         self._has_template = template is not None
         examples = [(node.tag, node.value) for node in template.nodes() if node.tag] if template else ()
         self._types = tags.Types(examples, is_strict=self._has_template)
@@ -93,7 +49,7 @@ class Assembly:
             objects = read_objects(catalogue.checkpoint, verify=choices.options.verify)
             stored, self._has_tags = read_state(objects, catalogue, self._types)
             self._build = self._plan(viewed(stored, choices.subtree, choices.rename, template), template)
-        self._wanted.read(catalogue, choices)
+        self._wanted.read()
 
     def build(self) -> Any:
         with located(self._catalogue.path):
@@ -130,7 +86,10 @@ class Assembly:
             else self._keep(child, (*path, key))
             for key, child in live.children.items()
         }
-        return lambda: live.with_items({key: build() for key, build in builds.items()})
+        return lambda: self._container(live, {key: build() for key, build in builds.items()})
+
+    def _container(self, live: Node, items: dict[Any, Any]) -> Any:
+        return live.with_items(items)
 
     def _is_replaced(self, stored: Node, live: Node, path: IndexPath) -> bool:
         """Whether the saved value comes back whole, and not entry by entry into the template's structure."""
@@ -138,9 +97,8 @@ class Assembly:
             return True
         if live.kind in (tags.DATACLASS, tags.NAMED_TUPLE):  # which may hold one of several classes
             is_other = stored.kind == live.kind and stored.tag[2:] and stored.tag[2] != live.tag[2]
-            return is_plain(live) and bool(
-                stored.form == "none" or (is_other and self._types.find(stored.tag))
-            )
+            is_whole = stored.form == "none" or (is_other and self._types.find(stored.tag))
+            return bool(is_whole) and is_plain(live)
         return bool(live.tag) and (live.form != "dict" or (bool(path) and is_plain(live)))
 
     def _keep(self, live: Node, path: IndexPath) -> Build:
@@ -170,20 +128,18 @@ class Assembly:
 
     def _sparse_tensor(self, stored: Node, live: Node, path: IndexPath) -> Build:
         if list(stored.tag[:3]) != list(live.tag[:3]):
-            kinds = (f"{_kind_of(each)} {list(each.tag[1:3]) or ''}".strip() for each in (live, stored))
-            return self._misfit(path, ", but was saved as ".join(kinds).join(["is ", ""]))
+            return self._misfit(path, f"is {_kind_of(live)}, but was saved as {_kind_of(stored)}")
         build = self._as_saved(stored, None, path, {"values": as_dtype(live.value.dtype)})
         return lambda: build().to(live.value.device)
 
     def _read(
-        self, stored: StoredLeaf, path: IndexPath, dtype: DType | None = None, shape: Any = None, **needs: Any
+        self, stored: StoredLeaf, path: IndexPath, dtype: DType, shape: Any = None, **needs: Any
     ) -> Build:
         """Tensors that were saved tied share one read, and so are tied again."""
-        if stored.form == "python" and dtype is not None:  # a Python number has no precision to keep
+        if stored.form == "python":  # a Python number has no precision to keep
             saved = self._catalogue[stored.key].type
-            needs["declared"] = (
-                saved if dtype.kind != "b" and is_integer(saved.dtype) == is_integer(dtype) else None
-            )
+            if dtype.kind != "b" and is_integer(saved.dtype) == is_integer(dtype):
+                needs["declared"] = saved
         needs.setdefault("tie", (stored.key, dtype, shape))
         return self._wanted.add(self._wanted.name(path, stored.key), dtype=dtype, shape=shape, **needs)
 
@@ -210,11 +166,18 @@ class Assembly:
         library = stored.library if self._has_template else None
         if library == "jax":
             saved = self._catalogue[stored.key]
-            return self._jax_array(
-                stored, JaxSpec(saved.type.dtype, saved.shape, JaxForm(*stored.details)), path
-            )
-        read = self._read(stored, path, dtype)
-        return lambda: to_torch(read()) if library == "torch" else stored.value(read())
+            spec = JaxSpec(saved.type.dtype, saved.shape, JaxForm(*stored.details))
+            return self._jax_array(stored, spec, path)
+        make = to_torch if library == "torch" else stored.value
+        if dtype is not None:
+            read = self._read(stored, path, dtype)
+            return lambda: make(read())
+        self._wanted.as_stored[stored.key] = None
+        return functools.partial(_made, make, self._wanted.as_stored, stored.key)
+
+
+def _made(make: Callable[[Array], Any], arrays: Mapping[str, Array], key: str) -> Any:
+    return make(arrays[key])
 
 
 def describe(path: IndexPath) -> str:
@@ -222,15 +185,14 @@ def describe(path: IndexPath) -> str:
 
 
 def _kind_of(node: Node) -> str:
-    return "None" if node.form == "none" else f"a {node.kind or node.form}".replace("a leaf", "one value")
+    if node.kind == tags.SPARSE:
+        return f"a {node.tag[1]} tensor of shape {tuple(node.tag[2])}"
+    return {"none": "None", "leaf": "one value"}.get(kind := node.kind or node.form, f"a {kind}")
 
 
 def _align(stored: Node, live: Node) -> None:
     """Give a stored tuple the fields of a live named tuple, or the other way round."""
-    if tags.NAMED_TUPLE in (stored.kind, live.kind) and {stored.form, live.form} in (
-        {"dict", "tuple"},
-        {"dict", "list"},
-    ):
+    if tags.NAMED_TUPLE in (stored.kind, live.kind) and (stored.form == "dict") != (live.form == "dict"):
         keys = [*live.children, *range(len(live.children), len(stored.children))]
         stored.children = dict(zip(keys, stored.children.values(), strict=False))
 
@@ -245,15 +207,7 @@ def _typed(
         if stored.tag:
             return types.join(stored.tag, data)
         return data if has_tags or not live or data is None else _untagged_like(live, data)
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        MismatchError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (MismatchError, *_UNSUITED) as error:
         reason = error.message if isinstance(error, MismatchError) else f"{error!r}."
         raise MismatchError(f"{describe(path)} cannot be made again: {reason}") from error
 

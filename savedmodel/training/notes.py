@@ -112,6 +112,8 @@ class Flat:
         except UnsupportedError as error:
             error.tensor = dotted(self.graph.paths[number])
             raise
+        if not node.children:
+            return
         edges = self.graph.children[number]
         for label, child in zip(node.labels(), node.children.values(), strict=True):
             edges[label] = len(self._forms)

@@ -51,7 +51,9 @@ def unwrapped(value: Any) -> Any:
     """The optimizer, inside any wrappers such as Accelerate's. None if `value` is no optimizer."""
     if "torch" not in sys.modules or not isinstance(value, sys.modules["torch"].optim.Optimizer):
         return None
-    return unwrapped(getattr(value, "optimizer", None)) or value
+    if "_optimizer_load_state_dict_pre_hooks" in vars(value):  # a wrapper skips the constructor
+        return value
+    return next(filter(None, map(unwrapped, vars(value).values())), None)
 
 
 def _class_name(optimizer: Any) -> str:
@@ -245,9 +247,9 @@ class OptimizerMatch:
                 saved.append(each)
             elif own := by_identity.get(places.filled[each.key]):
                 pairs[own] = each
-        # Had the saved optimizer held a tensor of the step, the record would say so.
-        has_record = bool(self._recorded("parameters"))
-        live = [each for each in self._live if each not in pairs and not (has_record and each.key)]
+        # With these keys, a parameter that the step fills and that has no pair was in no saved group.
+        has_keys = any(each.key for each in self._saved)
+        live = [each for each in self._live if each not in pairs and not (has_keys and each.key)]
         if not (live and saved) or (all(each.place for each in live) and all(each.key for each in saved)):
             return pairs
         by_name = _by_name(live, saved)

@@ -18,7 +18,7 @@ from formats.dtypes import as_dtype
 from formats.errors import CheckpointError, MismatchError, bulleted, located
 from restore.interface import Catalogue, to_torch
 from savedmodel.training import optimizers, tags
-from savedmodel.training.assembly import Assembly, Build, Wanted, describe
+from savedmodel.training.assembly import Assembly, describe
 from savedmodel.training.choices import Choices
 from savedmodel.training.optimizers import OptimizerMatch, Places
 from savedmodel.training.trees import (
@@ -30,6 +30,7 @@ from savedmodel.training.trees import (
     is_plain,
     is_torch_module,
 )
+from savedmodel.training.wanted import Build, Wanted
 from savedmodel.values.nest import IndexPath, dotted
 
 Load: TypeAlias = Callable[[contextlib.ExitStack], object]
@@ -56,13 +57,15 @@ class Resumption(Assembly):
         self._keys_read_ahead: set[str] = set()
         self._is_in_object = False
         super().__init__(catalogue, live, choices)
-        self.build()
+        if self.build() is not live.held:
+            problem = f"this {type(live.held).__name__} cannot take what was saved. Put it into a dict."
+            raise MismatchError(problem, path=catalogue.path)
         self._check_shared_memory()
 
     @property
     def keys(self) -> set[str]:
         """Of the stored tensors that it has seen to."""
-        return self._keys_read_ahead.union(self._wanted.keys.values())
+        return self._keys_read_ahead | self._wanted.stored_keys()
 
     @contextlib.contextmanager
     def applying(self) -> Iterator[None]:
@@ -90,10 +93,12 @@ class Resumption(Assembly):
             return self._object(stored, live, path)
         if dlpack.is_torch(live.value) and (stored.form == "leaf" or live.kind == tags.SPARSE):
             return self._tensor(stored, live, path)
-        build = super()._fit(stored, live, path)
-        return (
-            build if self._is_replaced(stored, live, path) else functools.partial(self._in_place, live, build)
-        )
+        return super()._fit(stored, live, path)
+
+    def _container(self, live: Node, items: dict[Any, Any]) -> Any:
+        if all(items[key] is child.held for key, child in live.children.items()):
+            return live.value
+        return self._in_place(live, live.with_items(items))
 
     def _keep(self, live: Node, path: IndexPath) -> Build:
         if self._has_restorer:
@@ -121,11 +126,11 @@ class Resumption(Assembly):
             return self._misfit(path, "was saved from a stateful object, and the live state has none there")
         build = super()._as_saved(stored, live, path, dtypes)
         is_kept = live and not self._is_in_object and _is_mutable(live)
-        return functools.partial(self._in_place, live, build) if is_kept else build
+        return (lambda: self._in_place(live, build())) if is_kept else build
 
-    def _in_place(self, live: Any, build: Build) -> Any:
+    def _in_place(self, live: Any, value: Any) -> Any:
         """The live container, with the built one's contents to come, if it can take them."""
-        container, value = live.value, build()
+        container = live.value
         if not (_is_mutable(live) and _can_take(container, value)):
             return value
         if id(container) in self._refilled:  # the state holds it twice
@@ -238,7 +243,8 @@ class Resumption(Assembly):
 
     def _optimizer_state(self, stored: Node, live: Node, path: IndexPath, places: Places) -> Build:
         groups = self._read_ahead(stored.children["param_groups"], (*path, "param_groups"))
-        found = OptimizerMatch(live, stored, groups, places, self._catalogue.checkpoint.tensors)
+        with _as_refusal(path):
+            found = OptimizerMatch(live, stored, groups, places, self._catalogue.checkpoint.tensors)
         self._matches.append(found)
         for problem in found.problems:
             self._misfit(path, problem)
@@ -260,10 +266,10 @@ class Resumption(Assembly):
 
     def _read_ahead(self, stored: Node, path: IndexPath) -> Any:
         """A small value that the plan depends on."""
-        later, self._wanted = self._wanted, Wanted()
+        later, self._wanted = self._wanted, Wanted(self._catalogue, self._choices)
         build = self._as_saved(stored, None, path)
-        self._wanted.read(self._catalogue, self._choices)
-        self._keys_read_ahead.update(self._wanted.keys.values())
+        self._wanted.read()
+        self._keys_read_ahead |= self._wanted.stored_keys()
         self._wanted = later
         return build()
 
@@ -327,7 +333,7 @@ def _copy_of(live: Node) -> Any:
 
 def _overwrite(tensor: Any, values: Any) -> None:
     with sys.modules["torch"].inference_mode(tensor.is_inference()), sys.modules["torch"].no_grad():
-        is_compressed = not tensor.is_sparse and tensor.layout is not sys.modules["torch"].strided
+        is_compressed = tags.is_sparse(tensor) and not tensor.is_sparse
         (tensor.resize_as_sparse_(values) if is_compressed else tensor).copy_(values)
 
 

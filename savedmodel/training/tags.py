@@ -169,7 +169,7 @@ _OWN_KINDS: dict[str, Callable[[type], bool]] = {
 def split(value: Any) -> tuple[Tag, Any]:
     """Its tag and its plain data. A value that has no tag is its own data."""
     if dlpack.is_torch(value):
-        return _split_sparse(value) if value.layout is not sys.modules["torch"].strided else ((), value)
+        return _split_sparse(value)
     kind = type(value)
     name = "numpy.dtype" if isinstance(value, np.dtype) else _name_of(kind)
     if isinstance(value, type) and np.generic in value.__mro__:
@@ -189,6 +189,10 @@ def _own_data(own: str, value: Any) -> Any:
         return dict(zip(value._fields, value, strict=True))
     names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+
+
+def is_sparse(tensor: Any) -> bool:
+    return tensor.layout is not sys.modules["torch"].strided
 
 
 def _split_sparse(tensor: Any) -> tuple[Tag, Any]:

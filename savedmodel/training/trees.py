@@ -24,6 +24,7 @@ from savedmodel.values.object_graph import Label
 Form: TypeAlias = Literal["leaf", "none", "list", "tuple", "dict"]
 
 _PLAIN_LEAVES = frozenset([np.ndarray, int, float, bool, str, bytes])
+_OWN_TYPES = (Module, Variable)
 _NO_CHILDREN: Mapping[Any, "Node"] = MappingProxyType({})
 
 
@@ -74,7 +75,8 @@ class Node:
             return self.children
         labels: dict[Label, None] = {}
         for key in self.children:
-            labels[unique(key if type(key) is str and key.isprintable() else ascii(key), labels)] = None
+            label = str.__str__(key) if isinstance(key, str) and key.isprintable() else ascii(key)
+            labels[label if label not in labels else unique(label, labels)] = None
         return labels
 
     def plain(self, items: list[Any]) -> Any:
@@ -101,7 +103,7 @@ class Node:
 
 def walk(value: Any, depth: int = 0) -> Node:
     """This copies no array, and checks no leaf."""
-    if type(value) in _PLAIN_LEAVES:
+    if type(value) in _PLAIN_LEAVES or (dlpack.is_torch(value) and not tags.is_sparse(value)):
         return Node("leaf", value)
     if depth > MAX_NESTING:
         raise LimitError(f"the state contains itself, or nests deeper than the limit of {MAX_NESTING}.")
@@ -145,7 +147,7 @@ def _flatten(node: Any) -> tuple[dict[Any, Any], Any]:
 
 def has_variables(node: Node) -> bool:
     """Whether it is one of savedmodel's own modules or variables."""
-    return isinstance(node.value, Module | Variable)
+    return isinstance(node.value, _OWN_TYPES)
 
 
 def is_array(live: Node) -> bool:
@@ -172,6 +174,8 @@ def has_only_variables(live: Node) -> bool:
 
 def variables_in(live: Node) -> dict[str, Any]:
     """Our own modules and variables, in nested dicts that give each its path in the object graph."""
+    if not any(each.children or has_variables(each) for each in live.children.values()):
+        return {}
     labelled = zip(map(str, live.labels()), live.children.values(), strict=True)
     found = {label: child.value if has_variables(child) else variables_in(child) for label, child in labelled}
     return {label: each for label, each in found.items() if not isinstance(each, dict) or each}

@@ -19,6 +19,8 @@ import optax
 import pytest
 import safetensors.torch
 import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 from flax import nnx
 from flax.training.train_state import TrainState
 
@@ -138,7 +140,7 @@ def test_a_misfit_changes_nothing():
         for misfit, message in (
             (
                 {"scheduler": state["scheduler"]} | state | {"optimizer": one_parameter},
-                "other numbers of parameters|optimizer.state",
+                "nothing takes the tensor .optimizer.state",
             ),
             (state | {"average": torch.zeros(2)}, r"'average' has shape \(2,\)"),
             (state | {"average": torch.zeros((), dtype=torch.half)}, "narrow=True"),
@@ -195,7 +197,7 @@ def test_moments_settings_and_schedules_follow_their_parameters():
             assert_same(dict(sorted(resumed["model"].state_dict().items())), saved["model"].state_dict())
         with pytest.raises(savedmodel.MismatchError, match="mixes the saved groups"):
             manager.restore(build("abc", ["ab", "c"]))
-        with pytest.raises(savedmodel.MismatchError, match="(?s)model.c.weight.*allow_extra|c.weight"):
+        with pytest.raises(savedmodel.MismatchError, match="(?s)optimizer.state.<c.weight>.*allow_extra"):
             manager.restore(build("abc", ["a", "b"]))
         assert manager.restore(build("abc", ["a", "b"]), allow_extra=True) == 1
 
@@ -228,6 +230,19 @@ def test_an_optimizer_without_a_record_or_a_model_resumes_by_name_or_position():
             resume(
                 build("abc", False), build("abc", False, (4, 4, 5)), has_record=has_record, has_model=False
             )
+
+
+def test_a_wrapped_optimizer_resumes_beside_a_copy_of_its_model():
+    def build():
+        return (model := layers()), AcceleratedOptimizer(torch.optim.Adam(model.parameters()))
+
+    Accelerator(cpu=True)
+    saved, resumed = build(), build()
+    step_once(*saved)
+    with CheckpointManager("run") as manager:
+        manager.save({"model": copy.deepcopy(saved[0].state_dict()), "optimizer": saved[1]}, step=1)
+        manager.restore({"model": resumed[0], "optimizer": resumed[1]})
+    assert_same_moments(resumed, saved)
 
 
 def test_each_optimizer_takes_its_own_state_and_no_others():

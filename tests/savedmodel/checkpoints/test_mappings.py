@@ -183,6 +183,9 @@ def test_containers_are_refilled_in_place(tmp_path):
     assert run == saved and run.config is config and run.window is window and run.short.maxlen == 3
     with pytest.raises(savedmodel.DeclarationError, match="a Best cannot be changed"):
         manager.restore(Best(0, 0))
+    manager.save((Holder(1), deque([1, 2], 2)), step=2)
+    with pytest.raises(savedmodel.MismatchError, match="this tuple cannot take"):
+        manager.restore((Holder(), deque(maxlen=1)))
 
 
 def test_records_and_enums_are_matched_by_name(tmp_path):
@@ -285,6 +288,16 @@ def test_a_lenient_resume_that_would_fill_nothing_is_refused(tmp_path):
     manager.save({"loader": Holder(1)}, step=1)
     with pytest.raises(savedmodel.MismatchError, match="nothing would be filled"):
         manager.restore({"data": Holder()}, allow_missing=True, allow_extra=True)
+
+
+def test_the_memory_limit_is_for_the_whole_state(tmp_path):
+    manager, block = CheckpointManager(tmp_path), np.ones(1 << 12, np.uint8)
+    manager.save({"array": np.tile(block, 100), "loader": Holder([block] * 200)}, step=1)
+    state = {"array": np.tile(block, 100), "loader": Holder()}
+    with pytest.raises(savedmodel.LimitError):
+        manager.restore(state, memory_limit=250 * block.size)
+    assert manager.restore(state, memory_limit=350 * block.size) == 1
+    assert np.sum(state["loader"].state) == 200 * block.size
 
 
 def test_an_object_inside_a_state_dict_resumes_as_itself(tmp_path):
