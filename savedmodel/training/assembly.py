@@ -52,8 +52,9 @@ class Assembly:
         self._wanted.read()
 
     def build(self) -> Any:
+        """Only once, since the plan refers to `self`, and that cycle would keep the step in memory."""
         with located(self._catalogue.path):
-            return self._build()
+            return vars(self).pop("_build")()
 
     def _plan(self, stored: Node, template: Node | None) -> Build:
         return self._fit(stored, template, ()) if template else self._as_saved(stored, None, ())

@@ -1,50 +1,18 @@
-"""Gives a PyTorch optimizer's saved state to the parameters that it was saved for.
+"""What a save records of a PyTorch optimizer, and loading its state with no cast.
 
-A state dict only numbers the parameters. So a save also records the optimizer's class, and for each parameter
-its shape, its dtype, and which of the step's tensors it is. A resume pairs parameters by those tensors,
-else by their names, and else by position.
+A state dict only numbers the parameters. So the record has the optimizer's class, and for each parameter its
+dtype, its shape, and which of the step's tensors it is.
 """
 
 import contextlib
-import functools
-import inspect
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any
 
-from formats import TensorInfo, dlpack
-from formats.dtypes import DType, Shape, as_dtype
-from savedmodel.training.trees import Node, are_equal, is_torch_module
-from savedmodel.values.nest import IndexPath, dotted
-from savedmodel.values.object_graph import VALUE_SUFFIX, unescape
-
-_MEMBERS = ("params", "param_names")  # the entries of a group that are no settings
-# What PyTorch's own optimizers keep with one element for each of the parameter's.
-_ELEMENTWISE = frozenset(
-    [
-        "acc_delta",
-        "ax",
-        "exp_avg",
-        "exp_avg_sq",
-        "exp_inf",
-        "grad_avg",
-        "max_exp_avg_sq",
-        "momentum_buffer",
-        "prev",
-        "square_avg",
-        "step_size",
-        "sum",
-    ]
-)
-# The settings that some releases of PyTorch lack.
-_OPTIONAL = frozenset(["capturable", "differentiable", "foreach", "fused", "maximize"])
-# The lists in which PyTorch's schedulers have an item for each group, and those in which they do not.
-_BY_GROUP = frozenset(
-    ["_last_lr", "base_lrs", "base_momentums", "lr_lambdas", "max_lrs", "max_momentums", "min_lrs"]
-)
-_NOT_BY_GROUP = frozenset(["_milestones", "_schedule_phases"])
+from formats import dlpack
+from formats.dtypes import Shape
+from savedmodel.training.trees import Node
 
 
 def unwrapped(value: Any) -> Any:
@@ -56,24 +24,24 @@ def unwrapped(value: Any) -> Any:
     return next(filter(None, map(unwrapped, vars(value).values())), None)
 
 
-def _class_name(optimizer: Any) -> str:
+def class_name(optimizer: Any) -> str:
     """A subclass of one of PyTorch's optimizers counts as that one."""
     kinds = type(optimizer).__mro__
-    own = [kind for kind in kinds if _is_pytorchs(kind) and kind is not sys.modules["torch"].optim.Optimizer]
+    own = [kind for kind in kinds if is_pytorchs(kind) and kind is not sys.modules["torch"].optim.Optimizer]
     return str((own or kinds)[0].__name__)
 
 
-def _is_pytorchs(kind: type) -> bool:
+def is_pytorchs(kind: type) -> bool:
     return kind.__module__.startswith("torch.optim")
 
 
-def _identity(tensor: Any) -> Hashable:
+def identity_of(tensor: Any) -> Hashable:
     from savedmodel.torch.sharing import tie_identity
 
     return tie_identity(tensor)
 
 
-def _shape_of(parameter: Any) -> Shape | None:
+def shape_of(parameter: Any) -> Shape | None:
     """None for a lazy layer's, before its first call."""
     return None if sys.modules["torch"].nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
 
@@ -83,11 +51,11 @@ def record(owner: Any, nodes: Mapping[Hashable, int]) -> dict[str, Any]:
     if not (optimizer := unwrapped(owner)):
         return {}
     parameters = [
-        (nodes.get(_identity(each)), str(each.dtype).removeprefix("torch."), _shape_of(each))
+        (nodes.get(identity_of(each)), str(each.dtype).removeprefix("torch."), shape_of(each))
         for group in optimizer.param_groups
         for each in group["params"]
     ]
-    return {"optimizer": _class_name(optimizer), "parameters": parameters}
+    return {"optimizer": class_name(optimizer), "parameters": parameters}
 
 
 def with_keys(noted: Mapping[str, Any], keys: Mapping[int, str]) -> Mapping[str, Any]:
@@ -108,313 +76,9 @@ def has_usual_layout(state: Node) -> bool:
     return (state_form, groups_form) == ("dict", "list")
 
 
-class _Place(NamedTuple):
-    path: IndexPath
-    key: str | None  # of the stored tensor that fills it
-    rank: int  # in its module's state dict, or 0
-    stored_rank: int
-
-
-class Places:
-    """Where a live state holds its tensors."""
-
-    def __init__(self, live: Node, stored: Node) -> None:
-        self.by_identity: dict[Hashable, _Place] = {}
-        self.filled: dict[str, Hashable] = {}  # the identity of the tensor that each stored key fills
-        self._add(live, stored, ())
-
-    def _add(self, live: Node, stored: Node | None, path: IndexPath) -> None:
-        saved = stored.children if stored else {}
-        is_module = is_torch_module(live.held) or hasattr(live.value, "_metadata")
-        ranks = {key: rank for rank, key in enumerate(saved)} if is_module else {}
-        for rank, (name, child) in enumerate(live.children.items()):
-            if child.children and not unwrapped(child.held):
-                self._add(child, saved.get(name), (*path, name))
-            elif dlpack.is_torch(child.data):
-                identity, key = (
-                    _identity(child.data),
-                    getattr(getattr(saved.get(name), "data", 0), "key", None),
-                )
-                if key:
-                    self.filled[key] = identity
-                if identity not in self.by_identity or (key and not self.by_identity[identity].key):
-                    order = (rank, ranks[name]) if name in ranks else (0, 0)
-                    self.by_identity[identity] = _Place((*path, name), key, *order)
-
-
-@dataclass(eq=False)
-class _Parameter:
-    number: Any  # under which the state dict has it
-    group: int
-    name: str | None  # from the group's `param_names`
-    key: str | None = None  # the step's tensor that it was saved as, or is filled from
-    dtype: DType | None = None
-    shape: Shape | None = None
-    identity: Hashable = None
-    place: _Place | None = None
-
-    @property
-    def stored_name(self) -> str | None:
-        return self.key and _plain(unescape(self.key.removesuffix(VALUE_SUFFIX))[-1])
-
-    def __str__(self) -> str:
-        name = dotted(self.place.path) if self.place else self.name or self.stored_name
-        return f"<{name or self.number}>"
-
-
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "").removeprefix("module.")
-
-
-def _parameters(groups: Sequence[Mapping[str, Any]]) -> list[_Parameter]:
-    return [
-        _Parameter(number, at, name and _plain(name))
-        for at, group in enumerate(groups)
-        for number, name in zip(
-            group["params"], group.get("param_names") or [None] * len(group["params"]), strict=True
-        )
-    ]
-
-
-class Entry(NamedTuple):
-    """The saved state of one parameter."""
-
-    number: Any  # in the live state dict
-    saved_number: Any
-    dtypes: Mapping[Any, DType]
-    """By key, for tensors that had their parameter's dtype and must follow it, since that has changed."""
-
-
-class OptimizerMatch:
-    """Pairs a live optimizer's parameters and groups with saved ones. It changes nothing.
-
-    The result is of use only if there are no `problems`, which are phrased to follow the optimizer's name.
-    """
-
-    def __init__(
-        self,
-        live: Node,
-        stored: Node,
-        saved_groups: list[dict[str, Any]],
-        places: Places,
-        tensors: Mapping[str, TensorInfo],
-    ) -> None:
-        self._optimizer, self._current = unwrapped(live.held), live.value
-        self._stored, self._saved_groups, self._tensors = stored, saved_groups, tensors
-        self._states = stored.children["state"].children
-        self._live, self._saved = _parameters(self._current["param_groups"]), _parameters(saved_groups)
-        held = [each for group in self._optimizer.param_groups for each in group["params"]]
-        for own, tensor in zip(self._live, held, strict=True):
-            own.identity, own.dtype, own.shape = _identity(tensor), as_dtype(tensor.dtype), _shape_of(tensor)
-            own.place = places.by_identity.get(own.identity)
-            own.key = own.place.key if own.place else None
-        for saved, (key, dtype, shape) in zip(self._saved, self._recorded("parameters") or (), strict=False):
-            saved.key, saved.dtype, saved.shape = key, as_dtype(dtype), shape
-
-        self.problems = list(self._other_optimizer())
-        self._pairs = {} if self.problems else self._pair(places)
-        self._sources = self._pair_groups()
-        self.problems += [each for pair in self._pairs.items() for each in self._misshapen(*pair)]
-        self.problems += self._positional_state()
-        paired = set(self._pairs.values())
-        self.missing = [] if self.problems else [str(each) for each in self._live if each not in self._pairs]
-        self.extra = [] if self.problems else [str(each) for each in self._saved if each not in paired]
-
-    def _recorded(self, field: str) -> Any:
-        return (self._stored.record or {}).get(field)
-
-    def _other_optimizer(self) -> Iterator[str]:
-        name, defaults = _class_name(self._optimizer), getattr(self._optimizer, "defaults", {})
-        if saved_name := self._recorded("optimizer"):
-            if saved_name != name:
-                yield f"is {name}, but the saved state is {saved_name}'s"
-            return
-        own = {key for group in self._current["param_groups"] for key in group}
-        for group in self._saved_groups[:1]:
-            odd = (own & defaults.keys()) - group.keys() | (group.keys() & _settings_of_pytorch()) - own
-            odd -= {*_OPTIONAL, *_MEMBERS}
-            if name in ("Adam", "AdamW"):  # which only this tells apart, in the releases that have it
-                odd.discard(decay := "decoupled_weight_decay")
-                odd.update([decay] if group.get(decay, defaults.get(decay)) != defaults.get(decay) else [])
-            if odd:
-                yield f"is {name}, but the saved state is another optimizer's: they differ in {sorted(odd)}"
-
-    def _pair(self, places: Places) -> dict[_Parameter, _Parameter]:
-        by_identity = {each.identity: each for each in self._live}
-        pairs, saved = {}, []
-        for each in self._saved:
-            if each.key not in places.filled:
-                saved.append(each)
-            elif own := by_identity.get(places.filled[each.key]):
-                pairs[own] = each
-        # With these keys, a parameter that the step fills and that has no pair was in no saved group.
-        has_keys = any(each.key for each in self._saved)
-        live = [each for each in self._live if each not in pairs and not (has_keys and each.key)]
-        if not (live and saved) or (all(each.place for each in live) and all(each.key for each in saved)):
-            return pairs
-        by_name = _by_name(live, saved)
-        return pairs | (self._by_position(live, saved) if by_name is None else by_name)
-
-    def _by_position(self, live: list[_Parameter], saved: list[_Parameter]) -> dict[_Parameter, _Parameter]:
-        groups = _order_by_name(self._current["param_groups"], self._saved_groups)
-        saved = sorted(saved, key=lambda each: groups[each.group])
-        if [each.group for each in live] != [groups[each.group] for each in saved]:
-            self.problems.append(
-                "has other numbers of parameters than were saved, and no names tell which is which"
-            )
-            return {}
-        pairs = dict(zip(live, saved, strict=True))
-        if (earlier := _in_stored_order(live)) == live:
-            return pairs
-        if any(any(self._misshapen(*pair)) for pair in pairs.items()):  # so it followed the model's order
-            return dict(zip(earlier, saved, strict=True))
-        self.problems.append(
-            "was saved without names for its parameters, and the model now has those in another order. "
-            "Resume once with the layers in their earlier order, and save again"
-        )
-        return {}
-
-    def _pair_groups(self) -> list[int | None]:
-        """For each live group, the saved one whose settings it takes."""
-        sources: list[int | None] = [None] * len(self._current["param_groups"])
-        for own, saved in {(own.group, saved.group): None for own, saved in self._pairs.items()}:
-            if (first := sources[own]) is None:
-                sources[own] = saved
-            elif not are_equal(*(_settings(self._saved_groups[each]) for each in (first, saved))):
-                self.problems.append(
-                    f"has a group that mixes the saved groups {first} and {saved}, whose settings differ"
-                )
-        for at, pair in enumerate(zip(self._current["param_groups"], self._saved_groups, strict=False)):
-            if not any(group["params"] for group in pair):
-                sources[at] = at
-        return sources
-
-    def _infos(self, saved: _Parameter) -> dict[Any, TensorInfo]:
-        entries = self._states[saved.number].children if saved.number in self._states else {}
-        return {key: self._tensors[each.data.key] for key, each in entries.items() if each.form == "leaf"}
-
-    def _misshapen(self, own: _Parameter, saved: _Parameter) -> Iterator[str]:
-        shapes = {saved.shape}
-        if _is_pytorchs(type(self._optimizer)):
-            shapes |= {info.shape for key, info in self._infos(saved).items() if key in _ELEMENTWISE}
-        for shape in () if own.shape is None else shapes - {None, own.shape}:
-            yield f"has the parameter {own} of shape {own.shape}, but its state was saved for {shape}"
-
-    def _positional_state(self) -> Iterator[str]:
-        if all(own.number == saved.number for own, saved in self._pairs.items()):
-            return
-        others = [each for key, each in self._stored.children.items() if key not in ("state", "param_groups")]
-        if _class_name(self._optimizer) == "LBFGS" or any(each.children for each in others):
-            yield "has its parameters in another order, which a part of its state cannot follow"
-
-    def entries(self) -> Iterator[Entry]:
-        for own, saved in self._pairs.items():
-            if saved.number in self._states:
-                yield Entry(own.number, saved.number, self._changed_dtypes(own, saved))
-        for number in self._states.keys() - {each.number for each in self._saved}:
-            yield Entry(number, number, {})  # which belongs to no parameter
-
-    def _changed_dtypes(self, own: _Parameter, saved: _Parameter) -> dict[Any, DType]:
-        earlier = self._tensors[own.key].dtype if own.key and saved.dtype is None else saved.dtype
-        if own.dtype is None or (earlier is not None and earlier == own.dtype):
-            return {}
-        infos = {key: info for key, info in self._infos(saved).items() if key != "step"}
-        if earlier is None:
-            return dict.fromkeys(
-                infos.keys() & _ELEMENTWISE if _is_pytorchs(type(self._optimizer)) else (), own.dtype
-            )
-        return {
-            key: own.dtype
-            for key, info in infos.items()
-            if info.dtype == earlier and (info.shape or not own.shape)
-        }
-
-    def state_dict(self, entries: Mapping[Any, Any]) -> dict[str, Any]:
-        """In the live optimizer's order. What the step has nothing for keeps its state and settings."""
-        unpaired = {each.number for each in self._live if each not in self._pairs}
-        kept = {number: each for number, each in self._current["state"].items() if number in unpaired}
-        groups = [
-            own
-            if source is None
-            else _settings(self._saved_groups[source]) | {key: own[key] for key in _MEMBERS if key in own}
-            for own, source in zip(self._current["param_groups"], self._sources, strict=True)
-        ]
-        return {"state": {**entries, **kept}, "param_groups": groups}
-
-    def is_scheduled_by(self, scheduler: Any) -> bool:
-        optimizers = [getattr(scheduler, "optimizer", None), *getattr(scheduler, "optimizers", ())]
-        return any(unwrapped(each) is self._optimizer for each in optimizers)
-
-    def has_moved_groups(self) -> bool:
-        return self._sources != list(range(len(self._saved_groups)))
-
-    def regrouped(self, saved: Any, current: Any) -> Any:
-        """A scheduler's saved state, with what it has for each group in the live optimizer's order."""
-        state = dict(saved)
-        for key, items in saved.items():
-            if key == "_schedulers":
-                state[key] = [self.regrouped(*pair) for pair in zip(items, current[key], strict=True)]
-            elif (
-                isinstance(items, list) and len(items) == len(self._saved_groups) and key not in _NOT_BY_GROUP
-            ):
-                if key not in _BY_GROUP and not all(are_equal(each, items[0]) for each in items):
-                    raise ValueError(
-                        f"its optimizer's groups have moved, and {key!r} may have to follow them"
-                    )
-                sources = enumerate(self._sources) if key in _BY_GROUP else ()
-                state[key] = [current[key][at] if old is None else items[old] for at, old in sources] or items
-        return state
-
-
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _MEMBERS}
-
-
-@functools.cache
-def _settings_of_pytorch() -> set[str]:
-    kinds = filter(_is_pytorchs, sys.modules["torch"].optim.Optimizer.__subclasses__())
-    return {name for kind in kinds for name in inspect.signature(kind).parameters}
-
-
-def _by_name(live: list[_Parameter], saved: list[_Parameter]) -> dict[_Parameter, _Parameter] | None:
-    """None unless names tell the parameters apart."""
-    named = {each.name or each.stored_name: each for each in saved}
-    if None in named or len(named) < len(saved):
-        return None
-    for names in [each.stored_name for each in live], [each.name for each in live]:
-        if len(names) == len(named) and set(names) == named.keys():
-            return {own: named[name] for own, name in zip(live, names, strict=True)}
-    if all(each.name for each in (*live, *saved)) and len(set(names)) == len(live):
-        return {own: named[own.name] for own in live if own.name in named}
-    return None
-
-
-def _order_by_name(own: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[int]:
-    """The live position of each saved group, which is its own unless every group has a `name`."""
-    names, saved_names = ([str(group.get("name")) for group in groups] for groups in (own, saved))
-    are_named = len(set(names)) == len(names) and sorted(names) == sorted(saved_names)
-    return [names.index(name) if are_named else at for at, name in enumerate(saved_names)]
-
-
-def _in_stored_order(live: list[_Parameter]) -> list[_Parameter]:
-    """With each module's parameters in a group in the order that the step has them, if that has changed."""
-    ordered, runs = list(live), dict[IndexPath, list[tuple[int, _Place]]]()
-    for at, each in enumerate(live):
-        if each.place and each.key:
-            runs.setdefault(each.place.path[:-1], []).append((at, each.place))
-    for run in runs.values():
-        now, then = (
-            sorted(run, key=lambda each: each[1].rank),
-            sorted(run, key=lambda each: each[1].stored_rank),
-        )
-        for (at, _), (earlier, _) in zip(now, then, strict=True):
-            ordered[at] = live[earlier]
-    return ordered
-
-
 def has_own_loading_code(optimizer: Any) -> bool:
     standard = sys.modules["torch"].optim.Optimizer
-    if type(optimizer).load_state_dict is not standard.load_state_dict or not _is_pytorchs(type(optimizer)):
+    if type(optimizer).load_state_dict is not standard.load_state_dict or not is_pytorchs(type(optimizer)):
         return True
     return bool(
         optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks

@@ -20,7 +20,7 @@ from restore.interface import Catalogue, to_torch
 from savedmodel.training import optimizers, tags
 from savedmodel.training.assembly import Assembly, describe
 from savedmodel.training.choices import Choices
-from savedmodel.training.optimizers import OptimizerMatch, Places
+from savedmodel.training.pairing import OptimizerMatch, Places
 from savedmodel.training.trees import (
     Node,
     are_equal,
@@ -42,7 +42,7 @@ _MUTABLE = (MutableMapping, list, deque, set, argparse.Namespace, types.SimpleNa
 class Resumption(Assembly):
     """Making one verifies the step and builds every value. Only `applying` changes the state.
 
-    Our own variables are left to a `Restorer`. Beside those, it is also the one to report extra tensors.
+    Our own variables are left to a `Restorer`, which then also reports the extra tensors.
     """
 
     def __init__(self, catalogue: Catalogue, live: Node, choices: Choices, *, has_restorer: bool) -> None:
@@ -77,6 +77,7 @@ class Resumption(Assembly):
             yield
         for change in self._changes:
             change()
+        vars(self).clear()  # or cycles would keep the step, and the state that it has replaced
 
     def _plan(self, stored: Node, template: Node | None) -> Build:
         build = super()._plan(stored, template)
@@ -115,14 +116,13 @@ class Resumption(Assembly):
         """A container of plain values, such as a list of losses, may have grown."""
         is_record = tags.NAMED_TUPLE in (live.kind, stored.kind) or live.kind == tags.DATACLASS
         may_grow = bool(path) and not (is_record or is_jax_node(live.value)) and is_plain(live)
-        return (may_grow and (stored.form != "leaf" or bool(stored.tag))) or super()._is_replaced(
-            stored, live, path
-        )
+        was_container = stored.form != "leaf" or bool(stored.tag)
+        return (may_grow and was_container) or super()._is_replaced(stored, live, path)
 
     def _as_saved(self, stored: Node, live: Node | None, path: IndexPath, dtypes: Any = None) -> Build:
         if live and live.stateful and stored.form != "none":
             return self._object(stored, live, path)
-        if self._is_in_object and stored.record is not None:
+        if self._is_in_object and stored.record is not None and (live is None or live.form == "none"):
             return self._misfit(path, "was saved from a stateful object, and the live state has none there")
         build = super()._as_saved(stored, live, path, dtypes)
         is_kept = live and not self._is_in_object and _is_mutable(live)
@@ -317,9 +317,8 @@ def _optimizer_load(live: Node, states: Mapping[IndexPath, Build], path: IndexPa
         if optimizers.has_own_loading_code(owner):
             undo.enter_context(_on_error(optimizers.load_exactly, owner, _copy_of(live)))
         else:  # PyTorch replaces these two, and changes nothing in them
-            undo.enter_context(
-                _on_error(vars(owner).update, {"state": owner.state, "param_groups": owner.param_groups})
-            )
+            before = {"state": owner.state, "param_groups": owner.param_groups}
+            undo.enter_context(_on_error(vars(owner).update, before))
         optimizers.load_exactly(owner, state)
 
     return load

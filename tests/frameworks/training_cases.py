@@ -1,7 +1,9 @@
 """`CheckpointManager` with stateful objects and pytrees."""
 
 import asyncio
+import contextlib
 import copy
+import gc
 import itertools
 import operator
 import random
@@ -27,6 +29,7 @@ from flax.training.train_state import TrainState
 import formats
 import restore
 import savedmodel
+from benchmarks.harness import MIB, status_bytes
 from savedmodel import CheckpointManager
 from tests.frameworks.tensors import Net, assert_same
 from tests.savedmodel.checkpoints.states import Holder
@@ -74,6 +77,24 @@ def test_a_pytorch_run_resumes_bit_for_bit():
         assert_same(resumed["optimizer"].state_dict()["state"], first["optimizer"].state_dict()["state"])
         assert (resumed["average"], resumed["epoch"]) == (first["average"], 6)
         assert resumed["losses"] == first["losses"]
+
+
+def test_a_resume_keeps_no_copy_of_the_step():
+    def build():
+        model = torch.nn.Linear(4096, 4096, bias=False)
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), momentum=0.9), "log": []}
+
+    (state := build())["model"].weight.sum().backward()
+    state["optimizer"].step()
+    with CheckpointManager("run") as manager, contextlib.ExitStack() as later:
+        manager.save(state, step=1).result()
+        later.callback(gc.enable)
+        gc.disable()
+        before = status_bytes("VmRSS")
+        for _ in range(4):
+            manager.restore(state)
+            manager.load(like={"model": state["model"].state_dict()}, allow_extra=True)
+        assert status_bytes("VmRSS") - before < 48 * MIB
 
 
 def test_a_growing_dict_keeps_its_type():
@@ -195,6 +216,10 @@ def test_moments_settings_and_schedules_follow_their_parameters():
             manager.restore(resumed := build(order, groups))
             run(resumed), run(resumed)
             assert_same(dict(sorted(resumed["model"].state_dict().items())), saved["model"].state_dict())
+        manager.save(saved | {"optimizer": saved["optimizer"].state_dict()}, step=2)  # which has no record
+        manager.restore(resumed := build("abc", ["bc", "a"]))
+        assert_same_moments(*((each["model"], each["optimizer"]) for each in (resumed, saved)))
+        manager.save(saved, step=1, overwrite=True)
         with pytest.raises(savedmodel.MismatchError, match="mixes the saved groups"):
             manager.restore(build("abc", ["ab", "c"]))
         with pytest.raises(savedmodel.MismatchError, match="(?s)optimizer.state.<c.weight>.*allow_extra"):
