@@ -42,7 +42,7 @@ async def test_a_model_is_saved_once_and_loaded(any_bucket):
 
 def test_a_models_graph_is_uploaded_last(bucket):
     savedmodel.save(ranker(), bucket / "ranker")
-    puts = [request for request in bucket.proxy.requests if request.method == "PUT"]
+    puts = [each for each in bucket.proxy.requests if each.method == "PUT" and ".saving" not in each.target]
     assert [request.target.endswith("saved_model.pb") for request in puts] == [False, False, True]
 
 
