@@ -2,32 +2,34 @@
 
     Future     a result, with `when_all`, `as_completed` and `derive`; `off_loop` for blocking work
     STORE      `snapshot`, `transaction` and `install` over `Cell`s
-    Restore    a request, planned and run into a `Destination`
+    match      `open_catalogue`, `match` of `Leaf`s under a `Policy`, and `plan`, which gives a `Restore`
+    Restore    a request's reads, to start, pause and cancel
 
-The rest are the types that those take and give. None of it is a promise to other programs.
+The rest are the types that those take and give, and each framework's tensors. None of it is a promise to
+other programs.
 """
 
-from restore.engine.destinations import Destination, Nowhere, Stream, Targets
+from restore.engine.destinations import Destination, Targets
 from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
 from restore.engine.native import describe_runner
-from restore.engine.restore import Control, Restore, verify
-from restore.errors import UnknownAndMismatchedError, detached, mixed_saves_hint, no_value, reraisable
+from restore.engine.restore import Restore, verify
+from restore.errors import detached, mixed_saves_hint, no_value, reraisable
 from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, copy_from_jax, is_jax
 from restore.frameworks.placement import Framework, converter
 from restore.frameworks.pytorch import TorchDevices, find_device, memory_identity, to_torch
 from restore.frameworks.staging import Staged
-from restore.matching.catalogue import Catalogue, Source, Stored, open_catalogue
+from restore.matching.catalogue import Catalogue, Source, open_catalogue
 from restore.matching.composing import Concatenate, Cut, Expression, Stack, Transpose
-from restore.matching.match import Fill, Leaf, Match, match, stored_spellings
-from restore.matching.planning import plan, plan_request
+from restore.matching.match import Leaf, Match, match, stored_spellings
+from restore.matching.planning import plan
 from restore.matching.policy import Policy
 from restore.matching.reuse import Provenance, find_reuse, provenances
 from restore.matching.streaming import BatchReader, TensorStream
-from restore.request.items import Item, Request, from_items, make_recipe
+from restore.request.items import Item, Request, from_items
 from restore.request.options import Options, RestoreOptions
-from restore.request.renaming import Rename, collisions, rename_all, unused_key, unwrapped
+from restore.request.renaming import Rename, collisions, rename_all, unused_key
 from restore.request.report import Report
 from restore.request.selection import Selection
 from restore.request.slice_specs import parse_shape_and_slice
@@ -53,11 +55,9 @@ __all__ = [
     "Cell",
     "Claim",
     "Concatenate",
-    "Control",
     "Cut",
     "Destination",
     "Expression",
-    "Fill",
     "Framework",
     "Future",
     "IfExists",
@@ -68,7 +68,6 @@ __all__ = [
     "Leaf",
     "Lender",
     "Match",
-    "Nowhere",
     "Options",
     "Patch",
     "Policy",
@@ -86,14 +85,11 @@ __all__ = [
     "Spec",
     "Stack",
     "Staged",
-    "Stored",
-    "Stream",
     "Targets",
     "TensorStream",
     "TorchDevices",
     "Trace",
     "Transpose",
-    "UnknownAndMismatchedError",
     "allocate",
     "as_completed",
     "assign_add",
@@ -114,7 +110,6 @@ __all__ = [
     "in_background",
     "is_jax",
     "live_arrays",
-    "make_recipe",
     "match",
     "memory_identity",
     "mixed_saves_hint",
@@ -123,7 +118,6 @@ __all__ = [
     "open_catalogue",
     "parse_shape_and_slice",
     "plan",
-    "plan_request",
     "provenances",
     "rename_all",
     "reraisable",
@@ -131,7 +125,6 @@ __all__ = [
     "to_torch",
     "uninterrupted",
     "unused_key",
-    "unwrapped",
     "verify",
     "when_all",
 ]

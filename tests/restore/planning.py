@@ -1,4 +1,5 @@
-from restore.interface import Selection, open_catalogue, plan_request
+from restore.interface import Selection, open_catalogue
+from restore.matching.planning import plan_request
 from restore.request.items import from_items
 
 
