@@ -28,6 +28,8 @@ from restore.runtime.combinators import derive
 from restore.runtime.future import TensorFuture
 from restore.runtime.lending import Borrower
 
+_QUICK_BYTES = 16 << 10  # handing less to a worker would cost more than the work
+
 
 def plan(
     found: Match,
@@ -116,7 +118,9 @@ def _borrow(index: Index, request: Request, options: Options) -> dict[str, Tenso
         is_plain = number != NO_FILE and recipe.box is None and not recipe.is_cast
         if is_plain and name not in request.targets and name not in request.blocks:
             file: Any = index.files[number]
-            futures[name] = derive(TensorFuture(name, recipe), [file.available], functools.partial(own, file))
+            is_quick = recipe.result_bytes <= _QUICK_BYTES and not options.convert
+            make = functools.partial(own, file)
+            futures[name] = derive(TensorFuture(name, recipe), [file.available], make, is_quick=is_quick)
             copied_bytes += 0 if file.lender else recipe.result_bytes
     check_memory(copied_bytes, options.memory_limit, index.path)
     return futures

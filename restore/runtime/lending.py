@@ -74,8 +74,8 @@ class Borrower:
             owner = owner.base
         if array.flags.writeable or not array.size or array.dtype.hasobject:
             return array.copy()
-        if isinstance(owner, Remappable):
-            return self._remap(array, owner)
+        if isinstance(owner, Remappable):  # a writable mapping may have left its file's values behind
+            return self._remap(array, owner) if memoryview(owner).readonly else array.copy()
         return lender.lend(array) if lender and array.flags.c_contiguous else array.copy()
 
     def _remap(self, array: Array, shared: Remappable) -> Array:
@@ -108,7 +108,7 @@ def _checksum(array: Array) -> int:
 
 def _writable_alias(array: Array) -> Array:
     """NumPy gives no writable view of a read-only array, but it takes an address from any object."""
-    data = byte_view(array)
-    interface = data.__array_interface__ | {"data": (data.ctypes.data, False)}
+    interface = byte_view(array).__array_interface__
+    interface["data"] = interface["data"][0], False
     alias = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
     return np.ndarray(array.shape, array.dtype, alias)

@@ -144,6 +144,13 @@ def test_models_that_take_one_tensors_never_see_each_others_changes(tmp_path, mm
         assert (later.result()["w"] == A0).all() if mmap else "has changed it" in str(later.exception())
 
 
+def test_a_changed_private_mapping_gives_its_own_values(tmp_path):
+    formats.write(tmp_path / "m.safetensors", {"w": A0})
+    target = restore.load(tmp_path / "m.safetensors", mmap=True, writable=True).result()["w"]
+    doubled = restore.load(restore.Tensors({"w": 2 * A0}), into={"w": target})
+    assert (start(doubled, [Leaf(["w"])]).result()["w"] == 2 * A0).all()
+
+
 def test_memory_that_others_hold_is_never_taken(tmp_path):
     formats.write(tmp_path / "m", {"w": A0})
     registry, handle = restore.Registry(), restore.VarHandle("", "w", "float32", A0.shape)
