@@ -9,7 +9,7 @@ The rest are the types that those take and give, and each framework's tensors. N
 other programs.
 """
 
-from restore.engine.destinations import Destination, Targets
+from restore.engine.destinations import Targets
 from restore.engine.headroom import available_bytes
 from restore.engine.memory import allocate
 from restore.engine.native import describe_runner
@@ -56,7 +56,6 @@ __all__ = [
     "Claim",
     "Concatenate",
     "Cut",
-    "Destination",
     "Expression",
     "Framework",
     "Future",

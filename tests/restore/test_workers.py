@@ -17,9 +17,10 @@ import formats
 import restore
 from formats.native import native
 from restore.engine import step_queue
+from restore.engine.destinations import Destination
 from restore.engine.row_units import RowUnit
 from restore.engine.tables import ROW, STEP
-from restore.interface import Destination, Options, Selection, Trace, verify
+from restore.interface import Options, Selection, Trace, verify
 from tests.arrays import assert_all_identical, assert_identical, random_array
 from tests.formats.handmade import flip_bit
 from tests.restore.planning import planned
