@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from formats.devices.pytorch import is_dense
 
+_META = torch.device("meta")
 _is_building = contextvars.ContextVar("is_building", default=False)
-_meta_storages = WeakIdKeyDictionary()
+_meta_storages = weakref.WeakKeyDictionary[Any, Any]()
 """By the storage that a parameter was made in, the one that took its place. So what was shared still is."""
 _INITIALIZERS = frozenset(
     "normal_ uniform_ trunc_normal_ kaiming_uniform_ constant_ fill_ zero_ erfinv_ clamp_ mul_ add_".split()  # noqa: SIM905
@@ -37,8 +39,9 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     if not is_dense(tensor):
         return torch.empty_like(tensor, device="meta")
     storage = tensor.untyped_storage()
-    meta = _meta_storages.setdefault(storage, torch.UntypedStorage(storage.nbytes(), device="meta"))
-    view = torch.empty(0, dtype=tensor.dtype, device="meta")
+    if (meta := _meta_storages.get(storage)) is None:
+        meta = _meta_storages[storage] = torch.UntypedStorage(storage.nbytes(), device=_META)
+    view = torch.empty(0, dtype=tensor.dtype, device=_META)
     return view.set_(meta, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
