@@ -125,20 +125,13 @@ class Installation:
         state = {name: weight.tensors[0] for weight in leaves.weights.values() for name in weight.names}
         state |= {name: values[leaf] for leaf, names in inputs.items() for name in names}
         state_dict = OrderedDict((own_name(model, name), each) for name, each in state.items())
-        state_dict._metadata = self._versions()  # type: ignore[attr-defined]
+        state_dict._metadata = leaves.versions()  # type: ignore[attr-defined]
         weights = (*leaves.weights.values(), *leaves.own_weights)
         with torch.inference_mode(any(weight.tensors[0].data.is_inference() for weight in weights)):
             strict = not (self._policy.allow_missing or self._policy.allow_extra)
             watched = {id(module): module for _, module in leaves.own_modules}.values()
             outcome = own_code.run(model, state_dict, watched, self._receive, strict=strict)
         self._judge(state, outcome, self._overwrites(values))
-
-    def _versions(self) -> dict[str, Any]:
-        """A module is told that the checkpoint is of its own version, unless the names below it differ."""
-        leaves = self._leaves
-        versions, differing = getattr(leaves.state_dict, "_metadata", {}), leaves.differing_paths
-        paths = zip(versions, plain_names(leaves.model, versions), strict=True)
-        return {path: dict(versions[path]) for path, plain in paths if plain not in differing}
 
     def _receive(self, key: str, tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """Give an empty tensor memory, and cast its values under the rules of every load."""

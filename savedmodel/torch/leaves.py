@@ -37,6 +37,8 @@ class Settings(NamedTuple):
     """Every tensor keeps its memory, and the state dict may hold other objects than tensors."""
     are_equal: Callable[[str, str], bool | None] | None = None
     """Compares two stored tensors, as a catalogue does. With it, declared ties follow the checkpoint."""
+    version_of: Callable[[str, str], int | None] | None = None
+    """A module's version in the checkpoint, from a tensor's stored name and its name in that module."""
 
 
 @dataclass(eq=False, slots=True)
@@ -120,10 +122,25 @@ class ModuleLeaves:
         tied = {name.rpartition(".")[0] for weight in self.own_weights for name in weight.names}
         return [(path, each) for path, each in self._paths if path in tied or self._is_own(f"{path}.")]
 
-    @property
-    def differing_paths(self) -> set[str]:
-        """Those of the modules below which the checkpoint has other names than the model."""
-        return _paths_above([*self._strays, *(self.state.keys() - self._found.keys())])
+    def versions(self) -> dict[str, dict[str, Any]]:
+        """The `_metadata` for `load_state_dict`.
+
+        Where the checkpoint records no version, it has the module's own if their names agree, and else none.
+        """
+        own = getattr(self.state_dict, "_metadata", {})
+        differing = _paths_above([*self._strays, *(self.state.keys() - self._found.keys())])
+        recorded: dict[str, int] = {}
+        if version_of := self.settings.version_of:
+            for stored, name in ({y: x for x, y in self._found.items()} | self._unclaimed).items():
+                for path in _paths_above([name]) - recorded.keys():
+                    if (version := version_of(stored, name.removeprefix(f"{path}."))) is not None:
+                        recorded[path] = version
+        versions = {}
+        for path, plain in zip(own, plain_names(self.model, own), strict=True):
+            versions[path] = {} if plain in differing else dict(own[path])
+            if plain in recorded:
+                versions[path]["version"] = recorded[plain]
+        return versions
 
     def owner(self, name: str) -> torch.nn.Module:
         return self.modules[name.rpartition(".")[0]]

@@ -1,5 +1,6 @@
 """Reads the values of a model's weights. Loading and swapping differ only in when they put them in."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -58,6 +59,7 @@ class WeightReads:
         options: Options,
     ) -> None:
         self._model = uncompiled(model)
+        settings = settings._replace(version_of=functools.partial(_version_of, catalogue))
         self.leaves = leaves = ModuleLeaves(model, catalogue, settings)
         self.installation = Installation(leaves, policy, options)
         wanted = [_dequantized(leaf, catalogue) for leaf in leaves.wanted]
@@ -157,6 +159,15 @@ def values_for(weight: Weight, result: Any) -> torch.Tensor:
         values = torch.empty_like(weight.outline, device=weight.device).copy_(values)
         copying.wait_for_devices([weight.device])
     return values
+
+
+def _version_of(catalogue: Catalogue, stored: str, name_in_module: str) -> int | None:
+    key = catalogue[stored].key
+    recorded: dict[str, dict[str, int]] = getattr(catalogue.checkpoint.index, "module_versions", {})
+    for prefix, versions in recorded.items():
+        if key.startswith(prefix) and f".{key}".endswith(f".{name_in_module}"):
+            return versions.get(key[len(prefix) : -len(name_in_module)].removesuffix("."))
+    return None
 
 
 def _dequantized(leaf: Leaf, catalogue: Catalogue) -> Leaf:

@@ -46,7 +46,8 @@ def kept_values(modules: Sequence[tuple[str, torch.nn.Module]], saved_ids: Colle
         for name, buffer in module._buffers.items():
             if buffer is not None and id(buffer) not in saved_ids:
                 yield Kept(prefix + name, buffer, is_buffer=True, is_own=True)
-        roots = [(name, root) for name, root in vars(module).items() if type(root) not in _CONTAINERS or root]
+        attributes = vars(module).copy()  # which a call on another thread may add to
+        roots = [(name, root) for name, root in attributes.items() if type(root) not in _CONTAINERS or root]
         for name, parameter in module._parameters.items():
             if parameter is not None and vars(parameter) and not pending.arrival_of(parameter):
                 roots.append((name, vars(parameter)))

@@ -13,6 +13,7 @@ import formats
 import restore
 from formats.devices import pytorch as copying
 from savedmodel.torch import load, swap
+from tests.frameworks.own_code_cases import Derived, everything
 from tests.frameworks.tensors import assert_same
 
 
@@ -71,6 +72,20 @@ def test_a_reload_needs_room_for_one_copy():
             with pytest.raises(restore.LimitError):
                 too_large()
     assert_same(model.state_dict(), state)
+
+
+def test_own_code_runs_on_a_device_and_is_undone():
+    def build():
+        return nn.Sequential(nn.Linear(2, 2), Derived())
+
+    formats.write("model", (source := build()).state_dict())
+    formats.write("extra", build().state_dict() | {"1.other": torch.ones(1)})
+    with on_a_device():
+        for fill in load, swap:
+            fill(model := build(), "model").result()
+            with pytest.raises(restore.MismatchError, match="1.other"):
+                fill(model, "extra").result()
+            assert_same(everything(model), everything(source))
 
 
 def test_queued_kernels_end_before_old_weights_go():

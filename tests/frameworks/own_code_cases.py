@@ -96,11 +96,10 @@ def test_each_kind_of_code_runs():
     for build in Derived, Stored, Extra, Growing, Overriding, nested:
         expected = assert_loads_as_pytorch_does(build, state := build().state_dict())
         formats.write(build.__name__, state)
-        if build not in (Derived, nested):  # whose table cannot be computed without weights
-            with empty_parameters():
-                model = build()
-            load(model, build.__name__)
-            assert_same(everything(model), everything(expected))
+        with empty_parameters():
+            model = build()
+        load(model, build.__name__)
+        assert_same(everything(model), everything(expected))
 
 
 def test_observers_resize_their_buffers():
@@ -115,9 +114,37 @@ def test_observers_resize_their_buffers():
 
 def test_lazy_modules_and_old_names_load():
     assert_loads_as_pytorch_does(lambda: nn.LazyLinear(3), nn.Linear(2, 3).state_dict())
+    formats.write("sized", (sized := nn.Linear(2, 3)).state_dict())
+    load(lazy := nn.LazyLinear(3), "sized", dtype="float64")
+    assert_same(lazy.state_dict(), sized.double().state_dict())
     old = {"weight_g": torch.randn(2, 1), "weight_v": torch.randn(2, 2), "bias": torch.randn(2)}
     assert_loads_as_pytorch_does(lambda: parametrizations.weight_norm(nn.Linear(2, 2)), old)
     assert_loads_as_pytorch_does(lambda: checkpoint_wrapper(Derived()), Derived().state_dict())
+
+
+def test_own_code_is_told_the_checkpoints_version():
+    class Old(nn.Linear):
+        _version = 1
+
+    class New(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            if metadata.get("version", 1) < 2:
+                state[f"{prefix}weight"] = -state[f"{prefix}weight"]
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    for saved, sign in (Old(2, 2), -1), (New(2, 2), 1):
+        torch.save(saved.state_dict(), "alone.pt")
+        torch.save({"model": nn.DataParallel(nn.Sequential(saved)).state_dict()}, "nested.pt")
+        for fill in load, swap:
+            fill(alone := New(2, 2), "alone.pt").result()
+            fill(nested := nn.Sequential(New(2, 2)), "nested.pt", subtree="model").result()
+            for model in alone, nested[0]:
+                assert_same(model.weight, sign * saved.weight)
+    formats.write("unversioned", saved.state_dict())
+    load(model := New(2, 2), "unversioned")
+    assert_same(model.weight, saved.weight)
 
 
 def test_standard_layers_keep_the_fast_path():

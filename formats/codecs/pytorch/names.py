@@ -15,6 +15,7 @@ _BARE_TENSOR = "tensor"
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MOST_ALIASES = 16  # for each link, on average; containers that share containers multiply their names
 _FREE_ALIASES = 100_000
+_MOST_LEVELS_TO_STATE, _LONGEST_PREFIX = 3, 200
 
 _Link = tuple[str | None, Any]  # a key and a child; with no key, the child's members count as its parent's
 
@@ -142,3 +143,29 @@ def _is_plain_instance(node: Any, links: dict[int, list[_Link]]) -> bool:
 
 def _too_deep() -> LimitError:
     return LimitError(f"its pickle nests more than {MAX_NESTING} deep, which is the limit.")
+
+
+def find_module_versions(root: Any) -> dict[str, dict[str, int]]:
+    """By the prefix of each state dict near the root, the version that it records for each module's path."""
+    versions, level, seen = {}, [("", root)], set[int]()
+    for _ in range(_MOST_LEVELS_TO_STATE):
+        below = []
+        for prefix, node in level:
+            if not isinstance(node, Object) or id(node) in seen or len(prefix) > _LONGEST_PREFIX:
+                continue
+            seen.add(id(node))
+            if isinstance(recorded := node.fields().get("_metadata"), Object) and id(recorded) not in seen:
+                seen.add(id(recorded))
+                versions[prefix] = dict(_versions_in(recorded))
+            elif not _is_leaf(node):
+                children = ((key, x) for key, x in node.entries if isinstance(key, str) and not _is_leaf(x))
+                below += [(prefix + key[:_LONGEST_PREFIX] + ".", child) for key, child in children]
+        level = below
+    return versions
+
+
+def _versions_in(recorded: Object) -> Iterator[tuple[str, int]]:
+    for path, details in recorded.entries:
+        match path, details:
+            case str(), Object(entries=[("version", int(version)), *_]):
+                yield path, version

@@ -1,5 +1,6 @@
 """Turns a file of `torch.save` into an index."""
 
+import dataclasses
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from formats import dtypes
 from formats.codecs import zips
 from formats.codecs.pytorch import arrays, legacy, tensors, zipped
-from formats.codecs.pytorch.names import find_tensors
+from formats.codecs.pytorch.names import find_module_versions, find_tensors
 from formats.codecs.pytorch.pickles import Global, Object
 from formats.codecs.pytorch.storages import Saved, logical_shape, view_pieces
 from formats.codecs.pytorch.tensors import Unreadable, View
@@ -18,6 +19,12 @@ from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, corrupt, stored_runs
 from formats.layout.index import Index, IndexBuilder, Quantization, make_kind
 from formats.storage import File
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class PyTorchIndex(Index):
+    module_versions: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    """By the prefix of each state dict, the version that it records for each module's path."""
 
 
 def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
@@ -43,7 +50,8 @@ def _build_index(file: File, saves: list[Saved], resources: ExitStack) -> Index:
         resources.callback(saved.release)
     index = builder.build()
     index.algorithm = CRC32
-    return index
+    fields = {field.name: getattr(index, field.name) for field in dataclasses.fields(index)}
+    return PyTorchIndex(**fields, module_versions=find_module_versions(saves[0].value))
 
 
 def add_tensors(builder: IndexBuilder, file: File, saved: Saved) -> None:
