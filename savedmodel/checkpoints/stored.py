@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from formats import Checkpoint
 from formats.errors import located
-from formats.subtrees import is_bookkeeping as is_bookkeeping
 from formats.subtrees import read_object_graph
 from savedmodel.values.nest import dotted
 from savedmodel.values.object_graph import VALUE_ATTRIBUTE, VALUE_SUFFIX, ObjectGraph

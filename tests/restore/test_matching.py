@@ -169,3 +169,14 @@ def test_writable_mappings_of_tensors_that_share_their_bytes_are_apart(tmp_path)
     found = start(tmp_path / "m.safetensors", leaves, Options(writable=True, mmap=True)).result()
     found["a"][:] = 5
     assert (found["b"] == A0).all()
+
+
+def test_a_swap_from_a_delta_keeps_what_is_unchanged_and_makes_the_rest(tmp_path):
+    changed, live, options = A1.copy(), {"a0": A0.copy(), "both": np.stack([A0, A1])}, Options()
+    changed[3] = 7
+    formats.write(tmp_path / "base", {"a0": A0, "a1": A1})
+    formats.write(tmp_path / "m.delta", {"a0": A0, "a1": changed}, base=tmp_path / "base")
+    leaves = [Leaf(["a0"]), Leaf(["both"], made_from=[Stack(["a0", "a1"])])]
+    with open_catalogue(tmp_path / "m.delta", options, is_swap=True) as catalogue:
+        found = plan(match(catalogue, leaves, Policy()), options, live=live).start().result()
+    assert found["a0"] is live["a0"] and (found["both"] == np.stack([A0, changed])).all()
