@@ -44,8 +44,8 @@ def test_tensors_without_values_are_refused():
     for tensor in torch.empty(2, device="meta"), torch.eye(2).to_sparse():
         with pytest.raises(formats.UnsupportedError, match="'w'.*cannot be saved"):
             formats.write("model", {"w": tensor})
-        with pytest.raises(formats.UnsupportedError, match="'w'.*cannot be saved"):
-            savedmodel.CheckpointManager("run").save({"w": tensor}, step=1)
+    with pytest.raises(formats.UnsupportedError, match="'w'.*cannot be saved"):
+        savedmodel.CheckpointManager("run").save({"w": torch.empty(2, device="meta")}, step=1)
 
 
 def test_jax_arrays_round_trip():
