@@ -29,7 +29,7 @@ from restore.matching.reuse import Provenance, find_reuse, provenances
 from restore.matching.streaming import BatchReader, TensorStream
 from restore.request.items import Item, Request, from_items
 from restore.request.options import Options, RestoreOptions
-from restore.request.renaming import Rename, collisions, rename_all, unused_key
+from restore.request.renaming import Rename, collisions, rename_all, unused_key, unwrapped
 from restore.request.report import Report
 from restore.request.selection import Selection
 from restore.request.slice_specs import parse_shape_and_slice
@@ -124,6 +124,7 @@ __all__ = [
     "to_torch",
     "uninterrupted",
     "unused_key",
+    "unwrapped",
     "verify",
     "when_all",
 ]

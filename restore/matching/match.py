@@ -70,7 +70,9 @@ def match(
     """
     found, report = Match(catalogue, policy, {}, []), Report(catalogue.path, ())
     used: set[str] = set()
-    spellings = stored_spellings(catalogue, [name for x in leaves if x.made_from is None for name in x.names])
+    spellings = stored_spellings(
+        catalogue.rows, [name for x in leaves if x.made_from is None for name in x.names]
+    )
     fitting: dict[Hashable, Fill] = {}  # leaves and tensors come in few kinds, and each pair is checked once
     for leaf in leaves:
         sources: tuple[Expression, ...]
@@ -106,13 +108,13 @@ def match(
     return found
 
 
-def stored_spellings(catalogue: Catalogue, wanted: Sequence[str]) -> Mapping[str, str]:
+def stored_spellings(stored: Collection[str], wanted: Sequence[str]) -> Mapping[str, str]:
     """The stored name of each wanted one that is there. Either side may have been saved in a wrapper."""
-    found = {name: name for name in wanted if name in catalogue.rows}
+    found = {name: name for name in wanted if name in stored}
     if len(found) == len(wanted):
         return found
     groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for side, names in enumerate((wanted, catalogue)):
+    for side, names in enumerate((wanted, stored)):
         for name in names:
             groups[unwrapped(name)][side].append(name)
     # A model may have a child called `module` too. Its names then keep their order of depth.

@@ -29,7 +29,7 @@ def by_names(tree: Tree, catalogue: Catalogue, rename: Rename | None, allow_unus
         if variable._is_loaded:  # several may each take a slice of one tensor
             by_key[variable.checkpoint_key].append(node)
 
-    own_names = {stored: own for own, stored in stored_spellings(catalogue, list(nodes)).items()}
+    own_names = {stored: own for own, stored in stored_spellings(catalogue.rows, list(nodes)).items()}
     names = defaultdict(list)
     for name in catalogue:
         own = own_names.get(name, name)
@@ -68,7 +68,7 @@ def by_objects(
     if rename is None and len(names) < len(tree.leaves):  # one edge of a state dict spells a whole path
         unpaired = {tree.graph.names[node]: node for node in tree.leaves if node not in names}
         taken = {name for each in names.values() for name in each}
-        for own, name in stored_spellings(catalogue, list(tree.graph.names.values())).items():
+        for own, name in stored_spellings(catalogue.rows, list(tree.graph.names.values())).items():
             if own in unpaired and name not in taken:
                 names[unpaired[own]].append(name)
     return Naming(catalogue, names, problems)

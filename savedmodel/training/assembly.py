@@ -19,6 +19,7 @@ from restore.interface import (
     JaxForm,
     JaxSpec,
     is_jax,
+    stored_spellings,
     to_torch,
 )
 from savedmodel.checkpoints.stored import read_objects
@@ -192,10 +193,14 @@ def _kind_of(node: Node) -> str:
 
 
 def _align(stored: Node, live: Node) -> None:
-    """Give a stored tuple the fields of a live named tuple, or the other way round."""
+    """Give the stored children the live keys, where only a named tuple or a wrapper has changed them."""
     if tags.NAMED_TUPLE in (stored.kind, live.kind) and (stored.form == "dict") != (live.form == "dict"):
         keys = [*live.children, *range(len(live.children), len(stored.children))]
         stored.children = dict(zip(keys, stored.children.values(), strict=False))
+    elif live.children.keys() != stored.children.keys():
+        saved, own = ({key: None for key in each.children if isinstance(key, str)} for each in (stored, live))
+        respelled = {old: new for new, old in stored_spellings(saved, list(own)).items()}
+        stored.children = {respelled.get(key, key): child for key, child in stored.children.items()}
 
 
 def _typed(

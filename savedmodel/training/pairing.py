@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from formats import TensorInfo, dlpack
 from formats.dtypes import DType, Shape, as_dtype
+from restore.interface import unwrapped as unwrapped_name
 from savedmodel.training.optimizers import class_name, identity_of, is_pytorchs, shape_of, unwrapped
 from savedmodel.training.trees import Node, are_equal, is_torch_module
 from savedmodel.values.nest import IndexPath, dotted
@@ -93,20 +94,16 @@ class _Parameter:
 
     @property
     def stored_name(self) -> str | None:
-        return self.key and _plain(unescape(self.key.removesuffix(VALUE_SUFFIX))[-1])
+        return self.key and unwrapped_name(unescape(self.key.removesuffix(VALUE_SUFFIX))[-1])
 
     def __str__(self) -> str:
         name = dotted(self.place.path) if self.place else self.name or self.stored_name
         return f"<{name or self.number}>"
 
 
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "").removeprefix("module.")
-
-
 def _parameters(groups: Sequence[Mapping[str, Any]]) -> list[_Parameter]:
     return [
-        _Parameter(number, at, name and _plain(name))
+        _Parameter(number, at, name and unwrapped_name(name))
         for at, group in enumerate(groups)
         for number, name in zip(
             group["params"], group.get("param_names") or [None] * len(group["params"]), strict=True

@@ -62,7 +62,7 @@ class Wanted:
         """Raises one `MismatchError`, or else waits until every tensor is verified."""
         catalogue, choices, plain = self._catalogue, self._choices, list(self.as_stored)
         # `match` has to see that something is filled, and whether codes come with their scales.
-        matched = plain if catalogue.scales else plain[:_MOST_MATCHED]
+        matched = plain if catalogue.scales or len(plain) <= _MOST_MATCHED else plain[:1]
         reads = {key: self.add(self.name((key,), key)) for key in matched}
         view, leaves = catalogue.named(self.keys), list(self._leaves.values())
         found = match(view, leaves, choices.policy, ignored=self.ignored, problems=self.problems)

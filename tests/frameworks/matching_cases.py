@@ -64,9 +64,7 @@ RULES = {
     ),
     "subtree": Rule({"net.a": A, "net.b": B, "ema.a": -A}, MODEL, PLAIN, {"subtree": "net"}),
     "no such subtree": Rule(PLAIN, MODEL, (restore.TensorNotFoundError, "no subtree"), {"subtree": "net"}),
-    "wrappers": Rule(
-        {"module._orig_mod.a": A, "module._orig_mod.b": B}, MODEL, PLAIN, but_not=("manager.load",)
-    ),
+    "wrappers": Rule({"module._orig_mod.a": A, "module._orig_mod.b": B}, MODEL, PLAIN),
     "missing": Rule({"a": A}, MODEL, (MismatchError, "no tensor named 'b'")),
     "extra": Rule(PLAIN, {"a": like(A)}, (MismatchError, "takes the tensor 'b'"), but_not=("jax",)),
     "lenient": Rule({"a": A, "c": B}, MODEL, {"a": A, "b": like(B)}, LENIENT, but_not=("jax",)),
