@@ -14,6 +14,7 @@ from formats.codecs.delta.reader import DeltaIndex, resolve_all
 from formats.discovery.locate import is_unzipped_keras, locate
 from formats.discovery.state_file import STATE_FILE
 from formats.errors import CheckpointError, CheckpointNotFoundError, StorageError, located
+from formats.layout import digests, vouching
 from formats.layout.index import IndexBuilder
 from formats.storage import File, PathLike
 
@@ -28,9 +29,13 @@ class Source(os.PathLike[str]):
     def open_checkpoint(self) -> Checkpoint: ...
 
 
-def open(path: PathLike) -> Checkpoint:
-    """Read a checkpoint's metadata. `path` is a prefix, any of its files, or a directory that holds it."""
-    checkpoint = _open(path, Chain(open_alone), with_bases=True)
+def open(path: PathLike, *, verify: bool = True) -> Checkpoint:
+    """Read a checkpoint's metadata. `path` is a prefix, any of its files, or a directory that holds it.
+
+    Without `verify`, the metadata is not checked against a SHA256SUMS or the Hub's SHA-256.
+    """
+    with digests.verifying(verify):
+        checkpoint = _open(path, Chain(open_alone), with_bases=True)
     if not isinstance(checkpoint.index, DeltaIndex):
         return checkpoint
     with ExitStack() as resources:
@@ -107,7 +112,10 @@ def _was_replaced(file: File) -> bool:
 def _read(file: File, path: str, chain: Chain) -> Checkpoint:
     with ExitStack() as resources:
         resources.callback(file.close)
-        index = table.read_index(file, resources, chain)
+        with vouching.opening(path if file.path.startswith(f"{path}/") else "") as opening:
+            file = opening.vouch(file)
+            index = table.read_index(file, resources, chain)
+            opening.finish(file, index)
         if index.format == "hdf5" and is_unzipped_keras(path, file):
             index.format = "keras"
         return Checkpoint(index, resources.pop_all())

@@ -49,3 +49,11 @@ def oracle():
     runner = Oracle()
     yield runner
     runner.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_directory(tmp_path_factory):
+    """Loads record blocks in the user's cache directory, which must not be the real one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
+        yield

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from formats import storage
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, bulleted
+from formats.layout import vouching
 from formats.storage import File
 
 
@@ -29,7 +30,7 @@ def find_siblings(file: File, names: Iterable[str], resources: ExitStack) -> dic
             raise CorruptCheckpointError(problem, path=file.path)
 
     def open_one(name: str) -> File | None:
-        if sibling := storage.try_open(storage.join(directory, name)):
+        if sibling := vouching.try_open(storage.join(directory, name)):
             resources.callback(sibling.close)
         return sibling
 

@@ -38,6 +38,26 @@ def _algorithm(name: str, number: int, awscrt_name: str) -> Algorithm:
 CRC32C = _algorithm("CRC-32C", 1, "crc32c")
 CRC32 = _algorithm("CRC-32", 2, "crc32")
 
+
+def sum_parts(
+    algorithm: Algorithm,
+    data: memoryview,
+    ends: npt.NDArray[np.int64],
+    out: npt.NDArray[np.uint32],
+    previous: int,
+) -> int:
+    """Put in `out` the checksum of each part of `data` up to one of `ends`, and return that of the rest.
+
+    The first part goes on from `previous`.
+    """
+    if native is not None:
+        return native.checksum_parts(algorithm.number, data, ends.data, out.data, previous)
+    start = 0
+    for number, end in enumerate(ends.tolist()):
+        out[number], start, previous = algorithm.update(data[start:end], previous), end, 0
+    return algorithm.update(data[start:], previous)
+
+
 _MASK_DELTA = 0xA282EAD8
 _WORD = 0xFFFFFFFF
 _Checksums = TypeVar("_Checksums", int, npt.NDArray[np.int64])

@@ -20,6 +20,8 @@ from formats.errors import (
 )
 from formats.layout.blocks import BlockChecksums
 from formats.layout.checksums import CRC32C, Algorithm
+from formats.layout.digests import VouchedFile
+from formats.layout.records import FileBlocks
 from formats.limits import MAX_INDEX_BYTES, MAX_RANK, MAX_TENSORS
 from formats.storage import File
 from formats.storage.ranges import check_range
@@ -138,7 +140,9 @@ class Index:
     quantization: dict[int, Quantization] = field(default_factory=dict)
     algorithm: Algorithm = CRC32C
     guards: tuple[Piece, ...] = ()  # checksummed ranges that vouch for all the tensors at once
-    blocks: dict[File, BlockChecksums] = field(default_factory=dict)  # they vouch for pieces with no decoder
+    # They vouch for pieces with no decoder.
+    blocks: dict[File, BlockChecksums | FileBlocks] = field(default_factory=dict)
+    vouched: tuple[VouchedFile, ...] = ()  # those of its files that have a SHA-256, whatever they hold
     damage_advice: str = "Copy the file again, or restore another save."
     metadata: dict[str, str] = field(default_factory=dict)  # what a conversion should carry along
     dequantizers: dict[int, Dequantizer] = field(default_factory=dict)
@@ -181,7 +185,7 @@ class Index:
     def _is_checksummed(self, piece: Piece) -> bool:
         blocks = None if piece.decoder else self.blocks.get(piece.file)
         is_covered = blocks is not None and blocks.covers(piece.offset, piece.offset + piece.length)
-        return piece.checksum is not None or is_covered
+        return piece.checksum is not None or is_covered or isinstance(piece.file, VouchedFile)
 
     def info(self, row: int) -> TensorInfo:
         stored, shape, nbytes = self.kind(row)
@@ -191,7 +195,7 @@ class Index:
             nbytes = sum(piece.length for piece in pieces) if stored.is_object else nbytes
         else:
             checksummed = self.checksums.item(row) != NO_CHECKSUM or (
-                bool(self.blocks) and self._is_checksummed(self.pieces(row)[0])
+                bool(self.blocks or self.vouched) and self._is_checksummed(self.pieces(row)[0])
             )
         checksummed |= bool(self.guards)
         blocks = self.dequantizers[row].blocks if row in self.dequantizers else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from formats.dtypes import Array, DType
 from formats.errors import ChecksumError, CorruptCheckpointError
-from formats.layout import boxes
+from formats.layout import boxes, digests
 from formats.layout.boxes import Box
 from formats.layout.buffers import scratch
 from formats.layout.index import Index, Piece
@@ -136,6 +136,8 @@ def plan(
     dtype = index.kind(row).stored.dtype
     reads = []
     for piece, in_piece, in_result in parts:
+        if verify:
+            digests.confirm(piece.file)  # a decoder may have taken its values with the index
         placement = Placement(sink, piece, in_piece, in_result) if sink.out.size else None
         reads += plan_piece(index, piece, dtype, placement, verify=verify, split_bytes=split_bytes)
     return reads

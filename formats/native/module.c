@@ -38,6 +38,28 @@ static PyObject *py_checksum_update(PyObject *module, PyObject *args) {
     return is_valid ? PyLong_FromUnsignedLong(sum) : NULL;
 }
 
+static PyObject *py_checksum_parts(PyObject *module, PyObject *args) {
+    int algorithm;
+    Py_buffer data, ends, out;
+    unsigned int sum;
+    if (!PyArg_ParseTuple(args, "iy*y*w*I", &algorithm, &data, &ends, &out, &sum)) return NULL;
+    const int64_t *end = ends.buf;
+    Py_ssize_t count = ends.len / (Py_ssize_t)sizeof *end;
+    bool is_valid = is_algorithm(algorithm) && require(out.len * 2 == ends.len, "each part needs a checksum");
+    for (Py_ssize_t n = 0; is_valid && n < count; n++)
+        is_valid = require((n ? end[n - 1] : 0) <= end[n] && end[n] <= data.len, "the parts are out of order");
+    if (is_valid) {
+        PyThreadState *state = release_gil_for(data.len);
+        int64_t start = 0;
+        for (Py_ssize_t n = 0; n < count; start = end[n++], sum = 0)
+            ((uint32_t *)out.buf)[n] = checksum_update(algorithm, sum, (char *)data.buf + start, (size_t)(end[n] - start));
+        sum = checksum_update(algorithm, sum, (char *)data.buf + start, (size_t)(data.len - start));
+        take_gil_back(state);
+    }
+    PyBuffer_Release(&data), PyBuffer_Release(&ends), PyBuffer_Release(&out);
+    return is_valid ? PyLong_FromUnsignedLong(sum) : NULL;
+}
+
 static PyObject *py_checksum_combine(PyObject *module, PyObject *args) {
     int algorithm;
     unsigned int first, second;
@@ -109,6 +131,7 @@ static PyObject *py_use_kernels(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"checksum_update", py_checksum_update, METH_VARARGS, NULL},
+    {"checksum_parts", py_checksum_parts, METH_VARARGS, NULL},
     {"checksum_combine", py_checksum_combine, METH_VARARGS, NULL},
     {"checksum_copy", py_checksum_copy, METH_VARARGS, NULL},
     {"cast_elements", py_cast_elements, METH_VARARGS, NULL},

@@ -1,27 +1,42 @@
-"""Models on the Hugging Face Hub as read-only storage. Opening a file downloads it into the Hub's cache."""
+"""Models on the Hugging Face Hub as read-only storage, through `huggingface_hub` and its cache."""
 
 import contextlib
-import functools
+import glob
+import io
+import json
+import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from formats.errors import CheckpointError, CheckpointNotFoundError, StorageError, UnsupportedError
 from formats.extras import require
+from formats.storage.downloads import HubFile
 from formats.storage.local import LocalFile
-from formats.storage.seam import AccessDeniedError, Entry
+from formats.storage.seam import AccessDeniedError, Entry, File
+from formats.storage.threads import Background
 
 PREFIX = "hf://"
 _URL = re.compile(
-    r"hf://(?P<repository>[\w.-]+/[\w.-]+)"
+    r"hf://(models/(?=[\w.-]+/[\w.-]))?(?P<repository>[\w.-]+/[\w.-]+)"
     r"(@(?P<revision>refs/(pr|convert)/[^/]+|[^/?]+))?"  # any other slash in a revision is written %2F
     r"(/(?P<file>[^\0?]*))?",
     re.ASCII | re.IGNORECASE,
 )
+_SHA256, _COMMIT = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{40}")
+_BLOB = re.compile(r"(?:\A|/)(?:model|dataset|space)s--[^/]+/blobs/([0-9a-f]{64})\Z")
+_READ_WHOLE = re.compile(r"(\.(index|json|pb|pbtxt|txt|metadata)|SHA256SUMS)\Z")
+_FIRST_CHOICES = re.compile(r"(model|diffusion_pytorch_model)\.safetensors(\.index\.json)?")
+_LISTING_VERSION = 1
+_SECONDS_IF_CACHED, _SECONDS_IF_NOT = 3, 30  # how long the Hub has to answer a question
+_MOST_LINKS = 8
+_Answer = TypeVar("_Answer")
+log = logging.getLogger("restore")
 
 
 class HubUnreachableError(StorageError):
@@ -39,6 +54,16 @@ class Location(NamedTuple):
         return f"{PREFIX}{self.repository}{revision}/{self.file}".rstrip("/")
 
 
+class _Listing(NamedTuple):
+    files: dict[str, tuple[int, str | None]]  # the size and the SHA-256, by path
+    outage: HubUnreachableError | None = None  # why it has only the files that happen to be cached
+
+
+# By commit, which never changes.
+_listings: dict[Location, _Listing] = {}
+_outages: dict[Location, tuple[float, HubUnreachableError]] = {}  # until when the Hub is not asked again
+
+
 def parse(url: str) -> Location:
     match = _URL.fullmatch(url)
     if match is None or ".." in url.split("/"):
@@ -51,77 +76,287 @@ def parse(url: str) -> Location:
 
 
 def pin(url: str) -> Location:
-    """The same place, with the commit that its revision means now."""
+    """The same place, with the commit that its revision means now, or in an outage last meant."""
     place = parse(url)
-    with _translating_errors(url) as hub:
-        found = hub.resolve_revision(place.repository, revision=place.revision and unquote(place.revision))
-    return place._replace(revision=found.resolved)
+    if _COMMIT.fullmatch(place.revision or ""):
+        return place
+
+    def resolve(hub: Any, *, offline: bool = False) -> Location:
+        revision = place.revision and unquote(place.revision)
+        found = hub.resolve_revision(place.repository, revision=revision, local_files_only=offline)
+        return place._replace(revision=found.resolved)
+
+    cached = None
+    with contextlib.suppress(HubUnreachableError), _translating_errors(url) as hub:
+        cached = resolve(hub, offline=True)
+    try:
+        return _ask(url, resolve, is_hurried=cached is not None)
+    except HubUnreachableError as error:
+        if cached is None:
+            raise
+        log.warning("The Hub does not answer for %s, so its cached commit is used.", place.repository)
+        _outages[cached._replace(file="")] = time.monotonic() + _SECONDS_IF_NOT, error
+        return cached
 
 
 def read_only(url: str) -> UnsupportedError:
     return UnsupportedError("the Hub is only read. Save to a directory, and `hf upload` that.", path=url)
 
 
-class HubStorage:
-    def open(self, path: str) -> LocalFile:
-        if not parse(path).file or (found := self.stat(path)) is None or found.is_directory:
-            raise CheckpointNotFoundError("the repository has no such file.", path=path)
+def sha256_of(path: str) -> str | None:
+    """The Hub's digest of a file, by its URL or by a path into the cache. The Hub has none of small files."""
+    if path.startswith(PREFIX):
         place = pin(path)
-        with _translating_errors(path) as hub:
-            file = LocalFile(hub.hf_hub_download(place.repository, place.file, revision=place.revision))
-        file.path, file.version = path, found.version
+        if listed := _listing(place).files.get(place.file, (0, None))[1]:
+            return listed
+        path = _cached_path(place) or ""
+    # A blob may in turn be a link into a store that has other hashes for names.
+    return next((found[1] for each in _links_from(path) if (found := _BLOB.search(each))), None)
+
+
+def evict(url: str, *, unless: str | None = None) -> bool:
+    """Take a damaged file out of the cache, `unless` this digest of it is the Hub's. Says whether it did."""
+    if not url.startswith(PREFIX) or sha256_of(url) in (None, unless):
+        return False
+    return _Origin(pin(url)).evict()
+
+
+def _links_from(path: str) -> Iterator[str]:
+    """The path, and each that a link leads on to."""
+    for _ in range(_MOST_LINKS if path else 0):
+        yield os.path.abspath(path)
+        if not os.path.islink(path):
+            return
+        path = os.path.join(os.path.realpath(os.path.dirname(path)), os.readlink(path))
+
+
+def _cached_path(place: Location) -> str | None:
+    with _translating_errors(place.url) as hub:
+        found = hub.try_to_load_from_cache(place.repository, place.file, revision=place.revision)
+    return os.path.expanduser(found) if isinstance(found, str) else None
+
+
+class HubStorage:
+    def open(self, path: str) -> File:
+        """A large file is downloaded when it is wanted. Others are by the time that this returns."""
+        place = pin(path)
+        if place.file not in _listing(place).files:
+            raise CheckpointNotFoundError("the repository has no such file.", path=path)
+        (size, sha256), origin = _listing(place).files[place.file], _Origin(place)
+        if cached := _cached_path(place):
+            file = LocalFile(cached)
+        elif sha256 := sha256 or origin.ask_for_sha256():
+            origin.check_reachable()
+            _listing(place).files[place.file] = size, sha256
+            remote = HubFile(path, size, str(place.revision), sha256, origin)
+            if not _READ_WHOLE.search(place.file):
+                return remote
+            file = remote.wait()
+        else:
+            file = LocalFile(origin.download(lambda count: None))
+        file.path, file.version = path, str(place.revision)
         return file
 
     def stat(self, path: str) -> Entry | None:
         place = pin(path)
         directory, name = posixpath.split(place.file)
-        siblings = self.list(place._replace(file=directory).url)
+        siblings = _children(place._replace(file=directory), name)
         return (
             next((each for each in siblings if each.name == name), None) if name else Entry("", True, 0, "")
         )
 
     def list(self, path: str, prefix: str = "") -> Sequence[Entry]:
-        children = {
-            Entry(entry.name.partition("/")[0], True, 0, "") if "/" in entry.name else entry
-            for entry in self.walk(path)
-            if entry.name.startswith(prefix)
-        }
-        return sorted(children)
+        place = pin(path)
+        children = _children(place, prefix)
+        # What a folder means depends on all of its files. Some other file must not win because it is cached.
+        if (outage := _listing(place).outage) and not any(_FIRST_CHOICES.fullmatch(x.name) for x in children):
+            raise HubUnreachableError(outage.message, path=path)
+        return children
 
     def walk(self, path: str) -> Sequence[Entry]:
-        place = pin(path)
-        top = place._replace(file="")
-        try:
-            sizes = _sizes_on_hub(top)
-        except HubUnreachableError:
-            if not (sizes := _sizes_in_cache(top)):
-                raise
-        start = f"{place.file}/" if place.file else ""
-        return [
-            Entry(name.removeprefix(start), False, size, str(place.revision))
-            for name, size in sorted(sizes.items())
-            if name.startswith(start)
-        ]
+        return _below(pin(path))
 
     def delete(self, path: str) -> None:
         raise read_only(path)
 
 
-@functools.lru_cache(maxsize=64)  # a commit never changes
-def _sizes_on_hub(commit: Location) -> dict[str, int]:
-    with _translating_errors(commit.url) as hub:
-        info = hub.model_info(commit.repository, revision=commit.revision, files_metadata=True)
-    return {file.rfilename: file.size or 0 for file in info.siblings}
+def _below(place: Location) -> list[Entry]:
+    start = f"{place.file}/" if place.file else ""
+    return [
+        Entry(name.removeprefix(start), False, size, str(place.revision))
+        for name, (size, _) in sorted(_listing(place).files.items())
+        if name.startswith(start)
+    ]
 
 
-def _sizes_in_cache(commit: Location) -> dict[str, int]:
-    with _translating_errors(commit.url) as hub:
-        folder = f"models--{commit.repository.replace('/', '--')}"
+def _children(place: Location, prefix: str) -> list[Entry]:
+    entries = (entry for entry in _below(place) if entry.name.startswith(prefix))
+    return sorted({Entry(x.name.partition("/")[0], True, 0, "") if "/" in x.name else x for x in entries})
+
+
+def _listing(place: Location) -> _Listing:
+    commit = place._replace(file="")
+    if known := _listings.get(commit):
+        return known
+    remembered = _remembered_listing(commit)
+    until, outage = _outages.get(commit, (0.0, None))
+    if outage is None or time.monotonic() > until:
+        try:
+            return _listings.setdefault(
+                commit, _fetch_listing(commit, is_hurried=bool(remembered or _cached_files(commit)))
+            )
+        except HubUnreachableError as error:
+            outage = error
+    if remembered:
+        return _listings.setdefault(commit, remembered)
+    if not (files := _cached_files(commit)):
+        raise HubUnreachableError(outage.message, path=place.url)
+    if time.monotonic() > until:
+        _outages[commit] = time.monotonic() + _SECONDS_IF_NOT, outage
+    return _Listing(files, outage)
+
+
+def _fetch_listing(commit: Location, *, is_hurried: bool) -> _Listing:
+    def describe(hub: Any) -> Any:
+        return hub.model_info(commit.repository, revision=commit.revision, files_metadata=True)
+
+    siblings = _ask(commit.url, describe, is_hurried=is_hurried).siblings
+    files = {file.rfilename: (file.size or 0, file.lfs.sha256 if file.lfs else None) for file in siblings}
+    with contextlib.suppress(OSError):
+        staged = (path := _listing_path(commit)).with_suffix(f".{os.urandom(8).hex()}")
+        staged.write_text(json.dumps({"version": _LISTING_VERSION, "files": files}))
+        staged.replace(path)
+    return _Listing(files)
+
+
+def _listing_path(commit: Location) -> Path:
+    hub = require("huggingface_hub", "hub", "an hf:// URL")
+    return Path(
+        hub.cached_assets_path("savedmodel", commit.repository, "listings"), f"{commit.revision}.json"
+    )
+
+
+def _remembered_listing(commit: Location) -> _Listing | None:
+    """The one that an earlier load kept, or else `snapshot_download`."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        kept = json.loads(_listing_path(commit).read_bytes())
+        if kept["version"] == _LISTING_VERSION:
+            return _Listing({name: (size, sha256) for name, (size, sha256) in dict(kept["files"]).items()})
+    with contextlib.suppress(CheckpointError), _translating_errors(commit.url) as hub:
+        tree = hub.get_cached_repo_tree(commit.repository, revision=commit.revision)
+        return _Listing({file.path: (file.size, None) for file in tree})
+    return None
+
+
+def _cached_files(commit: Location) -> dict[str, tuple[int, str | None]]:
+    with contextlib.suppress(CheckpointError), _translating_errors(commit.url) as hub:
         snapshot = Path(
-            os.path.expanduser(hub.constants.HF_HUB_CACHE), folder, "snapshots", f"{commit.revision}"
+            hub.snapshot_download(commit.repository, revision=commit.revision, local_files_only=True)
         )
         files = (path for path in snapshot.rglob("*") if path.is_file())
-        return {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
+        return {path.relative_to(snapshot).as_posix(): (path.stat().st_size, None) for path in files}
+    return {}
+
+
+class _Origin:
+    """One file of one commit."""
+
+    def __init__(self, place: Location) -> None:
+        self._place = place
+        self._location: str | None = None  # where the Hub has sent a request for it on to
+
+    def _url(self, hub: Any) -> str:
+        return str(hub.hf_hub_url(self._place.repository, self._place.file, revision=self._place.revision))
+
+    def _is_in_outage(self) -> bool:
+        return time.monotonic() < _outages.get(self._place._replace(file=""), (0.0,))[0]
+
+    def _ask_for_tag(self) -> str:
+        def ask(hub: Any) -> str:
+            return hub.get_hf_file_metadata(self._url(hub)).etag or ""
+
+        return _ask(self._place.url, ask, is_hurried=self._is_in_outage())
+
+    def check_reachable(self) -> None:
+        """After an outage, the client would take minutes to give up on a download."""
+        if self._is_in_outage():
+            self._ask_for_tag()
+
+    def ask_for_sha256(self) -> str | None:
+        """For a mirror, whose listing may have none."""
+        tag = _ask(
+            self._place.url, lambda hub: hub.get_hf_file_metadata(self._url(hub)), is_hurried=False
+        ).etag
+        return tag if _SHA256.fullmatch(tag or "") else None
+
+    def read_range(self, buffer: memoryview, offset: int) -> bool:
+        # A download follows a failure here. That retries, and words the error.
+        with contextlib.suppress(CheckpointError), _translating_errors(self._place.url) as hub:
+            url = self._url(hub)
+            headers = {} if self._location else hub.utils.build_hf_headers()  # the token is for the Hub alone
+            headers |= {"Range": f"bytes={offset}-{offset + len(buffer) - 1}", "Accept-Encoding": "identity"}
+            with hub.get_session().stream(
+                "GET", self._location or url, headers=headers, follow_redirects=True, timeout=_SECONDS_IF_NOT
+            ) as answer:
+                if answer.status_code != 206 and (answer.status_code != 200 or offset):
+                    return False
+                if answer.history and "authorization" not in answer.request.headers:
+                    self._location = str(answer.url)  # requests there do not count towards the Hub's limit
+                for data in answer.iter_bytes():
+                    count = min(len(data), len(buffer))
+                    buffer[:count], buffer = data[:count], buffer[count:]
+                    if not buffer and answer.status_code == 200:
+                        break
+                return not buffer
+        return False
+
+    def download(self, on_bytes: Callable[[int], None]) -> str:
+        repository, commit, file = self._place
+        with _translating_errors(self._place.url) as hub:
+
+            class Counter(hub.utils.tqdm):  # type: ignore[misc,name-defined]
+                """A progress bar that draws nothing."""
+
+                def __init__(self, *arguments: Any, **options: Any) -> None:
+                    super().__init__(*arguments, **{**options, "file": io.StringIO(), "disable": True})
+                    self._counts = "downloading bytes" not in options.get("desc", "")  # Xet has two bars
+
+                def update(self, count: float | None = 1) -> None:
+                    on_bytes(int(count or 0) * self._counts)
+
+            return str(hub.hf_hub_download(repository, file, revision=commit, tqdm_class=Counter))
+
+    def growing_file(self) -> str | None:
+        """The client does not tell this. If the guess fails, the file is hashed after its download."""
+        sha256 = _listing(self._place).files[self._place.file][1]
+        with contextlib.suppress(CheckpointError), _translating_errors(self._place.url) as hub:
+            cache = glob.escape(os.path.expanduser(hub.constants.HF_HUB_CACHE))
+            return max(glob.glob(f"{cache}/*/*/{sha256}*.incomplete"), key=os.path.getmtime, default=None)
+        return None
+
+    def evict(self) -> bool:
+        links = list(_links_from(_cached_path(self._place) or ""))
+        with contextlib.suppress(OSError):
+            for path in reversed(links):
+                os.unlink(path)
+            return bool(links)
+        return False
+
+
+def _ask(url: str, question: Callable[[Any], _Answer], *, is_hurried: bool) -> _Answer:
+    """The client's own calls may wait, or retry, for minutes."""
+
+    def ask() -> _Answer:
+        with _translating_errors(url) as hub:
+            return question(hub)
+
+    require("huggingface_hub.hf_api", "hub", "an hf:// URL")  # its import is not the Hub's time
+    asking, seconds = Background(ask), _SECONDS_IF_CACHED if is_hurried else _SECONDS_IF_NOT
+    if not asking.wait(seconds):
+        raise HubUnreachableError(
+            f"the Hub gave no answer in {seconds} s, and its cache lacks this.", path=url
+        )
+    return asking.result()
 
 
 @contextlib.contextmanager

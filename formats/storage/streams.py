@@ -1,20 +1,25 @@
 """Views of an open file, for parsers that make many small reads and for files inside archives."""
 
+import functools
 import io
 import os
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
 
 from formats.errors import CheckpointError
 from formats.storage.ranges import check_range, read_bytes
 from formats.storage.seam import File
-from formats.storage.threads import map_concurrently
+from formats.storage.threads import Background, map_concurrently
 
 _LOCAL_BLOCK_BYTES = 4 << 10
 _REMOTE_BLOCK_BYTES = 256 << 10
 _SPARSE_BLOCK_BYTES = 8 << 10
 _HEADER_BYTES = 1 << 10
 _CACHE_BYTES = 32 << 20
+_CHUNKS_AHEAD = 16  # shared by all the files that are being read in order
 
 
 class Window:
@@ -28,6 +33,47 @@ class Window:
     def read_into(self, buffer: memoryview, offset: int) -> None:
         check_range(self, offset, len(buffer))
         self._file.read_into(buffer, self._offset + offset)
+
+    def close(self) -> None:
+        pass
+
+
+class ReadAhead:
+    """A remote file that one thread at a time reads in order, while the chunks after that are fetched."""
+
+    _reading: ClassVar["weakref.WeakSet[ReadAhead]"] = weakref.WeakSet()
+
+    def __init__(self, file: File) -> None:
+        self.path, self.version, self.read_sizes, self.size = (
+            file.path,
+            file.version,
+            file.read_sizes,
+            file.size,
+        )
+        self._file = file
+        self._chunks: dict[int, Background[memoryview]] = {}  # by offset
+
+    def _fetch(self, offset: int) -> memoryview:
+        chunk = np.empty(min(self.read_sizes.chunk_bytes, self.size - offset), np.uint8).data
+        self._file.read_into(chunk, offset)
+        return chunk
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        step = self.read_sizes.chunk_bytes
+        self._reading.add(self)
+        while len(buffer):
+            start, depth = offset - offset % step, max(2, _CHUNKS_AHEAD // len(self._reading))
+            for each in range(start, self.size, step)[:depth]:
+                if each not in self._chunks:
+                    self._chunks[each] = Background(functools.partial(self._fetch, each))
+            fetching = self._chunks.pop(start)  # so one that failed is fetched anew
+            part = fetching.result()[offset - start :][: len(buffer)]
+            buffer[: len(part)] = part
+            buffer, offset = buffer[len(part) :], offset + len(part)
+            if offset < min(start + step, self.size):
+                self._chunks[start] = fetching
+        if offset == self.size:
+            self._reading.discard(self)
 
     def close(self) -> None:
         pass

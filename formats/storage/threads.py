@@ -1,13 +1,40 @@
 """Overlaps round trips. `concurrent.futures` would delay an exit, and refuses work during one."""
 
 import contextlib
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+class Background(Generic[_Result]):
+    """One call, on a thread of its own."""
+
+    def __init__(self, function: Callable[[], _Result]) -> None:
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, args=(function,), name="storage", daemon=True)
+        self._thread.start()
+
+    def _run(self, function: Callable[[], _Result]) -> None:
+        try:
+            self._result = function()
+        except BaseException as error:
+            self._error = error
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether it has ended in time."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def result(self) -> _Result:
+        self.wait()
+        if self._error:
+            raise self._error
+        return self._result
 
 
 def map_concurrently(
@@ -34,7 +61,8 @@ def map_concurrently(
     threads = []
     with contextlib.suppress(RuntimeError):  # with no more threads to be had, the caller does the work
         for _ in range(min(width, len(items)) - 1):
-            thread = threading.Thread(target=work, name="storage", daemon=True)
+            context = contextvars.copy_context()
+            thread = threading.Thread(target=context.run, args=(work,), name="storage", daemon=True)
             thread.start()
             threads.append(thread)
     work()

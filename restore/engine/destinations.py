@@ -15,6 +15,7 @@ import numpy as np
 from formats.dtypes import Array
 from formats.errors import CheckpointError
 from formats.layout import boxes
+from formats.layout.digests import VouchedFile
 from formats.layout.index import NO_FILE, Index
 from formats.storage import File
 from formats.storage.local import LocalFile
@@ -113,6 +114,7 @@ class Mapped(Destination):
 
     def _map(self, file: File) -> FileView | None:
         """None for a file that cannot be mapped, which is then read as usual."""
+        file = file.raw if isinstance(file, VouchedFile) else file  # whose pages are hashed as they are read
         # A mapping holds a descriptor while it lives, so mappings get a quarter of the process's.
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         has_room = allowed == resource.RLIM_INFINITY or len(_live_mappings) < allowed // 4

@@ -4,12 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from formats.layout.digests import VouchedFile
 from formats.layout.index import Column
+from formats.storage import File
+from formats.storage.downloads import HubFile
 from formats.storage.local import Descriptor, natively
 from restore.engine.plan import Plan
 from restore.engine.units import Unit
 from restore.runtime.combinators import when_all
 from restore.runtime.future import Future
+from restore.runtime.promise import Interest
 
 
 class DelayedFile:
@@ -18,11 +22,30 @@ class DelayedFile:
     available: Future[Any]
 
 
+def is_delayed_file(file: File) -> bool:
+    return isinstance(file, DelayedFile) or (isinstance(file, VouchedFile) and file.is_downloading)
+
+
+def _available(file: File) -> Future[Any]:
+    if isinstance(file, DelayedFile):
+        return file.available
+    assert isinstance(file, VouchedFile) and isinstance(file.raw, HubFile)
+    download = file.raw
+    # After a failed download it is "available" too: the first read meets the error.
+    arrived: Future[None] = Future(
+        lambda interest: download.start(
+            is_awaited=interest == Interest.FIRST, then=lambda: arrived.set_result(None)
+        )
+    )
+    return arrived
+
+
 def availability(unit: Unit) -> Future[Any] | None:
     if not len(unit.slots):
         return None
     pieces = unit.context.index.pieces(unit.context.request.rows.item(unit.slots[0]))
-    delayed = list({piece.file.available: None for piece in pieces if isinstance(piece.file, DelayedFile)})
+    files = filter(is_delayed_file, dict.fromkeys(piece.file for piece in pieces))
+    delayed = list(dict.fromkeys(map(_available, files)))
     return when_all(delayed) if len(delayed) > 1 else next(iter(delayed), None)
 
 

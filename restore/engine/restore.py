@@ -9,7 +9,9 @@ import numpy as np
 
 from formats.checkpoint import Checkpoint
 from formats.layout.index import Index
+from formats.layout.vouching import with_recorded_checksums
 from restore.engine.destinations import Destination, Mapped, Nowhere, Targets
+from restore.engine.digest_units import join_by_digest
 from restore.engine.plan import make_plan
 from restore.engine.scattering import Scattered
 from restore.engine.scheduler import Job
@@ -47,7 +49,8 @@ class Restore:
                 destination = Mapped(writable=options.writable) if options.mmap else Destination()
             if request.blocks:
                 destination = Scattered(destination, options.memory_limit)
-            plan = make_plan(checkpoint.index, request, options, destination)
+            index = with_recorded_checksums(checkpoint.index, verify=options.verify)
+            plan = join_by_digest(make_plan(index, request, options, destination))
             self._destination, self._job = destination, Job(plan, destination, close)
             self._control = Control(self._job)
             promises = np.array(self._job.promises(), object)[plan.unit_numbers].tolist()

@@ -17,10 +17,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from formats.errors import CheckpointError, ExitingError, StorageError
+from formats.layout import digests
 from formats.storage import File
 from restore.engine import native
 from restore.engine.destinations import Destination
-from restore.engine.files import DelayedFile, availability, open_natively
+from restore.engine.files import availability, is_delayed_file, open_natively
 from restore.engine.plan import RATE_SLICES_PER_SECOND, Plan
 from restore.engine.step_queue import NO_STEP, StepQueue, make_queue
 from restore.engine.units import Turn, Unit
@@ -74,7 +75,7 @@ class Job:
         self._running = 0
         self._next_read_at = self._paused_until = 0.0
         self._entries = {number: _Entry(number, unit) for number, unit in enumerate(plan.units)}
-        is_delayed = any(isinstance(file, DelayedFile) for file in context.files)
+        is_delayed = any(map(is_delayed_file, context.files))
         for entry in self._entries.values():
             entry.promise = Promise(functools.partial(self._want, entry), entry.unit.fraction)
             entry.available = availability(entry.unit) if is_delayed else None
@@ -129,6 +130,7 @@ class Job:
                 ready.append(entry)
             elif not entry.is_queued:
                 entry.available._promise.add_hook(functools.partial(self._on_available, entry.number))
+                entry.available.want(Interest.FIRST if entry.is_urgent else Interest.START)
         if ready:
             self._call_workers(min(self._workers, len(ready)))
         for entry in entries:
@@ -208,7 +210,10 @@ class Job:
         step, nbytes, is_finished = self._steps[number], 0, True
         step["started"], step["thread"] = step["started"] or time.monotonic(), thread
         try:
-            nbytes, is_finished = entry.unit.run(Turn(step, budget, functools.partial(self._fetch, entry)))
+            with digests.verifying(self._options.verify):
+                nbytes, is_finished = entry.unit.run(
+                    Turn(step, budget, functools.partial(self._fetch, entry))
+                )
         except BaseException as error:
             entry.error = entry.error or detached(error)
             self._queue.drop(entry.number)

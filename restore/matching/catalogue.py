@@ -154,7 +154,7 @@ def open_catalogue(
     if isinstance(source, Checkpoint | Tensors):
         catalogue = Catalogue(as_checkpoint(source) if isinstance(source, Tensors) else source, lambda: None)
     else:
-        checkpoint = open_alone(source) if is_swap else formats.open(source)
+        checkpoint = open_alone(source) if is_swap else formats.open(source, verify=options.verify)
         catalogue = Catalogue(checkpoint, checkpoint.close)
     try:
         if subtree is not None or not by_key:

@@ -12,6 +12,7 @@ from formats.errors import CheckpointError, CheckpointNotFoundError, LimitError,
 from formats.opening import retry_if_replaced
 from formats.protos.large_constants import LEAST_GRAPH_BYTES
 from formats.storage import Entry, PathLike
+from formats.storage.sums import Digests
 from savedmodel.loading import messages
 from savedmodel.loading.model_files import ModelFiles
 
@@ -113,13 +114,15 @@ async def read_files_async(listing: Listing) -> Mapping[str, bytes]:
     import aiofiles
 
     # A pipe or a device has no size, and a plain read of it might never end.
-    # A large graph is read in pieces.
+    # A large graph is read in pieces, and files that have digests are checked.
     is_plain = all(0 < entry.size < LEAST_GRAPH_BYTES for entry in listing.entries.values())
-    if is_plain and not storage.is_url(listing.directory):
+    paths = [storage.join(listing.directory, name) for name in listing.entries]
+    is_plain = is_plain and not storage.is_url(listing.directory)
+    if is_plain and not await asyncio.to_thread(any, map(Digests(listing.directory).find, paths)):
         with contextlib.suppress(OSError):  # the storage layer meets the fault again, and explains it
             files = {}
-            for name in listing.entries:
-                async with aiofiles.open(storage.join(listing.directory, name), "rb") as file:
+            for name, path in zip(listing.entries, paths, strict=True):
+                async with aiofiles.open(path, "rb") as file:
                     files[name] = await file.read()
             return files
     return await asyncio.to_thread(read_files, listing)

@@ -7,9 +7,11 @@ from functools import partial
 from formats import storage
 from formats.discovery.locate import GRAPH_FILES
 from formats.errors import StorageError
+from formats.layout import vouching
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.large_constants import LEAST_GRAPH_BYTES, LargeConstants, SplitGraph, split_graph
 from formats.storage import Entry
+from formats.storage.sums import Digests
 
 _GRAPH = GRAPH_FILES[0]
 
@@ -39,15 +41,19 @@ class ModelFiles(Mapping[str, bytes]):
     def read(cls, directory: str, entries: Mapping[str, Entry], *, lazy: bool = False) -> "ModelFiles":
         """Read these files. With `lazy`, the graph's large constants stay in its file until they are used."""
         files: dict[str, bytes | SplitGraph] = {}
+        digests = Digests(directory)
         for name, entry in entries.items():
             path = storage.join(directory, name)
             # From a bucket, one large read is far quicker than one for each constant.
             if name == _GRAPH and entry.size >= LEAST_GRAPH_BYTES and (lazy or not storage.is_url(path)):
-                with contextlib.closing(storage.open_file(path)) as file, contextlib.suppress(ValueError):
+                with (
+                    contextlib.closing(vouching.open_file(path, digests)) as file,
+                    contextlib.suppress(ValueError),
+                ):
                     read_later = partial(_read_unchanged, path, file.version) if lazy else None
                     files[name] = split_graph(file.read_into, file.size, read_later)
                     continue
-            files |= cls.of({name: storage.read_file(path, MAX_GRAPH_BYTES)})._files
+            files |= cls.of({name: vouching.read_file(path, MAX_GRAPH_BYTES, digests)})._files
         return cls(files)
 
     @property
@@ -82,7 +88,7 @@ class ModelFiles(Mapping[str, bytes]):
 
 
 def _read_unchanged(path: str, version: str, buffer: memoryview, offset: int) -> None:
-    with contextlib.closing(storage.open_file(path)) as file:
+    with contextlib.closing(vouching.open_file(path)) as file:
         if file.version != version:
             raise StorageError("the graph has changed since it was loaded. Load it again.", path=path)
         file.read_into(buffer, offset)

@@ -52,11 +52,18 @@ class Hub:
         return 404, b"", {"X-Error-Code": "RepoNotFound"}
 
 
+def forget_listings():
+    """As a new process has none."""
+    hub_storage._listings.clear()
+    hub_storage._outages.clear()
+
+
 @pytest.fixture
 def cache(tmp_path_factory, monkeypatch):
     directory = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(directory))
-    hub_storage._sizes_on_hub.cache_clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", tmp_path_factory.mktemp("assets"))
+    forget_listings()
     return directory
 
 
@@ -131,7 +138,7 @@ def test_what_is_cached_opens_offline(hub, tmp_path, monkeypatch):
     formats.write(tmp_path / "model.safetensors", TENSORS)
     hub.push(tmp_path)
     read_all(URL)
-    hub_storage._sizes_on_hub.cache_clear()
+    forget_listings()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     hub.server.requests.clear()
     assert_same(read_all(URL), TENSORS)

@@ -19,6 +19,7 @@ from formats.errors import (
     bulleted,
     located,
 )
+from formats.layout import vouching
 from formats.layout.checksums import unmask
 from formats.layout.decoding import refusing, tensorflow_type
 from formats.layout.index import NO_FILE, Column, Decoder, Index, Kind, Piece, check_piece, make_kind
@@ -103,7 +104,7 @@ def _open_shards(prefix: str, paths: list[str], entries: Entries, resources: Exi
     files, problems = [], []
 
     def open_shard(path: str) -> File | None:
-        file = storage.try_open(path)
+        file = vouching.try_open(path)
         return file and resources.enter_context(closing(file))
 
     for file_id, file in enumerate(storage.overlapped(prefix, open_shard, paths)):

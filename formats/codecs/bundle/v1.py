@@ -14,6 +14,7 @@ from formats.codecs.bundle import names, sorted_table
 from formats.codecs.bundle.sorted_table import Handle, damaged
 from formats.dtypes import Array, Shape, StoredType
 from formats.errors import CheckpointNotFoundError, UnsupportedError, located
+from formats.layout import vouching
 from formats.layout.decoding import refusing, tensorflow_type
 from formats.layout.index import Index, IndexBuilder, Piece
 from formats.limits import MAX_GRAPH_BYTES
@@ -87,7 +88,7 @@ def _open_shards(file: File, resources: ExitStack) -> tuple[str, list[File]]:
     for number in range(int(match[2])):
         path = f"{prefix}-{number:05d}-of-{match[2]}"
         try:
-            files.append(file if path == file.path else storage.open_file(path))
+            files.append(file if path == file.path else vouching.try_open(path) or storage.open_file(path))
         except CheckpointNotFoundError:
             raise CheckpointNotFoundError(
                 f"the checkpoint is incomplete: shard {storage.split(path)[1]} is missing. Copy it again.",

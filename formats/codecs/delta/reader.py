@@ -23,6 +23,7 @@ from formats.codecs.delta.patches import Patch, PatchedFile
 from formats.dtypes import BY_NAME, Array, Shape, StoredType
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, StorageError, located
 from formats.layout.checksums import CRC32C
+from formats.layout.digests import VouchedFile
 from formats.layout.index import NO_CHECKSUM, NO_FILE, Index, Piece, make_kind
 from formats.storage import File
 
@@ -226,5 +227,6 @@ def _make_index(delta: Delta, tensors: Sequence[tuple[str, StoredType, Piece]]) 
         irregular,
         damage_advice=advice,
         metadata=delta.manifest.metadata,
+        vouched=(delta.file,) if isinstance(delta.file, VouchedFile) else (),
         delta=delta,
     )
