@@ -51,7 +51,7 @@ def sum_parts(
     The first part goes on from `previous`.
     """
     if native is not None:
-        return native.checksum_parts(algorithm.number, data, ends.data, out.data, previous)
+        return int(native.checksum_parts(algorithm.number, data, ends.data, out.data, previous))
     start = 0
     for number, end in enumerate(ends.tolist()):
         out[number], start, previous = algorithm.update(data[start:end], previous), end, 0

@@ -18,6 +18,7 @@ from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.discovery.state_file import JOURNAL_FILE, STATE_FILE, STEP_NAME
 from formats.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError
 from formats.limits import MAX_STATE_BYTES
+from formats.storage import sums
 
 _VERSION = 2
 
@@ -67,7 +68,11 @@ class Journal:
                 # Staging clears what a dead writer left. An ExitStack would keep the locks after Ctrl-C.
                 stage: Any = storage.stage if were_staged else contextlib.nullcontext
                 with stage(prefix), stage(prefix + DELTA_SUFFIX):
-                    _delete_strays(prefix) if prefix in listed else _delete_step(prefix)
+                    if prefix in listed:
+                        _delete_strays(prefix)
+                        continue
+                    with sums.withdrawn([prefix], are_prefixes=True):
+                        _delete_step(prefix)
             except CheckpointError as error:
                 warnings.warn(f"an old step could not be removed: {error}", RuntimeWarning, stacklevel=1)
                 stuck.append(name)

@@ -67,6 +67,14 @@ class LocalStage(LocalSinks):
             with contextlib.suppress(OSError):  # the next writer tries again
                 _remove(self._directory)
 
+    @property
+    def paths(self) -> Sequence[str]:
+        return (
+            [self._destination]
+            if self._as_directory
+            else [os.path.join(self._parent, x) for x in self._names]
+        )
+
     def expect(self, names: Sequence[str]) -> None:
         self._names += names
 

@@ -139,8 +139,8 @@ def _cached_path(place: Location) -> str | None:
 class HubStorage:
     def open(self, path: str) -> File:
         """A large file is downloaded when it is wanted. Others are by the time that this returns."""
-        place = pin(path)
-        if place.file not in _listing(place).files:
+        place = pin(path) if parse(path).file else None
+        if place is None or place.file not in _listing(place).files:
             raise CheckpointNotFoundError("the repository has no such file.", path=path)
         (size, sha256), origin = _listing(place).files[place.file], _Origin(place)
         if cached := _cached_path(place):
@@ -284,10 +284,7 @@ class _Origin:
 
     def ask_for_sha256(self) -> str | None:
         """For a mirror, whose listing may have none."""
-        tag = _ask(
-            self._place.url, lambda hub: hub.get_hf_file_metadata(self._url(hub)), is_hurried=False
-        ).etag
-        return tag if _SHA256.fullmatch(tag or "") else None
+        return tag if _SHA256.fullmatch(tag := self._ask_for_tag()) else None
 
     def read_range(self, buffer: memoryview, offset: int) -> bool:
         # A download follows a failure here. That retries, and words the error.

@@ -61,6 +61,10 @@ class Stage(Sinks, Protocol):
     token: str
     """By which other processes join this stage, and no earlier or later one."""
 
+    @property
+    def paths(self) -> Sequence[str]:
+        """The files, or the directory, that a commit would now create or replace."""
+
     def expect(self, names: Sequence[str]) -> None:
         """Name the files that those who join will create. They are committed or cleared with the others."""
 

@@ -4,11 +4,12 @@ import contextlib
 import os
 import posixpath
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from formats import storage
-from formats.errors import CheckpointError, CorruptCheckpointError
+from formats.errors import CheckpointError, CorruptCheckpointError, StorageError
 from formats.storage import hub
 from formats.storage.seam import AccessDeniedError
 
@@ -27,6 +28,7 @@ _LINES = (
 _OTHER_LINE = re.compile(
     r"\s*([#;].*)?|\\?(?!SHA2?-?256\b)[\w/-]+ ?\(.+\) ?= ?\S+\s*|-----BEGIN PGP.*|Hash: .*"
 )
+_CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|delta|data-\d+-of-\d+)\Z")
 _SIGNATURE = "-----BEGIN PGP SIGNATURE-----"
 _ESCAPES = {"\\\\": "\\", "\\n": "\n", "\\r": "\r"}
 
@@ -101,6 +103,10 @@ def _read_lines(directory: str) -> list[_Line]:
         file = storage.try_open(storage.join(directory, NAME))
     except (AccessDeniedError, hub.HubUnreachableError):  # neither can be told from an absent file
         return []
+    except StorageError as error:
+        if isinstance(error.__cause__, PermissionError) and _is_anothers(directory):  # such as /tmp
+            return []
+        raise
     if file is None:
         return []
     with contextlib.closing(file):
@@ -109,6 +115,11 @@ def _read_lines(directory: str) -> list[_Line]:
     text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
     lines = re.findall(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text.partition(_SIGNATURE)[0])
     return [_parse(directory, each) for each in lines]
+
+
+def _is_anothers(directory: str) -> bool:
+    """Whether anybody may have put a file there, or we may not even look."""
+    return not os.access(directory, os.X_OK) or bool(os.stat(directory).st_mode & stat.S_ISVTX)
 
 
 def _parse(directory: str, text: str) -> _Line:
@@ -130,19 +141,25 @@ def _parse(directory: str, text: str) -> _Line:
 
 
 @contextlib.contextmanager
-def withdrawn(paths: Iterable[str]) -> Iterator[None]:
+def withdrawn(paths: Iterable[str], *, are_prefixes: bool = False) -> Iterator[None]:
     """Around a change of these files or directories: first take their lines out of every SHA256SUMS.
 
     So no reader, and no crash, meets a new file with an old digest. If the change fails and has left the
-    files as they were, the lines come back.
+    files as they were, the lines come back. A checkpoint's prefix stands for each of its files.
     """
     changing = set(map(_absolute, paths))
     directories = sorted({directory for path in changing for directory in _above(path)})
     below = tuple(f"{path}/" for path in changing)
+
+    def is_changing(path: str) -> bool:
+        return (_CHECKPOINT_SUFFIX.sub("", path) if are_prefixes else path) in changing or path.startswith(
+            below
+        )
+
     undo: dict[str, tuple[list[_Line], dict[str, object]]] = {}
     read = storage.overlapped(min(changing, default=""), _read_lines, directories)
     for directory, lines in zip(directories, read, strict=True):
-        stale = {x.path for x in lines if x.path and (x.path in changing or x.path.startswith(below))}
+        stale = {line.path for line in lines if line.path and is_changing(line.path)}
         if stale:
             undo[directory] = lines, {path: storage.stat(path) for path in stale}
             _rewrite(directory, without=stale)

@@ -33,7 +33,7 @@ from formats.errors import (
 )
 from formats.layout.decoding import is_unicode
 from formats.layout.index import TensorInfo, check_count, make_kind
-from formats.storage import PathLike
+from formats.storage import PathLike, sums
 from formats.writing import saved_model
 
 SHARDED_FORMATS = ("bundle", "huggingface")
@@ -245,7 +245,8 @@ def _save(
         with storage.stage(locked, as_directory=as_directory) as stage:
             check()
             replaced = writer.write(stage, request)
-            stage.commit(overwrite=overwrite)
+            with sums.withdrawn([*stage.paths, *replaced]):
+                stage.commit(overwrite=overwrite)
             for path in replaced:
                 storage.delete(path)
 

@@ -13,6 +13,8 @@ import safetensors.numpy
 
 import formats
 import restore
+from formats import storage
+from formats.errors import ChecksumError
 from formats.layout import digests, records
 from formats.storage.local import LocalFile
 from tests.formats import tool_files
@@ -105,7 +107,7 @@ def test_each_way_to_load_is_checked(model, load, is_recorded, user_cache):
     if not is_recorded:
         shutil.rmtree(user_cache / "savedmodel")
     flip_tensor(model, "b")
-    with pytest.raises(formats.ChecksumError, match="SHA256SUMS"):
+    with pytest.raises(ChecksumError, match="SHA256SUMS"):
         load(model)
     assert (restore.load(model, verify=False)["b"].result() != TENSORS["b"]).sum() == 1
 
@@ -128,7 +130,7 @@ def test_a_header_that_still_parses_is_caught(model, is_recorded):
     if is_recorded:
         read_all(model)
     model.write_bytes(model.read_bytes().replace(b"F32", b"I32", 1))
-    with pytest.raises(formats.ChecksumError):
+    with pytest.raises(ChecksumError):
         restore.load(model, ["d"]).result()
 
 
@@ -137,7 +139,7 @@ def test_a_header_is_checked_as_it_was_read(model):
     model.write_bytes(good.replace(b"F32", b"I32", 1))
     with formats.open(model) as checkpoint:
         model.write_bytes(good)
-        with pytest.raises(formats.ChecksumError):
+        with pytest.raises(ChecksumError):
             checkpoint.read("a")
 
 
@@ -146,7 +148,7 @@ def test_a_shard_index_is_checked(tmp_path):
     write_sums(tmp_path / "m")
     assert_same(restore.load(tmp_path / "m").result(), TENSORS)
     flip(tmp_path / "m" / "model.safetensors.index.json", b"total_size")
-    with pytest.raises(formats.ChecksumError, match="index.json"):
+    with pytest.raises(ChecksumError, match="index.json"):
         formats.open(tmp_path / "m")
 
 
@@ -208,7 +210,7 @@ def test_each_spelling_vouches(model, spell):
     (model.parent.parent / "SHA256SUMS").write_bytes(spell(sha256(model), f"m/{model.name}"))
     assert_same(read_all(model.parent), TENSORS)
     flip_tensor(model, "e")
-    with pytest.raises(formats.ChecksumError):
+    with pytest.raises(ChecksumError):
         read_all(model.parent)
 
 
@@ -218,7 +220,7 @@ def test_names_that_sha256sum_escapes(model, options):
     sums = subprocess.check_output(["sha256sum", *options, odd.name], cwd=odd.parent)
     (odd.parent / "SHA256SUMS").write_bytes(sums)
     flip_tensor(odd, "e")
-    with pytest.raises(formats.ChecksumError):
+    with pytest.raises(ChecksumError):
         read_all(odd)
 
 
@@ -254,3 +256,32 @@ def test_the_first_version_of_a_record_is_read(tmp_path):
     (copy := Path(shutil.copy(RECORD, tmp_path))).chmod(0o600)
     blocks = records.load_record(str(copy), hashlib.sha256(b"123456789abc").hexdigest(), 12)
     assert blocks.cuts.tolist() == [0, 9, 12] and blocks.checksums[0] == 0xE3069283
+
+
+@pytest.mark.parametrize("format", ["safetensors", "bundle", "huggingface"])
+def test_a_save_leaves_no_line_stale(format, tmp_path):
+    sharded = {} if format == "safetensors" else {"max_shard_bytes": 10_000}
+    formats.write(tmp_path / "m", TENSORS, format=format, **sharded)
+    (tmp_path / "other").write_text("kept")
+    write_sums(tmp_path)
+    before = (tmp_path / "SHA256SUMS").read_text()
+    with pytest.raises(formats.CheckpointExistsError):
+        formats.write(tmp_path / "m", {"new": 1}, format=format)
+    assert sorted((tmp_path / "SHA256SUMS").read_text().split("\n")) == sorted(before.split("\n"))
+    formats.write(tmp_path / "m", {"new": 1}, format=format, overwrite=True)
+    assert read_all(tmp_path / "m") == {"new": 1}
+    assert (tmp_path / "SHA256SUMS").read_text() == f"{sha256(tmp_path / 'other')}  other\n"
+
+
+def test_a_bucket_is_checked_with_one_fetch_of_each_byte(model, memory_bucket, hashed):
+    def upload():
+        for file in model.parent.iterdir():
+            with storage.stage(f"{memory_bucket.url}/m/{file.name}") as stage:
+                storage.commit_bytes(stage, file.name, file.read_bytes())
+
+    upload()
+    assert_same(restore.load(f"{memory_bucket.url}/m", dtype="float32").result(), TENSORS)
+    assert sum(hashed) == model.stat().st_size
+    flip_tensor(model, "b")
+    upload()
+    assert [name for name, x in restore.load(f"{memory_bucket.url}/m").items() if x.exception()] == ["b"]

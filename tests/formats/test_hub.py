@@ -31,6 +31,10 @@ class Hub:
     def __init__(self):
         self.commits, self.refs, self.downloads = {}, {}, []
 
+    def deliver(self, name, data):
+        """Tests replace this, to delay or to damage a download."""
+        return data
+
     def push(self, directory, ref="main"):
         files = [path for path in directory.rglob("*") if path.is_file()]
         commit = self.refs[ref] = f"{len(self.commits) + 1:040x}"
@@ -47,8 +51,13 @@ class Hub:
             return 200, json.dumps({"id": "org/name", "sha": commit, "siblings": files}).encode()
         if found := re.fullmatch(r"/org/name/resolve/(\w+)/(.+)", target):
             data = self.commits[found[1]][name := unquote(found[2])]
-            self.downloads += [name] * (request.method == "GET")
-            return 200, data, {"X-Repo-Commit": found[1], "ETag": hashlib.sha256(data).hexdigest()}
+            headers = {"X-Repo-Commit": found[1], "ETag": hashlib.sha256(data).hexdigest()}
+            if wanted := request.range:
+                return 206, data[wanted.start : wanted.stop], headers
+            if request.method == "GET":
+                self.downloads.append(name)
+                data = self.deliver(name, data)
+            return 200, data, headers
         return 404, b"", {"X-Error-Code": "RepoNotFound"}
 
 
@@ -106,7 +115,7 @@ def test_a_file_under_any_name_is_chosen_without_downloading_its_neighbours(hub,
         (tmp_path / "sub" / name).write_text("never read")
     hub.push(tmp_path)
     assert_same(read_all(f"{URL}/sub"), read_all(tool_files.DIRECTORY / names[0]))
-    assert hub.downloads == [f"sub/{name}" for name in names]
+    assert sorted(hub.downloads) == [f"sub/{name}" for name in names]
 
 
 def test_each_way_to_name_a_revision(hub, tmp_path):

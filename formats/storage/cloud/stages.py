@@ -84,6 +84,10 @@ class CloudStage(CloudSinks):
         self._destination = destination
         self.token = f"{posixpath.basename(lease.url)}/{lease.token}"
 
+    @property
+    def paths(self) -> Sequence[str]:
+        return [*self._published, *(each.url for each in self._waiting)]
+
     def expect(self, names: Sequence[str]) -> None:
         self._published += [f"{self._directory}/{name}" for name in names]
 
