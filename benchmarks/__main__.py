@@ -12,6 +12,7 @@ SECTIONS = (
     "loading",
     "latency",
     "files",
+    "digests",
     "frameworks",
     "saving",
     "deltas",

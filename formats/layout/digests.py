@@ -270,6 +270,8 @@ class VouchedFile:
 
     def hash_anew(self) -> None:
         """Check every byte against the digest itself, and so rely on no record."""
+        if self._is_closed:  # its reader took all of it with the index
+            return
         if self._recorded is None:
             self.confirm()
             return

@@ -85,6 +85,13 @@ def read_file(path: str, limit: int, digests: Digests | None = None) -> bytes:
         return data
 
 
+def check_file(path: str, digests: Digests) -> None:
+    """Hash all of a file, if it has a digest."""
+    with contextlib.closing(open_file(path, digests)) as file:
+        if isinstance(file, VouchedFile):
+            file.hash_anew()
+
+
 def _under_digests(file: File, digests: Digests, *, is_opening: bool) -> File:
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(file.close)

@@ -6,13 +6,15 @@ the file into its cache on one thread, while another hashes what has arrived.
 
 import contextlib
 import hashlib
+import logging
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from formats.errors import CheckpointError, ChecksumError, StorageError
+from formats.errors import CheckpointError, ChecksumError, StorageError, printable, size_text
 from formats.storage.local import LocalFile
 from formats.storage.ranges import check_range
 from formats.storage.seam import ReadSizes
@@ -24,6 +26,9 @@ _HASHED_BYTES = 16 << 20  # at once, since each call may have to wait for the GI
 _POLL_SECONDS = 0.05
 _MOST_RUNNING, _MOST_RUNNING_IF_AWAITED = 4, 8
 _ATTEMPTS = 2
+_SECONDS_BETWEEN_LINES = 5
+
+log = logging.getLogger("restore.downloads")
 
 
 class Origin(Protocol):
@@ -155,6 +160,13 @@ class HubFile:
         if self._is_closed:
             raise StorageError("the checkpoint is closed.")
 
+    def _log_progress(self) -> float:
+        """Returns the time."""
+        done = self.downloaded_bytes
+        sizes = f"{size_text(done)} of {size_text(self.size)} ({done / max(1, self.size):.0%})"
+        log.info("downloading %s: %s", printable(self.path.split("/", 4)[-1]), sizes)
+        return time.monotonic()
+
     def _download_until_right(self) -> LocalFile:
         for _ in range(_ATTEMPTS):
             self.downloaded_bytes = 0
@@ -164,7 +176,10 @@ class HubFile:
                 _Hashing(self._observer),
             )
             growing = None
+            logged_at = self._log_progress()
             while not download.wait(_POLL_SECONDS):
+                if time.monotonic() > logged_at + _SECONDS_BETWEEN_LINES:
+                    logged_at = self._log_progress()
                 growing = growing or (self._origin.growing_file() if self.downloaded_bytes else None)
                 if growing:
                     with contextlib.suppress(CheckpointError):  # it is renamed when it is whole
@@ -176,6 +191,7 @@ class HubFile:
                 found = _Hashing(self._observer).catch_up(file)
             if found == self._sha256:
                 file.path, self.downloaded_bytes = self.path, self.size
+                self._log_progress()
                 return file
             file.close()
             self._origin.evict()

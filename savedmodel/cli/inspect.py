@@ -100,6 +100,7 @@ def _describe_checkpoint(checkpoint: Checkpoint, choice: Choice) -> dict[str, An
             for info in infos
             if info.stored_type not in OPAQUE_TYPES
         ),
+        "vouched_by": checkpoint.vouched_by,
         "metadata": checkpoint.index.metadata,
         **({"delta": found} if (found := delta.describe(checkpoint)) else {}),
         "tensors": tensors,
@@ -154,6 +155,7 @@ def _print_summary(report: dict[str, Any], dtype: str | None, *, is_saved_model:
         print(f"{counted(report['parameters'] - tied, 'parameter')} if tied tensors count once")
     if unchecked := len(tensors) - _total(tensors, "checksummed"):
         print(f"{counted(unchecked, 'tensor')} with no checksum")
+    print(output.describe_vouching(report["vouched_by"], "Reads are checked against"))
     if metadata := ", ".join(f"{key}={value}" for key, value in report["metadata"].items()):
         print(
             f"metadata: {printable(metadata[:_WIDEST_METADATA])}{'...' * (len(metadata) > _WIDEST_METADATA)}"

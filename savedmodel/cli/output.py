@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import sys
 import warnings
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from formats.errors import CheckpointError, printable
+from formats.storage import downloads
 
 if TYPE_CHECKING:
     from restore import Tensors
@@ -66,10 +68,34 @@ def with_flags(message: str) -> str:
     return _KEYWORD.sub(as_flag, message)
 
 
+def describe_vouching(vouched_by: Sequence[str], verb: str = "Checked against") -> str:
+    if not vouched_by:
+        return "Nothing vouches for these bytes: there is no checksum in the files, and no SHA256SUMS lists them."
+    return printable(f"{verb} {' and '.join(vouched_by)}.")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
+
+
+@contextlib.contextmanager
+def _showing_downloads() -> Iterator[None]:
+    """As lines, which suit a log as well as a terminal."""
+    handler, level = _Notices(), downloads.log.level
+    downloads.log.addHandler(handler)
+    downloads.log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        downloads.log.removeHandler(handler)
+        downloads.log.setLevel(level)
+
+
 @contextlib.contextmanager
 def in_command_terms() -> Iterator[None]:
     """Print the library's warnings as notices, and have those and its errors name flags."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _showing_downloads():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = lambda message, *where, **more: warn(with_flags(str(message)))
         try:

@@ -73,9 +73,10 @@ def command(
         on_overflow = overflow or ("warn" if force else "error")
         options = Options(verify=not no_verify, trace=trace, mmap=mmap, overflow=on_overflow)
         started = time.perf_counter()
-        with formats.open(path) as whole:
+        with formats.open(path, verify=options.verify) as whole:
             checkpoint = choice.view(whole, verify=options.verify)
             report: dict[str, Any] = {"path": checkpoint.path, "format": checkpoint.format}
+            report["vouched_by"] = checkpoint.vouched_by if options.verify else []
             if out is None:
                 entries = _restore(checkpoint, choice, options, force)
             else:
@@ -89,6 +90,7 @@ def command(
         output.print_json(report)
     else:
         _print_report(report)
+        print("Nothing was checked." if no_verify else output.describe_vouching(report["vouched_by"]))
 
 
 def _make_sample(cleanup: contextlib.ExitStack) -> str:

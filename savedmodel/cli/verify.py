@@ -1,16 +1,30 @@
 """`savedmodel verify`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 import formats
-from formats import Checkpoint
+from formats import Checkpoint, storage
+from formats.cgroups import usable_cores
 from formats.codecs.delta.reader import as_version, bases_of
-from formats.errors import UnsupportedError, printable, size_text
+from formats.errors import ChecksumError, UnsupportedError, printable, size_text
+from formats.layout import vouching
+from formats.storage.sums import Digests
+from formats.storage.threads import map_concurrently
 from savedmodel.cli.choosing import ExcludeOption, OnlyOption, SubtreeOption
+from savedmodel.cli.inspect_model import is_saved_model
 from savedmodel.cli.options import PathArgument
-from savedmodel.cli.output import JsonOption, counted, print_json, wait_with_progress, with_flags
+from savedmodel.cli.output import (
+    JsonOption,
+    counted,
+    describe_vouching,
+    print_json,
+    wait_with_progress,
+    with_flags,
+)
 from savedmodel.converting.choice import Choice
 
 
@@ -35,12 +49,35 @@ def command(
 def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
     with formats.open(path) as whole:
         report = _check(choice.narrow(choice.view(whole)), finite)
+        if choice == Choice():
+            _check_whole_files(path, whole, report)
         # A base is checked as a version in its own right, which also shows where a chain's damage lies.
         bases = [_check(as_version(base), finite=False) for base in bases_of(whole) if choice == Choice()]
     if bases:
         report["bases"] = bases
         report["ok"] &= all(len(each["damage"]) == each["unreadable"] for each in bases)
     return report
+
+
+def _check_whole_files(path: str, checkpoint: Checkpoint, report: dict[str, Any]) -> None:
+    """A digest also covers what lies between tensors, and a SavedModel's graph and assets."""
+    damaged = {each["file"] for each in report["damage"]}
+    checks = [file.hash_anew for file in checkpoint.index.vouched if file.path not in damaged]
+    if is_saved_model(path):
+        from savedmodel.loading.files import list_model
+
+        directory, entries = list_model(path)
+        digests = Digests(directory)
+        checks += [partial(vouching.check_file, storage.join(directory, name), digests) for name in entries]
+
+    def run(check: Callable[[], None]) -> None:
+        try:
+            check()
+        except ChecksumError as error:
+            report["damaged_files"].append({"file": error.path, "problem": error.message})
+            report["ok"] = False
+
+    map_concurrently(run, checks, usable_cores())
 
 
 def _check(checkpoint: Checkpoint, finite: bool) -> dict[str, Any]:
@@ -64,7 +101,9 @@ def _check(checkpoint: Checkpoint, finite: bool) -> dict[str, Any]:
         "bytes": checks.progress.bytes_total,
         "without_checksum": sum(not info.checksummed for info in checkpoint.tensors.values()),
         "unreadable": sum(isinstance(error, UnsupportedError) for error in errors),
+        "vouched_by": checkpoint.vouched_by,
         "damage": damage,
+        "damaged_files": [],
         "hint": mixed_saves_hint(errors, len(checks)).strip() or None,
     }
 
@@ -77,15 +116,19 @@ def _print_chain(report: dict[str, Any]) -> None:
     if "bases" in report:
         print(f"{printable(report['path'])}, rebuilt:")
     _print_report(report)
-    if not report["ok"] and not report["damage"]:
+    if not (report["ok"] or report["damage"] or report["damaged_files"]):
         print("DAMAGED: a base has damage, though none that this version draws on.")
 
 
 def _print_report(report: dict[str, Any]) -> None:
     for each in report["damage"]:
         print(printable(f"{each['file']}: tensor {each['tensor']!r}: {each['problem']}"))
+    for each in report["damaged_files"]:
+        print(printable(f"{each['file']}: {each['problem']}"))
     total, unchecked = counted(report["tensors"], "tensor"), report["without_checksum"]
-    if len(report["damage"]) == report["unreadable"] > 0:
+    if report["damaged_files"] and len(report["damage"]) == report["unreadable"]:
+        print(f"DAMAGED: {counted(len(report['damaged_files']), 'file')}, though no tensor's own bytes.")
+    elif len(report["damage"]) == report["unreadable"] > 0:
         print(f"INCOMPLETE: {report['unreadable']:,} of {total} cannot be read. The rest show no damage.")
     elif report["damage"]:
         print(f"DAMAGED: {len(report['damage']):,} of {total}. {report['hint'] or ''}".rstrip())
@@ -93,8 +136,13 @@ def _print_report(report: dict[str, Any]) -> None:
         print(
             f"OK: {total}, {size_text(report['bytes'])} read{'' if unchecked else ', all checksums match'}."
         )
+    if report["vouched_by"]:
+        print(describe_vouching(report["vouched_by"]))
     if unchecked == report["tensors"] > 0:
-        print("This file has no checksums: its structure was checked, but changed values cannot be detected.")
+        print(
+            "This file has no checksums, and nothing else vouches for it: "
+            "its structure was checked, but changed values cannot be detected."
+        )
     elif unchecked:
         print(
             f"There are no checksums for {unchecked:,} of them, so changed values there cannot be detected."

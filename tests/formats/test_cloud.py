@@ -153,7 +153,7 @@ def test_a_directory_replaces_leftovers_but_no_save_and_no_other_files(any_bucke
 def test_opening_takes_few_requests_and_they_are_counted(any_bucket):
     formats.write(any_bucket / "m.safetensors", LARGE)
     formats.write(any_bucket / "model", LARGE)
-    for name, gets in [("m.safetensors", 2), ("model", 3)]:
+    for name, gets in [("m.safetensors", 3), ("model", 4)]:  # one of them for a SHA256SUMS
         before = storage.request_counts()
         formats.open(any_bucket / name).close()
         assert storage.request_counts() == before | {"get": before["get"] + gets}

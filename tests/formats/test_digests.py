@@ -13,7 +13,6 @@ import safetensors.numpy
 
 import formats
 import restore
-from formats import storage
 from formats.errors import ChecksumError
 from formats.layout import digests, records
 from formats.storage.local import LocalFile
@@ -273,15 +272,14 @@ def test_a_save_leaves_no_line_stale(format, tmp_path):
     assert (tmp_path / "SHA256SUMS").read_text() == f"{sha256(tmp_path / 'other')}  other\n"
 
 
-def test_a_bucket_is_checked_with_one_fetch_of_each_byte(model, memory_bucket, hashed):
+def test_a_bucket_is_checked_with_one_fetch_of_each_byte(model, any_bucket, hashed):
     def upload():
         for file in model.parent.iterdir():
-            with storage.stage(f"{memory_bucket.url}/m/{file.name}") as stage:
-                storage.commit_bytes(stage, file.name, file.read_bytes())
+            any_bucket.put(f"m/{file.name}", file.read_bytes())
 
     upload()
-    assert_same(restore.load(f"{memory_bucket.url}/m", dtype="float32").result(), TENSORS)
+    assert_same(restore.load(any_bucket / "m", dtype="float32").result(), TENSORS)
     assert sum(hashed) == model.stat().st_size
     flip_tensor(model, "b")
     upload()
-    assert [name for name, x in restore.load(f"{memory_bucket.url}/m").items() if x.exception()] == ["b"]
+    assert [name for name, x in restore.load(any_bucket / "m").items() if x.exception()] == ["b"]
