@@ -70,7 +70,7 @@ def with_flags(message: str) -> str:
 
 def describe_vouching(vouched_by: Sequence[str], verb: str = "Checked against") -> str:
     if not vouched_by:
-        return "Nothing vouches for these bytes: there is no checksum in the files, and no SHA256SUMS lists them."
+        return "Nothing vouches for these bytes: the files have no checksums, and no SHA256SUMS lists them."
     return printable(f"{verb} {' and '.join(vouched_by)}.")
 
 
