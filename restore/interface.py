@@ -19,6 +19,7 @@ from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, copy_from_jax, is_jax
 from restore.frameworks.placement import Framework, converter
 from restore.frameworks.pytorch import TorchDevices, find_device, memory_identity, to_torch
+from restore.frameworks.shards import Shard, Sharded, is_dtensor, is_sharded, local_boxes, shards_of
 from restore.frameworks.staging import Staged
 from restore.matching.catalogue import Catalogue, Source, open_catalogue
 from restore.matching.composing import Concatenate, Cut, Expression, Stack, Transpose
@@ -79,6 +80,8 @@ __all__ = [
     "Restore",
     "RestoreOptions",
     "Selection",
+    "Shard",
+    "Sharded",
     "Snapshot",
     "Source",
     "Spec",
@@ -107,8 +110,11 @@ __all__ = [
     "framework_call",
     "from_items",
     "in_background",
+    "is_dtensor",
     "is_jax",
+    "is_sharded",
     "live_arrays",
+    "local_boxes",
     "match",
     "memory_identity",
     "mixed_saves_hint",
@@ -120,6 +126,7 @@ __all__ = [
     "provenances",
     "rename_all",
     "reraisable",
+    "shards_of",
     "stored_spellings",
     "to_torch",
     "uninterrupted",
