@@ -110,17 +110,15 @@ class Services:
             raise InputError(f"metadata_field must be {_SIGNATURES!r}, which is the only one.")
         load = self._find(rpc, request.model_spec)
         parsed = load.servable.parsed
-        signatures = messages.SignatureDefMap(
-            signature_def=dict(parsed.meta_graph.signature_def) if parsed else {}
-        )
-        packed = {
-            "type_url": f"type.googleapis.com/{PACKAGE}.SignatureDefMap",
-            "value": signatures.SerializeToString(),
-        }
+        signatures = messages.SignatureDefMap()
+        if parsed:
+            signatures.signature_def.MergeFrom(parsed.meta_graph.signature_def)
         response = messages.GetModelMetadataResponse(
-            model_spec={"name": load.model, "version": {"value": load.version.number}},
-            metadata={_SIGNATURES: packed},
+            model_spec={"name": load.model, "version": {"value": load.version.number}}
         )
+        packed = response.metadata[_SIGNATURES]  # protobuf 5 takes no dict as a map's value
+        packed.type_url = f"type.googleapis.com/{PACKAGE}.SignatureDefMap"
+        packed.value = signatures.SerializeToString()
         await rpc.write_message(response)
 
     async def _status(self, rpc: Rpc) -> None:

@@ -202,7 +202,9 @@ def test_classify_regress_and_multi_inference(server, client):
     server.serve("half", 123, corpus.path("half-plus-two-tf2.14"))
 
     def example(x):
-        return Example(features={"feature": {"x": {"float_list": {"value": [x]}}}}).SerializeToString()
+        message = Example()
+        message.features.feature["x"].float_list.value.append(x)
+        return message.SerializeToString()
 
     def call(method, signature, response):
         request = messages.ExamplesRequest(model_spec=spec("half", None, signature), input=examples)
