@@ -68,4 +68,7 @@ def command(
     from savedmodel.service import server
     from savedmodel.service.config.flags import apply_flags
 
-    server.run(apply_flags(context.args, own))
+    commands = context.find_root().command.commands.values()  # type: ignore[attr-defined]
+    servers = [each for each in commands if each.name in ("serve", "model-server")]
+    options = {name for each in servers for option in each.params for name in option.opts}
+    server.run(apply_flags(context.args, own, options))

@@ -2,9 +2,10 @@
 
 import argparse
 import dataclasses
+import difflib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 from formats import storage
@@ -72,6 +73,7 @@ _TENSORFLOW_TUNING = (
     "xla_gpu_compilation_enabled",
 )
 _DEFAULT_RETRIES = 5
+_MISSPELLING_SIMILARITY = 0.88
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,7 +87,7 @@ def _boolean(text: str) -> bool:
     return text.lower() in ("true", "1")
 
 
-def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+def _parse(arguments: Sequence[str], own_options: Collection[str]) -> argparse.Namespace:
     """The last of a repeated flag wins, as Docker's entry point puts the user's after its own."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     for name, default in _DEFAULTS.items():
@@ -100,7 +102,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     for name, advice in _REFUSED.items():
         if getattr(flags, name):
             raise ConfigError(f"--{name} is not supported. {advice}")
+    known = [*(f"--{name}" for name in _DEFAULTS), *own_options]
     for argument in unknown:
+        name = argument.partition("=")[0]
+        if meant := difflib.get_close_matches(name, known, 1, _MISSPELLING_SIMILARITY):
+            advice = "Only `serve` has it." if name == meant[0] else f"Did you mean {meant[0]}?"
+            raise ConfigError(f"there is no flag {name!r}. {advice}")
         log.warning("unknown argument, which is ignored: %s", argument, extra={"event": "flags"})
     if tuning := [f"--{name}" for name in _TENSORFLOW_TUNING if getattr(flags, name) is not None]:
         notice = "these flags tune TensorFlow itself, and have no effect here: %s"
@@ -108,9 +115,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def apply_flags(arguments: Sequence[str], settings: Settings) -> Settings:
-    """`settings`, which hold our own options, with what TensorFlow Serving's flags say."""
-    flags = _parse(arguments)
+def apply_flags(arguments: Sequence[str], settings: Settings, own_options: Collection[str] = ()) -> Settings:
+    """`settings`, which hold our own options, with what TensorFlow Serving's flags say.
+
+    `own_options` are those of `serve`, which like a misspelt flag would change results if they were ignored.
+    """
+    flags = _parse(arguments, own_options)
     _check(flags)
     config_file = storage.normalize(flags.model_config_file) if flags.model_config_file else None
     if config_file:

@@ -23,6 +23,8 @@ _JSON_NAMES = {
     dict: "an object",
 }
 _RAGGED = "its lists must all have the same length and depth"
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])  # those that a float64 holds exactly
+_LEAST_VECTORIZED = 32  # values
 PIECE_VALUES = 1 << 15  # as Python objects, values take ten times the memory of their array
 
 
@@ -122,10 +124,29 @@ def to_json(name: str, array: Array) -> Any:
 def _shortened(array: Array) -> Array:
     """The float64s that print with 6 digits where those give the float32 back, and otherwise with 9."""
     exact = array.ravel()
-    rounded = np.array([float(f"{value:.6g}") for value in exact.tolist()])
+    rounded = _rounded(exact, 6)
     inexact = rounded.astype(np.float32) != exact
-    rounded[inexact] = [float(f"{value:.9g}") for value in exact[inexact].tolist()]
+    rounded[inexact] = _rounded(exact[inexact], 9)
     return rounded.reshape(array.shape)
+
+
+def _rounded(values: Array, digits: int) -> Array:
+    """As float64s, to that many significant digits."""
+
+    def through_text(some: Array) -> Array:
+        return np.array([float(f"{value:.{digits}g}") for value in some.tolist()])
+
+    if values.size < _LEAST_VECTORIZED:
+        return through_text(values)
+    with np.errstate(all="ignore"):
+        wide = values.astype(np.float64)
+        places = digits - 1 - np.floor(np.log10(np.where(wide == 0, 1, np.abs(wide))))
+        # One division of two exact numbers gives the float64 that is nearest to the decimal.
+        is_usual = (places >= 0) & (places < len(_POWERS_OF_TEN))
+        scales = _POWERS_OF_TEN[np.where(is_usual, places, 0).astype(np.intp)]
+        rounded: Array = np.rint(wide * scales) / scales
+    rounded[~is_usual] = through_text(values[~is_usual])
+    return rounded
 
 
 def to_text(value: bytes) -> str | dict[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from formats.dtypes import Array
+from formats.errors import nearest
 from savedmodel.errors import InputError
 from savedmodel.service.inference import json_tensors
 from savedmodel.service.inference.codec import Decoded
@@ -27,10 +28,13 @@ def predict(signature: Signature, body: Mapping[str, Any]) -> Decoded:
 
 def _without_strays(signature: Signature, given: dict[str, Any]) -> dict[str, Any]:
     """Keys that the signature lacks are dropped, unless one may be the misspelt name of an absent input."""
-    optional = signature.function.parameters.defaults
-    if any(key not in given and key not in optional for key in signature.inputs):
+    absent = signature.inputs.keys() - given.keys()
+    strays = given.keys() - signature.inputs.keys()
+    if strays and any(
+        key not in signature.function.parameters.defaults or nearest(key, strays) for key in absent
+    ):
         return given
-    return {key: value for key, value in given.items() if key in signature.inputs}
+    return {key: value for key, value in given.items() if key not in strays}
 
 
 def _is_named(signature: Signature, value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from formats import storage
 from formats.discovery.locate import GRAPH_FILES
 from formats.discovery.state_file import STATE_FILE
-from formats.errors import CheckpointError, LimitError, StorageError
+from formats.errors import CheckpointError, LimitError, MismatchError, StorageError
 from formats.steps.directory import StepDirectory
 from formats.storage import Entry
 from restore.interface import detached
@@ -29,7 +29,7 @@ _BUCKET_JITTER = 0.25
 class Found(NamedTuple):
     version: Version
     path: str
-    problem: CheckpointError | None = None  # why its files cannot be listed
+    problem: CheckpointError | None = None  # why its files cannot be listed, or told from others
     has_graph: bool = False
     is_step: bool = False  # of a run. Its path is a prefix, and it was whole when it was committed.
 
@@ -60,12 +60,19 @@ def scan_model(config: ModelConfig, live: Collection[Version]) -> ModelScan:
     So versions below the live ones cost nothing.
     """
     entries = storage.list_directory(config.directory)
-    paths = {
-        int(entry.name): storage.join(config.directory, entry.name)
-        for entry in entries
-        if entry.is_directory and _VERSION_NAME.fullmatch(entry.name) and int(entry.name) <= MAX_VERSION
-    }
-    look: Callable[[int, str], Found | None] = scan_version
+    names = defaultdict[int, list[str]](list)
+    for entry in entries:
+        if entry.is_directory and _VERSION_NAME.fullmatch(entry.name) and int(entry.name) <= MAX_VERSION:
+            names[int(entry.name)].append(entry.name)
+    paths = {number: storage.join(config.directory, each[0]) for number, each in names.items()}
+
+    def look_in_directory(number: int, path: str) -> Found | None:
+        if len(names[number]) == 1:
+            return scan_version(number, path)
+        problem = f"the directories {' and '.join(names[number])} both have its number. Remove one."
+        return Found(Version(number, "ambiguous"), path, MismatchError(problem, path=config.directory))
+
+    look: Callable[[int, str], Found | None] = look_in_directory
     if not paths and any(entry.name == STATE_FILE and not entry.is_directory for entry in entries):
         paths, look = _steps(config), _step_finder(entries)
 

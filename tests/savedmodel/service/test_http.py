@@ -3,6 +3,7 @@
 import json
 import math
 import socket
+import types
 import urllib.parse
 
 import numpy as np
@@ -137,6 +138,28 @@ def test_an_answer_in_pieces_is_the_whole_answer(array):
         text = b"".join(json_tensors.write("x", array))
     assert text.decode() == json.dumps(json_tensors.to_json("x", array))
     np.testing.assert_array_equal(np.float32(json.loads(text)).reshape(array.shape), array)
+
+
+def test_floats_have_tensorflow_servings_digits():
+    def printed(value):
+        return float(f"{value:.6g}" if np.float32(f"{value:.6g}") == value else f"{value:.9g}")
+
+    random = np.random.default_rng(0)
+    values = np.float32(random.standard_normal(5000) * 10.0 ** random.integers(-30, 30, 5000))
+    values = np.concatenate([values, np.float32([0, 0.1, 1000, 1e-5, 123456.5, math.inf, 1e-45])])
+    assert json_tensors.to_json("x", values) == list(map(printed, values))
+
+
+def test_a_misspelt_optional_input_is_not_dropped():
+    parameters = types.SimpleNamespace(defaults={"temperature": 1})
+    signature = types.SimpleNamespace(
+        inputs={"x": TensorSpec([]), "temperature": TensorSpec([])},
+        function=types.SimpleNamespace(parameters=parameters),
+    )
+    [invocation], _ = predict.predict(signature, {"inputs": {"x": 1, "request_id": 2}})
+    assert list(invocation.inputs) == ["x"]
+    with pytest.raises(savedmodel.InputError, match="no input 'temprature'"):
+        predict.predict(signature, {"inputs": {"x": 1, "temprature": 2}})
 
 
 def test_many_rows_of_several_outputs_are_written_in_order():

@@ -105,6 +105,15 @@ def test_removing_the_newest_rolls_back_and_removing_all_keeps_serving(server, n
     assert server.answer(name) == 1
 
 
+def test_two_directories_with_one_number_are_not_guessed_between(server, name):
+    twin = publish(server.root, name, "02", {"w": np.ones(1)})
+    server.wait_for(name, 2)
+    publish(server.root, name, 2, {"w": np.zeros(1)})
+    assert "02 and 2" in server.failure(name, 2)
+    shutil.rmtree(twin)
+    until(lambda: savedmodel.connect(server.socket).tensors(name)["w"].result() == 0)
+
+
 def test_a_model_that_leaves_the_root_is_unloaded(server, name):
     server.serve(f"{name}-other", 1, Line(1))
     shutil.rmtree(server.serve(name, 1, Line(1)).parent)

@@ -111,6 +111,7 @@ def test_unknown_flags_and_tuning_are_logged_and_ignored(caplog):
         "--prefer_tflite_model=true",
         "--mixed_precision=bfloat16",
         "--batching_parameters_file=/batching.config",
+        "--ssl_config_fil=/ssl.config",
         "--port=0",
         "--port=http",
         "--port=65536",

@@ -105,6 +105,8 @@ def test_its_flags_take_effect(tmp_path):
         (Line(1), None, ["--saved_model_tags=serve,gpu"], "no graph has the tags"),
         ({"w": np.ones(1)}, None, [], "not a SavedModel"),
         (None, None, ["--file_system_poll_wait_seconds=0"], "has no versions"),
+        (None, None, ["--token_file=token"], "Did you mean --token-file?"),
+        (None, None, ["--pin", "m=1"], "Only `serve` has it"),
     ],
 )
 def test_a_first_load_that_fails_ends_the_process(tmp_path, content, change, flags, cause):
