@@ -73,4 +73,5 @@ def _row(name: str, model: dict[str, Any], version: dict[str, Any]) -> list[str]
     labels += [f"{label} (waiting)" for label, at in model["pending_labels"].items() if at == number]
     state = "FAILED" if version["state"] == "END" and version["error"] else version["state"]
     read = f"{progress['bytes_done'] / (progress['bytes_total'] or 1):.0%}" if progress else ""
-    return [name, str(number), state, ", ".join(labels), ", ".join(version["verified_by"]), read]
+    sources = dict.fromkeys(map(os.path.basename, version["verified_by"]))
+    return [name, str(number), state, ", ".join(labels), ", ".join(sources), read]

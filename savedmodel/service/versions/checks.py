@@ -1,13 +1,15 @@
 """What a version must pass to go live, once its bytes are known to be intact. There is no I/O here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from formats import dtypes
 from formats.checkpoint import Checkpoint
+from formats.discovery.locate import GRAPH_FILES
 from formats.errors import MismatchError, UnsupportedError, bulleted
 from formats.protos.schema import Message
 from formats.protos.tensors import decode_shape
+from formats.storage.sums import Digest
 from restore import Tensors
 from restore.interface import Request
 from savedmodel.loading.parsed import ParsedModel
@@ -49,17 +51,28 @@ def needs_counts(settings: Settings) -> bool:
     return not settings.allow_nan or Requirement.FINITE in settings.required
 
 
-def check_checksums(checkpoint: Checkpoint, request: Request, settings: Settings) -> list[str]:
-    """What vouches for the tensors' bytes, with "nothing" if some have no checksum and that is allowed."""
+def check_checksums(
+    checkpoint: Checkpoint, request: Request, digests: Mapping[str, Sequence[Digest]], settings: Settings
+) -> list[str]:
+    """What vouches for a version's bytes, and where nothing does. `digests` are of its graph and assets."""
     index = checkpoint.index
     infos = [checkpoint.tensors[index.names[row]] for row in request.rows.tolist()]
-    unverified = [repr(info.name) for info in infos if info.nbytes and not info.checksummed]
-    if unverified and Requirement.CHECKSUMS in settings.required:
+    tensors = [f"tensor {info.name!r}" for info in infos if info.nbytes and not info.checksummed]
+    files = [name for name, found in digests.items() if not found]
+    if (tensors or files) and Requirement.CHECKSUMS in settings.required:
         raise MismatchError(
-            f"--require {Requirement.CHECKSUMS} refuses it. Put a SHA256SUMS file beside it, since these "
-            f"tensors have no checksum:{bulleted(unverified)}"
+            f"--require {Requirement.CHECKSUMS} refuses it. List its files in a SHA256SUMS beside them, "
+            f"since nothing vouches for:{bulleted([*map(repr, files), *tensors])}"
         )
-    return ["checksums"] * any(info.checksummed for info in infos) + ["nothing"] * bool(unverified)
+    sources = [*checkpoint.vouched_by, *(each.source for found in digests.values() for each in found)]
+    gaps = {
+        "some tensors": tensors,
+        "the graph": set(files).intersection(GRAPH_FILES),
+        "assets": set(files).difference(GRAPH_FILES),
+    }
+    if sources and (tensors or files):
+        sources.append(f"nothing for {' or '.join(what for what, names in gaps.items() if names)}")
+    return list(dict.fromkeys(sources)) or ["nothing"]
 
 
 def describe_tensors(tensors: Tensors) -> dict[str, str]:

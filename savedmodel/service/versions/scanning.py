@@ -33,6 +33,11 @@ class Found(NamedTuple):
     has_graph: bool = False
     is_step: bool = False  # of a run. Its path is a prefix, and it was whole when it was committed.
 
+    @property
+    def directory(self) -> str:
+        """The one that holds its files."""
+        return storage.split(self.path)[0] if self.is_step else self.path
+
 
 class ModelScan(NamedTuple):
     numbers: Collection[int]  # of all its versions

@@ -14,7 +14,9 @@ from formats.codecs.huggingface import MOST_COMPANION_BYTES
 from formats.discovery.locate import GRAPH_FILES
 from formats.dtypes import OBJECT, Array, byte_view, dtype_name
 from formats.errors import CheckpointNotFoundError, located
+from formats.layout import vouching
 from formats.opening import open_alone
+from formats.storage.sums import Digests
 from formats.subtrees import select_subtree
 from restore import TensorFuture, Tensors
 from restore.interface import (
@@ -61,7 +63,7 @@ class Servable:
         self.bases = DeltaBases(storage.split(found.path)[0])
         self.companions: dict[str, bytes] = {}  # its config and tokenizer files
         self.stored_bytes = 0  # that its restore reads from files
-        self.verified_by: list[str] = []  # the kinds of checksum that its tensors have
+        self.verified_by: list[str] = []  # what vouches for its bytes
         self.parsed: ParsedModel | None = None
         self.image: ModelImage | None = None
         self.tensors = Tensors({})
@@ -95,14 +97,17 @@ class Servable:
             is_step = self._found.is_step
             if is_step and self._settings.needs_signatures:
                 raise CheckpointNotFoundError("it is a step of a run, and not a SavedModel.")
-            self.companions = _read_companions(storage.split(self.path)[0] if is_step else self.path)
+            digests = Digests(self._found.directory)
+            self.companions = _read_companions(self._found.directory, digests)
             weights = self.path if is_step else self._open_directory()
             opened = checkpoint = on_failure.enter_context(open_alone(weights, self.bases.chain))
             # A step's tensors get their dotted names, as a SavedModel's variables do.
             if not self.parsed and (is_step or self._settings.subtree is not None):
                 checkpoint = select_subtree(opened, self._settings.subtree or "")
             request = self._request(checkpoint)
-            self.verified_by = checks.check_checksums(checkpoint, request, self._settings)
+            names = self.parsed.files if self.parsed else ()
+            listed = {name: digests.find(storage.join(self.path, name)) for name in names}
+            self.verified_by = checks.check_checksums(checkpoint, request, listed, self._settings)
             self._provenances = provenances(checkpoint.index, request)
             self._opened = self._share(checkpoint, request, live)._replace(checkpoint=opened)
             on_failure.pop_all()
@@ -245,9 +250,9 @@ class Servable:
             self._weights.close()
 
 
-def _read_companions(directory: str) -> dict[str, bytes]:
+def _read_companions(directory: str, digests: Digests) -> dict[str, bytes]:
     return {
-        entry.name: storage.read_file(storage.join(directory, entry.name), MOST_COMPANION_BYTES)
+        entry.name: vouching.read_file(storage.join(directory, entry.name), MOST_COMPANION_BYTES, digests)
         for entry in storage.list_directory(directory)
         if is_config_or_tokenizer(entry.name) and not entry.is_directory
     }

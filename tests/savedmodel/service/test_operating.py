@@ -1,5 +1,6 @@
 """What an operator sees, and what the server keeps to itself."""
 
+import hashlib
 import http.client
 import json
 import shutil
@@ -14,8 +15,9 @@ import pytest
 import safetensors.numpy
 
 import savedmodel
+from formats.errors import ChecksumError
 from savedmodel.client.client import Client as Unconnected
-from savedmodel.service.settings import Grpc, Settings, TlsFiles
+from savedmodel.service.settings import Grpc, Requirement, Settings, TlsFiles
 from savedmodel.service.transport.access import check_token_has_tls
 from tests.savedmodel.service.drop_in.harness import (
     Client,
@@ -26,7 +28,7 @@ from tests.savedmodel.service.drop_in.harness import (
     make_certificate,
     write_config,
 )
-from tests.savedmodel.service.harness import PATIENCE, Line, Server, publish, until
+from tests.savedmodel.service.harness import PATIENCE, Line, Server, flip_bit, in_process, publish, until
 
 
 def status(*arguments):
@@ -39,19 +41,17 @@ def test_the_status_and_a_refused_config(tmp_path):
     publish(tmp_path, "m", 1, Line(1))
     publish(tmp_path, "m", 2, Line(np.nan))
     config = write_config(tmp_path, entry(tmp_path, "m", stable=1, canary=2))
-    with ConfiguredServer(tmp_path, "--require", "checksums") as server:
+    with ConfiguredServer(tmp_path) as server:
         server.wait_for("m", 1)
         server.failure("m", 2)
         done = status(f"localhost:{server.port}")
         _, second, first, _, reason, *_ = [" ".join(line.split()) for line in done.stdout.splitlines()]
         assert (done.returncode, second) == (0, "m 2 FAILED canary (waiting)")
-        assert first == "m 1 AVAILABLE (default), stable checksums 100%"
+        assert first == "m 1 AVAILABLE (default), stable its own checksums, nothing for the graph 100%"
         assert reason.startswith("m version 2: it has NaN where version 1 has none")
 
-        (tmp_path / "bare/1").mkdir(parents=True)
-        safetensors.numpy.save_file({"w": np.ones(1)}, tmp_path / "bare/1/model.safetensors")
-        write_config(tmp_path, entry(tmp_path, "m"), entry(tmp_path, "bare"))
-        assert "--require checksums" in server.failure("bare", 1)
+        write_config(tmp_path, entry(tmp_path, "m"), entry(tmp_path, "absent", [1]))
+        server.failure("absent", 1)
         good = config.read_text()
         config.write_text("model_config_list { garbage")
         assert "garbage" in server.json("/v1/reload", b"", 400)["error"]
@@ -61,6 +61,41 @@ def test_the_status_and_a_refused_config(tmp_path):
         config.write_text(good)
         server.json("/v1/reload", b"")
         assert server.metric("config_refused") == 0
+
+
+def write_sums(directory, *patterns):
+    paths = [path for pattern in patterns for path in directory.rglob(pattern)]
+    lines = [f"{hashlib.sha256(x.read_bytes()).hexdigest()}  {x.relative_to(directory)}\n" for x in paths]
+    (directory / "SHA256SUMS").write_text("".join(lines))
+
+
+@pytest.mark.parametrize("required", [[], [Requirement.CHECKSUMS]])
+async def test_what_vouches_for_tensors_graphs_and_assets(tmp_path, required):
+    def version(name):
+        return tmp_path / name / "1"
+
+    for name in ("bare", "listed", "flipped", "flipped-config"):
+        version(name).mkdir(parents=True)
+        safetensors.numpy.save_file({"w": np.ones(1)}, version(name) / "model.safetensors")
+        (version(name) / "config.json").write_text("{}")
+        write_sums(version(name), "*.json", *(["*.safetensors"] if name != "bare" else []))
+    for name, patterns in {"graph": ["*.txt"], "asset": ["*.pb"], "whole": ["*.pb", "*.txt"]}.items():
+        (publish(tmp_path, name, 1, Line(1)) / "assets.extra").mkdir()
+        (version(name) / "assets.extra/words.txt").write_text("one")
+        write_sums(version(name), *patterns)
+    flip_bit(version("flipped") / "model.safetensors")
+    flip_bit(version("flipped-config") / "config.json")
+    async with in_process(tmp_path, required=required, subtree="") as (manager, *_):
+        found = {name: manager.statuses(model)[0] for name, model in manager.models.items()}
+    assert found["listed"].verified_by == [f"{version('listed')}/SHA256SUMS"]
+    assert found["whole"].verified_by == ["its own checksums", f"{version('whole')}/SHA256SUMS"]
+    assert all(isinstance(found[name].error, ChecksumError) for name in ("flipped", "flipped-config"))
+    for name, gap, unlisted in [
+        ("bare", "nothing", "tensor 'w'"),
+        ("graph", "nothing for the graph", "'saved_model.pb'"),
+        ("asset", "nothing for assets", "'assets.extra/words.txt'"),
+    ]:
+        assert unlisted in str(found[name].error) if required else found[name].verified_by[-1] == gap
 
 
 def test_a_removed_model_leaves_no_series(server, name):
