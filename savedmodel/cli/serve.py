@@ -103,6 +103,7 @@ def command(
     subtree: choosing.SubtreeOption = None,
     dtype: choosing.DTypeOption = None,
     truncate: choosing.TruncateOption = False,
+    cache: shared.CacheOption = None,
     memory_limit: shared.MemoryLimitOption = None,
     load_rate: shared.LoadRateOption = settings.DEFAULT_LOAD_RATE,
     timeout: Annotated[
@@ -176,6 +177,7 @@ def command(
         subtree=subtree,
         dtype=dtype,
         truncate=truncate,
+        cache=cache and storage.normalize(cache),
         memory_limit=memory_limit,
         load_rate=load_rate or None,
         timeout=timeout,

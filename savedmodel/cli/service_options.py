@@ -38,6 +38,15 @@ AllowHostOption = Annotated[
 SocketOption = Annotated[
     str | None, typer.Option("--socket", metavar="PATH", help="Share the weights over this Unix socket.")
 ]
+CacheOption = Annotated[
+    str | None,
+    typer.Option(
+        "--cache",
+        metavar="DIR",
+        envvar="SAVEDMODEL_CACHE",
+        help="Keep a bucket's files here, and start from them if the bucket is down.",
+    ),
+]
 MemoryLimitOption = Annotated[
     int | None,
     typer.Option(

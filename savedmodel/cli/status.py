@@ -55,6 +55,8 @@ def _print(overview: dict[str, Any]) -> None:
         rows += [_row(name, model, each) for each in versions] or [[name, "-", "no versions", "", "", ""]]
         if model["error"]:
             problems.append(f"{name}: {model['error']}")
+        if model["from_cache"]:
+            problems.append(f"{name}: until its bucket answers, what was last live comes from the cache.")
         problems += [
             f"{name} version {each['version']}: {each['error']}" for each in versions if each["error"]
         ]

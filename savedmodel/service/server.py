@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import math
+import os
 import resource
 import signal
 import socket
@@ -30,6 +31,7 @@ from savedmodel.service.transport.routes import Routes
 from savedmodel.service.transport.sessions import Sessions
 from savedmodel.service.transport.transfers import Uploads
 from savedmodel.service.versions.configuring import Configurator
+from savedmodel.service.versions.keeping import Keeper
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.polling import Poller
 from savedmodel.service.versions.version_lookup import Finder
@@ -41,6 +43,8 @@ def run(settings: Settings) -> None:
     guard = Guard(settings)
     check_token_has_tls(settings)
     _allow_many_clients()
+    if settings.cache:
+        os.environ["SAVEDMODEL_CACHE"] = settings.cache
     gc.freeze()  # a collection holds up every request, so it should not visit the imported modules
     with contextlib.ExitStack() as cleanup:
         listener = None
@@ -65,6 +69,7 @@ class _Service:
         self._manager = manager = Manager(settings, metrics, pool)
         self._poller = poller = Poller(settings, metrics, manager)
         self._configurator = Configurator(settings, metrics, manager, poller)
+        self._keeper = Keeper(manager, poller.last_live)
         self._certificates = Certificates(settings)
         self._active = active = Activity()
         self._connections = Connections(self._stall_seconds, most_connections(settings))
@@ -107,6 +112,7 @@ class _Service:
                         self._poller.run(),  # first, since the others need its models
                         self._listen(http, local_listener),
                         self._configurator.run(),
+                        self._keeper.run(),
                         self._reload_on_signal(),
                         self._connections.drop_idle(),
                     )
@@ -176,6 +182,7 @@ class _Service:
     def _overview(self) -> dict[str, Any]:
         errors = {
             "certificates": self._certificates.error,
+            **{f"the cache's copy of {each.model}": error for each, error in self._keeper.errors.items()},
             "config": self._configurator.error,
             "root": self._poller.root_error,
         }

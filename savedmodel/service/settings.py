@@ -106,6 +106,7 @@ class Settings:
     allow_unavailable_labels: bool = False  # a request that leaves a label waiting is no error
 
     # How a version is loaded.
+    cache: str | None = None  # the directory of the host's cache
     tags: Collection[str] | None = None
     subtree: str | None = None  # of a version that has no graph
     dtype: str | None = None

@@ -39,6 +39,7 @@ def _model(model: Model, statuses: Iterable[Status]) -> dict[str, Any]:
     return {
         "directory": model.config.directory,
         "error": model.scan_error and str(model.scan_error),
+        "from_cache": model.is_from_cache,
         "default_version": model.default and model.default.version.number,
         "labels": {label: number for label, number in model.labels.items() if number in model.live},
         "pending_labels": {label: n for label, n in model.config.labels.items() if n not in model.live},

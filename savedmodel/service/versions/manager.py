@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from typing import Any
 
 from formats.errors import CheckpointError, LimitError, size_text
@@ -82,6 +82,14 @@ class Manager:
             for number, refusal in model.refusals.items():
                 if isinstance(refusal.error, kind):
                     model.refusals[number] = refusal._replace(retry_at=0)
+
+    def fall_back(self, model: Model, copies: Sequence[Found]) -> None:
+        """Serve the cache's copies until a scan succeeds."""
+        self._abandon(model)
+        model.see_copies(copies)
+        notice = "%s cannot be scanned, so what was last live is loaded from the cache"
+        log.warning(notice, model.name, extra={"event": "from-cache", "model": model.name})
+        self.reconsider(model)
 
     def remove(self, model: Model) -> None:
         self._abandon(model)
@@ -216,7 +224,7 @@ class Manager:
         checks.check_alone(servable.contents, self._settings)
         if servable.image:
             await warm_up.run(self._pool, servable.image, load.version.number, self._settings)
-        if found.is_step:
+        if found.is_step or found.check_copy:
             return
         # Where there are no checksums, only this shows that what was read is what the scans saw.
         now = await off_loop(

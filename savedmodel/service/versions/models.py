@@ -102,14 +102,23 @@ class Model:
         self.is_scanned = False
         """Whether a scan has looked for the versions of its present config."""
         self.scan_error: CheckpointError | None = None
+        self.is_from_cache = False
+        """Whether its sightings are of the cache's copies, since its bucket is down."""
 
     def configure(self, config: ModelConfig) -> None:
         if config.directory != self.config.directory:
             self.sightings, self.refusals, self.objections, self.scan_error = {}, {}, {}, None
+            self.is_from_cache = False
         self.config, self.is_scanned = config, False
+
+    def see_copies(self, copies: Iterable[Found]) -> None:
+        self.sightings = {each.version.number: Sighting(each, 0, is_unchanged=True) for each in copies}
+        self.refusals, self.objections, self.is_from_cache = {}, {}, True
 
     def see(self, scan: ModelScan, started: float, ended: float, interval: float) -> None:
         """A version is unchanged once two scans that are `interval` apart have seen the same files."""
+        if self.is_from_cache:
+            self.sightings, self.refusals, self.objections, self.is_from_cache = {}, {}, {}, False
         before, self.sightings, self.is_scanned = self.sightings, {}, True
         for number, found in scan.found.items():
             sighting = before.get(number)

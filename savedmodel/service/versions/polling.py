@@ -18,6 +18,7 @@ from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import ModelConfig, Settings, VersionPolicy
 from savedmodel.service.versions import scanning
+from savedmodel.service.versions.last_live import LastLive, Source
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.models import Model
 from savedmodel.service.versions.scanning import LAYOUT, ModelScan
@@ -162,7 +163,11 @@ class _ModelWatcher(_Watcher[ModelScan]):
         return functools.partial(scanning.scan_model, self._model.config, live)
 
     def _set_error(self, error: CheckpointError | None) -> None:
-        self._model.scan_error = error
+        model, last_live = self._model, self._poller.last_live
+        model.scan_error = error
+        needs_copies = error and not model.live and not model.is_from_cache
+        if needs_copies and last_live and (copies := last_live.versions(Source(model.name, self._directory))):
+            self._manager.fall_back(model, copies)
 
     def _apply(self, scan: ModelScan, started: float, interval: float) -> Iterable[str]:
         model = self._model
@@ -178,6 +183,14 @@ class _RootWatcher(_Watcher[list[str]]):
     def __init__(self, poller: "Poller", root: str) -> None:
         super().__init__(poller, root)
         self._absent_since: dict[str, float] = {}
+        for name, directory in poller.last_live.sources() if poller.last_live else ():
+            if directory == storage.join(root, name):  # in case the root cannot be listed
+                self._add(name)
+
+    def _add(self, name: str) -> None:
+        pins = self._poller.settings.pins
+        policy = VersionPolicy.specific([pins[name]]) if name in pins else VersionPolicy()
+        self._poller.configure(name, ModelConfig(storage.join(self._directory, name), policy))
 
     def _reader(self) -> Callable[[], list[str]]:
         return functools.partial(scanning.scan_root, self._directory)
@@ -189,8 +202,7 @@ class _RootWatcher(_Watcher[list[str]]):
         models, pins, now = self._manager.models, self._poller.settings.pins, time.monotonic()
         for name in scan:
             if name not in models:
-                policy = VersionPolicy.specific([pins[name]]) if name in pins else VersionPolicy()
-                self._poller.configure(name, ModelConfig(storage.join(self._directory, name), policy))
+                self._add(name)
         # A root with no version at all is more likely an unmounted volume than a wish to serve nothing.
         is_empty = not any(models[name].sightings for name in scan)
         before, self._absent_since = self._absent_since, {}
@@ -208,6 +220,7 @@ class _RootWatcher(_Watcher[list[str]]):
 class Poller:
     def __init__(self, settings: Settings, metrics: Metrics, manager: Manager) -> None:
         self.settings, self.metrics, self.manager = settings, metrics, manager
+        self.last_live = LastLive(settings.cache) if settings.cache else None
         self.is_off = settings.poll == math.inf
         self.root_error: CheckpointError | None = None
         self.tasks = asyncio.TaskGroup()

@@ -32,6 +32,8 @@ class Found(NamedTuple):
     problem: CheckpointError | None = None  # why its files cannot be listed, or told from others
     has_graph: bool = False
     is_step: bool = False  # of a run. Its path is a prefix, and it was whole when it was committed.
+    files: Sequence[Entry] = ()  # named from `directory` down
+    check_copy: Callable[[], None] | None = None  # if `path` is the cache's copy; raises if that is damaged
 
     @property
     def directory(self) -> str:
@@ -119,7 +121,7 @@ def _step_finder(entries: Sequence[Entry]) -> Callable[[int, str], Found | None]
 
     def find(number: int, prefix: str) -> Found | None:
         files = by_prefix.get(storage.split(prefix)[1])
-        return Found(_version(number, prefix, files + companions), prefix, is_step=True) if files else None
+        return _found(number, prefix, files + companions)._replace(is_step=True) if files else None
 
     return find
 
@@ -127,21 +129,22 @@ def _step_finder(entries: Sequence[Entry]) -> Callable[[int, str], Found | None]
 def scan_version(number: int, path: str) -> Found | None:
     """None if it holds no file."""
     try:
-        files = _files(path)
+        files = list_files(path)
     except CheckpointError as error:
         if isinstance(error, StorageError) and storage.is_url(path):
             raise  # an outage says nothing about this version
         return Found(Version(number, "unreadable"), path, detached(error))
-    has_graph = any(entry.name in GRAPH_FILES for entry in files)
-    return Found(_version(number, path, files), path, has_graph=has_graph) if files else None
+    return _found(number, path, files) if files else None
 
 
-def _version(number: int, path: str, files: Iterable[Entry]) -> Version:
-    listed = sorted((entry.name, entry.size, entry.version) for entry in files)
-    return Version(number, hashlib.sha256(ascii((path, listed)).encode()).hexdigest())
+def _found(number: int, path: str, files: Iterable[Entry]) -> Found:
+    files = sorted(files)
+    listed = [(entry.name, entry.size, entry.version) for entry in files]
+    version = Version(number, hashlib.sha256(ascii((path, listed)).encode()).hexdigest())
+    return Found(version, path, has_graph=any(entry.name in GRAPH_FILES for entry in files), files=files)
 
 
-def _files(path: str) -> list[Entry]:
+def list_files(path: str) -> list[Entry]:
     """At every depth, named by relative path. A bucket gives them all in one request."""
     lister = storage.walk_bucket if storage.is_url(path) else storage.list_directory
     files: list[Entry] = []

@@ -59,7 +59,7 @@ class Servable:
     """Its steps are `open`, `start` and, once the tensors have arrived, `finish`. `close` may follow any."""
 
     def __init__(self, found: Found, settings: Settings) -> None:
-        self.path, self._found, self._settings = found.path, found, settings
+        self.path, self.found, self._settings = found.path, found, settings
         self.bases = DeltaBases(storage.split(found.path)[0])
         self.companions: dict[str, bytes] = {}  # its config and tokenizer files
         self.stored_bytes = 0  # that its restore reads from files
@@ -94,11 +94,13 @@ class Servable:
     def open(self, live: "Servable | None") -> None:
         """Read the graph and the index. A delta draws on `live`, which must outlast the restore."""
         with located(self.path), contextlib.ExitStack() as on_failure:
-            is_step = self._found.is_step
+            if self.found.check_copy:
+                self.found.check_copy()
+            is_step = self.found.is_step
             if is_step and self._settings.needs_signatures:
                 raise CheckpointNotFoundError("it is a step of a run, and not a SavedModel.")
-            digests = Digests(self._found.directory)
-            self.companions = _read_companions(self._found.directory, digests)
+            digests = Digests(self.found.directory)
+            self.companions = _read_companions(self.found.directory, digests)
             weights = self.path if is_step else self._open_directory()
             opened = checkpoint = on_failure.enter_context(open_alone(weights, self.bases.chain))
             # A step's tensors get their dotted names, as a SavedModel's variables do.
@@ -205,7 +207,7 @@ class Servable:
         self.is_complete = True
         is_compared = Requirement.SAME_TENSORS in self._settings.required
         self.contents = checks.Contents(
-            self._found.version.number,
+            self.found.version.number,
             checks.describe_tensors(self.tensors) if is_compared else {},
             self._kept_non_finite | self.restore.non_finite,
         )
