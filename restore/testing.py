@@ -151,11 +151,11 @@ def _in_file_order(index: Index) -> list[int]:
 def _watched(index: Index, hold: _Hold, note_read: Callable[[], object], piece: Piece) -> Piece:
     file = _HeldFile(hold, note_read, piece)
     if piece.decoder:
-        is_checked = piece.checksum is not None or bool(index.guards)
+        is_checked = piece.checksum is not None or bool(index.guards or index.vouched)
         return piece._replace(
             file=file, decoder=functools.partial(file.decode, piece.decoder, piece, is_checked)
         )
-    if index.guards and piece.checksum is None:
+    if (index.guards or index.vouched) and piece.checksum is None:
         # The file's one checksum is checked before any release, and so would miss a flipped bit.
         checksum = 0
         for chunk in read_chunks(piece.file, piece.offset, piece.length):

@@ -4,6 +4,7 @@ A download is idle, then waiting for one of a few places, then running, then end
 the file into its cache on one thread, while another hashes what has arrived.
 """
 
+import atexit
 import contextlib
 import hashlib
 import logging
@@ -26,6 +27,7 @@ _HASHED_BYTES = 16 << 20  # at once, since each call may have to wait for the GI
 _POLL_SECONDS = 0.05
 _MOST_RUNNING, _MOST_RUNNING_IF_AWAITED = 4, 8
 _ATTEMPTS = 2
+_DEAD_SECONDS = 10  # of no write to a partial file; some file systems have no locks
 _SECONDS_BETWEEN_LINES = 5
 
 log = logging.getLogger("restore.downloads")
@@ -40,8 +42,8 @@ class Origin(Protocol):
     def download(self, on_bytes: Callable[[int], None]) -> str:
         """The file's path in the cache. `on_bytes` gets the size of each arrival, and may raise."""
 
-    def growing_file(self) -> str | None:
-        """Where the running download is written, if that can be told."""
+    def partial_files(self) -> list[str]:
+        """Those of unfinished downloads, as far as they can be found. The one written last comes last."""
 
     def evict(self) -> bool: ...
 
@@ -63,8 +65,19 @@ class _Line:
             self.running.add(file := self.waiting.popleft())
             Background(file._run)
 
+    def delete_partial_files(self) -> None:
+        """At exit. The client never resumes one."""
+        _delete([file.partial_file for file in self.running.copy() if file.partial_file])
+
+
+def _delete(paths: list[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
 
 _line = _Line()
+atexit.register(_line.delete_partial_files)
 os.register_at_fork(after_in_child=_line.__init__)  # type: ignore[misc]
 
 
@@ -79,6 +92,7 @@ class HubFile:
         self.downloaded_bytes = 0
         self.is_awaited = self._is_closed = False
         self.local: LocalFile | None = None
+        self.partial_file: str | None = None
         self._head: memoryview | None = None
         self._process: int | None = None  # that started the download
         self._observer: Callable[[memoryview, int], None] | None = None
@@ -167,23 +181,27 @@ class HubFile:
         log.info("downloading %s: %s", printable(self.path.split("/", 4)[-1]), sizes)
         return time.monotonic()
 
+    def _follow(self, hashing: "_Hashing") -> None:
+        if self.downloaded_bytes and not self.partial_file and (found := self._origin.partial_files()):
+            # Bytes arrive only while the client holds the file's lock, so the others are of dead processes.
+            *dead, self.partial_file = found
+            with contextlib.suppress(OSError):
+                _delete([path for path in dead if os.path.getmtime(path) < time.time() - _DEAD_SECONDS])
+        if self.partial_file:
+            with contextlib.suppress(CheckpointError):  # it is renamed when it is whole
+                hashing.catch_up(LocalFile(self.partial_file), least_bytes=1 << 20)
+
     def _download_until_right(self) -> LocalFile:
         for _ in range(_ATTEMPTS):
             self.downloaded_bytes = 0
             self._note_arrival(0)
-            download, hashing = (
-                Background(lambda: self._origin.download(self._note_arrival)),
-                _Hashing(self._observer),
-            )
-            growing = None
+            download = Background(lambda: self._origin.download(self._note_arrival))
+            hashing, self.partial_file = _Hashing(self._observer), None
             logged_at = self._log_progress()
             while not download.wait(_POLL_SECONDS):
                 if time.monotonic() > logged_at + _SECONDS_BETWEEN_LINES:
                     logged_at = self._log_progress()
-                growing = growing or (self._origin.growing_file() if self.downloaded_bytes else None)
-                if growing:
-                    with contextlib.suppress(CheckpointError):  # it is renamed when it is whole
-                        hashing.catch_up(LocalFile(growing), least_bytes=1 << 20)
+                self._follow(hashing)
             file = LocalFile(download.result())
             has_followed = hashing.position > 0
             found = hashing.catch_up(file)

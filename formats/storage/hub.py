@@ -34,6 +34,7 @@ _READ_WHOLE = re.compile(r"(\.(index|json|pb|pbtxt|txt|metadata)|SHA256SUMS)\Z")
 _FIRST_CHOICES = re.compile(r"(model|diffusion_pytorch_model)\.safetensors(\.index\.json)?")
 _LISTING_VERSION = 1
 _SECONDS_IF_CACHED, _SECONDS_IF_NOT = 3, 30  # how long the Hub has to answer a question
+_OUTAGE_SECONDS = 15
 _MOST_LINKS = 8
 _Answer = TypeVar("_Answer")
 log = logging.getLogger("restore")
@@ -41,6 +42,10 @@ log = logging.getLogger("restore")
 
 class HubUnreachableError(StorageError):
     """The Hub gave no answer, or the client is in offline mode."""
+
+
+class _HubStalledError(HubUnreachableError):
+    """It kept us waiting, and so is not asked again for a while what the cache can answer."""
 
 
 class Location(NamedTuple):
@@ -61,7 +66,7 @@ class _Listing(NamedTuple):
 
 # By commit, which never changes.
 _listings: dict[Location, _Listing] = {}
-_outages: dict[Location, tuple[float, HubUnreachableError]] = {}  # until when the Hub is not asked again
+_outages: dict[Location, tuple[float, HubUnreachableError]] = {}  # the latest, and its time
 
 
 def parse(url: str) -> Location:
@@ -89,14 +94,23 @@ def pin(url: str) -> Location:
     cached = None
     with contextlib.suppress(HubUnreachableError), _translating_errors(url) as hub:
         cached = resolve(hub, offline=True)
+    if cached and isinstance(_outage(cached), _HubStalledError):
+        return cached
     try:
         return _ask(url, resolve, is_hurried=cached is not None)
     except HubUnreachableError as error:
         if cached is None:
             raise
-        log.warning("The Hub does not answer for %s, so its cached commit is used.", place.repository)
-        _outages[cached._replace(file="")] = time.monotonic() + _SECONDS_IF_NOT, error
+        if not _outage(cached):
+            log.warning("The Hub does not answer for %s, so its cached commit is used.", place.repository)
+        _outages[cached._replace(file="")] = time.monotonic(), error
         return cached
+
+
+def _outage(place: Location) -> HubUnreachableError | None:
+    """The failure of a recent question about this commit."""
+    when, error = _outages.get(place._replace(file=""), (0.0, None))
+    return error if time.monotonic() < when + _OUTAGE_SECONDS else None
 
 
 def read_only(url: str) -> UnsupportedError:
@@ -199,20 +213,18 @@ def _listing(place: Location) -> _Listing:
     if known := _listings.get(commit):
         return known
     remembered = _remembered_listing(commit)
-    until, outage = _outages.get(commit, (0.0, None))
-    if outage is None or time.monotonic() > until:
+    outage = _outage(commit)
+    if not isinstance(outage, _HubStalledError):
         try:
             return _listings.setdefault(
                 commit, _fetch_listing(commit, is_hurried=bool(remembered or _cached_files(commit)))
             )
         except HubUnreachableError as error:
-            outage = error
+            outage, _outages[commit] = error, (time.monotonic(), error)
     if remembered:
         return _listings.setdefault(commit, remembered)
     if not (files := _cached_files(commit)):
         raise HubUnreachableError(outage.message, path=place.url)
-    if time.monotonic() > until:
-        _outages[commit] = time.monotonic() + _SECONDS_IF_NOT, outage
     return _Listing(files, outage)
 
 
@@ -268,18 +280,15 @@ class _Origin:
     def _url(self, hub: Any) -> str:
         return str(hub.hf_hub_url(self._place.repository, self._place.file, revision=self._place.revision))
 
-    def _is_in_outage(self) -> bool:
-        return time.monotonic() < _outages.get(self._place._replace(file=""), (0.0,))[0]
-
     def _ask_for_tag(self) -> str:
         def ask(hub: Any) -> str:
             return hub.get_hf_file_metadata(self._url(hub)).etag or ""
 
-        return _ask(self._place.url, ask, is_hurried=self._is_in_outage())
+        return _ask(self._place.url, ask, is_hurried=_outage(self._place) is not None)
 
     def check_reachable(self) -> None:
         """After an outage, the client would take minutes to give up on a download."""
-        if self._is_in_outage():
+        if _outage(self._place):
             self._ask_for_tag()
 
     def ask_for_sha256(self) -> str | None:
@@ -323,13 +332,13 @@ class _Origin:
 
             return str(hub.hf_hub_download(repository, file, revision=commit, tqdm_class=Counter))
 
-    def growing_file(self) -> str | None:
+    def partial_files(self) -> list[str]:
         """The client does not tell this. If the guess fails, the file is hashed after its download."""
-        sha256 = _listing(self._place).files[self._place.file][1]
         with contextlib.suppress(CheckpointError), _translating_errors(self._place.url) as hub:
             cache = glob.escape(os.path.expanduser(hub.constants.HF_HUB_CACHE))
-            return max(glob.glob(f"{cache}/*/*/{sha256}*.incomplete"), key=os.path.getmtime, default=None)
-        return None
+            found = glob.glob(f"{cache}/*/*/{sha256_of(self._place.url)}*.incomplete")
+            return sorted(found, key=os.path.getmtime)
+        return []
 
     def evict(self) -> bool:
         links = list(_links_from(_cached_path(self._place) or ""))
@@ -350,9 +359,7 @@ def _ask(url: str, question: Callable[[Any], _Answer], *, is_hurried: bool) -> _
     require("huggingface_hub.hf_api", "hub", "an hf:// URL")  # its import is not the Hub's time
     asking, seconds = Background(ask), _SECONDS_IF_CACHED if is_hurried else _SECONDS_IF_NOT
     if not asking.wait(seconds):
-        raise HubUnreachableError(
-            f"the Hub gave no answer in {seconds} s, and its cache lacks this.", path=url
-        )
+        raise _HubStalledError(f"the Hub gave no answer in {seconds} s, and its cache lacks this.", path=url)
     return asking.result()
 
 

@@ -143,6 +143,7 @@ def fingerprint(index: Index, *, with_versions: bool) -> bytes:
         index.names,
         [(kind.stored.name, kind.shape) for kind in index.kinds],
         [(row, each.offset, each.length, each.start, each.shape, each.checksum) for row, each in pieces],
+        [file.digests[0].sha256 for file in index.vouched],
         [file.version for file in index.files] if with_versions else None,
     )
     return hashlib.sha256(ascii(described).encode() + index.table.tobytes()).digest()

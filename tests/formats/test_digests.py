@@ -1,8 +1,10 @@
 """A SHA256SUMS vouches for any format: by hashing on the first load, and by recorded blocks after that."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -283,3 +285,18 @@ def test_a_bucket_is_checked_with_one_fetch_of_each_byte(model, any_bucket, hash
     flip_tensor(model, "b")
     upload()
     assert [name for name, x in restore.load(any_bucket / "m").items() if x.exception()] == ["b"]
+
+
+def test_the_commands_say_what_vouched(model, capsys):
+    from savedmodel.cli import main
+
+    def run(*arguments):
+        with contextlib.suppress(SystemExit):
+            main([*arguments, str(model)])
+        return capsys.readouterr().out
+
+    for command in ("inspect", "verify", "restore"):
+        assert f"against {model.parent / 'SHA256SUMS'}" in run(command)
+    (model.parent / "SHA256SUMS").unlink()
+    for command in ("inspect", "verify", "restore"):
+        assert re.search("[Nn]othing (else )?vouches", run(command))

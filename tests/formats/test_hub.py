@@ -1,8 +1,16 @@
 """`hf://` URLs, through the real client: against a Hub on loopback, and once against the real one."""
 
+import contextlib
 import hashlib
+import http.server
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,6 +23,8 @@ import safetensors.numpy
 import formats
 import restore
 import savedmodel
+from formats.errors import ChecksumError
+from formats.storage import downloads
 from formats.storage import hub as hub_storage
 from tests import corpus
 from tests.formats import tool_files
@@ -30,6 +40,11 @@ class Hub:
 
     def __init__(self):
         self.commits, self.refs, self.downloads = {}, {}, []
+
+    def describe(self, name, data):
+        """Like a mirror, it lists the digests of only some files."""
+        large = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
+        return {"rfilename": name, "size": len(data), "lfs": large if name.endswith(".safetensors") else None}
 
     def deliver(self, name, data):
         """Tests replace this, to delay or to damage a download."""
@@ -47,7 +62,7 @@ class Hub:
             revision = unquote(found[1] or "main")
             if (commit := self.refs.get(revision, revision)) not in self.commits:
                 return 404, b"", {"X-Error-Code": "RevisionNotFound"}
-            files = [{"rfilename": name, "size": len(data)} for name, data in self.commits[commit].items()]
+            files = [self.describe(name, data) for name, data in self.commits[commit].items()]
             return 200, json.dumps({"id": "org/name", "sha": commit, "siblings": files}).encode()
         if found := re.fullmatch(r"/org/name/resolve/(\w+)/(.+)", target):
             data = self.commits[found[1]][name := unquote(found[2])]
@@ -101,7 +116,7 @@ def test_only_the_weights_that_the_folder_means_are_downloaded_and_only_once(hub
     for name in ("pytorch_model.bin", "tf_model.h5", "model.fp16.safetensors", "README.md"):
         (tmp_path / "m" / name).write_text("never read")
     hub.push(tmp_path / "m")
-    for path in (URL, Path(URL), f"{URL}/", cache / "models--org--name"):
+    for path in (URL, Path(URL), f"{URL}/", "hf://models/org/name", cache / "models--org--name"):
         assert_same(restore.load(path).result(), TENSORS)
     assert len(wanted) == 3 and sorted(hub.downloads) == wanted
 
@@ -180,6 +195,168 @@ def test_each_refusal_names_its_cause(hub, tmp_path):
     hub.server.rule = lambda request: gated if "/resolve/" in request.target else hub.answer(request)
     with pytest.raises(formats.StorageError, match="gated.*HF_TOKEN"):
         formats.open(URL)
+
+
+def push_shards(hub, directory, count=2, size=20_000):
+    """A tensor in each shard, which has no checksums of its own."""
+    tensors = {f"t{number}": np.full(size, number, np.float32) for number in range(count)}
+    for name, array in tensors.items():
+        safetensors.numpy.save_file({name: array}, directory / f"{name}.safetensors")
+    places = {"weight_map": {name: f"{name}.safetensors" for name in tensors}}
+    (directory / "model.safetensors.index.json").write_text(json.dumps(places))
+    hub.push(directory)
+    return tensors
+
+
+def until(condition):
+    """For what another process, or a download, gives no sign of."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def damaged(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
+def test_a_load_returns_with_the_index_and_the_awaited_shard_goes_first(hub, tmp_path):
+    tensors, gate = push_shards(hub, tmp_path, 6), threading.Event()
+    hub.deliver = lambda name, data: (name.startswith(("t5", "model")) or gate.wait(30)) and data
+    loading = restore.load(URL)
+    try:
+        np.testing.assert_array_equal(loading["t5"].result(20), tensors["t5"])
+        until(lambda: len(hub.downloads) == 6)
+        assert "t4.safetensors" not in hub.downloads and loading.progress.tensors_done == 1
+    finally:
+        gate.set()
+    assert_same(loading.result(), tensors)
+
+
+def test_only_the_shards_that_are_read_are_downloaded(hub, tmp_path):
+    push_shards(hub, tmp_path)
+    with formats.open(URL) as checkpoint:
+        assert checkpoint.vouched_by == ["the Hub's SHA-256"] and checkpoint.tensors["t0"].checksummed
+        assert checkpoint.read("t1")[-1] == 1
+    assert hub.downloads == ["model.safetensors.index.json", "t1.safetensors"]
+
+
+def test_a_bad_download_is_fetched_again_or_refused_and_never_kept(hub, cache, tmp_path):
+    tensors = push_shards(hub, tmp_path)
+    hub.deliver = lambda name, data: (
+        damaged(data) if name[:2] == "t1" or hub.downloads.count(name) < 2 else data
+    )
+    loading = restore.load(URL, verify=False)
+    np.testing.assert_array_equal(loading["t0"].result(), tensors["t0"])
+    with pytest.raises(ChecksumError, match="not kept"):
+        loading["t1"].result()
+    blobs = list(cache.glob("*/blobs/*"))
+    assert len(blobs) == 2 and all(hashlib.sha256(x.read_bytes()).hexdigest() == x.name for x in blobs)
+
+
+def test_damage_in_the_cache_is_caught_by_url_and_by_path(hub, cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(records := cache / "user"))
+    tensors = push_shards(hub, tmp_path)
+    restore.load(URL).result()
+    [link] = cache.glob("*/snapshots/*/t1.safetensors")
+    link.write_bytes(damaged(link.read_bytes()))
+    for is_recorded in (True, False):
+        for path in (link.parent, link.resolve(), URL):
+            with pytest.raises(ChecksumError, match="Hub"):
+                restore.load(path).result()
+        shutil.rmtree(records, ignore_errors=not is_recorded)
+    assert_same(restore.load(URL).result(), tensors)
+
+
+def test_a_blob_that_links_into_a_store_of_other_hashes_is_good(hub, cache, tmp_path):
+    tensors = push_shards(hub, tmp_path)
+    read_all(URL)
+    [link] = cache.glob("*/snapshots/*/t1.safetensors")
+    (cache / "blobs").mkdir(exist_ok=True)
+    (blob := link.resolve()).symlink_to(blob.rename(cache / "blobs" / ("f" * 64)))
+    assert_same(read_all(link.parent), tensors)
+    assert_same(read_all(blob.resolve()), {"t1": tensors["t1"]})
+
+
+@pytest.mark.parametrize("fault", [429, 503, "reset", "stall"])
+def test_in_an_outage_a_cached_model_opens_and_nothing_in_its_place(hub, fault, tmp_path, monkeypatch):
+    for name in ("model", "vae"):
+        formats.write(tmp_path / f"{name}.safetensors", {name: 1})
+    hub.push(tmp_path, "v1")
+    hub.push(tmp_path)
+    read_all(f"{URL}@v1"), read_all(f"{URL}/vae.safetensors")
+    monkeypatch.setattr(hub_storage, "_SECONDS_IF_CACHED", 0.1)
+    gate = threading.Event()
+    hub.server.rule = lambda request: (gate.wait(30) and "reset") if fault == "stall" else fault
+    for _ in ("with the listings that were kept", "as if another tool had filled the cache"):
+        forget_listings()
+        assert list(read_all(f"{URL}@v1")) == ["model"] and list(read_all(f"{URL}/vae.safetensors")) == [
+            "vae"
+        ]
+        with pytest.raises(hub_storage.HubUnreachableError):
+            formats.open(URL)
+        shutil.rmtree(huggingface_hub.constants.HF_ASSETS_CACHE)
+    gate.set()
+
+
+@pytest.fixture
+def large(hub, tmp_path):
+    """Gives a model whose download stops half way, until `hub.resume` is set, and is then cut."""
+    tensors, hub.resume = push_shards(hub, tmp_path, 1, size=8 << 20), threading.Event()
+    data = (tmp_path / "t0.safetensors").read_bytes()
+
+    class Cdn(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            first = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            self.send_response(206 if first else 200)
+            self.send_header("Content-Length", str(len(data) - first))
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                self.wfile.write(data[first:] if hub.resume.is_set() else data[: len(data) // 2])
+            hub.resume.wait(30)
+
+    def answer(request):
+        if request.method == "GET" and "t0.safetensors" in request.target and not request.range:
+            return 302, b"", {"Location": f"http://127.0.0.1:{cdn.server_port}/"}
+        return hub.answer(request)
+
+    hub.server.rule = answer
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Cdn) as cdn:
+        threading.Thread(target=cdn.serve_forever, args=(0.01,), daemon=True).start()
+        yield tensors
+        hub.resume.set()
+        cdn.shutdown()
+
+
+@pytest.mark.heavy
+def test_a_download_is_counted_and_hashed_as_it_comes_and_outlives_a_cut(hub, large):
+    with formats.open(URL) as checkpoint:
+        loading = restore.load(checkpoint)
+        until(lambda: checkpoint.index.files[0].hashed_bytes)
+        assert 0 < loading.progress.bytes_done < loading.progress.bytes_total and not loading["t0"].done()
+        hub.resume.set()
+        assert_same(loading.result(), large)
+
+
+@pytest.mark.heavy
+def test_a_killed_command_has_logged_its_download_and_leaves_no_bad_file(hub, large, cache, monkeypatch):
+    settings = {
+        "HF_ENDPOINT": hub.server.endpoint,
+        "HF_HUB_CACHE": str(cache),
+        "HF_HOME": str(cache / "home"),
+    }
+    command = [sys.executable, "-m", "savedmodel", "restore", URL]
+    with subprocess.Popen(command, env=os.environ | settings, stderr=subprocess.PIPE, text=True) as child:
+        until(lambda: any(each.stat().st_size > 1 << 20 for each in cache.glob("*/blobs/*")))
+        child.kill()
+        assert "downloading t0.safetensors: 0 B of 32.0 MiB" in child.stderr.read()
+    monkeypatch.setattr(downloads, "_DEAD_SECONDS", 0)
+    with formats.open(URL) as checkpoint:
+        loading = restore.load(checkpoint)
+        until(lambda: checkpoint.index.files[0].hashed_bytes)
+        hub.resume.set()
+        assert_same(loading.result(), large)
+    assert not list(cache.glob("*/blobs/*.incomplete"))
 
 
 @pytest.mark.heavy
