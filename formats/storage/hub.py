@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import io
 import json
 import logging
 import os
@@ -16,6 +15,7 @@ from urllib.parse import unquote
 
 from formats.errors import CheckpointError, CheckpointNotFoundError, StorageError, UnsupportedError
 from formats.extras import require
+from formats.storage import download_process
 from formats.storage.downloads import HubFile
 from formats.storage.local import LocalFile
 from formats.storage.seam import AccessDeniedError, Entry, File
@@ -36,6 +36,7 @@ _LISTING_VERSION = 1
 _SECONDS_IF_CACHED, _SECONDS_IF_NOT = 3, 30  # how long the Hub has to answer a question
 _OUTAGE_SECONDS = 15
 _MOST_LINKS = 8
+_LARGE_BYTES = 16 << 20  # worth the start of the download process
 _Answer = TypeVar("_Answer")
 log = logging.getLogger("restore")
 
@@ -60,7 +61,7 @@ class Location(NamedTuple):
 
 
 class _Listing(NamedTuple):
-    files: dict[str, tuple[int, str | None]]  # the size and the SHA-256, by path
+    files: dict[str, tuple[int, str | None]]  # by path: the size, or 0 if unknown, and the SHA-256
     outage: HubUnreachableError | None = None  # why it has only the files that happen to be cached
 
 
@@ -128,6 +129,17 @@ def sha256_of(path: str) -> str | None:
     return next((found[1] for each in _links_from(path) if (found := _BLOB.search(each))), None)
 
 
+def fetch(url: str) -> str:
+    """Download one file unless it is cached, and give its path in the snapshot of its commit."""
+    place = pin(url)
+    with contextlib.closing(HubStorage().open(place.url)) as file:
+        if isinstance(file, HubFile):
+            file.wait()
+    if not (path := _cached_path(place)):
+        raise StorageError("it has left the Hub's cache meanwhile. Try again.", path=url)
+    return path
+
+
 def evict(url: str, *, unless: str | None = None) -> bool:
     """Take a damaged file out of the cache, `unless` this digest of it is the Hub's. Says whether it did."""
     if not url.startswith(PREFIX) or sha256_of(url) in (None, unless):
@@ -156,12 +168,11 @@ class HubStorage:
         place = pin(path) if parse(path).file else None
         if place is None or place.file not in _listing(place).files:
             raise CheckpointNotFoundError("the repository has no such file.", path=path)
-        (size, sha256), origin = _listing(place).files[place.file], _Origin(place)
+        origin = _Origin(place)
         if cached := _cached_path(place):
             file = LocalFile(cached)
-        elif sha256 := sha256 or origin.ask_for_sha256():
-            origin.check_reachable()
-            _listing(place).files[place.file] = size, sha256
+        elif described := origin.describe_if_large():
+            size, sha256 = described
             remote = HubFile(path, size, str(place.revision), sha256, origin)
             if not _READ_WHOLE.search(place.file):
                 return remote
@@ -280,20 +291,19 @@ class _Origin:
     def _url(self, hub: Any) -> str:
         return str(hub.hf_hub_url(self._place.repository, self._place.file, revision=self._place.revision))
 
-    def _ask_for_tag(self) -> str:
-        def ask(hub: Any) -> str:
-            return hub.get_hf_file_metadata(self._url(hub)).etag or ""
-
-        return _ask(self._place.url, ask, is_hurried=_outage(self._place) is not None)
-
-    def check_reachable(self) -> None:
-        """After an outage, the client would take minutes to give up on a download."""
-        if _outage(self._place):
-            self._ask_for_tag()
-
-    def ask_for_sha256(self) -> str | None:
-        """For a mirror, whose listing may have none."""
-        return tag if _SHA256.fullmatch(tag := self._ask_for_tag()) else None
+    def describe_if_large(self) -> tuple[int, str] | None:
+        """Its size and SHA-256. The Hub has no digest of a small file, and a mirror may list neither."""
+        files, is_in_outage = _listing(self._place).files, _outage(self._place) is not None
+        size, sha256 = files[self._place.file]
+        # In an outage this fails in seconds, where the client would take minutes to give up a download.
+        if is_in_outage or not (size and sha256):
+            told = _ask(
+                self._place.url, lambda hub: hub.get_hf_file_metadata(self._url(hub)), is_hurried=is_in_outage
+            )
+            size = size or told.size or 0
+            sha256 = sha256 or (told.etag if _SHA256.fullmatch(told.etag or "") else None)
+            files[self._place.file] = size, sha256
+        return (size, sha256) if size and sha256 else None
 
     def read_range(self, buffer: memoryview, offset: int) -> bool:
         # A download follows a failure here. That retries, and words the error.
@@ -318,19 +328,10 @@ class _Origin:
 
     def download(self, on_bytes: Callable[[int], None]) -> str:
         repository, commit, file = self._place
+        is_large = _listing(self._place).files[file][0] >= _LARGE_BYTES
+        download = download_process.download if is_large else download_process.download_here
         with _translating_errors(self._place.url) as hub:
-
-            class Counter(hub.utils.tqdm):  # type: ignore[misc,name-defined]
-                """A progress bar that draws nothing."""
-
-                def __init__(self, *arguments: Any, **options: Any) -> None:
-                    super().__init__(*arguments, **{**options, "file": io.StringIO(), "disable": True})
-                    self._counts = "downloading bytes" not in options.get("desc", "")  # Xet has two bars
-
-                def update(self, count: float | None = 1) -> None:
-                    on_bytes(int(count or 0) * self._counts)
-
-            return str(hub.hf_hub_download(repository, file, revision=commit, tqdm_class=Counter))
+            return download(hub, {"repo_id": repository, "filename": file, "revision": commit}, on_bytes)
 
     def partial_files(self) -> list[str]:
         """The client does not tell this. If the guess fails, the file is hashed after its download."""

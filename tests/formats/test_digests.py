@@ -287,12 +287,13 @@ def test_a_bucket_is_checked_with_one_fetch_of_each_byte(model, any_bucket, hash
     assert [name for name, x in restore.load(any_bucket / "m").items() if x.exception()] == ["b"]
 
 
-def test_the_commands_say_what_vouched(model, capsys):
+def test_the_commands_say_what_vouched(model, capsys, monkeypatch):
     from savedmodel.cli import main
 
-    def run(*arguments):
+    def run(command):
+        monkeypatch.setattr("sys.argv", ["savedmodel", command, str(model)])
         with contextlib.suppress(SystemExit):
-            main([*arguments, str(model)])
+            main()
         return capsys.readouterr().out
 
     for command in ("inspect", "verify", "restore"):

@@ -24,7 +24,7 @@ import formats
 import restore
 import savedmodel
 from formats.errors import ChecksumError
-from formats.storage import downloads
+from formats.storage import download_process, downloads
 from formats.storage import hub as hub_storage
 from tests import corpus
 from tests.formats import tool_files
@@ -42,7 +42,9 @@ class Hub:
         self.commits, self.refs, self.downloads = {}, {}, []
 
     def describe(self, name, data):
-        """Like a mirror, it lists the digests of only some files."""
+        """Like a mirror, it lists only the names of some files."""
+        if name.startswith(("t1", "vae")):
+            return {"rfilename": name}
         large = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
         return {"rfilename": name, "size": len(data), "lfs": large if name.endswith(".safetensors") else None}
 
@@ -87,6 +89,7 @@ def cache(tmp_path_factory, monkeypatch):
     directory = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(directory))
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", tmp_path_factory.mktemp("assets"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(directory / "user"))
     forget_listings()
     return directory
 
@@ -233,6 +236,13 @@ def test_a_load_returns_with_the_index_and_the_awaited_shard_goes_first(hub, tmp
     assert_same(loading.result(), tensors)
 
 
+def test_any_file_is_fetched_into_its_snapshot(hub, cache, tmp_path):
+    push_shards(hub, tmp_path)
+    for name in ("model.safetensors.index.json", "t1.safetensors"):
+        path = Path(hub_storage.fetch(f"{URL}/{name}"))
+        assert path.parent.name == hub.refs["main"] and path.read_bytes() == (tmp_path / name).read_bytes()
+
+
 def test_only_the_shards_that_are_read_are_downloaded(hub, tmp_path):
     push_shards(hub, tmp_path)
     with formats.open(URL) as checkpoint:
@@ -254,8 +264,7 @@ def test_a_bad_download_is_fetched_again_or_refused_and_never_kept(hub, cache, t
     assert len(blobs) == 2 and all(hashlib.sha256(x.read_bytes()).hexdigest() == x.name for x in blobs)
 
 
-def test_damage_in_the_cache_is_caught_by_url_and_by_path(hub, cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(records := cache / "user"))
+def test_damage_in_the_cache_is_caught_by_url_and_by_path(hub, cache, tmp_path):
     tensors = push_shards(hub, tmp_path)
     restore.load(URL).result()
     [link] = cache.glob("*/snapshots/*/t1.safetensors")
@@ -264,7 +273,7 @@ def test_damage_in_the_cache_is_caught_by_url_and_by_path(hub, cache, tmp_path, 
         for path in (link.parent, link.resolve(), URL):
             with pytest.raises(ChecksumError, match="Hub"):
                 restore.load(path).result()
-        shutil.rmtree(records, ignore_errors=not is_recorded)
+        shutil.rmtree(cache / "user", ignore_errors=not is_recorded)
     assert_same(restore.load(URL).result(), tensors)
 
 
@@ -295,7 +304,7 @@ def test_in_an_outage_a_cached_model_opens_and_nothing_in_its_place(hub, fault, 
         ]
         with pytest.raises(hub_storage.HubUnreachableError):
             formats.open(URL)
-        shutil.rmtree(huggingface_hub.constants.HF_ASSETS_CACHE)
+        shutil.rmtree(huggingface_hub.constants.HF_ASSETS_CACHE, ignore_errors=True)
     gate.set()
 
 
@@ -329,13 +338,34 @@ def large(hub, tmp_path):
 
 
 @pytest.mark.heavy
-def test_a_download_is_counted_and_hashed_as_it_comes_and_outlives_a_cut(hub, large):
+@pytest.mark.parametrize("is_client_custom", [False, True])
+def test_a_download_is_counted_and_hashed_as_it_comes_and_outlives_a_cut(
+    hub, large, is_client_custom, monkeypatch
+):
+    if is_client_custom:
+        default = huggingface_hub.utils._http.default_client_factory
+        monkeypatch.setattr(huggingface_hub.utils._http, "_GLOBAL_CLIENT_FACTORY", lambda: default())
+    here, download_here = [], download_process.download_here
+    monkeypatch.setattr(download_process, "download_here", lambda *x: here.append(x[1]) or download_here(*x))
     with formats.open(URL) as checkpoint:
         loading = restore.load(checkpoint)
         until(lambda: checkpoint.index.files[0].hashed_bytes)
         assert 0 < loading.progress.bytes_done < loading.progress.bytes_total and not loading["t0"].done()
         hub.resume.set()
         assert_same(loading.result(), large)
+    assert any(request["filename"] == "t0.safetensors" for request in here) == is_client_custom
+
+
+@pytest.mark.heavy
+def test_a_download_outlives_the_download_process(hub, large, monkeypatch):
+    children, popen = [], subprocess.Popen
+    monkeypatch.setattr(download_process, "_process", download_process._Process())
+    monkeypatch.setattr(subprocess, "Popen", lambda *x, **y: children.append(popen(*x, **y)) or children[-1])
+    loading = restore.load(URL)
+    until(lambda: loading.progress.bytes_done)
+    children[0].kill()
+    hub.resume.set()
+    assert_same(loading.result(), large)
 
 
 @pytest.mark.heavy
