@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import hypothesis
 import pytest
@@ -20,6 +21,13 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests marked heavy")
+
+
+def pytest_configure(config):
+    """Keep out of the user's cache directory. Libraries look it up at import, so a fixture is too late."""
+    directory = tempfile.TemporaryDirectory(prefix="user-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(directory.cleanup)
+    os.environ["XDG_CACHE_HOME"] = directory.name
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,11 +57,3 @@ def oracle():
     runner = Oracle()
     yield runner
     runner.close()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_cache_directory(tmp_path_factory):
-    """Loads record blocks in the user's cache directory, which must not be the real one."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
-        yield

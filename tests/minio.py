@@ -108,6 +108,10 @@ class Bucket:
     def __init__(self, name, store, proxy=None):
         self.name, self.url, self.store, self.proxy = name, f"s3://{name}", store, proxy
 
+    def __str__(self):
+        """Any other text would be a relative path, and a save to it would land in the checkout."""
+        return self.url
+
     def __truediv__(self, key):
         return f"{self.url}/{key}"
 

@@ -31,7 +31,11 @@ _URL = re.compile(
 _SHA256, _COMMIT = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{40}")
 _BLOB = re.compile(r"(?:\A|/)(?:model|dataset|space)s--[^/]+/blobs/([0-9a-f]{64})\Z")
 _READ_WHOLE = re.compile(r"(\.(index|json|pb|pbtxt|txt|metadata)|SHA256SUMS)\Z")
-_FIRST_CHOICES = re.compile(r"(model|diffusion_pytorch_model)\.safetensors(\.index\.json)?")
+# What Transformers and Diffusers load, each in its order of preference.
+_FIRST_CHOICES = (
+    ("model.safetensors", "model.safetensors.index.json"),
+    ("diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors"),
+)
 _LISTING_VERSION = 1
 _SECONDS_IF_CACHED, _SECONDS_IF_NOT = 3, 30  # how long the Hub has to answer a question
 _OUTAGE_SECONDS = 15
@@ -194,7 +198,7 @@ class HubStorage:
         place = pin(path)
         children = _children(place, prefix)
         # What a folder means depends on all of its files. Some other file must not win because it is cached.
-        if (outage := _listing(place).outage) and not any(_FIRST_CHOICES.fullmatch(x.name) for x in children):
+        if (outage := _listing(place).outage) and not _has_first_choice(place, children):
             raise HubUnreachableError(outage.message, path=path)
         return children
 
@@ -203,6 +207,20 @@ class HubStorage:
 
     def delete(self, path: str) -> None:
         raise read_only(path)
+
+
+def _has_first_choice(folder: Location, cached: Sequence[Entry]) -> bool:
+    """Whether a library's model is cached, and the cache knows the Hub to lack the file that it prefers."""
+
+    def is_absent(name: str) -> bool:
+        with _translating_errors(folder.url) as hub:
+            found = hub.try_to_load_from_cache(
+                folder.repository, posixpath.join(folder.file, name), revision=folder.revision
+            )
+            return found is hub._CACHED_NO_EXIST
+
+    names = {entry.name for entry in cached}
+    return any(first in names or (second in names and is_absent(first)) for first, second in _FIRST_CHOICES)
 
 
 def _below(place: Location) -> list[Entry]:
@@ -254,9 +272,9 @@ def _fetch_listing(commit: Location, *, is_hurried: bool) -> _Listing:
 
 def _listing_path(commit: Location) -> Path:
     hub = require("huggingface_hub", "hub", "an hf:// URL")
-    return Path(
-        hub.cached_assets_path("savedmodel", commit.repository, "listings"), f"{commit.revision}.json"
-    )
+    assets = hub.constants.HF_ASSETS_CACHE  # the default is that of the time of the import
+    directory = hub.cached_assets_path("savedmodel", commit.repository, "listings", assets_dir=assets)
+    return Path(directory, f"{commit.revision}.json")
 
 
 def _remembered_listing(commit: Location) -> _Listing | None:

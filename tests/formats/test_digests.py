@@ -1,7 +1,6 @@
 """A SHA256SUMS vouches for any format: by hashing on the first load, and by recorded blocks after that."""
 
 import asyncio
-import contextlib
 import hashlib
 import os
 import re
@@ -20,6 +19,7 @@ from formats.layout import digests, records
 from formats.storage.local import LocalFile
 from tests.formats import tool_files
 from tests.formats.samples import assert_same, read_all
+from tests.savedmodel.cli.running import run
 
 TENSORS = {
     name: np.random.default_rng(number).random(count, np.float32)
@@ -287,17 +287,9 @@ def test_a_bucket_is_checked_with_one_fetch_of_each_byte(model, any_bucket, hash
     assert [name for name, x in restore.load(any_bucket / "m").items() if x.exception()] == ["b"]
 
 
-def test_the_commands_say_what_vouched(model, capsys, monkeypatch):
-    from savedmodel.cli import main
-
-    def run(command):
-        monkeypatch.setattr("sys.argv", ["savedmodel", command, str(model)])
-        with contextlib.suppress(SystemExit):
-            main()
-        return capsys.readouterr().out
-
+def test_the_commands_say_what_vouched(model):
     for command in ("inspect", "verify", "restore"):
-        assert f"against {model.parent / 'SHA256SUMS'}" in run(command)
+        assert f"against {model.parent / 'SHA256SUMS'}" in run(f"{command} {model}").output
     (model.parent / "SHA256SUMS").unlink()
     for command in ("inspect", "verify", "restore"):
-        assert re.search("[Nn]othing (else )?vouches", run(command))
+        assert re.search("[Nn]othing (else )?vouches", run(f"{command} {model}").output)

@@ -67,8 +67,9 @@ class Hub:
             files = [self.describe(name, data) for name, data in self.commits[commit].items()]
             return 200, json.dumps({"id": "org/name", "sha": commit, "siblings": files}).encode()
         if found := re.fullmatch(r"/org/name/resolve/(\w+)/(.+)", target):
-            data = self.commits[found[1]][name := unquote(found[2])]
-            headers = {"X-Repo-Commit": found[1], "ETag": hashlib.sha256(data).hexdigest()}
+            commit = self.refs.get(found[1], found[1])
+            data = self.commits[commit][name := unquote(found[2])]
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
             if wanted := request.range:
                 return 206, data[wanted.start : wanted.stop], headers
             if request.method == "GET":
@@ -304,8 +305,29 @@ def test_in_an_outage_a_cached_model_opens_and_nothing_in_its_place(hub, fault, 
         ]
         with pytest.raises(hub_storage.HubUnreachableError):
             formats.open(URL)
-        shutil.rmtree(huggingface_hub.constants.HF_ASSETS_CACHE, ignore_errors=True)
+        shutil.rmtree(huggingface_hub.constants.HF_ASSETS_CACHE)
     gate.set()
+
+
+def test_offline_a_cached_index_opens_only_if_the_single_file_is_known_to_be_absent(
+    hub, tmp_path, monkeypatch
+):
+    tensors = push_shards(hub, tmp_path)
+    for path in tmp_path.iterdir():
+        huggingface_hub.hf_hub_download("org/name", path.name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(hub_storage.HubUnreachableError):
+        formats.open(URL)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    hub.server.rule = lambda _: (
+        404,
+        b"",
+        {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.refs["main"]},
+    )
+    with pytest.raises(huggingface_hub.errors.EntryNotFoundError):  # as Transformers asks first
+        huggingface_hub.hf_hub_download("org/name", "model.safetensors")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_same(read_all(URL), tensors)
 
 
 @pytest.fixture
