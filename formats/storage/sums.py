@@ -132,6 +132,8 @@ def _parse(directory: str, text: str) -> _Line:
         name = re.sub(r"\\[\\nr]", lambda escape: _ESCAPES[escape[0]], name)
     else:  # `sha256sum` would have escaped a backslash, so this is a path of Windows
         name = name.replace("\\", "/")
+    if not storage.is_url(directory):  # as this locale would list the same bytes
+        name = os.fsdecode(name.encode("utf-8", "surrogateescape"))
     scheme, separator, rest = (
         directory.rpartition("://") if storage.is_url(directory) else ("", "", directory)
     )
