@@ -3,12 +3,14 @@
 import contextlib
 import heapq
 import itertools
+import re
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 _MOST_LISTED = 50
 _MOST_COMPARED = 250_000
 _MOST_RANKED = 12
+_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 class CheckpointError(Exception):
@@ -146,3 +148,11 @@ def size_text(count: float) -> str:
             break
         count /= 1024
     return f"{count:,.0f} B" if unit == "B" else f"{count:,.1f} {unit}"
+
+
+def size_of_text(text: str) -> int | None:
+    """As Kubernetes reads it: `1G` and `1GB` are powers of 1000, `1Gi` and `1GiB` of 1024."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return None
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -24,7 +24,7 @@ from formats.errors import ChecksumError
 from formats.layout import records
 from formats.layout.checksums import CRC32C, Algorithm
 from formats.layout.records import FileBlocks
-from formats.storage import File, hub
+from formats.storage import File, cache, hub
 from formats.storage.downloads import HubFile
 from formats.storage.ranges import check_range
 from formats.storage.streams import ReadAhead
@@ -174,6 +174,7 @@ class VouchedFile:
             found.take(data, start, 0)
             bad = np.flatnonzero(found.checksums != blocks.checksums).tolist()
             damaged = [(blocks.cuts.item(each), blocks.cuts.item(each + 1)) for each in bad]
+            cache.forget(self.raw, start, length)
             if not self._is_opening:
                 raise self._mismatch_in(damaged[0][0], damaged[-1][1] - damaged[0][0])
             self._damaged += damaged
@@ -253,6 +254,7 @@ class VouchedFile:
         found = sha256.hexdigest() if sha256 else self._sha256  # a download has passed the Hub's digest
         if not self._matches(found):
             if self._failure is None:
+                cache.forget(self.raw)
                 self._failure = self._explain(found, is_evicted=hub.evict(self.path, unless=found))
             raise ChecksumError(self._failure, path=self.path)
         blocks = self._blocks or records.blank_blocks(self.size)
@@ -282,6 +284,7 @@ class VouchedFile:
             self._pass()[1].read_into(part := data[: self.size - offset], offset)
             sha256.update(part)
         if not self._matches(found := sha256.hexdigest()):
+            cache.forget(self.raw)
             raise ChecksumError(self._explain(found), path=self.path)
 
     # ---- Errors

@@ -1,7 +1,7 @@
 """The one read path: plan the reads for a box of a tensor, and run each: fetch, checksum, decode, sink."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from formats.layout.boxes import Box
 from formats.layout.buffers import scratch
 from formats.layout.index import Index, Piece
 from formats.layout.sinks import Placement, Sink
+from formats.storage import cache
 from formats.storage.threads import map_concurrently
 
 _BYTES: DType = np.dtype(np.uint8)
@@ -218,7 +219,14 @@ def run_reads(reads: Sequence[Read]) -> None:
     map_concurrently(Read.run, reads, 16 if is_remote else 1)
     for checked, found in found_checksums(reads):
         if found != checked.checksum:
+            forget_cached([checked])
             raise checksum_error(checked, found, reads[0].index.damage_advice)
+
+
+def forget_cached(pieces: Iterable[Piece]) -> bool:
+    """Take damaged pieces out of the host's cache. False if none came from there."""
+    files = ((x.file.raw if isinstance(x.file, digests.VouchedFile) else x.file, x) for x in pieces)
+    return sum(cache.forget(file, piece.offset, piece.length) for file, piece in files) > 0
 
 
 def checksum_error(piece: Piece, found: int, advice: str) -> ChecksumError:

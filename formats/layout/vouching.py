@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from formats import storage
-from formats.errors import CheckpointError
+from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, UnsupportedError
 from formats.layout.digests import VouchedFile, damage_advice
 from formats.layout.index import NO_CHECKSUM, Column, Index
 from formats.layout.records import FileBlocks
-from formats.storage import File
+from formats.storage import File, cache
+from formats.storage.cache import CachedFile
 from formats.storage.downloads import HubFile
 from formats.storage.sums import Digests
 
@@ -24,16 +25,22 @@ class Opening:
     def __init__(self, root: str) -> None:
         self._digests = Digests(root)
         self.files: list[VouchedFile] = []
+        self.cached: dict[File, CachedFile] = {}  # by the file that is read in its place
 
     def vouch(self, file: File) -> File:
         """The file to read in this one's place."""
         if isinstance(vouched := _under_digests(file, self._digests, is_opening=True), VouchedFile):
             self.files.append(vouched)
+        if isinstance(file, CachedFile):
+            self.cached[vouched] = file
         return vouched
 
     def finish(self, first: File, index: Index) -> None:
         """Check the files that only describe tensors. One that holds some is checked when they are read."""
-        ranges = _tensor_ranges(index) if self.files else {}
+        unrecorded = {read: file for read, file in self.cached.items() if not file.local_copy}
+        ranges = _tensor_ranges(index) if self.files or unrecorded else {}
+        for read in unrecorded.keys() & ranges.keys():
+            unrecorded[read].record_tensors(np.concatenate(ranges[read]), index.algorithm)
         for file in self.files:
             file.end_opening(np.concatenate([_NO_RANGES, *ranges.get(file, ())]), index.algorithm)
         for file in self.files:
@@ -53,6 +60,9 @@ def opening(root: str) -> Iterator[Opening]:
     try:
         yield current
     except BaseException as error:
+        if isinstance(error, CorruptCheckpointError | LimitError | UnsupportedError):  # perhaps in transit
+            for cached in current.cached.values():
+                cache.forget(cached)
         for file in current.files:
             file.raw.close()
         damage = next(filter(None, (file.known_damage for file in current.files)), None)
@@ -135,30 +145,58 @@ def with_recorded_checksums(index: Index, *, verify: bool) -> Index:
         return index
     if (known := _bound.get(index)) and known[:2] == (confirmed, verify):
         return known[2]
+    bound = _editable(index)
+    for file, rows in _rows_by_file(index):
+        if isinstance(file, VouchedFile) and not file.is_downloading and (file.blocks or not verify):
+            if verify and (index.checksums[rows] == NO_CHECKSUM).all():
+                bound.damage_advice = damage_advice(file.digests)
+            raw = file.raw.wait() if isinstance(file.raw, HubFile) else file.raw
+            _bind(bound, rows, raw, file.blocks if verify else None)
+    _bound[index] = confirmed, verify, bound
+    return bound
+
+
+_copied: weakref.WeakKeyDictionary[Index, Index] = weakref.WeakKeyDictionary()
+
+
+def with_local_copies(index: Index) -> Index:
+    """The same index, in which the plain tensors of cached objects lie in their copies, with checksums."""
+    copies = {x: local for x in index.files if isinstance(x, CachedFile) and (local := x.local_copy)}
+    if not copies:
+        return index
+    if index not in _copied:
+        bound = _editable(index)
+        for file, rows in _rows_by_file(index):
+            if isinstance(file, CachedFile) and (local := copies.get(file)):
+                # The record says only what was fetched, so it cannot stand in for the file's own blocks.
+                rows = rows[index.checksums[rows] != NO_CHECKSUM] if file in index.blocks else rows
+                _bind(bound, rows, local, local.record)
+        _copied[index] = bound
+    return _copied[index]
+
+
+def _editable(index: Index) -> Index:
     bound = copy.copy(index)
     bound.table, bound.files, bound.blocks = index.table.copy(), list(index.files), dict(index.blocks)
     bound.kind_ids, bound.file_ids, bound.offsets, bound.lengths, bound.checksums = bound.table.T
-    for file, rows in _rows_by_file(index):
-        if not isinstance(file, VouchedFile) or file.is_downloading:
-            continue
-        raw = file.raw.wait() if isinstance(file.raw, HubFile) else file.raw
-        if verify:
-            if not (blocks := file.blocks) or blocks.algorithm is not index.algorithm:
-                continue
-            checksums, own = (
-                _checksums_of(blocks, index.offsets[rows], index.lengths[rows]),
-                index.checksums[rows],
-            )
-            if (own == NO_CHECKSUM).all():
-                bound.damage_advice = damage_advice(file.digests)
-            # Where a tensor's own checksum disagrees with the record, both have to be checked.
-            is_known = (checksums != NO_CHECKSUM) & ((own == NO_CHECKSUM) | (own == checksums))
-            rows, bound.blocks[raw] = rows[is_known], blocks
-            bound.checksums[rows] = checksums[is_known]
-        bound.file_ids[rows] = len(bound.files)
-        bound.files.append(raw)
-    _bound[index] = confirmed, verify, bound
     return bound
+
+
+def _bind(index: Index, rows: Column, file: File, blocks: FileBlocks | None) -> None:
+    """Move rows to `file`. With `blocks`, only those that get a checksum from them."""
+    if blocks:
+        if blocks.algorithm is not index.algorithm:
+            return
+        checksums, own = (
+            _checksums_of(blocks, index.offsets[rows], index.lengths[rows]),
+            index.checksums[rows],
+        )
+        # Where a tensor's own checksum disagrees with the record, both have to be checked.
+        is_known = (checksums != NO_CHECKSUM) & ((own == NO_CHECKSUM) | (own == checksums))
+        rows, index.blocks[file] = rows[is_known], blocks
+        index.checksums[rows] = checksums[is_known]
+    index.file_ids[rows] = len(index.files)
+    index.files.append(file)
 
 
 def _checksums_of(blocks: FileBlocks, offsets: Column, lengths: Column) -> Column:

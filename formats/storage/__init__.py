@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TypeAlias, TypeVar
 
 from formats.errors import CheckpointNotFoundError, LimitError, size_text
-from formats.storage import hub
+from formats.storage import cache, hub
 from formats.storage.cloud import requests, urls
 from formats.storage.cloud.buckets import CloudStorage
 from formats.storage.cloud.stages import cloud_stage, join_cloud_stage
@@ -91,7 +91,8 @@ def request_counts() -> dict[str, int]:
 
 
 def open_file(path: str) -> File:
-    return storage_for(path).open(path)
+    place = storage_for(path)
+    return cache.open_object(path) if place is _CLOUD else place.open(path)
 
 
 def try_open(path: str) -> File | None:

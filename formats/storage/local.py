@@ -39,6 +39,12 @@ class Descriptor:
         self._close(self.number)
 
 
+def has_spare_descriptors() -> bool:
+    """Files that stay open get half of the process's descriptors."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return allowed == resource.RLIM_INFINITY or len(_open_descriptors) <= allowed // 2
+
+
 def _open(path: str) -> Descriptor:
     # Without O_NONBLOCK, opening a named pipe would hang.
     return Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
@@ -103,9 +109,7 @@ class LocalFile:
         self.path, self.size, self.version = path, status.st_size, _version(status)
         self._opened_version = self.version
         self._absolute_path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        within_budget = allowed == resource.RLIM_INFINITY or len(_open_descriptors) <= allowed // 2
-        self._descriptor = descriptor if within_budget or keep_open else None
+        self._descriptor = descriptor if has_spare_descriptors() or keep_open else None
         self._closed = False
         if self.size > LOCAL_READ_SIZES.chunk_bytes and hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):

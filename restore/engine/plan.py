@@ -84,7 +84,7 @@ class _Planner:
 
     def __init__(self, index: Index, request: Request, options: Options, destination: Destination) -> None:
         self.index, self.request, self.options = index, request, options
-        self.read_sizes = index.files[0].read_sizes if index.files else LOCAL_READ_SIZES
+        self.read_sizes = max((file.read_sizes for file in index.files), default=LOCAL_READ_SIZES)
         self.file_ids = {file: number for number, file in enumerate(index.files)}
         read_bytes = whole_elements(self.read_sizes.split_bytes)
         if rate := options.max_bytes_per_second:  # short reads keep the rate even

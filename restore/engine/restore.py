@@ -9,7 +9,7 @@ import numpy as np
 
 from formats.checkpoint import Checkpoint
 from formats.layout.index import Index
-from formats.layout.vouching import with_recorded_checksums
+from formats.layout.vouching import with_local_copies, with_recorded_checksums
 from restore.engine.destinations import Destination, Mapped, Nowhere, Targets
 from restore.engine.digest_units import join_by_digest
 from restore.engine.plan import make_plan
@@ -50,6 +50,8 @@ class Restore:
             if request.blocks:
                 destination = Scattered(destination, options.memory_limit)
             index = with_recorded_checksums(checkpoint.index, verify=options.verify)
+            if options.verify and not options.on_checksum:  # or else the cache checks its reads itself
+                index = with_local_copies(index)
             plan = join_by_digest(make_plan(index, request, options, destination))
             self._destination, self._job = destination, Job(plan, destination, close)
             self._control = Control(self._job)

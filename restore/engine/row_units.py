@@ -62,6 +62,10 @@ class RowUnit(Unit):
         assert slab is not None
         return slab
 
+    @property
+    def can_run_again(self) -> bool:
+        return all(isinstance(each, np.ndarray | FileView) for each in self.outputs.values())
+
     def fraction(self) -> float:
         total = self._rows["length"].sum()
         return float(self._rows["done"].sum() / total) if total else 0.0

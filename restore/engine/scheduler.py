@@ -4,6 +4,7 @@ A unit passes through these states, and a job forgets it after the last, so keep
 
     idle      it is lazy, its file is delayed, or the process has forked; a reader's interest queues it
     queued    workers take its steps, in the step queue's order
+    rereading it failed a checksum on bytes from the host's cache, and a thread of its own fetches them anew
     judged    its steps have ended, and its verdict waits for the guard's, if there is a guard
     decided   its outcomes are fixed, by that verdict or by a cancel
     retired   its promise has settled, and no step of it is running
@@ -16,9 +17,10 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from formats.errors import CheckpointError, ExitingError, StorageError
-from formats.layout import digests
+from formats.errors import CheckpointError, CorruptCheckpointError, ExitingError, StorageError
+from formats.layout import digests, reading
 from formats.storage import File
+from formats.storage.threads import Background, map_concurrently
 from restore.engine import native
 from restore.engine.destinations import Destination
 from restore.engine.files import availability, is_delayed_file, open_natively
@@ -42,7 +44,7 @@ class _Entry:
     """A unit, and its state."""
 
     available: Future[Any] | None = None
-    is_queued = is_urgent = False
+    is_queued = is_urgent = is_rereading = False
     waited_since: float | None = None
     fetching = 0  # how many of its steps are reading into a worker's own buffer
     error: CheckpointError | None = None  # why its other steps were dropped
@@ -247,11 +249,13 @@ class Job:
             verdict = all_failed(unit, entry.error) if entry.error else judge(unit)
         except BaseException as error:
             verdict = all_failed(unit, entry.error or error)
+        if _forget_cached_damage(unit, verdict) and self._start_rereading(entry):
+            return
         if self._options.trace:
             self._trace_reads(entry)
         overflows: Overflows = {}
         with LOCK:
-            entry.verdict = verdict
+            entry.verdict, entry.is_rereading = verdict, False
             self.overflows |= verdict.overflows
             self.non_finite |= verdict.non_finite
             if self._options.overflow == "warn" and entry.outcomes is None:
@@ -265,6 +269,33 @@ class Job:
             self._guard.add_hook(functools.partial(self._conclude, entry))
         else:
             self._conclude(entry)
+
+    def _start_rereading(self, entry: _Entry) -> bool:
+        """False if it has had its second try, or cannot have one."""
+        with LOCK:
+            if entry.is_rereading or entry.error or not entry.unit.can_run_again:
+                return False
+            entry.is_rereading = True
+        try:
+            Background(functools.partial(self._reread, entry))
+        except RuntimeError:  # no more threads can be had
+            return False
+        return True
+
+    def _reread(self, entry: _Entry) -> None:
+        def run(number: int) -> None:
+            turn = Turn(self._steps[number], _UNLIMITED, functools.partial(self._fetch, entry))
+            if not entry.error:
+                entry.unit.run(turn)
+
+        numbers = range(*self._first_steps[entry.number : entry.number + 2])
+        try:
+            entry.unit.reset()
+            self._steps["next_row"][numbers] = self._first_rows[numbers]
+            map_concurrently(run, numbers)
+        except BaseException as error:
+            entry.error = entry.error or detached(error)
+        self._judge(entry)
 
     def _trace_reads(self, entry: _Entry) -> None:
         assert self._options.trace
@@ -350,8 +381,8 @@ class Job:
         with LOCK:
             for entry in doomed:
                 entry.error = entry.error or error
-            running = [self._queue.drop(entry.number) for entry in doomed]
-            is_written = [count > entry.fetching for entry, count in zip(doomed, running, strict=True)]
+            running = [self._queue.drop(entry.number) + entry.is_rereading for entry in doomed]
+            is_written = [x.is_rereading or n > x.fetching for x, n in zip(doomed, running, strict=True)]
         destination.drain()
         for entry, count, written in zip(doomed, running, is_written, strict=True):
             outcomes = [failure] * max(1, len(entry.unit.slots))
@@ -369,7 +400,7 @@ class Job:
         self._steps["next_row"] = self._first_rows
         self._reading.clear()
         for entry in list(self._entries.values()):
-            entry.is_queued = entry.is_urgent = False
+            entry.is_queued = entry.is_urgent = entry.is_rereading = False
             entry.fetching = 0
             if entry.outcomes is not None:
                 self._retire(entry, entry.outcomes)
@@ -385,6 +416,19 @@ class Job:
             self._destination = Destination()  # its copies are the parent's to wait for
             problem = f"{what} cannot go on in a forked child. Wait for it before forking."
             self.fail(StorageError(problem, path=self._path))
+
+
+def _forget_cached_damage(unit: Unit, verdict: Verdict) -> bool:
+    """Take the unit's damaged tensors out of the host's cache. False if it has none there."""
+    if Failure not in map(type, verdict.outcomes):
+        return False
+    index, rows = unit.context.index, unit.context.request.rows[unit.slots].tolist()
+    return reading.forget_cached(
+        piece
+        for position, outcome in enumerate(verdict.outcomes)
+        if type(outcome) is Failure and isinstance(outcome.error, CorruptCheckpointError)
+        for piece in (index.pieces(rows[position]) if rows else index.guards)
+    )
 
 
 def fail_unfinished(error: CheckpointError) -> None:

@@ -67,6 +67,11 @@ class Unit:
         more = f" and {len(self.slots) - 1:,} more" if len(self.slots) > 1 else ""
         return self.key(0) + more if len(self.slots) else "the file's checksum"
 
+    @property
+    def can_run_again(self) -> bool:
+        """Whether one more turn at each step, after `findings` and a `reset`, gives its results anew."""
+        return False
+
     def fraction(self) -> float:
         """Of its bytes that have been read."""
         raise NotImplementedError

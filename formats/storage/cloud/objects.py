@@ -38,7 +38,7 @@ class CloudFile:
 
     read_sizes = CLOUD_READ_SIZES
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, head_bytes: int | None = None) -> None:
         self.path = path
         scheme, bucket, self._key = urls.parse(path)
         if not self._key:
@@ -46,7 +46,7 @@ class CloudFile:
 
         def begin() -> tuple["ObjectMeta", memoryview]:
             self._client = clients.connect(scheme, bucket)
-            answer = self._client.get(self._key, options={"range": (0, _head_bytes(self._key))})
+            answer = self._client.get(self._key, options={"range": (0, head_bytes or _head_bytes(self._key))})
             return answer.meta, memoryview(answer.bytes().to_bytes())
 
         try:
@@ -54,28 +54,31 @@ class CloudFile:
         except EmptyRangeError:
             meta = request("head", path, "open it", lambda: self._client.head(self._key))
             head = memoryview(b"")
-        self.size, self.version, self._tag = meta["size"], version_of(meta), meta["e_tag"]
-        self._head: memoryview | None = head
+        self.size, self.version, self.tag = meta["size"], version_of(meta), meta["e_tag"]
+        self._head, self._is_closed = head, False
+
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise StorageError("the checkpoint is closed.", path=self.path)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        head = self._head
-        if head is None:
-            raise StorageError("the checkpoint is closed.", path=self.path)
+        self.check_open()
         check_range(self, offset, len(buffer))
-        known = head[offset : offset + len(buffer)]
+        known = self._head[offset : offset + len(buffer)]
         buffer[: len(known)] = known
         step = self.read_sizes.chunk_bytes
         map_concurrently(
-            lambda start: self._fetch(buffer[start : start + step], offset + start),
+            lambda start: self.fetch(buffer[start : start + step], offset + start),
             range(len(known), len(buffer), step),
         )
 
-    def _fetch(self, buffer: memoryview, offset: int) -> None:
+    def fetch(self, buffer: memoryview, offset: int) -> None:
+        """One request, however long the range is."""
         end = offset + len(buffer)
         doing = f"read bytes {offset:,} to {end:,}"
         options: GetOptions = {"range": (offset, end)}
-        if self._tag:
-            options["if_match"] = self._tag
+        if self.tag:
+            options["if_match"] = self.tag
 
         def fill() -> bool:
             answer = self._client.get(self._key, options=options)
@@ -96,4 +99,4 @@ class CloudFile:
         raise StorageError(f"cannot {doing}: {problem}. Restore again.", path=self.path)
 
     def close(self) -> None:
-        self._head = None
+        self._head, self._is_closed = memoryview(b""), True
