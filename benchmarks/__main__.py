@@ -12,6 +12,7 @@ SECTIONS = (
     "loading",
     "latency",
     "files",
+    "slices",
     "digests",
     "frameworks",
     "saving",

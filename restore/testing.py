@@ -121,7 +121,7 @@ class HeldSource(Source):
         resources, opening = contextlib.ExitStack(), object()
         index = resources.enter_context(formats.open(self._path)).index
         table, files = index.table.copy(), list[File]()
-        irregular, dequantizers = dict[int, tuple[Piece, ...]](), dict[int, Dequantizer]()
+        irregular, dequantizers = dict[int, Sequence[Piece]](), dict[int, Dequantizer]()
         for row in _in_file_order(index):
             name = index.names[row]
             note_read = functools.partial(self._reads.setdefault, (opening, name))

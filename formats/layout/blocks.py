@@ -1,6 +1,6 @@
 """Checksums of short ranges of a file, so that verifying a slice reads little more than the slice."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,13 +35,13 @@ class Run(NamedTuple):
 class BlockChecksums:
     """Those of one file. Its runs do not overlap, and need not cover it or begin where its tensors do."""
 
-    def __init__(self, runs: Iterable[Run]) -> None:
-        self._runs = sorted(runs, key=lambda run: run.offset)
-        self._offsets = np.array([run.offset for run in self._runs], np.int64)
+    def __init__(self, offsets: npt.NDArray[np.int64], run: Callable[[int], Run | None]) -> None:
+        """`offsets` are those of its runs, in order. `run` gives one by its number, when it is needed."""
+        self._offsets, self._run = offsets, run
 
     def _run_around(self, start: int, end: int) -> Run | None:
         number = int(self._offsets.searchsorted(start, "right")) - 1
-        run = self._runs[number] if number >= 0 else None
+        run = self._run(number) if number >= 0 else None
         return run if run and end <= run.offset + run.length else None
 
     def covers(self, start: int, end: int) -> bool:

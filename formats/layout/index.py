@@ -19,6 +19,7 @@ from formats.errors import (
     size_text,
 )
 from formats.layout.blocks import BlockChecksums
+from formats.layout.boxes import Box
 from formats.layout.checksums import CRC32C, Algorithm
 from formats.layout.digests import VouchedFile
 from formats.layout.records import FileBlocks
@@ -83,6 +84,42 @@ class Piece(NamedTuple):
     decoder: Decoder | None = None  # None if the bytes are the elements
 
 
+class Grid:
+    """The starts and shapes of a tensor's pieces. Tensors that are cut alike share one."""
+
+    def __init__(self, places: Sequence[tuple[Shape, Shape]], rank: int) -> None:
+        self.places = places
+        self._starts, shapes = np.array(places, np.int64).reshape(len(places), 2, rank).swapaxes(0, 1)
+        self._stops = self._starts + shapes
+        self._last: tuple[Box | None, list[int]] = None, []
+
+    def near(self, box: Box) -> list[int]:
+        """The numbers of the pieces that reach into a box's bounds."""
+        if (last := self._last)[0] != box:
+            meets = (self._starts < [x.stop for x in box]) & (self._stops > [x.start for x in box])
+            self._last = last = box, np.flatnonzero(meets.all(axis=1)).tolist()
+        return last[1]
+
+
+class PieceTable(Sequence[Piece]):
+    """Plain, checksummed pieces as columns. A save of many ranks has millions, and one rank needs few."""
+
+    def __init__(self, files: Sequence[File], table: Column, grid: Grid) -> None:
+        self._files, self.table, self.grid = files, table, grid  # the table has an index's columns
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, number: Any) -> Any:
+        if isinstance(number, slice):
+            return [self[each] for each in range(len(self))[number]]
+        (_, file, offset, length, checksum), (start, shape) = (
+            self.table[number].tolist(),
+            self.grid.places[number],
+        )
+        return Piece(self._files[file], offset, length, shape, checksum, start)
+
+
 class Dequantizer(NamedTuple):
     """How to read the real values of a quantized tensor."""
 
@@ -136,7 +173,7 @@ class Index:
     kinds: list[Kind]
     files: list[File]
     table: Column  # kind, file, offset, length, checksum
-    irregular: dict[int, tuple[Piece, ...]] = field(default_factory=dict)
+    irregular: dict[int, Sequence[Piece]] = field(default_factory=dict)
     quantization: dict[int, Quantization] = field(default_factory=dict)
     algorithm: Algorithm = CRC32C
     guards: tuple[Piece, ...] = ()  # checksummed ranges that vouch for all the tensors at once
@@ -164,7 +201,7 @@ class Index:
     def kind(self, row: int) -> Kind:
         return self.kinds[int(self.kind_ids[row])]
 
-    def pieces(self, row: int) -> tuple[Piece, ...]:
+    def pieces(self, row: int) -> Sequence[Piece]:
         if row in self.irregular:
             return self.irregular[row]
         kind, file, offset, length, checksum = self.table[row].tolist()
@@ -183,15 +220,18 @@ class Index:
         return Piece(piece.file, *found[:2], (found[1],), found[2]) if found else own
 
     def _is_checksummed(self, piece: Piece) -> bool:
+        if piece.checksum is not None or isinstance(piece.file, VouchedFile):
+            return True
         blocks = None if piece.decoder else self.blocks.get(piece.file)
-        is_covered = blocks is not None and blocks.covers(piece.offset, piece.offset + piece.length)
-        return piece.checksum is not None or is_covered or isinstance(piece.file, VouchedFile)
+        return blocks is not None and blocks.covers(piece.offset, piece.offset + piece.length)
 
     def info(self, row: int) -> TensorInfo:
         stored, shape, nbytes = self.kind(row)
         if row in self.irregular:
             pieces = self.irregular[row]
-            checksummed = bool(pieces) and all(map(self._is_checksummed, pieces))
+            checksummed = bool(pieces) and (
+                isinstance(pieces, PieceTable) or all(map(self._is_checksummed, pieces))
+            )
             nbytes = sum(piece.length for piece in pieces) if stored.is_object else nbytes
         else:
             checksummed = self.checksums.item(row) != NO_CHECKSUM or (
@@ -274,7 +314,7 @@ class IndexBuilder:
         self._kinds: dict[tuple[str, Shape], tuple[int, Kind]] = {}
         self._files: dict[File, int] = {}
         self._table: list[tuple[int, int, int, int, int]] = []
-        self._irregular: dict[int, tuple[Piece, ...]] = {}
+        self._irregular: dict[int, Sequence[Piece]] = {}
         self._quantization: dict[int, Quantization] = {}
         self._dequantizers: dict[int, Dequantizer] = {}
 
@@ -321,16 +361,22 @@ def _is_plain(piece: Piece, shape: Shape) -> bool:
     return piece.shape == shape and not (piece.decoder or piece.swapped or piece.transposed)
 
 
+def check_box(kind: Kind, start: Shape, shape: Shape) -> None:
+    if not len(start) == len(shape) == len(kind.shape) or any(
+        first < 0 or size < 0 or first + size > whole
+        for first, size, whole in zip(start, shape, kind.shape, strict=True)
+    ):
+        raise CorruptCheckpointError(
+            f"a piece of shape {shape} at {start} lies outside its shape {kind.shape}. The file is damaged."
+        )
+
+
 def check_piece(name: str, kind: Kind, piece: Piece) -> None:
     """Refuse a piece that lies outside its file or its tensor, or whose size does not fit its shape."""
     check_range(piece.file, piece.offset, piece.length, name)
-    start = piece.start or (0,) * len(kind.shape)
-    if not len(start) == len(piece.shape) == len(kind.shape) or any(
-        first < 0 or size < 0 or first + size > whole
-        for first, size, whole in zip(start, piece.shape, kind.shape, strict=True)
-    ):
-        problem = f"a piece of shape {piece.shape} at {start} lies outside its shape {kind.shape}"
-    elif piece.decoder is None and piece.length != math.prod(piece.shape) * kind.stored.itemsize:
+    with located(piece.file.path, name):
+        check_box(kind, piece.start or (0,) * len(kind.shape), piece.shape)
+    if piece.decoder is None and piece.length != math.prod(piece.shape) * kind.stored.itemsize:
         problem = (
             f"{piece.length:,} bytes are stored, which do not fit {kind.stored.name} of shape {piece.shape}"
         )

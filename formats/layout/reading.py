@@ -1,22 +1,24 @@
 """The one read path: plan the reads for a box of a tensor, and run each: fetch, checksum, decode, sink."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from formats.dtypes import Array, DType
+from formats.dtypes import Array, DType, Shape
 from formats.errors import ChecksumError, CorruptCheckpointError
 from formats.layout import boxes, digests
 from formats.layout.boxes import Box
 from formats.layout.buffers import scratch
-from formats.layout.index import Index, Piece
+from formats.layout.index import Index, Piece, PieceTable
 from formats.layout.sinks import Placement, Sink
 from formats.storage import cache
 from formats.storage.threads import map_concurrently
 
 _BYTES: DType = np.dtype(np.uint8)
+_LEAST_GAP_BYTES = 128 << 10  # reading fewer costs less than one more read from Python does
 
 
 class Part(NamedTuple):
@@ -25,6 +27,7 @@ class Part(NamedTuple):
     piece: Piece
     in_piece: Box
     in_result: Box
+    number: int  # of the piece, among its tensor's
 
 
 class Read:
@@ -112,22 +115,31 @@ class Read:
 
 def find_parts(index: Index, row: int, box: Box) -> list[Part]:
     """The pieces that a box meets. Call it before allocating: it proves that the file fills the box."""
-    pieces, shape = index.pieces(row), boxes.box_shape(box)
-    if 0 in shape:
+    pieces = index.pieces(row)
+    if not all(box):
         # Nothing is wanted, but an empty tensor still has a checksum.
-        return [Part(piece, box, box) for piece in pieces if 0 in piece.shape]
-    shares = ((piece, boxes.meet(box, boxes.box_at(piece.start, piece.shape))) for piece in pieces)
-    parts = [Part(piece, *share) for piece, share in shares if share]
-    covered = sum(math.prod(boxes.box_shape(part.in_result)) for part in parts)
+        return [Part(piece, box, box, number) for number, piece in enumerate(pieces) if 0 in piece.shape]
+    numbers = pieces.grid.near(box) if isinstance(pieces, PieceTable) else range(len(pieces))
+    near = [pieces[number] for number in numbers]
+    shares = _shares(box, tuple([(piece.start, piece.shape) for piece in near]))
+    if isinstance(shares, str):
+        raise CorruptCheckpointError(
+            f"{shares}. It was saved wrongly.", path=index.path, tensor=index.names[row]
+        )
+    return [Part(near[at], in_piece, in_result, numbers[at]) for at, in_piece, in_result in shares]
+
+
+@functools.lru_cache(maxsize=64)  # most tensors are cut as others are
+def _shares(box: Box, places: Sequence[tuple[Shape | None, Shape]]) -> list[tuple[int, Box, Box]] | str:
+    """Each place that meets the box, by its number, and what they share; or why they do not fill it."""
+    met = (boxes.meet(box, boxes.box_at(*place)) for place in places)
+    shares, shape = [(at, *share) for at, share in enumerate(met) if share], boxes.box_shape(box)
+    covered = sum(math.prod(boxes.box_shape(in_result)) for _, _, in_result in shares)
     if covered < math.prod(shape):
-        problem = f"its stored pieces hold only {covered:,} of the {math.prod(shape):,} values asked for"
-    elif len(parts) > 1 and not boxes.tiles((part.in_result for part in parts), shape):
-        problem = "its stored pieces overlap"
-    else:
-        return parts
-    raise CorruptCheckpointError(
-        f"{problem}. It was saved wrongly.", path=index.path, tensor=index.names[row]
-    )
+        return f"its stored pieces hold only {covered:,} of the {math.prod(shape):,} values asked for"
+    if len(shares) > 1 and not boxes.tiles((in_result for _, _, in_result in shares), shape):
+        return "its stored pieces overlap"
+    return shares
 
 
 def plan(
@@ -136,7 +148,7 @@ def plan(
     """Reads that may run in any order, on any threads. After them all, compare their `found_checksums`."""
     dtype = index.kind(row).stored.dtype
     reads = []
-    for piece, in_piece, in_result in parts:
+    for piece, in_piece, in_result, _ in parts:
         if verify:
             digests.confirm(piece.file)  # a decoder may have taken its values with the index
         placement = Placement(sink, piece, in_piece, in_result) if sink.out.size else None
@@ -186,7 +198,7 @@ def plan_piece(
         return [Read(index, piece, dtype, placement, *each, bool(checked), checked) for each in shares]
 
     if not checked:
-        gap = piece.file.read_sizes.gap_bytes // dtype.itemsize
+        gap = max(piece.file.read_sizes.gap_bytes, _LEAST_GAP_BYTES) // dtype.itemsize
         return reads(piece, dtype, placement, *(placement.runs(gap) if placement else ((0,), total)))
     # What lies around the wanted elements is read only for its checksum.
     before, after = (

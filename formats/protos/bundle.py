@@ -10,6 +10,7 @@ _classes = define(
             ("num_shards", 1, "int32"),
             ("endianness", 2, "int32"),
             ("version", 3, "VersionDef"),
+            ("block_checksums", 7001, "bytes"),  # our own
         ],
         "BundleEntryProto": [
             ("dtype", 1, "int32"),

@@ -57,7 +57,7 @@ class Layout:
             for gap, share in zip(self._tile(number, guard), itertools.cycle(self.shares)):
                 share.gaps.append(gap)
 
-    def pieces(self, name: str) -> tuple[Piece, ...]:
+    def pieces(self, name: str) -> Sequence[Piece]:
         return self.index.pieces(self.index.rows[name])
 
     def _is_divisible(self, name: str) -> bool:

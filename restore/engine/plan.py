@@ -4,7 +4,6 @@ A plan is data. It is made with NumPy, with no object for a chunk or a small ten
 """
 
 import contextlib
-import math
 import mmap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,12 +16,13 @@ from formats.layout import boxes, reading
 from formats.layout.buffers import ALIGNMENT, aligned_empty
 from formats.layout.index import NO_CHECKSUM, NO_FILE, Column, Index, Piece
 from formats.storage import File, ReadSizes
-from formats.storage.local import LOCAL_READ_SIZES
-from restore.engine import headroom
+from formats.storage.local import LOCAL_READ_SIZES, natively
+from restore.engine import headroom, native
 from restore.engine.casts import native_cast
 from restore.engine.destinations import Destination, FileView, Output
 from restore.engine.grouping import group_slots
 from restore.engine.memory import LEAST_MAPPED_BYTES, Arena, address_of
+from restore.engine.patterns import Pattern, find_pattern
 from restore.engine.piece_units import PieceUnit
 from restore.engine.row_units import RowUnit, Slab
 from restore.engine.tables import FLOAT_TYPES, ROW, STEP, Mode, whole_elements
@@ -122,6 +122,9 @@ class _Planner:
             ]
             is_plain &= ~has_blocks | (index.checksums[request.rows] != NO_CHECKSUM)
         self.is_whole = can_have_rows & is_plain
+        # Only the native workers are quick at following a pattern.
+        self.can_gather = (self.modes <= Mode.COPY) & ~self.is_staged & bool(native.workers)
+        self.can_gather &= (self.casts != _ONLY_IN_PYTHON) & (self.float_types == 0)
         self.runs = {
             slot: runs
             for slot in np.flatnonzero(can_have_rows & ~is_plain).tolist()
@@ -145,28 +148,32 @@ class _Planner:
         return self.file_ids[file]
 
     def _find_runs(self, slot: int) -> list[tuple[int, ...]]:
-        """The rows of a slice or of a tensor in pieces; none unless each piece gives it one run of bytes."""
+        """The rows of a slice or of a tensor in pieces. None if it needs a `PieceUnit`."""
         row, recipe = self.request.rows.item(slot), self.request.recipe(slot)
-        pieces = self.index.pieces(row)
-        if not recipe.result_bytes or any(each.decoder or each.swapped or each.transposed for each in pieces):
+        if not recipe.result_bytes:
             return []
         box = boxes.box_at(None, self.index.kind(row).shape) if recipe.box is None else recipe.box
-        numbers, runs = {piece: number for number, piece in enumerate(pieces)}, list[tuple[int, ...]]()
+        shape, itemsizes = boxes.box_shape(box), (recipe.source.itemsize, recipe.type.itemsize)
+        runs: list[tuple[int, ...]] = []
         with contextlib.suppress(CheckpointError):  # a PieceUnit meets that error again, and fails alone
-            for piece, in_piece, in_result in reading.find_parts(self.index, row, box):
-                stored = boxes.flat_span(in_piece, piece.shape)
-                result = boxes.flat_span(in_result, boxes.box_shape(box))
-                if not len(stored) == len(result) == math.prod(boxes.box_shape(in_piece)):
+            for piece, in_piece, in_result, number in reading.find_parts(self.index, row, box):
+                if piece.decoder or piece.swapped or piece.transposed:
                     return []
-                first, end = (each * recipe.source.itemsize for each in (stored.start, stored.stop))
-                runs += self._cut(piece, numbers[piece], first, end, result.start * recipe.type.itemsize)
+                gap = piece.file.read_sizes.gap_bytes
+                pattern = find_pattern(piece.shape, in_piece, shape, in_result, itemsizes, gap)
+                if pattern.table is not None and not (self.can_gather[slot] and natively(piece.file)):
+                    return []
+                runs += self._cut(piece, number, pattern)
         return runs
 
-    def _cut(self, piece: Piece, number: int, first: int, end: int, start: int) -> Iterator[tuple[int, ...]]:
-        """File, offset, length, checksum, piece, start and whether it is kept, for a piece's rows.
+    def _cut(self, piece: Piece, number: int, pattern: Pattern) -> Iterator[tuple[int, ...]]:
+        """File, offset, length, checksum, piece, start, pattern and whether it is kept, for a piece's rows.
 
         Verifying also reads the rest of the checksummed range that holds the wanted bytes.
         """
+        first, end, table, file = pattern.first, pattern.end, 0, self._file_id(piece.file)
+        if pattern.table is not None:
+            self.context.patterns[table := address_of(pattern.table)] = pattern
         checked = self.index.checked_range(piece, first, end) if self.options.verify else None
         expected = (checked.checksum or 0) if checked else NO_CHECKSUM
         before = checked.offset - piece.offset if checked else first
@@ -174,12 +181,13 @@ class _Planner:
         for low, high, is_kept in ((before, first, False), (first, end, True), (end, after, False)):
             if low < high:
                 yield (
-                    self._file_id(piece.file),
+                    file,
                     piece.offset + low,
                     high - low,
                     expected,
                     number,
-                    start,
+                    pattern.start,
+                    table * is_kept,
                     is_kept,
                 )
 
@@ -276,7 +284,16 @@ class _Planner:
         if has_guard:
             rows, _ = _table_of(
                 [
-                    (self._file_id(each.file), each.offset, each.length, each.checksum or 0, number, 0, False)
+                    (
+                        self._file_id(each.file),
+                        each.offset,
+                        each.length,
+                        each.checksum or 0,
+                        number,
+                        0,
+                        0,
+                        False,
+                    )
                     for number, each in enumerate(self.index.guards)
                 ]
             )
@@ -308,8 +325,9 @@ class _Planner:
         source_size, result_size = itemsizes[examples[units]].T
         rows["offset"] += skipped
         rows["length"] = np.minimum(rows["length"] - skipped, size)
+        rows["skipped"] = skipped
         for column in ("address", "start"):
-            rows[column] += skipped // source_size * result_size
+            rows[column] += np.where(rows["pattern"], 0, skipped // source_size * result_size)
         return rows, units
 
     def _make_steps(
@@ -343,6 +361,8 @@ class _Planner:
 def _table_of(runs: list[tuple[int, ...]]) -> tuple[Array, Array]:
     rows = np.zeros(len(runs), ROW)
     *columns, is_kept = np.array(runs, np.int64).T
-    for name, column in zip(("file", "offset", "length", "expected", "piece", "start"), columns, strict=True):
+    for name, column in zip(
+        ("file", "offset", "length", "expected", "piece", "start", "pattern"), columns, strict=True
+    ):
         rows[name] = column
     return rows, is_kept.astype(bool)

@@ -16,11 +16,12 @@ import numpy as np
 from formats.dtypes import Array, DType, Shape, byte_view
 from formats.errors import CheckpointError
 from formats.layout.buffers import scratch
-from formats.layout.index import NO_CHECKSUM, Column
+from formats.layout.index import NO_CHECKSUM, Column, Piece
+from formats.layout.sinks import Placement, Sink
 from restore.engine.casts import converter
 from restore.engine.destinations import FileView, Output
 from restore.engine.memory import Arena
-from restore.engine.sinks import count_non_finite
+from restore.engine.sinks import CastSink, count_non_finite
 from restore.engine.tables import FINDINGS, ROW, Mode, whole_elements
 from restore.engine.units import Context, Findings, Turn, Unit
 from restore.request.items import Recipe
@@ -96,7 +97,7 @@ class RowUnit(Unit):
     def _run_row(self, row: np.void, turn: Turn) -> None:
         file = self.context.files[row["file"]]
         end = min(int(row["length"]), int(row["done"]) + turn.budget)
-        is_direct = row["mode"] == Mode.FRESH and not self._recipe(row).is_cast
+        is_direct = row["mode"] == Mode.FRESH and not (row["pattern"] or self._recipe(row).is_cast)
         while (length := end - int(row["done"])) > 0:
             offset = int(row["offset"] + row["done"])
             if is_direct:
@@ -160,6 +161,10 @@ class RowUnit(Unit):
             self._account(row, stored, stored)
             return
         recipe = self._recipe(row)
+        if row["pattern"]:
+            self._gather(row, stored.view(recipe.source.dtype), recipe)
+            self._account(row, stored, stored)
+            return
         with self._window(row, len(stored)) as out:
             if recipe.is_cast:
                 convert = converter(recipe.source.dtype, recipe.dtype, recipe.truncate)
@@ -167,6 +172,18 @@ class RowUnit(Unit):
             else:
                 out[:] = stored
             self._account(row, stored, out)
+
+    def _gather(self, row: np.void, values: Array, recipe: Recipe) -> None:
+        pattern, position = self.context.patterns[int(row["pattern"])], int(row["position"])
+        out: Any = self.outputs.get(position)
+        if out is None:
+            out = np.ndarray(recipe.shape, recipe.dtype, self._memory(), self._places[position])
+        out = out.reshape(pattern.result_shape)
+        sink = CastSink(out, values.dtype, recipe.truncate) if recipe.is_cast else Sink(out)
+        piece = Piece(self.context.files[row["file"]], 0, 0, pattern.piece_shape)
+        first = (pattern.first + int(row["skipped"] + row["done"])) // values.itemsize
+        Placement(sink, piece, pattern.in_piece, pattern.in_result).put(values, first)
+        row["overflows"] += sum(getattr(sink, "overflows", ()))
 
     def _account(self, row: np.void, stored: Array, result: Array) -> None:
         if row["expected"] != NO_CHECKSUM:

@@ -11,6 +11,7 @@ from formats.layout import reading
 from formats.layout.index import Column, Index, Piece
 from formats.storage import File
 from restore.engine.destinations import FileView, Output
+from restore.engine.patterns import Pattern
 from restore.request.items import Request
 from restore.request.options import Options
 
@@ -25,6 +26,7 @@ class Context:
     keeps_results: bool
     files: list[File]
     read_bytes: int  # the most that one read takes
+    patterns: dict[int, Pattern] = field(default_factory=dict)  # by the address of their tables
 
 
 @dataclass

@@ -24,6 +24,7 @@
 #endif
 
 #include "core.h"
+#include "gathering.h"
 #include "system_calls.h"
 
 #define CHUNK_BYTES (256 << 10) /* still in the L2 cache when it is checksummed and cast */
@@ -43,6 +44,7 @@ enum { FRESH, COPY, CHECK, MAPPED };
 
 typedef struct {
     int64_t offset, length, address, expected;
+    int64_t pattern, skipped;
     int32_t file;
     int8_t mode, cast;
     int16_t float_type;
@@ -192,7 +194,7 @@ static void *unwritable; /* AHEAD_BYTES of address space */
 typedef struct {
     Queue *queue;
     long long epoch, arrivals, budget, spent, thread;
-    char *scratch;
+    char *scratch; /* two chunks long */
     enum { CACHED, ON_DISK, ELSEWHERE } source; /* of its reads, as far as it has seen */
     Rebuilding rebuilding;
 } Worker;
@@ -252,11 +254,7 @@ static bool populate(Worker *worker, int descriptor, const Row *first, const Row
 #endif
 }
 
-static char *place_of(const Row *row) {
-    int64_t done = row->done;
-    if (row->cast) done = done / (int64_t)cast_source_size(row->cast) * (int64_t)cast_target_size(row->cast);
-    return (char *)row->address + done;
-}
+static char *place_of(const Row *row) { return (char *)row->address + as_result_bytes(row->cast, row->done); }
 
 /* Checksum the row's next `length` stored bytes, which are at `data`, and put them in their place. */
 static void consume(Worker *worker, Row *row, const char *data, int64_t length) {
@@ -279,18 +277,51 @@ static void consume(Worker *worker, Row *row, const char *data, int64_t length) 
     worker->spent += length;
 }
 
+static const Pattern *pattern_of(const Row *row) { return (const Pattern *)row->pattern; }
+
+/* Whether the row's gaps are long, and no checksum needs their bytes. */
+static bool is_sparse(const Row *row) { return row->pattern && row->expected == NO_CHECKSUM && pattern_of(row)->sparse_rank; }
+
 static bool read_chunk(Worker *worker, const Row *row, char *buffer, int64_t length, int64_t offset) {
     const PatchChain *chain = worker->queue->chains[row->file];
     int64_t until = Py_MAX(offset + length, row->offset + row->length);
     if (chain) return core->rebuild(&worker->rebuilding, chain, buffer, length, offset, until);
     bool is_long = row->length > CHUNK_BYTES && worker->budget > AHEAD_BYTES / 2; /* and not held to a rate */
-    return is_long ? read_streaming(worker, descriptor_of(worker, row), buffer, length, offset)
-                   : read_all(descriptor_of(worker, row), buffer, length, offset);
+    return is_long && !is_sparse(row) ? read_streaming(worker, descriptor_of(worker, row), buffer, length, offset)
+                                      : read_all(descriptor_of(worker, row), buffer, length, offset);
+}
+
+/* Runs a chunk of a row of which a pattern picks some bytes. */
+static bool gather_chunk(Worker *worker, Row *row) {
+    const Pattern *pattern = pattern_of(row);
+    int64_t end = row->length, allowed = LEAST(worker->budget - worker->spent, CHUNK_BYTES);
+    if (is_sparse(row)) {
+        int64_t block = next_block(pattern, 0, row->skipped + row->done) - row->skipped;
+        row->done = LEAST(Py_MAX(row->done, block), end);
+        end = LEAST(block + pattern->block_bytes, end);
+    }
+    int64_t length = LEAST(end - row->done, allowed + (-allowed & 63));
+    if (!length) return true;
+    if (!read_chunk(worker, row, worker->scratch, length, row->offset + row->done)) return false;
+    if (row->expected != NO_CHECKSUM)
+        row->checksum = core->checksum_update(worker->queue->algorithm, row->checksum, worker->scratch, (size_t)length);
+    Gathering chunk = {pattern, row->cast, worker->scratch, length, worker->scratch + CHUNK_BYTES};
+    gather(&chunk, 0, (char *)row->address, -(row->skipped + row->done));
+    cast_packed(&chunk);
+    row->overflows += (uint32_t)chunk.overflows;
+    row->done += length;
+    worker->spent += length;
+    return true;
 }
 
 /* Runs a chunk of one row, or as many small rows as one read of a chunk spans. */
 static bool run_chunk(Worker *worker, Step *step) {
     Row *rows = worker->queue->rows.buf, *row = rows + step->next_row, *last = row, *end = rows + step->end_row;
+    if (row->pattern) {
+        if (!gather_chunk(worker, row)) return false;
+        step->next_row += row->done == row->length;
+        return true;
+    }
     int64_t offset = row->offset + row->done;
     while (!row->done && last + 1 < end && last[1].offset + last[1].length - offset <= CHUNK_BYTES) last++;
     int64_t length = last->offset + last->length - offset;
@@ -395,7 +426,7 @@ static PyObject *queue_run(Queue *queue, PyObject *args) {
     Worker worker = {.queue = queue};
     if (!PyArg_ParseTuple(args, "LLL", &worker.epoch, &worker.budget, &worker.thread)) return NULL;
     static _Thread_local char *scratch; /* the pool's threads never end */
-    if (!scratch && !(scratch = aligned_alloc(4096, CHUNK_BYTES))) return PyErr_NoMemory();
+    if (!scratch && !(scratch = aligned_alloc(4096, 2 * CHUNK_BYTES))) return PyErr_NoMemory();
     worker.scratch = scratch;
     long long step;
     Py_BEGIN_ALLOW_THREADS

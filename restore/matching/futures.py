@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -55,7 +55,7 @@ def as_checkpoint(tensors: Tensors) -> Checkpoint:
     """Names that share a future share a file, and so are known to be equal."""
     kinds: dict[tuple[StoredType, Shape], int] = {}
     files: dict[TensorFuture, tuple[int, FutureFile]] = {}
-    table, strings = [], dict[int, tuple[Piece, ...]]()
+    table, strings = [], dict[int, Sequence[Piece]]()
     for row, future in enumerate(tensors.values()):
         spec, shape = future.spec, tuple(future.shape)
         stored = spec.type if isinstance(spec, Recipe) else as_stored_type(spec.dtype)

@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
     dtype: StoredType | DType | None = None  # None is as stored
     shape: tuple[int | None, ...] | None = None  # of the whole; None fits anything
     boxes: Sequence[Box] | None = None
-    """The parts that this process holds. One gives its array, and several a dict of host arrays by box."""
+    """This process's parts. One gives its array, and none or several a dict of arrays by box."""
     made_from: Sequence[Expression] | None = None
     """What to look for in place of `names`. All that are found must hold the same values."""
     if_missing: Literal["ask", "keep", "refuse"] = "ask"

@@ -1,9 +1,10 @@
 """From a match, or a request by name, to a restore that has yet to start."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from formats.dtypes import OBJECT, Array, byte_view
 from formats.errors import MismatchError
 from formats.layout import boxes
 from formats.layout.boxes import Box
-from formats.layout.index import NO_FILE, Index
+from formats.layout.index import NO_CHECKSUM, NO_FILE, Index
 from restore.engine.destinations import Destination
 from restore.engine.plan import check_memory
 from restore.engine.restore import Restore
@@ -25,10 +26,11 @@ from restore.matching.reuse import find_reuse
 from restore.request.items import Item, Request, from_items
 from restore.request.options import Options
 from restore.runtime.combinators import derive
-from restore.runtime.future import TensorFuture
+from restore.runtime.future import Spec, TensorFuture
 from restore.runtime.lending import Borrower
 
 _QUICK_BYTES = 16 << 10  # handing less to a worker would cost more than the work
+_Boxes: TypeAlias = Sequence[Box] | None  # that are read as one; None is the whole
 
 
 def plan(
@@ -46,13 +48,15 @@ def plan(
     keys, rows = catalogue.index.names, catalogue.rows
     items: list[Item] = []
     composed: dict[str, Expression] = {}
+    groups: dict[str, list[_Boxes]] = {}
     for name, fill in found.fills.items():
         source, leaf = fill.sources[0], fill.leaf
         if len(fill.sources) == 1 and isinstance(source, str) and leaf.boxes is None:  # the usual case
             items.append(Item(name, keys[rows[source]], fill.type, truncate, target=leaf.target))
             continue
-        box, blocks = _extent(fill)
-        for number, source in enumerate(fill.sources):
+        groups[name] = _groups(fill, catalogue, options)
+        for number, (source, wanted) in enumerate(itertools.product(fill.sources, groups[name])):
+            box, blocks = _extent(fill, wanted)
             whole, where = peel_cuts(source, catalogue, box)
             if isinstance(whole, str):
                 key = keys[rows[whole]]
@@ -68,8 +72,13 @@ def plan(
     if composed:
         index = with_rows(index, catalogue, composed)
     restore = _plan(catalogue, index, from_items(index, items), options, destination, kept)
-    if any(len(fill.sources) > 1 or len(fill.leaf.boxes or ()) > 1 for fill in found.fills.values()):
-        restore.present({name: _result(fill, restore.tensors) for name, fill in found.fills.items()})
+    results = {
+        name: _result(fill, groups[name], restore.tensors)
+        for name in groups
+        if len((fill := found.fills[name]).sources) > 1 or _gives_dict(fill)
+    }
+    if results:
+        restore.present({name: results.get(name) or restore.tensors[name] for name in found.fills})
     return restore
 
 
@@ -127,7 +136,7 @@ def _borrow(index: Index, request: Request, options: Options) -> dict[str, Tenso
 
 
 def _read_name(name: str, number: int) -> str:
-    """The further sources of a tie are read under names that no model has."""
+    """The further sources of a tie, and further boxes, are read under names that no model has."""
     return f"{name}\0{number}" if number else name
 
 
@@ -137,11 +146,34 @@ def _spare_name(name: str, *taken: Mapping[str, Any]) -> str:
     return name
 
 
-def _extent(fill: Fill) -> tuple[Box | None, tuple[Box, ...] | None]:
+def _gives_dict(fill: Fill) -> bool:
+    return fill.leaf.boxes is not None and len(fill.leaf.boxes) != 1
+
+
+def _groups(fill: Fill, catalogue: Catalogue, options: Options) -> list[_Boxes]:
+    """A leaf's boxes are read as one, unless that would read what lies between them for nothing."""
+    wanted, source, index = fill.leaf.boxes, fill.sources[0], catalogue.index
+    if wanted is None or len(wanted) == 1:
+        return [wanted]
+    if not wanted:
+        return []
+    has_one_checksum = isinstance(source, str) and index.checksums[catalogue.rows[source]] != NO_CHECKSUM
+    if not all(map(all, wanted)) or (options.verify and has_one_checksum and not index.blocks):
+        return [wanted]
+    groups, end = list[list[Box]](), -1
+    for box in sorted(wanted, key=lambda box: box[0].start):
+        if box[0].start > end:
+            groups.append([])
+        groups[-1].append(box)
+        end = max(end, box[0].stop)
+    return list(groups)
+
+
+def _extent(fill: Fill, wanted: _Boxes) -> tuple[Box | None, tuple[Box, ...] | None]:
     """The box to read, unless that is the whole. Also the blocks to deal it out to, unless views will do."""
-    if fill.leaf.boxes is None:
+    if wanted is None:
         return None, None
-    around, blocks = _around(fill.leaf.boxes)
+    around, blocks = _around(wanted)
     is_whole = boxes.box_shape(around) == fill.shape
     needs_blocks = len(blocks) > 1 and not are_runs(blocks, boxes.box_shape(around), fill.type)
     return None if is_whole else around, blocks if needs_blocks else None
@@ -159,25 +191,32 @@ def _around(wanted: Sequence[Box]) -> tuple[Box, tuple[Box, ...]]:
     )
 
 
-def _result(fill: Fill, reads: Mapping[str, TensorFuture]) -> TensorFuture:
+def _result(fill: Fill, groups: list[_Boxes], reads: Mapping[str, TensorFuture]) -> TensorFuture:
     name = fill.leaf.names[0]
-    needed = [reads[_read_name(name, number)] for number in range(len(fill.sources))]
-    if len(needed) == 1 and len(fill.leaf.boxes or ()) < 2:
-        return needed[0]
-    future = TensorFuture(name, needed[0].spec)
-    finish = functools.partial(_finish, fill._replace(leaf=fill.leaf._replace(target=None)))
-    return derive(future, needed, finish, is_quick=len(needed) == 1)
+    needed = [reads[_read_name(name, number)] for number in range(len(fill.sources) * len(groups))]
+    future = TensorFuture(name, needed[0].spec if needed else Spec(fill.type.dtype, (0,), 0))
+    if not needed:
+        future.set_result({})  # type: ignore[arg-type]
+        return future
+    finish = functools.partial(_finish, fill._replace(leaf=fill.leaf._replace(target=None)), groups)
+    return derive(future, needed, finish, is_quick=len(fill.sources) == 1)
 
 
-def _finish(fill: Fill, result: Any, *copies: Any) -> Any:
-    for source, copy in zip(fill.sources[1:], copies, strict=True):
-        if not _are_identical(result, copy):
-            raise MismatchError(f"{tie_problem(fill.sources[0], source)}.")
-    if len(wanted := fill.leaf.boxes or ()) < 2:
-        return result
-    blocks = _around(wanted)[1]
-    arrays = result if isinstance(result, dict) else split(result, blocks)
-    return {box: arrays[block] for box, block in zip(wanted, blocks, strict=True)}
+def _finish(fill: Fill, groups: list[_Boxes], *results: Any) -> Any:
+    """The results are by source, and then by group."""
+    for number in range(len(groups), len(results)):
+        source, group = divmod(number, len(groups))
+        if not _are_identical(results[group], results[number]):
+            raise MismatchError(f"{tie_problem(fill.sources[0], fill.sources[source])}.")
+    if not _gives_dict(fill):
+        return results[0]
+    found: dict[Box, Array] = {}
+    for wanted, result in zip(groups, results, strict=False):
+        assert wanted is not None
+        blocks = _around(wanted)[1]
+        arrays = result if isinstance(result, dict) else split(result, blocks)
+        found |= {box: arrays[block] for box, block in zip(wanted, blocks, strict=True)}
+    return {box: found[box] for box in fill.leaf.boxes or ()}
 
 
 def _are_identical(first: Any, second: Any) -> bool:

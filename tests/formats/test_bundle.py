@@ -126,14 +126,14 @@ def test_gaps_matter_only_inside_the_request(tmp_path):
             checkpoint.read("overlap")
 
 
-def test_a_slice_is_verified_by_its_whole_piece_or_else_reads_only_its_own_bytes(tmp_path, monkeypatch):
-    array = random_array("int32", (64, 4096))
+def test_a_slice_is_verified_by_its_blocks_or_else_reads_only_its_own_bytes(tmp_path, monkeypatch):
+    array = random_array("int32", (16, 40_000))
     formats.write(tmp_path / "model", {"w": array})
     flip_bit(tmp_path / "model", "w", -1)
     sizes, read_into = [], LocalFile.read_into
     with formats.open(tmp_path / "model") as checkpoint:
         with pytest.raises(formats.CorruptCheckpointError):
-            checkpoint.read("w", np.s_[:2])
+            checkpoint.read("w", np.s_[-1, -9:-2])
         monkeypatch.setattr(
             LocalFile, "read_into", lambda *args: (sizes.append(len(args[1])), read_into(*args))
         )

@@ -139,7 +139,7 @@ def test_a_whole_files_blocks_vouch_for_any_plain_tensor(read, rows, tmp_path, m
     plain = formats.Checkpoint.__init__
 
     def with_blocks(checkpoint, index, resources):
-        index.blocks = {index.files[0]: BlockChecksums([Run(0, len(data), 999, sums)])}
+        index.blocks = {index.files[0]: BlockChecksums(np.array([0]), lambda _: Run(0, len(data), 999, sums))}
         assert index.info(0).checksummed
         plain(checkpoint, index, resources)
 

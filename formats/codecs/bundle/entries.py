@@ -1,5 +1,6 @@
 """Turns the blocks of a bundle's index into columns."""
 
+import functools
 import struct
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Entries(NamedTuple):
     names: list[str]
     kinds: list[EncodedKind]
     table: Column  # kind, shard, offset, size, masked checksum
-    sliced: dict[str, Message]  # the entries that list pieces and hold no data
+    sliced: dict[str, Message]  # the entries that list pieces and hold no data; equal ones are one object
 
 
 def read_entries(file: File) -> Entries:
@@ -52,7 +53,8 @@ def read_entries(file: File) -> Entries:
                 raise sorted_table.too_large()
             check_count(len(names), file.path)
         header = _decode_header(unusual.pop("", None))
-        sliced = {name: BundleEntryProto.FromString(value) for name, value in unusual.items()}
+        decode = functools.cache(BundleEntryProto.FromString)
+        sliced = {name: decode(value) for name, value in unusual.items()}
     except DecodeError:
         raise sorted_table.damaged("an entry cannot be decoded") from None
     return Entries(header, names, list(kinds), np.frombuffer(rows, np.int64).reshape(-1, 5), sliced)

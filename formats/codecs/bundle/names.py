@@ -43,10 +43,18 @@ def extents_box(extents: Extents, shape: Shape) -> tuple[Shape, Shape]:
 
 def piece_key(name: str, extents: Extents) -> bytes:
     """The key of one piece of a partitioned tensor. A whole axis and its explicit extent differ here."""
+    return piece_prefix(name) + piece_suffix(extents)
+
+
+def piece_prefix(name: str) -> bytes:
     escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in encode_name(name).split(b"\0"))
+    return b"\0" + escaped + b"\0\1"
+
+
+def piece_suffix(extents: Extents) -> bytes:
     rank = len(extents).to_bytes((len(extents).bit_length() + 7) // 8, "big")
     numbers = b"".join(_ordered_number(number) for extent in extents for number in extent)
-    return b"\0" + escaped + b"\0\1" + bytes([len(rank)]) + rank + numbers
+    return bytes([len(rank)]) + rank + numbers
 
 
 def _ordered_number(value: int) -> bytes:

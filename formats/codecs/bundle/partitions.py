@@ -48,29 +48,39 @@ def key_of(placed: Placed) -> bytes:
 
 def join(records: Iterable[Record], boxes: Iterable[Placed]) -> list[Record]:
     """The records of all the boxes that are not empty, and one for each tensor that is cut into several."""
-    by_key = dict(records)
+    by_key = {record[0]: record for record in records}
     by_key.pop(_NO_KEY, None)
     by_name: dict[str, list[Placed]] = {}
     for each in boxes:
         by_name.setdefault(each.name, []).append(each)
-    is_tiled = functools.cache(tiles)  # most tensors are cut as others are
+    describe = functools.cache(_describe)  # most tensors are cut as others are
     for name, pieces in by_name.items():
         _check_alike(pieces)
         _, stored_type, shape, _ = pieces[0]
-        filled = tuple(each.box for each in pieces if all(each.box))
-        if not is_tiled(filled, shape):
-            count = sum(math.prod(box_shape(box)) for box in filled)
-            raise MismatchError(
-                f"its boxes overlap or leave a gap: they hold {count:,} elements, for its shape {shape}. "
-                "Exactly one rank must write each element.",
-                tensor=name,
-            )
-        if not any(each.is_whole for each in pieces):
-            slices = [
-                {"extent": [{"start": axis.start, "length": len(axis)} for axis in box]} for box in filled
-            ]
-            by_key[names.encode_name(name)] = encode_entry(stored_type, shape, slices=slices, crc32c=mask(0))
-    return list(by_key.items())
+        try:
+            entry = describe(stored_type, shape, tuple(each.box for each in pieces))
+        except MismatchError as error:
+            error.tensor = name
+            raise
+        if entry:
+            key = names.encode_name(name)
+            by_key[key] = key, entry, b""
+    return list(by_key.values())
+
+
+def _describe(stored_type: str, shape: Shape, boxes: Sequence[Box]) -> bytes | None:
+    """The entry that lists a tensor's boxes. None if one of them is all of it."""
+    filled = [box for box in boxes if all(box)]
+    if not tiles(filled, shape):
+        count = sum(math.prod(box_shape(box)) for box in filled)
+        raise MismatchError(
+            f"its boxes overlap or leave a gap: they hold {count:,} elements, for its shape {shape}. "
+            "Exactly one rank must write each element."
+        )
+    if shape in map(box_shape, boxes):
+        return None
+    slices = [{"extent": [{"start": axis.start, "length": len(axis)} for axis in box]} for box in filled]
+    return encode_entry(stored_type, shape, slices=slices, crc32c=mask(0))
 
 
 def _check_alike(pieces: Sequence[Placed]) -> None:

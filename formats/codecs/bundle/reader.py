@@ -1,14 +1,16 @@
 """Opens a bundle: reads its index, opens its shards, and checks that the two fit."""
 
+import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from formats import dtypes, storage
-from formats.codecs.bundle import names, objects
+from formats.codecs.bundle import blocks, names, objects
 from formats.codecs.bundle.entries import EncodedKind, Entries, read_entries
 from formats.codecs.bundle.sorted_table import MAGIC, damaged
 from formats.codecs.wrong_files import explain_impostor, read_head
@@ -22,8 +24,20 @@ from formats.errors import (
 from formats.layout import vouching
 from formats.layout.checksums import unmask
 from formats.layout.decoding import refusing, tensorflow_type
-from formats.layout.index import NO_FILE, Column, Decoder, Index, Kind, Piece, check_piece, make_kind
+from formats.layout.index import (
+    NO_FILE,
+    Column,
+    Decoder,
+    Grid,
+    Index,
+    Kind,
+    Piece,
+    PieceTable,
+    check_box,
+    make_kind,
+)
 from formats.limits import MAX_INDEX_BYTES
+from formats.protos.schema import Message
 from formats.protos.tensors import TensorShapeProto
 from formats.storage import File
 from formats.storage.ranges import MemoryFile
@@ -61,6 +75,7 @@ def _read_index(file: File, resources: ExitStack) -> Index:
     paths = [names.shard_path(prefix, shard, entries.header.num_shards) for shard in shard_ids.tolist()]
     files = _open_shards(prefix, paths, entries, resources)
     index = Index("bundle", prefix, entries.names, kinds, files, table)
+    index.blocks = dict(blocks.decode(entries.header.block_checksums, index))
     return _with_irregular_tensors(index, entries)
 
 
@@ -143,27 +158,48 @@ def _with_irregular_tensors(index: Index, entries: Entries) -> Index:
     if not entries.sliced:
         return index
     visible = np.ones(len(index.names), bool)
-    for name in entries.sliced:
+    partitions: dict[int, _Partition] = {}
+    for name, entry in entries.sliced.items():
         with located(index.path, name):
-            found = [_find_piece(index, entries, name, proto) for proto in entries.sliced[name].slices]
-        index.irregular[index.rows[name]] = tuple(piece for _, piece in found)
-        visible[[row for row, _ in found]] = False
+            if id(entry) not in partitions:
+                partitions[id(entry)] = _Partition(index.kind(index.rows[name]), entry)
+            found, index.irregular[index.rows[name]] = partitions[id(entry)].find(index, entries, name)
+        visible[found] = False
     new_rows: Column = np.cumsum(visible) - 1
     irregular = {int(new_rows[row]): pieces for row, pieces in index.irregular.items() if visible[row]}
     shown = list(itertools.compress(index.names, visible))
-    return Index("bundle", index.path, shown, index.kinds, index.files, index.table[visible], irregular)
+    return dataclasses.replace(index, names=shown, table=index.table[visible], irregular=irregular)
 
 
-def _find_piece(index: Index, entries: Entries, name: str, slice_proto: object) -> tuple[int, Piece]:
-    kind = index.kind(index.rows[name])
-    extents = names.read_extents(slice_proto)
-    start, shape = names.extents_box(extents, kind.shape)
-    key = names.decode_name(names.piece_key(name, extents))
-    if key not in index.rows or key in entries.sliced:
-        raise damaged(f"the index lacks its piece at {start}")
-    row = index.rows[key]
-    if index.kind(row).stored != kind.stored or math.prod(index.kind(row).shape) != math.prod(shape):
-        raise damaged(f"its piece at {start} has another type or shape than the index says")
-    piece = index.pieces(row)[0]._replace(start=start, shape=shape)
-    check_piece(name, kind, piece)
-    return row, piece
+class _Partition:
+    """An entry that lists slices. Many tensors have the same one, which is then decoded and checked once."""
+
+    def __init__(self, kind: Kind, entry: Message) -> None:
+        extents = [names.read_extents(each) for each in entry.slices]
+        places = [names.extents_box(each, kind.shape) for each in extents]
+        for start, shape in places:
+            check_box(kind, start, shape)
+        self._kind, self._grid = kind, Grid(places, len(kind.shape))
+        self._suffixes = [names.decode_name(names.piece_suffix(each)) for each in extents]
+        self._checked_kinds = b""
+
+    def find(self, index: Index, entries: Entries, name: str) -> tuple[list[int], Sequence[Piece]]:
+        """The rows of a tensor's slices, and those as its pieces."""
+        prefix, places = names.decode_name(names.piece_prefix(name)), self._grid.places
+        rows = [index.rows.get(prefix + suffix, -1) for suffix in self._suffixes]
+        table = index.table[rows]
+        is_plain = -1 not in rows and NO_FILE not in table[:, 1].tolist()
+        if not is_plain or table[:, 0].tobytes() != self._checked_kinds:
+            for row, (start, shape) in zip(rows, places, strict=True):
+                if row < 0 or index.names[row] in entries.sliced:
+                    raise damaged(f"the index lacks its piece at {start}")
+                stored, held, _ = index.kind(row)
+                if stored != self._kind.stored or math.prod(held) != math.prod(shape):
+                    raise damaged(f"its piece at {start} has another type or shape than the index says")
+            self._checked_kinds = table[:, 0].tobytes()
+        if is_plain:
+            return rows, PieceTable(index.files, table, self._grid)
+        pairs = zip(rows, places, strict=True)
+        return rows, [
+            index.pieces(row)[0]._replace(start=start, shape=shape) for row, (start, shape) in pairs
+        ]

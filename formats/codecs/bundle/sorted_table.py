@@ -1,6 +1,5 @@
 """The sorted table in which TensorFlow keeps a bundle's index and a V1 checkpoint."""
 
-import os
 import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -125,11 +124,14 @@ class _BlockBuilder:
     def add(self, key: bytes, value: bytes) -> None:
         shared = 0
         if self._count % self._interval:
-            shared = len(os.path.commonprefix([self.last_key, key]))  # noqa: RUF071 (keys, not paths)
+            size = min(len(key), len(self.last_key))
+            difference = int.from_bytes(key[:size]) ^ int.from_bytes(self.last_key[:size])
+            shared = size - (difference.bit_length() + 7) // 8
         elif self._count:
             self._restarts.append(len(self.body))
-        self.body += b"".join(map(encode_varint, (shared, len(key) - shared, len(value))))
-        self.body += key[shared:] + value
+        sizes = shared, len(key) - shared, len(value)
+        head = bytes(sizes) if len(key) | len(value) < 0x80 else b"".join(map(encode_varint, sizes))
+        self.body += head + key[shared:] + value
         self.last_key = key
         self._count += 1
 

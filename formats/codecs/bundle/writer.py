@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from formats import dtypes, storage
-from formats.codecs.bundle import names, objects
+from formats.codecs.bundle import blocks, names, objects
 from formats.codecs.bundle.entries import FORMAT_VERSION
 from formats.codecs.bundle.reader import load_entries
 from formats.codecs.bundle.sorted_table import build_table
@@ -20,7 +21,7 @@ from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.tensors import encode_shape
 from formats.storage import Sinks, Stage
 
-Record: TypeAlias = tuple[bytes, bytes]  # a key of the index, and its encoded entry
+Record: TypeAlias = tuple[bytes, bytes, bytes]  # a key of the index, its entry, and its blocks' checksums
 
 _ALIGNMENT = 64  # lets a reader use small tensors where one read put them
 _OBJECT_WRITERS = {"string": objects.write_strings, "variant": objects.write_variants}
@@ -57,9 +58,11 @@ def write_shard(
 ) -> list[Record]:
     records: list[Record] = []
 
-    def record(key: bytes, info: TensorInfo, offset: int, size: int, checksum: int) -> None:
+    def record(
+        key: bytes, info: TensorInfo, offset: int, size: int, checksum: int, packed: bytes = b""
+    ) -> None:
         where = {"shard_id": shard_id, "offset": offset, "size": size, "crc32c": mask(checksum)}
-        records.append((key, encode_entry(info.stored_type, info.shape, **where)))
+        records.append((key, encode_entry(info.stored_type, info.shape, **where), packed))
 
     arrays = feed.arrays()
     with (
@@ -71,15 +74,24 @@ def write_shard(
     return records
 
 
-def _append(output: Output, info: TensorInfo, array: Array, record: Callable[[int, int, int], None]) -> None:
-    """`record` is given the offset, the size and the checksum, once that is known."""
+def _append(output: Output, info: TensorInfo, array: Array, record: Callable[..., None]) -> None:
+    """`record` is given the offset, the size, the checksum and any of its blocks, once they are known."""
     output.align(_ALIGNMENT)
     offset = output.position
     if write_objects := _OBJECT_WRITERS.get(info.stored_type):
         checksum = write_objects(output, array)
         record(offset, output.position - offset, checksum)
+    elif count := blocks.block_count(nbytes := array.nbytes):
+        found: list[int] = []
+
+        def note(checksum: int) -> None:
+            found.append(checksum)
+            if len(found) == count:
+                record(offset, nbytes, *blocks.pack(nbytes, found))
+
+        output.queue_array(array, note, blocks.block_bytes(nbytes))
     else:
-        output.queue_array(array, functools.partial(record, offset, array.nbytes))
+        output.queue_array(array, functools.partial(record, offset, nbytes))
 
 
 def encode_entry(stored_type: str, shape: Shape, **fields: Any) -> bytes:
@@ -89,10 +101,12 @@ def encode_entry(stored_type: str, shape: Shape, **fields: Any) -> bytes:
 
 def write_index(stage: Stage, prefix: str, count: int, records: Sequence[Record]) -> None:
     check_count(len(records), prefix)
+    records = sorted(records, key=operator.itemgetter(0))
     header = BundleHeaderProto(num_shards=count, version={"producer": FORMAT_VERSION})
-    table = build_table([(b"", header.SerializeToString()), *records])
+    header.block_checksums = blocks.encode(packed for _, _, packed in records)
+    table = build_table([(b"", header.SerializeToString()), *(record[:2] for record in records)])
     # Keys share prefixes in the table, so a reader counts them again in full.
-    check_written_index(len(table) + sum(len(key) for key, _ in records))
+    check_written_index(len(table) + sum(len(key) for key, _, _ in records))
     storage.create_file(stage, prefix + names.INDEX_SUFFIX, table)
 
 

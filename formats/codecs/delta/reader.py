@@ -207,7 +207,7 @@ def _make_index(delta: Delta, tensors: Sequence[tuple[str, StoredType, Piece]]) 
     advice = delta.damage_advice()
     kind_ids: dict[tuple[str, Shape], int] = {}
     file_ids: dict[File, int] = {}
-    irregular: dict[int, tuple[Piece, ...]] = {}
+    irregular: dict[int, Sequence[Piece]] = {}
     table = []
     for row, (_, stored, piece) in enumerate(tensors):
         kind_id = kind_ids.setdefault((stored.name, piece.shape), len(kind_ids))

@@ -136,4 +136,6 @@ def _attach(record: Any, index: Index) -> None:
         if row is not None and len(digits) == _DIGITS * block_count(nbytes := index.lengths.item(row)):
             blocks = _from_hex(digits) ^ masks[row]
             runs.append(Run(index.offsets.item(row), nbytes, block_bytes(nbytes), blocks))
-    index.blocks = {index.files[0]: BlockChecksums(run for run in runs if run.length)}
+    runs = sorted((run for run in runs if run.length), key=lambda run: run.offset)
+    offsets = np.array([run.offset for run in runs], np.int64)
+    index.blocks = {index.files[0]: BlockChecksums(offsets, runs.__getitem__)}
