@@ -148,6 +148,7 @@ def command(
     from savedmodel.service.config.server import read_tls_files
 
     config = config and storage.normalize(config)
+    cache = cache and storage.normalize(cache)
     poll = math.inf if poll == 0 else poll
     grpc = settings.Grpc(
         port=grpc_port,
@@ -177,7 +178,7 @@ def command(
         subtree=subtree,
         dtype=dtype,
         truncate=truncate,
-        cache=cache and storage.normalize(cache),
+        cache=cache,
         memory_limit=memory_limit,
         load_rate=load_rate or None,
         timeout=timeout,
@@ -187,7 +188,7 @@ def command(
         batching=settings.Batching(size=batch_size, wait=wait) if batch_size else None,
         access_log=access_log,
         root=None if root is None else _check_root(root),
-        models={} if config is None else read_models(config),
+        models={} if config is None else read_models(config, cache),
         config_file=config,
         config_poll=poll,
     )

@@ -124,7 +124,7 @@ def apply_flags(arguments: Sequence[str], settings: Settings, own_options: Colle
     _check(flags)
     config_file = storage.normalize(flags.model_config_file) if flags.model_config_file else None
     if config_file:
-        models = read_models(config_file)
+        models = read_models(config_file, settings.cache)
     else:
         models = {flags.model_name: ModelConfig(checked_directory(flags.model_base_path))}
     batching, batch_threads = server.DEFAULT_BATCHING if flags.enable_batching else None, None

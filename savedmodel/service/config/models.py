@@ -4,9 +4,10 @@ import math
 import os
 
 from formats import storage
-from formats.errors import CheckpointError, located
+from formats.errors import CheckpointError, StorageError, located
 from formats.protos.schema import Message
 from savedmodel.protocol.messages import ModelServerConfig
+from savedmodel.service.cache_folder import live_folder, name_for
 from savedmodel.service.config.text import ConfigError, parse_config, read_config
 from savedmodel.service.logs import log
 from savedmodel.service.settings import ModelConfig, VersionPolicy
@@ -14,13 +15,33 @@ from savedmodel.service.settings import ModelConfig, VersionPolicy
 _OTHER_MODEL_TYPE = 2
 
 
-def read_models(path: str) -> dict[str, ModelConfig]:
-    return parse_models(read_config(path), path)
+def read_models(path: str, cache: str | None) -> dict[str, ModelConfig]:
+    """For a start. If the file's bucket is down, the cache has the last good one."""
+    try:
+        data = read_config(path)
+    except StorageError as error:
+        if not (copy := _copy_path(path, cache)) or not storage.stat(copy):
+            raise
+        log.warning("the cache's copy of the config is used: %s", str(error), extra={"event": "from-cache"})
+        data = read_config(copy)
+    return parse_models(data, path, cache)
 
 
-def parse_models(data: bytes, path: str) -> dict[str, ModelConfig]:
+def parse_models(data: bytes, path: str, cache: str | None = None) -> dict[str, ModelConfig]:
+    """A good one is kept in the cache."""
     with located(path):
-        return models_of(parse_config(data, ModelServerConfig))
+        models = models_of(parse_config(data, ModelServerConfig))
+    try:
+        if copy := _copy_path(path, cache):
+            with storage.stage(copy) as stage:
+                storage.commit_bytes(stage, os.path.basename(copy), data)
+    except CheckpointError as error:
+        log.warning("the cache lacks the config: %s", str(error), extra={"event": "not-cached"})
+    return models
+
+
+def _copy_path(path: str, cache: str | None) -> str | None:
+    return f"{live_folder(cache)}/{name_for(path)}.config" if cache and storage.is_url(path) else None
 
 
 def models_of(config: Message) -> dict[str, ModelConfig]:

@@ -92,7 +92,7 @@ class Configurator:
         """The parser is slow and holds the GIL, so it runs only when the bytes have changed."""
         data, parsed = read_config(path), self._parsed
         if parsed is None or parsed[0] != data:
-            self._parsed = parsed = data, parse_models(data, path)
+            self._parsed = parsed = data, parse_models(data, path, self._settings.cache)
         return parsed[1]
 
     def _apply(self, configs: Mapping[str, ModelConfig]) -> None:

@@ -1,12 +1,11 @@
 """Keeps the files of what is live from a bucket on disk, for a start at which the bucket is down.
 
-CACHE/live/MODEL/VERSION/ holds a version's objects and its bases', each under its bucket and key.
-Its record is written last. The cache's eviction does not reach them.
+MODEL/VERSION/ in the live folder holds a version's objects and its bases', each under its bucket and key.
+Its record is written last.
 """
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import shutil
@@ -22,13 +21,15 @@ from formats.errors import StorageError
 from formats.layout.checksums import CRC32C
 from formats.opening import open_alone
 from formats.storage import File
+from formats.storage.cache import whole_copy
 from formats.storage.locks import writer_lock
 from formats.storage.sums import Digests
+from savedmodel.service.cache_folder import live_folder, name_for
 from savedmodel.service.versions.delta_bases import DeltaBases
 from savedmodel.service.versions.policy import Version
 from savedmodel.service.versions.scanning import Found, list_files
 
-_RECORD = "record-v1.json"
+_RECORD = "record.json"
 _CHUNK_BYTES = 32 << 20
 
 
@@ -50,16 +51,10 @@ class LastLive:
     """It blocks. Servers on one host may share it."""
 
     def __init__(self, cache: str) -> None:
-        self._folder = Path(cache, "live").absolute()
-        try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"cannot use it as the cache: {error.strerror}.", path=cache) from None
-        if self._folder.stat().st_uid != os.geteuid():
-            raise StorageError("it is another user's. Give --cache a directory of your own.", path=cache)
+        self._folder = live_folder(cache)
 
     def _model_folder(self, source: Source) -> Path:
-        return self._folder / hashlib.sha256(ascii(tuple(source)).encode()).hexdigest()[:32]
+        return self._folder / name_for(*source)
 
     def sources(self) -> set[Source]:
         return {record.source for each in self._folder.iterdir() for record in _records(each).values()}
@@ -170,16 +165,19 @@ def _link(path: Path, new_path: Path) -> bool:
 
 
 def _copy_object(url: str, version: str, path: Path) -> int:
-    """Returns its CRC-32C."""
+    """Returns its CRC-32C. What the host's cache has is linked, and so takes no more room."""
     checksum = 0
-    with contextlib.closing(storage.open_file(url)) as file, path.open("xb") as copy:
+    with contextlib.closing(storage.open_file(url)) as file:
         if file.version != version:
             raise StorageError("it has been replaced since it was loaded.", path=url)
-        for chunk in _chunks(file):
-            checksum = CRC32C.update(chunk, checksum)
-            copy.write(chunk)
-        copy.flush()
-        os.fsync(copy.fileno())
+        is_linked = (cached := whole_copy(file)) and _link(Path(cached), path)
+        with path.open("rb" if is_linked else "xb") as copy:
+            for chunk in _chunks(file):
+                checksum = CRC32C.update(chunk, checksum)
+                if not is_linked:
+                    copy.write(chunk)
+            copy.flush()
+            os.fsync(copy.fileno())
     return checksum
 
 

@@ -1,6 +1,7 @@
 """A start at which the bucket is down."""
 
 import hashlib
+import shutil
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ import formats
 import savedmodel
 from formats.errors import StorageError
 from savedmodel.cli import status
+from savedmodel.service.config.models import read_models
 from savedmodel.service.settings import ModelConfig
 from savedmodel.service.versions.last_live import LastLive, Source
 from savedmodel.service.versions.scanning import scan_model
-from tests.savedmodel.service.drop_in.harness import ModelServer
+from tests.savedmodel.service.drop_in.harness import ModelServer, config_text, entry
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, flip_bit, until
 
 
@@ -54,8 +56,11 @@ def test_a_restart_without_the_bucket_serves_what_was_last_live(bucket, tmp_path
         until(lambda: "NaN" in server.failure("line", 3))
         until(lambda: len(LastLive(str(cache[1])).sources()) == 3)
 
+    bucket.put("models.config", config_text(entry(bucket, "line")).encode())
+    read_models(bucket / "models.config", str(cache[1]))
+
     bucket.proxy.rule = lambda request: 503
-    with ModelServer(tmp_path, *cache, "--model_name=line", f"--model_base_path={bucket / 'line'}") as server:
+    with ModelServer(tmp_path, *cache, f"--model_config_file={bucket / 'models.config'}") as server:
         assert server.answer("line") == 2
     with Server(bucket.url, *cache) as server, savedmodel.connect(server.socket, timeout=PATIENCE) as client:
         until(lambda: server.request("/readyz").status == 200)
@@ -95,6 +100,16 @@ def test_a_delta_is_kept_with_its_bases_and_each_object_is_copied_once(memory_bu
     with formats.open(found.path) as checkpoint:
         assert checkpoint.format == "delta" and len(inodes) == 1
         assert checkpoint.read(next(name for name in checkpoint.tensors if "table" in name)).sum() == 4
+
+
+def test_a_version_shares_the_caches_bytes_and_outlives_their_eviction(memory_bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("SAVEDMODEL_CACHE", str(tmp_path))
+    last_live, source = LastLive(str(tmp_path)), Source("m", memory_bucket / "m")
+    memory_bucket.put("m/1/model.safetensors", safetensors.numpy.save({"w": np.ones(1 << 20)}))
+    keep_newest(last_live, source)
+    assert next(tmp_path.rglob("model.safetensors")).stat().st_nlink == 2
+    shutil.rmtree(next(tmp_path.glob("objects-*")))
+    last_live.versions(source)[0].check_copy()
 
 
 def test_a_damaged_copy_is_refused_and_then_replaced(memory_bucket, tmp_path):
