@@ -24,7 +24,7 @@ from restore.frameworks.staging import Staged
 from restore.matching.catalogue import Catalogue, Source, open_catalogue
 from restore.matching.composing import Concatenate, Cut, Expression, Stack, Transpose
 from restore.matching.match import Leaf, Match, match, stored_spellings
-from restore.matching.planning import plan
+from restore.matching.planning import plan, plan_request
 from restore.matching.policy import Policy
 from restore.matching.reuse import Provenance, find_reuse, provenances
 from restore.matching.streaming import BatchReader, TensorStream
@@ -123,6 +123,7 @@ __all__ = [
     "open_catalogue",
     "parse_shape_and_slice",
     "plan",
+    "plan_request",
     "provenances",
     "rename_all",
     "reraisable",

@@ -29,6 +29,7 @@ from savedmodel.exporting.saving import save as save
 from savedmodel.exporting.saving import save_async as save_async
 from savedmodel.loading.load import load as load
 from savedmodel.loading.load import load_async as load_async
+from savedmodel.pretrained.loading import from_pretrained as from_pretrained
 from savedmodel.protocol.errors import ModelNotFoundError as ModelNotFoundError
 from savedmodel.protocol.errors import ServiceError as ServiceError
 from savedmodel.tracing.control import cond as cond

@@ -93,6 +93,11 @@ def test_hub(process, case, tmp_path):
     process(run_case, *case, tmp_path)
 
 
+@cases("pretrained")
+def test_pretrained(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
 @pytest.mark.hardware
 @cases("cuda")
 def test_cuda(process, case, tmp_path, monkeypatch):

@@ -1,0 +1,362 @@
+"""`savedmodel.from_pretrained`, against the `from_pretrained` of each library."""
+
+import contextlib
+import gc
+import hashlib
+import json
+import os
+import tempfile
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import diffusers
+import gguf
+import peft
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+import savedmodel
+from savedmodel import from_pretrained
+from savedmodel.pretrained import redirecting, weights
+from tests import minio
+from tests.formats import test_hub as hub_tests
+from tests.frameworks import model_sweep
+from tests.frameworks.tensors import assert_same
+
+IDS = torch.arange(3, 11)[None]
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def llama(path=None, seed=0, **saving):
+    torch.manual_seed(seed)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **SIZES)).eval()
+    if path:
+        model.save_pretrained(path, **saving)
+    return model
+
+
+def assert_same_model(model, reference):
+    assert type(model) is type(reference)
+    assert_same(model.state_dict(), reference.state_dict())
+    trainable = [
+        {name: x.requires_grad for name, x in each.named_parameters()} for each in (model, reference)
+    ]
+    assert trainable[0] == trainable[1]
+    assert model.training == reference.training
+
+
+def vouch(folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    lines = [f"{hashlib.sha256(x.read_bytes()).hexdigest()}  {x.relative_to(folder)}\n" for x in files]
+    Path(folder, "SHA256SUMS").write_text("".join(lines))
+
+
+@contextlib.contextmanager
+def damaged(path):
+    """One bit of a tensor, or of a config's last number."""
+    data = bytearray(original := Path(path).read_bytes())
+    is_text = str(path).endswith(".json")
+    data[max(map(data.rfind, b"0123456789")) if is_text else len(data) * 3 // 4] ^= 1
+    Path(path).write_bytes(data)
+    yield
+    Path(path).write_bytes(original)
+
+
+def edit_config(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+@contextlib.contextmanager
+def loopback_hub():
+    """The fixtures, which pytest cannot give to this process."""
+    directories = types.SimpleNamespace(mktemp=lambda name: Path(tempfile.mkdtemp(dir=Path.cwd())))
+    with pytest.MonkeyPatch.context() as patch:
+        yield from hub_tests.hub.__wrapped__(hub_tests.cache.__wrapped__(directories, patch), patch)
+
+
+def test_a_sample_of_the_sweep():
+    for name in ("mixtral", "deepseek_v3", "gptj", "marian", "llava", "mamba", "wav2vec2"):
+        result = model_sweep.check(name, ["from_pretrained"])
+        assert result["has_outputs"] and set(result["verdicts"].values()) == {"exact"}, result
+
+
+def test_it_generates_as_the_library_does():
+    source = llama()
+    source.generation_config.eos_token_id = [2, source.generate(IDS, max_new_tokens=3)[0, -1].item()]
+    source.save_pretrained("model", max_shard_size="20KB")
+    model, reference = from_pretrained("model"), AutoModelForCausalLM.from_pretrained("model")
+    assert_same_model(model, reference)
+    assert model.config.to_dict() == reference.config.to_dict()
+    assert model.name_or_path == model.model.name_or_path == "model"
+    assert_same(tokens := model.generate(IDS, max_new_tokens=40), reference.generate(IDS, max_new_tokens=40))
+    assert tokens.shape[1] <= 11
+
+
+def test_the_class_the_dtype_and_the_keywords():
+    llama("model")
+    for model_class in ("AutoModel", transformers.AutoModel, "LlamaModel", transformers.LlamaModel):
+        assert type(from_pretrained(Path("model"), model_class, device="cpu")) is transformers.LlamaModel
+    reference = AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16)
+    for options in {"dtype": "bfloat16", "workers": 1}, {"torch_dtype": torch.bfloat16, "mmap": True}:
+        assert_same_model(from_pretrained("model", **options), reference)
+    model, info = from_pretrained(".", subfolder="model", num_hidden_layers=1, output_loading_info=True)
+    assert len(model.model.layers) == 1 and "model.layers.1.mlp.up_proj.weight" in info["unexpected_keys"]
+    with pytest.raises(savedmodel.LimitError, match="memory_limit"):
+        from_pretrained("model", memory_limit=1000)
+
+
+def test_the_library_chooses_among_the_files():
+    llama("model")
+    llama("model", seed=1, variant="ema")
+    torch.save(llama(seed=2).half().state_dict(), "model/pytorch_model.bin")
+    safetensors.torch.save_file(llama(seed=3).state_dict(), "model/other.safetensors")
+    edit_config("model/config.json", dtype=None)
+    for keywords in {}, {"variant": "ema"}, {"use_safetensors": False}:
+        reference = AutoModelForCausalLM.from_pretrained("model", **keywords)
+        assert_same_model(from_pretrained("model", **keywords), reference)
+    edit_config("model/config.json", transformers_weights="other.safetensors")
+    assert_same(from_pretrained("model").state_dict(), llama(seed=3).state_dict())
+
+
+def test_quantized_codes_get_their_scales():
+    state = (source := llama()).state_dict()
+    source.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    source.config.architectures = ["LlamaForCausalLM"]
+    source.config.save_pretrained("model")
+    for name in [name for name in state if "proj" in name]:
+        scale = state[name].abs().max() / 448
+        state[name] = (state[name] / scale).to(torch.float8_e4m3fn)
+        state[f"{name}_scale_inv"] = scale.reshape(1, 1)
+    safetensors.torch.save_file(state, "model/model.safetensors", {"format": "pt"})
+    assert_same_model(model := from_pretrained("model"), AutoModelForCausalLM.from_pretrained("model"))
+    torch.testing.assert_close(model(IDS).logits.float(), source(IDS).logits, atol=0.05, rtol=0)
+
+
+def test_a_gguf_file():
+    os.mkdir("model")
+    writer = gguf.GGUFWriter("model/q.gguf", "llama")
+    writer.add_name("small")
+    for name, value in {"block_count": 2, "embedding_length": 32, "feed_forward_length": 64}.items():
+        getattr(writer, f"add_{name}")(value)
+    writer.add_head_count(4), writer.add_head_count_kv(4), writer.add_vocab_size(64)
+    writer.add_layer_norm_rms_eps(1e-6), writer.add_context_length(64), writer.add_rope_dimension_count(8)
+    names, blocks = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), gguf.GGMLQuantizationType.Q8_0
+    for name, tensor in llama().state_dict().items():
+        data, kind = (
+            (gguf.quantize(tensor.numpy(), blocks), blocks) if "proj" in name else (tensor.numpy(), None)
+        )
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    vouch("model")
+    reference = AutoModelForCausalLM.from_pretrained("model", gguf_file="q.gguf")
+    assert_same_model(from_pretrained("model", gguf_file="q.gguf"), reference)
+    with damaged("model/q.gguf"), pytest.raises(savedmodel.CorruptCheckpointError):
+        from_pretrained("model", gguf_file="q.gguf")
+
+
+def test_offloaded_layers_outlive_the_call():
+    source = llama("model")
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    model = from_pretrained("model", device_map=places | {"model.layers": "disk"}, offload_folder="offloaded")
+    os.unlink("model/model.safetensors")
+    torch.testing.assert_close(model(IDS).logits, source(IDS).logits)
+
+
+@loopback_hub()  # which PEFT asks for a tokenizer
+def test_adapters():
+    llama("base")
+    lora = {"r": 2, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
+    classifier = transformers.AutoModelForSequenceClassification
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    for path, base_class, config, loader in (
+        ("lora", AutoModelForCausalLM, peft.LoraConfig(**lora), AutoModelForCausalLM),
+        ("head", classifier, peft.LoraConfig(task_type="SEQ_CLS", **lora), classifier),
+        ("prompt", AutoModelForCausalLM, prompt, peft.AutoPeftModelForCausalLM),
+        ("base", AutoModelForCausalLM, peft.LoraConfig(**lora), AutoModelForCausalLM),
+    ):
+        (tuned := peft.get_peft_model(base_class.from_pretrained("base"), config).eval()).save_pretrained(
+            path
+        )
+        torch.manual_seed(0)  # for the head that the adapter's replaces
+        model = from_pretrained(path)
+        torch.manual_seed(0)
+        assert_same_model(model, loader.from_pretrained(path))
+        torch.testing.assert_close(model(IDS).logits, tuned(IDS).logits)
+        assert model.peft_config["default"].base_model_name_or_path == "base"
+    os.unlink("base/adapter_config.json")
+    model = from_pretrained("lora", "AutoPeftModel")
+    assert_same_model(model, peft.AutoPeftModel.from_pretrained("lora"))
+    vouch("lora")
+    with damaged("lora/adapter_model.safetensors"), pytest.raises(savedmodel.CorruptCheckpointError):
+        from_pretrained("lora")
+
+
+def test_a_diffusers_model_keeps_its_float32_layers():
+    model_class, widths = diffusers.WanTransformer3DModel, {"text_dim": 16, "freq_dim": 16, "ffn_dim": 32}
+    source = model_class(num_attention_heads=2, attention_head_dim=12, num_layers=1, **widths)
+    source.save_pretrained("whole")
+    source.save_pretrained("sharded", max_shard_size="20KB")
+    source.half().save_pretrained("pickled", safe_serialization=False)
+    for path in "whole", "sharded", "pickled":
+        for dtype in None, torch.bfloat16, torch.float16:
+            model = from_pretrained(path, dtype=dtype and str(dtype).removeprefix("torch."))
+            assert_same_model(model, reference := model_class.from_pretrained(path, dtype=dtype))
+            assert model.config == reference.config
+
+
+def stable_diffusion():
+    torch.manual_seed(0)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0, "cat": 1}, unk_token="[PAD]"))
+    blocks = {"block_out_channels": (8,), "norm_num_groups": 2, "layers_per_block": 1, "sample_size": 8}
+    return diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(**blocks),
+        text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(vocab_size=8, **SIZES)).eval(),
+        tokenizer=transformers.TokenizersBackend(
+            tokenizer_object=words, pad_token="[PAD]", model_max_length=4
+        ),
+        unet=diffusers.UNet2DConditionModel(
+            down_block_types=["CrossAttnDownBlock2D"],
+            up_block_types=["CrossAttnUpBlock2D"],
+            cross_attention_dim=32,
+            attention_head_dim=2,
+            **blocks,
+        ),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+
+
+def test_a_pipeline_from_the_hub():
+    stable_diffusion().to(torch.float16).save_pretrained("pipeline", variant="fp16")
+    stable_diffusion().save_pretrained("pipeline")
+    Path("pipeline/whole.safetensors").write_bytes(b"the same model, for another tool")
+    with loopback_hub() as hub:
+        hub.push(Path("pipeline"))
+        pipeline = from_pretrained("org/name", dtype={"unet": "bfloat16"}, variant="fp16", vae=None)
+        assert sorted(name for name in hub.downloads if not name.endswith(".json")) == [
+            "text_encoder/model.fp16.safetensors",
+            "unet/diffusion_pytorch_model.fp16.safetensors",
+        ]
+        assert (pipeline.unet.dtype, pipeline.text_encoder.dtype) == (torch.bfloat16, torch.float32)
+        pipeline = from_pretrained("org/name", device="cpu")
+    reference = diffusers.DiffusionPipeline.from_pretrained("pipeline")
+    for name in "vae", "unet", "text_encoder":
+        assert_same_model(getattr(pipeline, name), getattr(reference, name))
+    images = [
+        each("cat", num_inference_steps=1, output_type="pt", generator=torch.manual_seed(0)).images
+        for each in (pipeline, reference)
+    ]
+    torch.testing.assert_close(*images)
+    pipeline.save_pretrained("again")
+    assert pipeline.name_or_path == "org/name"
+    assert not [x for x in Path("again").rglob("*.json") if "savedmodel-" in x.read_text()]
+    vouch("pipeline")
+    for name in "unet/diffusion_pytorch_model.safetensors", "scheduler/scheduler_config.json":
+        with damaged(f"pipeline/{name}"), pytest.raises(savedmodel.CorruptCheckpointError, match=name):
+            from_pretrained("pipeline")
+
+
+def test_revisions_and_outages_of_the_hub():
+    old, new = llama("old"), llama("new", seed=1, max_shard_size="40KB")
+    with loopback_hub() as hub:
+        hub.push(Path("old"), "v/1")
+        hub.push(Path("new"))
+        assert_same(from_pretrained("org/name", revision="v/1").state_dict(), old.state_dict())
+        assert_same(from_pretrained("hf://org/name").state_dict(), new.state_dict())
+        with pytest.raises(savedmodel.CheckpointNotFoundError, match="no such model"):
+            from_pretrained("org/other")
+        hub.server.rule = lambda request: 503
+        hub_tests.forget_listings()
+        assert_same(from_pretrained("org/name").state_dict(), new.state_dict())
+
+
+def test_a_bucket():
+    source = llama("model", max_shard_size="40KB")
+    with pytest.MonkeyPatch.context() as patch:
+        bucket = minio.memory_bucket.__wrapped__(patch)
+        for path in Path("model").iterdir():
+            bucket.put(f"run/{path.name}", path.read_bytes())
+        model = from_pretrained(bucket / "run", dtype="bfloat16")
+    assert_same(model.state_dict(), source.bfloat16().state_dict())
+
+
+def test_damage_anywhere_is_an_error():
+    sizes = SIZES | {"vocab_size": 64, "num_key_value_heads": 2, "num_local_experts": 2}
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained(
+        "model", max_shard_size="60KB"
+    )
+    vouch("model")
+    for dtype in None, "bfloat16":  # before and after the digests are recorded
+        for path in sorted(set(Path("model").iterdir()) - {Path("model/SHA256SUMS")}):
+            with damaged(path), pytest.raises(savedmodel.CorruptCheckpointError, match=path.name):
+                from_pretrained("model", dtype=dtype)
+        from_pretrained("model")
+    with damaged(min(Path("model").glob("*.safetensors"))):
+        from_pretrained("model", verify=False)
+
+
+def test_a_read_that_is_not_redirected_finds_no_weights():
+    llama("model")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(safetensors.SafetensorError):
+        patch.setattr(redirecting, "_REPLACEMENTS", {})
+        from_pretrained("model")
+
+
+def test_the_model_has_the_very_arrays_that_were_read_and_nothing_else_does():
+    llama("model")
+    arrays, to_torch = [], weights.to_torch
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            weights, "to_torch", lambda array: (arrays.append(weakref.ref(array)), to_torch(array))[1]
+        )
+        model = from_pretrained("model")
+        assert {each().ctypes.data for each in arrays} == {each.data_ptr() for each in model.parameters()}
+        model = from_pretrained("model", dtype="bfloat16")
+    gc.collect()
+    assert not [each for each in arrays if each() is not None]
+
+
+def test_a_cast_that_overflows():
+    (source := llama()).lm_head.weight.data[0, 0] = 1e6
+    source.save_pretrained("model")
+    with pytest.raises(savedmodel.CastError, match=r"lm_head\.weight"):
+        from_pretrained("model", dtype="float16")
+    assert from_pretrained("model", dtype="float16", overflow="ignore").lm_head.weight[0, 0] == torch.inf
+    source.lm_head.weight.data[0, 0] = -torch.inf
+    source.save_pretrained("model")
+    assert from_pretrained("model", dtype="float16").lm_head.weight[0, 0] == -torch.inf
+
+
+def test_calls_on_two_threads_leave_nothing_behind():
+    sources = [llama(str(seed), seed) for seed in range(2)]
+    before = safetensors.safe_open, torch.load, transformers.modeling_utils.safe_open
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        patch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir="."))
+        for model, source in zip(pool.map(from_pretrained, "01"), sources, strict=True):
+            assert_same(model.state_dict(), source.state_dict())
+        assert not os.listdir(tempfile.tempdir)
+    assert (safetensors.safe_open, torch.load, transformers.modeling_utils.safe_open) == before
+    assert gc.isenabled()
+
+
+def test_a_repositorys_code_is_never_run():
+    llama("model")
+    Path("model/own.py").write_text("open('ran', 'w')")
+    own = {"AutoConfig": "own.Config", "AutoModel": "own.Own"}
+    edit_config("model/config.json", model_type="own", architectures=["Own"], auto_map=own)
+    with pytest.raises(savedmodel.UnsupportedError, match="no class 'Own'"):
+        from_pretrained("model")
+    with pytest.raises(ValueError, match="repository model contains custom code"):
+        from_pretrained("model", "AutoModel")
+    with pytest.raises(savedmodel.UnsupportedError, match="trust_remote_code"):
+        from_pretrained("model", "AutoModel", trust_remote_code=True)
+    assert not os.path.exists("ran")
