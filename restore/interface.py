@@ -22,7 +22,16 @@ from restore.frameworks.pytorch import TorchDevices, find_device, memory_identit
 from restore.frameworks.shards import Shard, Sharded, is_dtensor, is_sharded, local_boxes, shards_of
 from restore.frameworks.staging import Staged
 from restore.matching.catalogue import Catalogue, Source, open_catalogue
-from restore.matching.composing import Concatenate, Cut, Expression, Stack, Transpose
+from restore.matching.composing import (
+    Computed,
+    Concatenate,
+    Cut,
+    Expression,
+    Stack,
+    Transpose,
+    describe,
+    names_in,
+)
 from restore.matching.match import Leaf, Match, match, stored_spellings
 from restore.matching.planning import plan, plan_request
 from restore.matching.policy import Policy
@@ -55,6 +64,7 @@ __all__ = [
     "Catalogue",
     "Cell",
     "Claim",
+    "Computed",
     "Concatenate",
     "Cut",
     "Expression",
@@ -103,6 +113,7 @@ __all__ = [
     "converter",
     "copy_from_jax",
     "derive",
+    "describe",
     "describe_runner",
     "detached",
     "find_device",
@@ -118,6 +129,7 @@ __all__ = [
     "match",
     "memory_identity",
     "mixed_saves_hint",
+    "names_in",
     "no_value",
     "off_loop",
     "open_catalogue",

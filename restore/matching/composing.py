@@ -1,4 +1,4 @@
-"""Tensors that are made from stored ones, by stacking, joining, cutting and transposing.
+"""Tensors that are made from stored ones, by stacking, joining, cutting and transposing, or by a function.
 
 Such a tensor becomes one more row of the index, whose pieces are those of its parts. So the engine reads each
 part straight into its place, and checks it against its own checksum.
@@ -51,7 +51,16 @@ class Transpose(NamedTuple):
     part: "Expression"
 
 
-Expression: TypeAlias = str | Stack | Concatenate | Cut | Transpose
+class Computed(NamedTuple):
+    """What a function makes of whole, verified parts. It runs on a worker."""
+
+    parts: Sequence["Expression"]
+    function: Callable[[Sequence[Array]], Array]
+    type: StoredType
+    shape: Shape
+
+
+Expression: TypeAlias = str | Stack | Concatenate | Cut | Transpose | Computed
 """A name stands for that tensor of the catalogue."""
 
 _Selection: TypeAlias = list[range | int]  # for each axis of the uncut tensor
@@ -60,7 +69,7 @@ _Selection: TypeAlias = list[range | int]  # for each axis of the uncut tensor
 def names_in(expression: Expression) -> list[str]:
     if isinstance(expression, str):
         return [expression]
-    parts = expression.parts if isinstance(expression, Stack | Concatenate) else [expression.part]
+    parts = [expression.part] if isinstance(expression, Cut | Transpose) else expression.parts
     return [name for part in parts for name in names_in(part)]
 
 
@@ -79,6 +88,10 @@ def describe(expression: Expression, catalogue: Catalogue) -> Stored:
     is_stack = isinstance(expression, Stack)
     if not parts:
         raise MismatchError("it has no parts.")
+    if isinstance(expression, Computed):
+        if any(part.is_quantized for part in parts):
+            raise MismatchError("its parts are stored quantized.")
+        return parts[0]._replace(type=expression.type, shape=expression.shape)
     axis = _axis(expression.axis, len(parts[0].shape) + is_stack)
     shapes = [_inserted(part.shape, axis, 1) if is_stack else part.shape for part in parts]
     for part, shape in zip(parts, shapes, strict=True):
@@ -145,8 +158,8 @@ def _pieces(index: Index, catalogue: Catalogue, expression: Expression, real: DT
             each._replace(shape=each.shape[::-1], start=_start(each)[::-1], transposed=not each.transposed)
             for each in _pieces(index, catalogue, expression.part, real)
         ]
-    if isinstance(expression, Cut):
-        return _cut_pieces(index, catalogue, expression, real)
+    if isinstance(expression, Cut | Computed):
+        return _made_pieces(index, catalogue, expression, real)
     is_stack, first, placed = isinstance(expression, Stack), 0, []
     axis = _axis(expression.axis, len(describe(expression.parts[0], catalogue).shape) + is_stack)
     for part in expression.parts:
@@ -159,32 +172,41 @@ def _pieces(index: Index, catalogue: Catalogue, expression: Expression, real: DT
     return placed
 
 
-def _cut_pieces(index: Index, catalogue: Catalogue, cut: Cut, real: DType | None) -> list[Piece]:
-    """A cut inside another operation is no range of bytes, so a worker reads it apart and then places it."""
-    uncut, where = peel_cuts(cut, catalogue, None)
-    whole, shape = describe(uncut, catalogue), describe(cut, catalogue).shape
-    stored: StoredType = whole.type if real is None else stored_type_of(real)
-    if not (pieces := _pieces(index, catalogue, uncut, real)):
+def _made_pieces(index: Index, catalogue: Catalogue, made: Cut | Computed, real: DType | None) -> list[Piece]:
+    """A computed tensor, or a cut inside another operation, is no range of bytes. So a worker makes it."""
+    whole, where = peel_cuts(made, catalogue, None)
+    parts = made.parts if isinstance(made, Computed) else [whole]
+    pieces = [_pieces(index, catalogue, part, real) for part in parts]
+    if not all(pieces):
         return []
-    alone = dataclasses.replace(
-        index,
-        names=[whole.key],
-        kinds=[make_kind(stored, whole.shape)],
-        table=np.array([(0, NO_FILE, 0, 0, NO_CHECKSUM)], np.int64),
-        irregular={0: tuple(pieces)},
-        dequantizers={},
-        guards=(),  # the restore checks those
-    )
+
+    def stored_type(described: Stored) -> StoredType:
+        return described.type if real is None else stored_type_of(real)
+
+    def read(part: Expression, its_pieces: list[Piece], verify: bool) -> Array:
+        described = describe(part, catalogue)
+        alone = dataclasses.replace(
+            index,
+            names=[described.key],
+            kinds=[make_kind(stored_type(described), described.shape)],
+            table=np.array([(0, NO_FILE, 0, 0, NO_CHECKSUM)], np.int64),
+            irregular={0: tuple(its_pieces)},
+            dequantizers={},
+            guards=(),  # the restore checks those
+        )
+        return Checkpoint(alone, ExitStack()).read(described.key, where, verify=verify)
 
     def decode(_: Piece, verify: bool) -> Iterator[Array]:
-        yield Checkpoint(alone, ExitStack()).read(whole.key, where, verify=verify).reshape(-1)
+        arrays = [read(*each, verify) for each in zip(parts, pieces, strict=True)]
+        yield (made.function(arrays) if isinstance(made, Computed) else arrays[0]).reshape(-1)
 
-    file = pieces[0].file
-    delayed = [piece.file for piece in pieces if isinstance(piece.file, DelayedFile)]
+    first, result = pieces[0][0], describe(made, catalogue)
+    file, delayed = first.file, [x.file for each in pieces for x in each if isinstance(x.file, DelayedFile)]
     if len(delayed) > 1:  # its unit must wait for them all, or it would block a worker
         file = copy.copy(file)
         file.available = when_all(each.available for each in delayed)  # type: ignore[attr-defined]
-    return [Piece(file, pieces[0].offset, math.prod(shape) * stored.itemsize, shape, decoder=decode)]
+    nbytes = math.prod(result.shape) * stored_type(result).itemsize
+    return [Piece(file, first.offset, nbytes, result.shape, decoder=decode)]
 
 
 def _movable(piece: Piece) -> Piece:

@@ -1,17 +1,18 @@
-"""Finds a moment between a model's forward calls.
+"""Finds a moment between a model's calls, and `hold`, which makes a whole request count as one call.
 
 A model carries no hook, and a call may have begun before anyone wanted to know. So new calls wait at a gate,
-which is there only for the moment, and those under way are found on their threads' stacks.
+which exists only while a swap waits for its moment, and those under way are found on their threads' stacks.
 """
 
 import contextlib
+import contextvars
 import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from types import FrameType
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,12 +20,79 @@ import torch
 from restore.interface import Future
 from savedmodel.torch.names import uncompiled
 
-_CALL_FRAMES = ("_wrapped_call_impl", "forward")
+_CALL_FRAMES = ("_wrapped_call_impl", "forward", "generate")
 _CALL_ATTRIBUTE = "_compiled_call_impl"  # which `Module.__call__` prefers, and copies of a module leave out
 _POLL_SECONDS = 0.001
 _FIRST_TIMEOUT_SECONDS = 1.0
-_gating = threading.Lock()  # two models may share a module, which has room for one gate
-_opening = contextlib.ExitStack()  # undoes the gate that is closed
+
+LOCK = threading.RLock()
+"""Guards the gates and the holds, and is held while a model changes."""
+_gates: list["_Gate"] = []
+_holds: dict[object, "hold"] = {}  # by a token, so that a context keeps no model alive
+_context_holds = contextvars.ContextVar[tuple[object, ...]]("holds", default=())
+
+
+def module_ids(model: torch.nn.Module) -> set[int]:
+    return set(map(id, model.modules()))
+
+
+class hold:
+    """Keep one version of the model's weights for a `with` or `async with` block, in all threads.
+
+    A swap waits for the block to end. A block that begins while a swap waits starts after the switch.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._tokens = uncompiled(model), list[object]()
+
+    @functools.cached_property
+    def _modules(self) -> set[int]:
+        return module_ids(self._model)
+
+    def __enter__(self) -> None:
+        # Waiting would block any other hold of this thread, such as that of another asyncio task.
+        if gate := self._gate_ahead(lambda _, each: each._thread == threading.get_ident()):
+            gate.opened.result()
+        self._begin()
+
+    async def __aenter__(self) -> None:
+        if gate := self._gate_ahead(lambda token, _: token in _context_holds.get()):
+            await gate.opened
+        self._begin()
+
+    def _gate_ahead(self, is_outer: Callable[[object, "hold"], bool]) -> "_Gate | None":
+        """The gate to wait at. There is none for a hold inside a call or inside another hold."""
+        with LOCK:
+            for gate in (each for each in _gates if each.modules & self._modules):
+                outer = (each for token, each in _holds.items() if is_outer(token, each))
+                if not (
+                    any(gate.modules & each._modules for each in outer) or gate.is_in_call(sys._getframe(1))
+                ):
+                    return gate
+        return None
+
+    def _begin(self) -> None:
+        with LOCK:
+            self._thread, token = threading.get_ident(), object()
+            self._tokens.append(token)
+            _holds[token] = self
+            _context_holds.set((*(each for each in _context_holds.get() if each in _holds), token))
+
+    def __exit__(self, *exception: object) -> None:
+        with LOCK:
+            _holds.pop(self._tokens.pop(), None)
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+
+def is_held(model: torch.nn.Module) -> bool:
+    with LOCK:
+        return bool(_holds) and _are_held(module_ids(model))
+
+
+def _are_held(modules: set[int]) -> bool:
+    return any(not modules.isdisjoint(each._modules) for each in _holds.values())
 
 
 def between_calls(
@@ -37,10 +105,10 @@ def between_calls(
     """
     timeout = _FIRST_TIMEOUT_SECONDS
     while is_wanted():
-        with _gating, _opening:
-            gate, deadline = _close_gate(model), time.monotonic() + timeout
+        with _Gate(model) as gate:
+            deadline = time.monotonic() + timeout
             while is_wanted() and time.monotonic() < deadline:
-                with gate.lock:
+                with LOCK:
                     if gate.is_quiet():
                         change()
                         return
@@ -49,76 +117,125 @@ def between_calls(
 
 
 class _Gate:
-    def __init__(self, modules: list[torch.nn.Module]) -> None:
-        self._modules = set(map(id, modules))
+    """Holds back new calls of a model and its parts, during its `with` block."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self.modules = model, module_ids(model)
         self._waiting: set[int] = set()  # threads
         self._changer = threading.get_ident()
+        self._parts: dict[int, set[int]] = {}  # of the modules that were found in a call
+        self._undo = contextlib.ExitStack()
         self.opened: Future[None] = Future()
-        self.lock = threading.Lock()
-        """Held during the change. It stops a caller who began with `forward`, and so passed no gate."""
 
-    def call(self, module: torch.nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            self.wait_if_new(module, sys._getframe(1))
-        return (compiled or module._call_impl)(*args, **kwargs)
+    def __enter__(self) -> "_Gate":
+        while True:  # two models may share a module, which has room for one gate
+            with LOCK:
+                if not (earlier := [each for each in _gates if each.modules & self.modules]):
+                    self._close()
+                    return self
+            earlier[0].opened.result()
 
-    def _is_gated(self, module: object) -> bool:
-        return isinstance(module, torch.nn.Module) and id(uncompiled(module)) in self._modules
+    def _close(self) -> None:
+        _gates.append(self)
+        _gate_compiled_wrappers()
+        for module in self._model.modules():
+            compiled = vars(module).get(_CALL_ATTRIBUTE)
+            self._set(module, _CALL_ATTRIBUTE, functools.partial(_gated_call, module, compiled))
+            if callable(getattr(type(module), "generate", None)) and "generate" not in vars(module):
+                self._set(module, "generate", types.MethodType(_gated_generate(type(module)), module))
 
-    def wait_if_new(self, module: torch.nn.Module, call: FrameType) -> None:
-        """A call that is part of one under way goes on, and so does one that the change itself makes."""
-        if threading.get_ident() == self._changer:
-            return
-        with self.lock:
-            if not self._is_gated(module) or self._is_in_call(call.f_back):
-                return
-            self._waiting.add(threading.get_ident())
-        self.opened.result()
+    def _set(self, module: torch.nn.Module, name: str, value: Any) -> None:
+        attributes = vars(module)
+        if name in attributes:
+            self._undo.callback(attributes.update, {name: attributes[name]})
+        else:
+            self._undo.callback(attributes.pop, name, None)
+        attributes[name] = value
+
+    def __exit__(self, *exception: object) -> None:
+        with LOCK:
+            self._undo.close()
+            _gates.remove(self)
+            _gate_compiled_wrappers()
+        self.opened.set_result(None)
+
+    def holds_back(self, module: torch.nn.Module, caller: types.FrameType | None) -> bool:
+        """Whether a call is a new one, which must wait. If so, its thread no longer counts as in a call."""
+        if threading.get_ident() == self._changer or self.is_in_call(caller) or _are_held(self.modules):
+            return False
+        # A call may hand its parts to a thread pool. So the gate closes from the outermost module inwards.
+        for each in self._calls_under_way():
+            if id(each) not in self._parts:
+                self._parts[id(each)] = module_ids(each) - {id(each)}
+            if id(module) in self._parts[id(each)]:
+                return False
+        self._waiting.add(threading.get_ident())
+        return True
 
     def is_quiet(self) -> bool:
+        return not _are_held(self.modules) and not self._calls_under_way()
+
+    def is_in_call(self, frame: types.FrameType | None) -> bool:
+        return any(True for _ in self._called_from(frame))
+
+    def _calls_under_way(self) -> list[torch.nn.Module]:
         stacks = sys._current_frames()
-        del stacks[self._changer]  # this very frame, whose cycle would keep the new weights for a collection
-        return not any(self._is_in_call(stacks[thread]) for thread in stacks.keys() - self._waiting)
+        del stacks[threading.get_ident()]  # this very frame, whose cycle would keep weights for a collection
+        threads = stacks.keys() - self._waiting
+        return [module for thread in threads for module in self._called_from(stacks[thread])]
 
-    def _is_in_call(self, frame: FrameType | None) -> bool:
+    def _called_from(self, frame: types.FrameType | None) -> Iterator[torch.nn.Module]:
+        """The model's modules that have a call in this frame or in its callers."""
         while frame:
-            if frame.f_code.co_name in _CALL_FRAMES and self._is_gated(frame.f_locals.get("self")):
-                return True
+            if frame.f_code.co_name in _CALL_FRAMES:
+                module = frame.f_locals.get("self")
+                if isinstance(module, torch.nn.Module) and id(uncompiled(module)) in self.modules:
+                    yield uncompiled(module)
             frame = frame.f_back
-        return False
 
 
-def _close_gate(model: torch.nn.Module) -> _Gate:
-    gate = _Gate(modules := list(model.modules()))
-    _opening.callback(gate.opened.set_result, None)
-    for module in modules:
-        compiled = vars(module).get(_CALL_ATTRIBUTE)
-        _opening.callback(_set_call, module, compiled)
-        _set_call(module, functools.partial(gate.call, module, compiled))
+def _wait_if_new(module: torch.nn.Module, caller: types.FrameType | None) -> None:
+    module = uncompiled(module)
+    with LOCK:
+        gate = next((each for each in _gates if id(module) in each.modules), None)
+        if gate is None or not gate.holds_back(module, caller):
+            return
+    gate.opened.result()
 
-    def call_wrapper(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            gate.wait_if_new(module, sys._getframe(1))
-        return module._call_impl(*args, **kwargs)
 
-    # Compiled code passes no gate, and a model does not know its `torch.compile` wrappers. So all get one.
+def _gated_call(module: torch.nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        _wait_if_new(module, sys._getframe(1).f_back)  # beyond this call's own `__call__`
+    return (compiled or module._call_impl)(*args, **kwargs)
+
+
+@functools.cache
+def _gated_generate(kind: Any) -> Callable[..., Any]:
+    @functools.wraps(kind.generate)
+    def generate(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        _wait_if_new(self, sys._getframe(1))
+        return kind.generate(self, *args, **kwargs)
+
+    return generate
+
+
+def _gate_compiled_wrappers() -> None:
+    """Compiled code passes no gate, and a model does not know its `torch.compile` wrappers: all get one."""
     if wrapper := getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None):
-        _opening.callback(setattr, wrapper, _CALL_ATTRIBUTE, None)
-        setattr(wrapper, _CALL_ATTRIBUTE, call_wrapper)
-    return gate
+        setattr(wrapper, _CALL_ATTRIBUTE, _gated_wrapper_call if _gates else None)
 
 
-def _set_call(module: torch.nn.Module, call: Any) -> None:
-    if call:
-        vars(module)[_CALL_ATTRIBUTE] = call
-    else:
-        vars(module).pop(_CALL_ATTRIBUTE, None)
+def _gated_wrapper_call(wrapper: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        _wait_if_new(wrapper, sys._getframe(1).f_back)
+    return wrapper._call_impl(*args, **kwargs)
 
 
-def _open_parents_gate() -> None:
-    global _gating
-    _gating = threading.Lock()
-    _opening.close()
+def _forget_other_threads() -> None:
+    for gate in _gates[:]:
+        gate.__exit__()
+    for token in [token for token, each in _holds.items() if each._thread != threading.get_ident()]:
+        del _holds[token]
 
 
-os.register_at_fork(after_in_child=_open_parents_gate)
+os.register_at_fork(after_in_child=_forget_other_threads)

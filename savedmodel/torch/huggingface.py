@@ -1,23 +1,33 @@
-"""What a Transformers model says about its checkpoints. Any other module says nothing.
+"""The loading rules of the Transformers and Diffusers models in a module, at its root or at any depth.
 
-Transformers is never imported: if it made the model, it is loaded already.
+Neither library is ever imported: if it made the model, it is loaded already.
 """
 
+import contextlib
 import copy
+import functools
+import inspect
+import json
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from formats import storage
+from formats.errors import CorruptCheckpointError, MismatchError
+from restore.interface import Catalogue, Expression
+from savedmodel.torch.conversions import ConversionTable
 from savedmodel.torch.empty import empty_parameters
 from savedmodel.torch.garbage import was_emptied
 from savedmodel.torch.names import unwrapped
+from savedmodel.torch.sharing import are_identical
 
-# Layers make their weights and biases in the default dtype, and rotary tables in float32.
-_USUAL_NAMES = ("weight", "bias", "inv_freq")
 _INITIALIZED = "_is_hf_initialized"
+_HALVES = (torch.float16, torch.bfloat16)
+_DTYPE_WORDS = frozenset(["float", "float16", "float32", "float64", "bfloat16", "half", "double"])
+_MOST_CONFIG_BYTES = 16 << 20
 
 
 def is_transformers_model(model: torch.nn.Module) -> bool:
@@ -25,160 +35,324 @@ def is_transformers_model(model: torch.nn.Module) -> bool:
     return library is not None and isinstance(model, library.PreTrainedModel)
 
 
+def _is_diffusers_model(model: torch.nn.Module) -> bool:
+    library = sys.modules.get("diffusers.models.modeling_utils")
+    return library is not None and isinstance(model, library.ModelMixin)
+
+
 class Conventions:
-    def __init__(self, model: torch.nn.Module, names: Collection[str], dtype: torch.dtype | None) -> None:
-        """`names` are those of the model's state dict, and `dtype` is the one that is asked for."""
-        self._model, self._names, self._asked = model, names, dtype
-        self._twin: dict[str, torch.Tensor] | None = None
-        self._prefix = f"{model.base_model_prefix}." if is_transformers_model(model) else ""
-        self.ties: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
+    """The rules of a module that no library has made. The subclasses are those of each library.
+
+    Names begin with `prefix`, which is the path to `model`. `dtype` is the one that the caller asked for.
+    """
+
+    def __init__(self, model: Any, prefix: str, state: Mapping[str, Any], dtype: torch.dtype | None) -> None:
+        self.model, self.prefix, self._state, self._asked = model, prefix, state, dtype
+        self._twins: dict[torch.dtype, torch.nn.Module] = {}
+
+    def ties(self) -> dict[str, str]:
         """The model's own record of which weight is tied to which. `to_empty` cuts ties, but leaves this."""
-        kept = self._declared("_keep_in_fp32_modules") if dtype == torch.float16 else []
-        if dtype in (torch.float16, torch.bfloat16):
-            kept += self._declared("_keep_in_fp32_modules_strict")
-        self._kept_in_float32 = [each.replace("*", ".*") for each in kept]
+        return {}
 
-    def _declared(self, attribute: str) -> list[str]:
-        return list(getattr(self._model, attribute, None) or ())
+    def record_tie(self, name: str, origin: str | None) -> None:
+        """Note in the model that a declared tie is made again, or with None that it is cut."""
 
-    def own_names(self, stored: list[str]) -> Iterator[str]:
-        """The model's names for tensors that an earlier release saved, or a model with another head."""
-        renamings = _renamings(self._model) if self._prefix and stored else []
-        for name in stored:
-            for rename in renamings:
-                name = rename(name)[0]
-            spellings = (name, name.removeprefix(self._prefix), self._prefix + name)
-            yield next((each for each in spellings if each in self._names), name)
+    def sources(
+        self, stored: Mapping[str, str], catalogue: Catalogue | None
+    ) -> tuple[list[tuple[str, Expression]], list[str]]:
+        """Each of the model's names with its source, and the problems. `stored` has each plain name."""
+        return [(name, key) for key, name in stored.items()], []
 
     def may_be_missing(self, name: str) -> bool:
-        return _matches(self._declared("_keys_to_ignore_on_load_missing"), name)
+        return self._is_listed("_keys_to_ignore_on_load_missing", name)
 
-    def unexpected(self, unused: Collection[str], stored: Collection[str]) -> list[str]:
-        """Those of the unused tensors that are no sign of a wrong file."""
-        ignored = self._declared("_keys_to_ignore_on_load_unexpected")
-        if self._prefix:  # earlier releases saved these buffers
-            ignored += [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.masked_bias$"]
-            if self._model.base_model is self._model and any(
-                each.startswith(self._prefix) for each in stored
-            ):
-                ignored.append(f"^(?!{re.escape(self._prefix)})")  # the head, which a base model lacks
-        return [name for name in unused if not _matches(ignored, name)]
+    def may_be_extra(self, name: str) -> bool:
+        return self._is_listed("_keys_to_ignore_on_load_unexpected", name)
+
+    def _is_listed(self, attribute: str, name: str) -> bool:
+        patterns = getattr(self.model, attribute, None) or ()
+        return any(re.search(each, name.removeprefix(self.prefix)) for each in patterns)
 
     def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
-        """That of a weight. Some layers stay in float32, because they would overflow."""
-        if self._asked is None or not tensor.is_floating_point():
-            return tensor.dtype
-        if _matches(self._kept_in_float32, name):
-            return torch.float32
-        rebuilt = self.in_asked_dtype(name, tensor)
-        return self._asked if rebuilt is None else rebuilt.dtype
+        """The dtype in which to load a floating weight."""
+        return self._asked or tensor.dtype
 
-    def in_asked_dtype(self, name: str, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The tensor as the class makes it for the asked dtype. None if that is no news.
-
-        Only the class knows whether a table of positions or a decay rate follows the dtype, so for such a
-        tensor the model is built a second time.
-        """
-        is_usual = name.endswith(_USUAL_NAMES) and (name in self._names or name.endswith("inv_freq"))
-        if is_usual or self._asked in (None, tensor.dtype) or not tensor.is_floating_point():
+    def recomputed(self, name: str, buffer: torch.Tensor) -> torch.Tensor | None:
+        """The library's values for a floating buffer that no checkpoint holds. None if they are its own."""
+        if self._asked in (None, buffer.dtype):
             return None
-        if (twin := self._twin_of(name, tensor)) is None:
-            return None
-        if name in self._names:
-            return twin
-        if twin.is_meta or twin.dtype == tensor.dtype:
-            return None
-        return twin
+        built = self._built(name, buffer, self._asked)
+        return None if built is None or built.is_meta or built.dtype == buffer.dtype else built
 
-    def _twin_of(self, name: str, tensor: torch.Tensor) -> torch.Tensor | None:
-        if self._twin is None:
-            self._twin = _built_again(self._model, self._asked)
-        twin = self._twin.get(name)
-        return twin if twin is not None and twin.shape == tensor.shape else None
-
-    def rebuilt(self, name: str, buffer: torch.Tensor) -> torch.Tensor | None:
-        """The values of an empty buffer that the class computes, such as `position_ids`, or None."""
-        if (values := _initialized(self._model, name)) is None:
-            values = self._twin_of(name, buffer)
-        return None if values is None or values.is_meta else values.to(buffer.dtype)
+    def computed(self, name: str, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The values of an empty tensor that the class computes, such as `position_ids`, or None."""
+        built = self._built(name, tensor, self._asked or torch.float32)
+        return None if built is None or built.is_meta else built.to(tensor.dtype)
 
     def may_be_garbage(self, name: str) -> bool:
-        """Whether a buffer got its memory from a `to_empty` that came too early to leave marks.
+        """Whether a buffer got its memory from a `to_empty` that came too early to leave marks."""
+        return False
 
-        The library flags each module that it initializes, and initializes none on the meta device.
-        """
-        owner, parent = _owners(self._model, name)
+    def record_load(self) -> None:
+        """Make the changes to the model's settings that `from_pretrained` makes."""
+
+    def _build(self, dtype: torch.dtype) -> Any:
+        """Another model like this one. None for a user's class, which may do anything when it is built."""
+        return None
+
+    def _twin(self, dtype: torch.dtype) -> Any:
+        if dtype not in self._twins:
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"), empty_parameters():
+                self._twins[dtype] = self._build(dtype)
+        return self._twins[dtype]
+
+    def _built(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+        """The tensor as the class builds it for a dtype, which only building it again can tell."""
+        try:
+            built = functools.reduce(getattr, name.removeprefix(self.prefix).split("."), self._twin(dtype))
+        except AttributeError:
+            return None
+        return built if isinstance(built, torch.Tensor) and built.shape == tensor.shape else None
+
+
+class _Diffusers(Conventions):
+    def sources(
+        self, stored: Mapping[str, str], catalogue: Catalogue | None
+    ) -> tuple[list[tuple[str, Expression]], list[str]]:
+        keys = {name.removeprefix(self.prefix): key for key, name in stored.items()}
+        if len(keys) < len(stored):
+            return super().sources(stored, catalogue)
+        self.model._fix_state_dict_keys_on_load(keys)
+        return [(self.prefix + name, key) for name, key in keys.items()], []
+
+    def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
+        parts = name.removeprefix(self.prefix).split(".")
+        is_kept = self._asked and any(each in parts for each in self.model._keep_in_fp32_modules or ())
+        return torch.float32 if is_kept else super().dtype_of(name, tensor)
+
+    def _build(self, dtype: torch.dtype) -> Any:
+        if not type(self.model).__module__.startswith("diffusers.") or dtype.itemsize == 1:
+            return None
+        before = self.model._set_default_torch_dtype(dtype)
+        try:
+            return type(self.model).from_config(self.model.config)
+        finally:
+            torch.set_default_dtype(before)
+
+
+class _Transformers(Conventions):
+    _has_other_head = False  # whether a base model's checkpoint is that of a model around it
+
+    def ties(self) -> dict[str, str]:
+        declared = getattr(self.model, "all_tied_weights_keys", {})
+        return {self.prefix + name: self.prefix + origin for name, origin in declared.items()}
+
+    def record_tie(self, name: str, origin: str | None) -> None:
+        if origin:
+            self.model.all_tied_weights_keys[name.removeprefix(self.prefix)] = origin.removeprefix(
+                self.prefix
+            )
+        else:
+            del self.model.all_tied_weights_keys[name.removeprefix(self.prefix)]
+
+    def sources(
+        self, stored: Mapping[str, str], catalogue: Catalogue | None
+    ) -> tuple[list[tuple[str, Expression]], list[str]]:
+        prefix, base = self.prefix, f"{self.model.base_model_prefix}."
         if (
-            parent is None
-            or was_emptied(owner)
-            or hasattr(owner, _INITIALIZED)
-            or hasattr(parent, _INITIALIZED)
+            catalogue
+            and catalogue.index.format == "gguf"
+            and any(".attn_" in x for x in catalogue.index.names)
         ):
+            raise MismatchError(
+                "llama.cpp permutes or shifts some weights as it writes a GGUF file, and only Transformers' "
+                "from_pretrained(gguf_file=...) undoes that.",
+                path=catalogue.path,
+            )
+        if all(name in self._state for name in stored.values()) and self._shapes_fit(stored, catalogue):
+            return super().sources(
+                stored, catalogue
+            )  # the model's own state dict, which is converted already
+        names = {key: name.removeprefix(prefix) for key, name in stored.items()}
+        self._has_other_head = self.model.base_model is self.model and any(
+            name.startswith(base) for name in names.values()
+        )
+        if "transformers.core_model_loading" not in sys.modules:  # before release 5
+            spellings = {key: (name, name.removeprefix(base), base + name) for key, name in names.items()}
+            return [
+                (next((prefix + x for x in each if prefix + x in self._state), prefix + each[0]), key)
+                for key, each in spellings.items()
+            ], []
+        state = {name.removeprefix(prefix): x for name, x in self._state.items() if name.startswith(prefix)}
+        sources, problems = ConversionTable(self.model, state, self._outline).sources(names, catalogue)
+        return [(prefix + name, source) for name, source in sources], problems
+
+    def _shapes_fit(self, stored: Mapping[str, str], catalogue: Catalogue | None) -> bool:
+        shapes = ((key, getattr(self._state[name], "shape", None)) for key, name in stored.items())
+        return not catalogue or all(shape in (None, catalogue[key].shape) for key, shape in shapes)
+
+    def _outline(self, name: str) -> torch.Tensor:
+        tensor = self._state[self.prefix + name]
+        dtype = self.dtype_of(self.prefix + name, tensor) if tensor.is_floating_point() else tensor.dtype
+        return torch.empty(tensor.shape, dtype=dtype, device="meta")
+
+    def may_be_extra(self, name: str) -> bool:
+        if re.search(r"rotary_emb\.inv_freq|(^|\.)position_ids$|\.masked_bias$", name):  # of earlier releases
+            return True
+        is_head = not name.startswith(f"{self.prefix}{self.model.base_model_prefix}.")
+        return (self._has_other_head and is_head) or super().may_be_extra(name)
+
+    @functools.cached_property
+    def _built_dtype(self) -> torch.dtype:
+        """The dtype that `from_config` built the model in. A constructor ignores the configuration's."""
+        dtype: Any = getattr(self.model.config, "dtype", None)
+        return dtype if any(each.dtype == dtype for each in self.model.parameters()) else torch.float32
+
+    def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
+        dtype = self._asked or tensor.dtype
+        if dtype in _HALVES and (self._asked or dtype == self._built_dtype):
+            kept = [*(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ())]
+            kept += (self.model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+            if any(re.search(each.replace("*", ".*"), name.removeprefix(self.prefix)) for each in kept):
+                return torch.float32
+        if dtype == tensor.dtype:
+            return dtype
+        if name.endswith(("weight", "bias")) and not any(map(_names_a_dtype, map(type, self._owners(name)))):
+            return dtype  # which spares the usual model a second build
+        built = self._built(name, tensor, dtype)
+        return dtype if built is None else built.dtype
+
+    def recomputed(self, name: str, buffer: torch.Tensor) -> torch.Tensor | None:
+        """`from_pretrained` computes tables in float32, and a constructor in the model's dtype."""
+        dtype = self._asked or self._built_dtype
+        if dtype == self._built_dtype == torch.float32 and self._asked in (None, buffer.dtype):
+            return None
+        if name.endswith("inv_freq") and hasattr(self._owners(name)[-1], "rope_type"):  # always in float32
+            return None
+        if (built := self._built(name, buffer, dtype)) is None or built.is_meta:
+            return None
+        values = _initialized(_owners(self._twin(dtype), name.removeprefix(self.prefix)), name, built.dtype)
+        values = built if values is None else values
+        if self._asked and values.dtype != buffer.dtype:
+            return values
+        if buffer.is_meta or are_identical(values, buffer.cpu()):
+            return None
+        original = self._built(name, buffer, self._built_dtype)  # other values are the user's
+        return values if original is not None and are_identical(original, buffer.cpu()) else None
+
+    def computed(self, name: str, tensor: torch.Tensor) -> torch.Tensor | None:
+        dtype = self.dtype_of(name, tensor) if name in self._state and tensor.is_floating_point() else None
+        if (values := _initialized(self._owners(name), name, dtype or tensor.dtype)) is None:
+            values = self._built(name, tensor, self._asked or self._built_dtype)
+        return None if values is None or values.is_meta else values.to(dtype or tensor.dtype)
+
+    def may_be_garbage(self, name: str) -> bool:
+        # The library flags each module that it initializes, and initializes none on the meta device.
+        owner, parent = (owners := self._owners(name))[-1], _nearest_model(owners)
+        if was_emptied(owner) or hasattr(owner, _INITIALIZED) or hasattr(parent, _INITIALIZED):
             return False
         return not any(each.is_meta for each in parent.parameters())
 
     def record_load(self) -> None:
-        """Some models, and their caches, take their dtype from the configuration."""
-        for module in filter(is_transformers_model, self._model.modules()):
-            setattr(module, _INITIALIZED, True)  # as `from_pretrained` does
-        if self._asked and is_transformers_model(self._model):
-            config = self._model.config
+        for module in filter(is_transformers_model, self.model.modules()):
+            setattr(module, _INITIALIZED, True)
+        if self._asked:  # some models, and their caches, take their dtype from the configuration
+            config = self.model.config
             for each in config, *(getattr(config, key) for key in config.sub_configs):
                 if each is not None:
                     each.dtype = self._asked
 
-
-def _built_again(model: torch.nn.Module, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
-    """The parameters and buffers of such a model. A user's subclass may do anything when it is built."""
-    if not (is_transformers_model(model) and type(model).__module__.startswith("transformers.")):
-        return {}
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), empty_parameters():
-        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype or model.dtype)
-    return dict(twin.named_parameters(remove_duplicate=False)) | dict(
-        twin.named_buffers(remove_duplicate=False)
-    )
-
-
-def _matches(patterns: list[str], name: str) -> bool:
-    return any(re.search(pattern, name) for pattern in patterns)
-
-
-def _renamings(model: torch.nn.Module) -> list[Callable[[str], tuple[str, Any]]]:
-    """The library's own table of renamed weights, without the conversions that split or join tensors."""
-    if not (table := sys.modules.get("transformers.conversion_mapping")):
-        return []
-    conversions = table.get_model_conversion_mapping(model)
-    return [each.rename_source_key for each in conversions if isinstance(each, table.WeightRenaming)]
-
-
-def _owners(model: torch.nn.Module, path: str) -> tuple[torch.nn.Module, Any]:
-    """The module that holds a tensor, and the nearest Transformers model around it, if any."""
-    ancestors = [model]
-    for part in path.split(".")[:-1]:
-        ancestors.append(unwrapped(ancestors[-1]._modules[part]))
-    return ancestors[-1], next(filter(is_transformers_model, reversed(ancestors)), None)
-
-
-def _initialized(model: torch.nn.Module, path: str) -> torch.Tensor | None:
-    """The values that the model's initializer gives a buffer, or None."""
-    (owner, parent), name, results = _owners(model, path), path.rpartition(".")[2], []
-    if parent is None:
-        return None
-    for filling in (0, 1):  # only what the initializer wrote comes out the same from both
-        trial = copy.copy(owner)
-        trial._modules = {}
-        trial._parameters = _like(owner._parameters, filling, "meta")
-        trial._buffers = _like(owner._buffers, filling, "cpu")
-        try:
-            parent._init_weights(trial)
-        except AttributeError:  # it would also initialize the children, which must stay as they are
+    def _build(self, dtype: torch.dtype) -> Any:
+        if not type(self.model).__module__.startswith("transformers."):
             return None
-        results.append(trial._buffers[name])
+        return type(self.model)._from_config(copy.deepcopy(self.model.config), dtype=dtype)
+
+    def _owners(self, name: str) -> list[Any]:
+        return _owners(self.model, name.removeprefix(self.prefix))
+
+
+def find_conventions(
+    modules: Mapping[str, torch.nn.Module], state: Mapping[str, Any], dtype: torch.dtype | None
+) -> list[Conventions]:
+    """Those of each outermost library model, and last those for all other names. Parents precede children."""
+    found: list[Conventions] = []
+    for path, module in modules.items():
+        if not (found and path.startswith(found[-1].prefix)):
+            kind = (
+                _Transformers if is_transformers_model(module) else _is_diffusers_model(module) and _Diffusers
+            )
+            if kind:
+                found.append(kind(module, f"{path}." if path else "", state, dtype))
+    return [*found, Conventions(modules[""], "", state, dtype)]
+
+
+def read_config(catalogue: Catalogue, name: str) -> dict[str, Any] | None:
+    """A JSON file that lies beside the checkpoint, if there is one."""
+    if catalogue.index.format == "tensors":
+        return None
+    if not (file := storage.try_open(storage.join(storage.split(catalogue.path)[0], name))):
+        return None
+    with contextlib.closing(file):
+        try:
+            return dict(json.loads(storage.read_whole(file, _MOST_CONFIG_BYTES)))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise CorruptCheckpointError(f"it is no JSON object: {error}.", path=file.path) from None
+
+
+def stored_generation_config(model: Any, catalogue: Catalogue) -> Any:
+    """The checkpoint's settings for `generate`. None if it has none, or if the model has some of its own."""
+    own = vars(model).get("generation_config")
+    if own is None or not is_transformers_model(model) or own != type(own).from_model_config(model.config):
+        return None
+    settings = read_config(catalogue, "generation_config.json")
+    return None if settings is None else type(own).from_dict(settings)
+
+
+@functools.cache
+def _names_a_dtype(kind: type) -> bool:
+    """Whether a class's constructor may make a layer in a dtype of its own choice."""
+    constructors = (vars(each).get("__init__") for each in kind.__mro__ if each.__module__[:6] != "torch.")
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in constructors if each)
+    return any(code and not _DTYPE_WORDS.isdisjoint(code.co_names) for code in codes)
+
+
+def _owners(model: torch.nn.Module, path: str) -> list[Any]:
+    """The modules from the model down to the one that holds a tensor."""
+    owners = [model]
+    for part in path.split(".")[:-1]:
+        if (child := owners[-1]._modules.get(part)) is None:  # a state dict's hook has made this name up
+            break
+        owners.append(unwrapped(child))
+    return owners
+
+
+def _nearest_model(owners: list[Any]) -> Any:
+    return next(filter(is_transformers_model, reversed(owners)))
+
+
+def _initialized(owners: list[Any], path: str, dtype: torch.dtype) -> torch.Tensor | None:
+    """The values that the model's initializer gives a tensor. None if it gives random ones, or none."""
+    owner, name, results = owners[-1], path.rpartition(".")[2], []
+
+    def like(tensors: Mapping[str, Any], filling: int, device: str) -> dict[str, Any]:
+        return {
+            key: torch.full(x.shape, filling, dtype=dtype, device="cpu")
+            if key == name
+            else x
+            if x is None
+            else torch.full(x.shape, filling, dtype=x.dtype, device=device)
+            for key, x in tensors.items()
+        }
+
+    with torch.random.fork_rng(devices=[]):
+        for filling in (0, 1):  # only what the initializer computed comes out the same from both
+            trial = copy.copy(owner)
+            trial._modules = {}
+            trial._parameters = like(owner._parameters, filling, "meta")
+            trial._buffers = like(owner._buffers, filling, "cpu")
+            try:
+                _nearest_model(owners)._init_weights(trial)
+            except AttributeError:  # it would also initialize the children, which must stay as they are
+                return None
+            results.append(getattr(trial, name))
     return results[0] if not results[0].is_meta and torch.equal(*results) else None
-
-
-def _like(tensors: dict[str, Any], filling: int, device: str) -> dict[str, Any]:
-    return {
-        name: None if each is None else torch.full(each.shape, filling, dtype=each.dtype, device=device)
-        for name, each in tensors.items()
-    }

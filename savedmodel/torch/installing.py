@@ -74,10 +74,13 @@ class Installation:
         leaves = self._leaves
         weights = [*leaves.weights.values(), *leaves.own_weights, *leaves.unfilled]
         wait_for_devices(weight.tensors[0].device for weight in weights)
+        torch.clear_autocast_cache()  # its casts of the old weights, for all threads
         for name, tensor in leaves.replacements.items():
             self.put(name, tensor)
         for name in leaves.untied:
-            del leaves.conventions.ties[name]
+            leaves.conventions(name).record_tie(name, None)
+        for weight, computed in leaves.computed:
+            self.replace(weight, computed.to(weight.device))
         for weight in (*leaves.own_weights, *leaves.unfilled):
             if weight.is_converted and not weight.tensors[0].is_meta:
                 values = weight.tensors[0].data.to(weight.device, weight.dtype)
@@ -114,7 +117,8 @@ class Installation:
         leaves = self._leaves
         if leaves.runs_own_code:
             self._run_own_code(values)
-        leaves.conventions.record_load()
+        for conventions in leaves.all_conventions:
+            conventions.record_load()
         written = (each for each in leaves.weights.values() if each.is_overwritten)
         wait_for_devices(weight.device for weight in (*written, *leaves.own_weights, *leaves.unfilled))
 

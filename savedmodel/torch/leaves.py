@@ -9,7 +9,7 @@ A tensor of the state dict takes one of three ways:
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -17,11 +17,12 @@ import torch
 
 from formats.devices.pytorch import is_wrapper
 from formats.dtypes import StoredType, as_stored_type
-from restore.interface import Leaf
-from savedmodel.torch import own_code, pending, sharing
+from restore.interface import Catalogue, Expression, Leaf, names_in
+from savedmodel.torch import own_code, pending, sharing, stale
+from savedmodel.torch.adapters import find_adapter
 from savedmodel.torch.empty import as_emptied
 from savedmodel.torch.garbage import is_garbage
-from savedmodel.torch.huggingface import Conventions
+from savedmodel.torch.huggingface import Conventions, find_conventions
 from savedmodel.torch.names import plain_names, plain_stored_names, unwrapped
 from savedmodel.torch.sharing import Kept
 
@@ -35,10 +36,10 @@ class Settings(NamedTuple):
     device: torch.device | None = None
     in_place: bool = False
     """Every tensor keeps its memory, and the state dict may hold other objects than tensors."""
-    are_equal: Callable[[str, str], bool | None] | None = None
-    """Compares two stored tensors, as a catalogue does. With it, declared ties follow the checkpoint."""
-    version_of: Callable[[str, str], int | None] | None = None
-    """A module's version in the checkpoint, from a tensor's stored name and its name in that module."""
+    catalogue: Catalogue | None = None
+    """The checkpoint, for a library's conversions and for the modules' versions. The manager has none."""
+    follows_ties: bool = False
+    """Whether declared ties are made or cut to follow the checkpoint."""
 
 
 @dataclass(eq=False, slots=True)
@@ -85,6 +86,8 @@ class ModuleLeaves:
         self.own_inputs: dict[str, list[str]] = {}
         """By a leaf's name, the names under which own code gets its values."""
         self.unfilled: list[Weight] = []
+        self.computed: list[tuple[Weight, torch.Tensor]] = []
+        """The weights that no checkpoint need hold, such as a table of sines, with their values."""
         self.replacements: dict[str, torch.Tensor] = {}
         """By name, the tensors to put into the model: new ties, untied weights and rebuilt buffers."""
         self.untied: dict[str, str] = {}
@@ -98,12 +101,13 @@ class ModuleLeaves:
         self.state = dict(
             zip(plain_names(self.model, self.state_dict), self.state_dict.values(), strict=True)
         )
-        self.conventions = Conventions(unwrapped(self.model), self.state, settings.dtype)
+        self.all_conventions = find_conventions(self.modules, self.state, settings.dtype)
+        self._adapter_names: set[str] = set()  # if the checkpoint is an adapter, which fills no others
         self._saved = {id(each): each for module in modules.values() for each in saved_tensors(module)}
         self._kept = list(sharing.kept_values(self._paths, self._saved))
 
         self._found, self._unclaimed = self._claim(stored)
-        strays = self.conventions.unexpected(self._unclaimed.values(), stored)
+        strays = [name for name in self._unclaimed.values() if not self.conventions(name).may_be_extra(name)]
         self._strays = set(strays) - {each.name for each in self._kept}
         self.ignored = {prefix + name for name, plain in self._unclaimed.items() if plain not in self._strays}
         self._own_paths = self._find_own_code()
@@ -111,6 +115,7 @@ class ModuleLeaves:
         self._list_own_inputs(set(strays))
         self._check_sharing()
         self._list_unsaved()
+        self.problems += stale.copy_problems(self._paths)
 
     @property
     def runs_own_code(self) -> bool:
@@ -130,10 +135,12 @@ class ModuleLeaves:
         own = getattr(self.state_dict, "_metadata", {})
         differing = _paths_above([*self._strays, *(self.state.keys() - self._found.keys())])
         recorded: dict[str, int] = {}
-        if version_of := self.settings.version_of:
-            for stored, name in ({y: x for x, y in self._found.items()} | self._unclaimed).items():
+        if catalogue := self.settings.catalogue:
+            for stored, name in (
+                {names_in(y)[0]: x for x, y in self._found.items()} | self._unclaimed
+            ).items():
                 for path in _paths_above([name]) - recorded.keys():
-                    if (version := version_of(stored, name.removeprefix(f"{path}."))) is not None:
+                    if (version := _version_of(catalogue, stored, name.removeprefix(f"{path}."))) is not None:
                         recorded[path] = version
         versions = {}
         for path, plain in zip(own, plain_names(self.model, own), strict=True):
@@ -146,20 +153,37 @@ class ModuleLeaves:
         return self.modules[name.rpartition(".")[0]]
 
     def may_be_missing(self, name: str) -> bool:
+        if self._adapter_names:
+            return name not in self._adapter_names
         # PyTorch too lets files from before that counter do without it.
-        return name.endswith("num_batches_tracked") or self.conventions.may_be_missing(name)
+        return name.endswith("num_batches_tracked") or self.conventions(name).may_be_missing(name)
 
-    def _claim(self, stored: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
-        """The stored name for each of the model's that has one; and each other stored name's plain form."""
-        found = {name: name for name in stored if name in self.state}
-        if len(found) == len(stored):
-            return found, {}
-        plain = dict(zip(stored, plain_stored_names(self.model, stored, self.state), strict=True))
-        found = {name: name for name in found if plain[name] == name}
-        others, unclaimed = [name for name in stored if name not in found], {}
-        for name, own in zip(others, self.conventions.own_names([plain[x] for x in others]), strict=True):
-            if own not in self.state or found.setdefault(own, name) != name:
-                unclaimed[name] = own
+    def conventions(self, name: str) -> Conventions:
+        return next(each for each in self.all_conventions if name.startswith(each.prefix))
+
+    def _claim(self, stored: Collection[str]) -> tuple[dict[str, Expression], dict[str, str]]:
+        """The source of each of the model's names that has one; and each other stored name's plain form."""
+        catalogue, plain = self.settings.catalogue, dict(zip(stored, stored, strict=True))
+        if not all(name in self.state for name in stored):
+            plain = dict(zip(stored, plain_stored_names(self.model, stored, self.state), strict=True))
+        if catalogue and (
+            adapter := find_adapter(unwrapped(self.model), self.state, plain.values(), catalogue)
+        ):
+            self._adapter_names = set(adapter.names.values())
+            self.problems += adapter.problems
+            plain = {key: adapter.names.get(name, name) for key, name in plain.items()}
+        groups: dict[Conventions, dict[str, str]] = defaultdict(dict)
+        for key, name in plain.items():
+            groups[self.conventions(name)][key] = name
+        sources = []
+        for conventions, group in groups.items():
+            more, problems = conventions.sources(group, catalogue)
+            sources += more
+            self.problems += problems
+        found, unclaimed = {name: source for name, source in sources if name == source in self.state}, {}
+        for name, source in sources:
+            if name not in self.state or found.setdefault(name, source) is not source:
+                unclaimed |= dict.fromkeys(names_in(source), name)
         return found, unclaimed
 
     def _find_own_code(self) -> set[str]:
@@ -195,14 +219,15 @@ class ModuleLeaves:
             for name, each in (*module._parameters.items(), *module._buffers.items()):
                 if id(each) in self._saved and id(each) not in listed:
                     tensors[f"{path}.{name}" if path else name] = each
-        if self.settings.are_equal:
-            self._follow_declared_ties(tensors, self.settings.are_equal)
+        if self.settings.follows_ties:
+            for conventions in self.all_conventions:
+                self._follow_declared_ties(tensors, conventions.ties())
         ties: dict[Hashable, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, tensor in (tensors | self.replacements).items():
             ties[sharing.tie_identity(tensor)][name] = tensor
         for tie in ties.values():
             names, declared = list(tie), tensors[next(iter(tie))]
-            dtype, distinct = self.conventions.dtype_of(names[0], declared), {id(x): x for x in tie.values()}
+            dtype, distinct = self._dtype_of(names[0], declared), {id(x): x for x in tie.values()}
             weight = Weight(names, list(distinct.values()), dtype, self._device_of(declared))
             if self.settings.in_place and declared.is_meta:
                 name = self.prefix + names[0]
@@ -212,17 +237,21 @@ class ModuleLeaves:
             else:
                 self._want(weight, declared)
 
+    def _dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
+        is_fixed = self.settings.in_place or not tensor.is_floating_point()
+        return tensor.dtype if is_fixed else self.conventions(name).dtype_of(name, tensor)
+
     def _device_of(self, tensor: torch.Tensor) -> torch.device:
         return self.settings.device or (_CPU if tensor.is_meta else tensor.device)
 
-    def _follow_declared_ties(
-        self, tensors: dict[str, torch.Tensor], are_equal: Callable[[str, str], bool | None]
-    ) -> None:
-        for name, origin in self.conventions.ties.items():
+    def _follow_declared_ties(self, tensors: dict[str, torch.Tensor], ties: dict[str, str]) -> None:
+        for name, origin in ties.items():
             if name not in tensors or origin not in tensors or tensors[name].shape != tensors[origin].shape:
                 continue
-            stored = [self._found[each] for each in (name, origin) if each in self._found]
-            is_equal = len(stored) < 2 or are_equal(*stored)
+            # An origin that is not stored gets the values of the first stored weight that is tied to it.
+            ends = (origin, *(each for each in ties if ties[each] == origin))
+            source = next((self._found[each] for each in ends if each in self._found), None)
+            is_equal = name not in self._found or self._are_equal(self._found[name], source)
             # Own code fills its tensors in one go, so no tie can be made again afterwards.
             if is_equal or (is_equal is None and (self._is_own(name) or self._is_own(origin))):
                 if tensors[name] is not tensors[origin]:
@@ -232,13 +261,24 @@ class ModuleLeaves:
                 self.replacements[name] = torch.nn.Parameter(outline, tensors[name].requires_grad)
                 self.untied[name] = origin
 
+    def _are_equal(self, first: Expression, second: Expression | None) -> bool | None:
+        if isinstance(first, str) and isinstance(second, str) and self.settings.catalogue:
+            return self.settings.catalogue.are_equal(first, second)
+        return first is second or None
+
+    def _source(self, name: str) -> Expression:
+        source = self._found[name]
+        return self.prefix + source if isinstance(source, str) else source
+
     def _want(self, weight: Weight, declared: torch.Tensor) -> None:
         names = [self.prefix + name for name in weight.names]
-        sources = [self.prefix + self._found[name] for name in weight.names if name in self._found]
+        sources = [self._source(name) for name in weight.names if name in self._found]
         if_missing: Literal["ask", "keep", "refuse"] = "ask"
         if sources:
             self.weights[names[0]], weight.is_overwritten = weight, self.settings.in_place
         elif declared.is_meta or is_garbage(self.owner(weight.names[0]), declared):
+            if self._compute(weight):
+                return
             if_missing = "refuse"
             if not self._strays:
                 self.advice = (
@@ -250,21 +290,32 @@ class ModuleLeaves:
         dtype, shape = weight.stored_type, tuple(declared.shape)
         self.wanted.append(Leaf(names, dtype, shape, made_from=sources, if_missing=if_missing))
 
+    def _compute(self, weight: Weight) -> bool:
+        """Give values to an empty weight that its class both computes and lets a checkpoint leave out."""
+        name, conventions = weight.names[0], self.conventions(weight.names[0])
+        values = conventions.computed(name, weight.tensors[0]) if conventions.may_be_missing(name) else None
+        if values is not None:
+            self.computed.append((weight, values))
+        return values is not None
+
     def _list_own_inputs(self, strays: Collection[str]) -> None:
         """One stored name fills all of a tie's that have none."""
         if not self.runs_own_code:
             return
-        inputs = {stored: [name] for name, stored in self._found.items() if self._is_own(name)}
+        # A converted tensor has no stored name, so its leaf takes the model's.
+        leaf_names = {name: x if isinstance(x, str) else name for name, x in self._found.items()}
+        inputs = {leaf: [name] for name, leaf in leaf_names.items() if self._is_own(name)}
         for weight in self.own_weights:
             found = [name for name in weight.names if name in self._found]
-            inputs |= {self._found[name]: [name] for name in found}
+            inputs |= {leaf_names[name]: [name] for name in found}
             if found:
-                inputs[self._found[found[0]]] += [name for name in weight.names if name not in found]
+                inputs[leaf_names[found[0]]] += [name for name in weight.names if name not in found]
         for stored, name in self._unclaimed.items():
             if name in strays and name not in self.state and self._is_own(name):
                 inputs[stored] = [name]
         self.own_inputs = {self.prefix + stored: names for stored, names in inputs.items()}
-        self.wanted += [Leaf([name], made_from=[name]) for name in self.own_inputs]
+        made = {self.prefix + leaf: self._source(name) for name, leaf in leaf_names.items()}
+        self.wanted += [Leaf([name], made_from=[made.get(name, name)]) for name in self.own_inputs]
 
     def _check_sharing(self) -> None:
         """Tensors in one allocation are overwritten. If they cannot be, they must not overlap."""
@@ -293,11 +344,12 @@ class ModuleLeaves:
     def _list_unsaved(self) -> None:
         """Buffers that no checkpoint holds go to the device, and are computed again if they are empty."""
         for kept in self._kept:
-            name, tensor = kept.name, kept.value
-            rebuilt = self.conventions.in_asked_dtype(name, tensor) if kept.is_buffer else None
+            name, tensor, conventions = kept.name, kept.value, self.conventions(kept.name)
+            may_change = kept.is_buffer and tensor.is_floating_point() and not self.settings.in_place
+            rebuilt = conventions.recomputed(name, tensor) if may_change else None
             problem = self.emptiness(kept)
-            if kept.is_buffer and rebuilt is None and (problem or self.conventions.may_be_garbage(name)):
-                rebuilt = self.conventions.rebuilt(name, tensor)
+            if kept.is_buffer and rebuilt is None and (problem or conventions.may_be_garbage(name)):
+                rebuilt = conventions.computed(name, tensor)
             if rebuilt is not None:
                 self.replacements[name] = rebuilt
                 self.unfilled.append(Weight([name], [rebuilt], rebuilt.dtype, self._device_of(tensor)))
@@ -338,6 +390,16 @@ def saved_tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     unsaved = module._non_persistent_buffers_set
     buffers = (each for name, each in module._buffers.items() if name not in unsaved)
     return (each for each in (*module._parameters.values(), *buffers) if each is not None)
+
+
+def _version_of(catalogue: Catalogue, stored: str, name_in_module: str) -> int | None:
+    """A module's version in the checkpoint, from a tensor's stored name and its name in that module."""
+    key = catalogue[stored].key
+    recorded: dict[str, dict[str, int]] = getattr(catalogue.checkpoint.index, "module_versions", {})
+    for prefix, versions in recorded.items():
+        if key.startswith(prefix) and f".{key}".endswith(f".{name_in_module}"):
+            return versions.get(key[len(prefix) : -len(name_in_module)].removesuffix("."))
+    return None
 
 
 def _paths_above(names: Iterable[str]) -> set[str]:

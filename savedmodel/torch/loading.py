@@ -20,11 +20,14 @@ from restore.interface import (
     open_catalogue,
 )
 from savedmodel.torch import pending
+from savedmodel.torch.calls import is_held
+from savedmodel.torch.huggingface import stored_generation_config
 from savedmodel.torch.leaves import Settings, Weight
+from savedmodel.torch.names import uncompiled, unwrapped
 from savedmodel.torch.pending import Arrival
 from savedmodel.torch.reading import WeightReads, read_options, read_policy, values_for
 from savedmodel.torch.sharing import are_identical
-from savedmodel.torch.swapping import cancel_swap
+from savedmodel.torch.swapping import cancel_swaps
 
 
 def load(
@@ -47,18 +50,24 @@ def load(
     With no `dtype` or `device`, each keeps its own, and one on the meta device goes to the CPU.
     If the source does not fit, this raises, and the model is unchanged.
     """
+    if is_held(uncompiled(model)):
+        raise RuntimeError("a request holds this model, and load would change its weights at once. Use swap")
     policy, engine = read_policy(strict, narrow, truncate), read_options(options)
-    settings = Settings(_floating_dtype(dtype), None if device is None else find_device(device))
+    settings = Settings(
+        _floating_dtype(dtype), None if device is None else find_device(device), follows_ties=True
+    )
     # In inference mode, the parameters could never be trained.
     with (
         torch.inference_mode(False),
         open_catalogue(source, engine, subtree=subtree, rename=rename) as catalogue,
     ):
-        reads = WeightReads(
-            model, catalogue, settings._replace(are_equal=catalogue.are_equal), policy, engine
-        )
+        reads = WeightReads(model, catalogue, settings, policy, engine)
+        generation_config = stored_generation_config(unwrapped(model), catalogue)
         values = _read_to_host(reads)
-        return _start(reads, reads.plan(reads.replaced, frees_old=True), values)
+        loading = _start(reads, reads.plan(reads.replaced, frees_old=True), values)
+    if generation_config:
+        unwrapped(model).generation_config = generation_config
+    return loading
 
 
 def _floating_dtype(dtype: Any) -> torch.dtype | None:
@@ -83,7 +92,7 @@ def _start(reads: WeightReads, restore: Restore, values: dict[str, Any]) -> Tens
     leaves, installation, futures = reads.leaves, reads.installation, dict[str, TensorFuture]()
     try:
         futures = reads.futures()
-        cancel_swap(leaves.model)
+        cancel_swaps(reads)
         with installation.undo_on_error(frees_devices=True):
             if not reads.needs_room:
                 restore.start()
@@ -149,6 +158,6 @@ def _fill_untied(
             pending.fill(tensor, values, arrival)
             return tensor
         reads.installation.put(name, origin)
-        reads.leaves.conventions.ties[name] = reads.leaves.untied[name]
+        reads.leaves.conventions(name).record_tie(name, reads.leaves.untied[name])
         pending.fill(tensor, origin.detach(), arrival)  # for a call that has taken it already
     return origin

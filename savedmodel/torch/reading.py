@@ -1,6 +1,5 @@
 """Reads the values of a model's weights. Loading and swapping differ only in when they put them in."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -21,6 +20,7 @@ from restore.interface import (
     RestoreOptions,
     Staged,
     TorchDevices,
+    describe,
     match,
     plan,
     to_torch,
@@ -59,7 +59,7 @@ class WeightReads:
         options: Options,
     ) -> None:
         self._model = uncompiled(model)
-        settings = settings._replace(version_of=functools.partial(_version_of, catalogue))
+        settings = settings._replace(catalogue=catalogue)
         self.leaves = leaves = ModuleLeaves(model, catalogue, settings)
         self.installation = Installation(leaves, policy, options)
         wanted = [_dequantized(leaf, catalogue) for leaf in leaves.wanted]
@@ -73,6 +73,11 @@ class WeightReads:
         """Those to overwrite with, and those for own code."""
         self.needs_room = any(map(copying.is_staged, {weight.device for weight in self.replaced.values()}))
         """Whether a restore allocates on a device as it starts."""
+
+    @property
+    def filled_tensors(self) -> list[torch.Tensor]:
+        weights = (*self.leaves.weights.values(), *self.leaves.own_weights)
+        return [tensor for weight in weights for tensor in weight.tensors]
 
     def plan(self, names: Iterable[str], *, frees_old: bool = False, reuses_old: bool = False) -> Restore:
         """With `frees_old`, the caller frees the replaced weights before it starts the restore."""
@@ -161,17 +166,8 @@ def values_for(weight: Weight, result: Any) -> torch.Tensor:
     return values
 
 
-def _version_of(catalogue: Catalogue, stored: str, name_in_module: str) -> int | None:
-    key = catalogue[stored].key
-    recorded: dict[str, dict[str, int]] = getattr(catalogue.checkpoint.index, "module_versions", {})
-    for prefix, versions in recorded.items():
-        if key.startswith(prefix) and f".{key}".endswith(f".{name_in_module}"):
-            return versions.get(key[len(prefix) : -len(name_in_module)].removesuffix("."))
-    return None
-
-
 def _dequantized(leaf: Leaf, catalogue: Catalogue) -> Leaf:
     """Own code takes tensors as stored, but codes would then lack the scales that their format holds."""
-    if leaf.dtype is None and catalogue[leaf.names[0]].is_quantized:
+    if leaf.dtype is None and leaf.made_from and describe(leaf.made_from[0], catalogue).is_quantized:
         return leaf._replace(dtype=as_stored_type("float32"))
     return leaf

@@ -1,12 +1,11 @@
 """`swap`."""
 
 import os
-import threading
-import weakref
 from typing import Any, Unpack
 
 import torch
 
+from formats.errors import MismatchError
 from formats.forking import hold_across_fork
 from restore import RestoreCancelledError, TensorFuture, Tensors
 from restore.interface import (
@@ -20,15 +19,14 @@ from restore.interface import (
     in_background,
     open_catalogue,
 )
-from savedmodel.torch import pending
-from savedmodel.torch.calls import between_calls
+from savedmodel.torch import pending, stale
+from savedmodel.torch.calls import LOCK, between_calls, module_ids
 from savedmodel.torch.leaves import Settings
-from savedmodel.torch.names import uncompiled, unwrapped
+from savedmodel.torch.names import uncompiled
 from savedmodel.torch.reading import WeightReads, read_options, read_policy
 
-_lock = threading.RLock()  # decides between a switch and a cancel
-hold_across_fork(_lock)
-_pending_swaps: "weakref.WeakKeyDictionary[torch.nn.Module, _Swap]" = weakref.WeakKeyDictionary()
+hold_across_fork(LOCK)  # which also decides between a switch and a cancel
+_pending_swaps: set["_Swap"] = set()
 
 
 def swap(
@@ -46,25 +44,32 @@ def swap(
 
     Every future resolves after that switch. If any tensor fails, they all do, and the model is unchanged.
     Of a delta over the present weights, only the delta is read, and unchanged weights keep their memory.
-    A later `swap` or `load` of the model cancels this one.
+    A later `swap` or `load` of the model, of a part of it or of a model around it cancels this one.
     """
     policy, engine = read_policy(strict, narrow, truncate), read_options(options)
     with open_catalogue(source, engine, subtree=subtree, rename=rename, is_swap=True) as catalogue:
         reads = WeightReads(model, catalogue, Settings(), policy, engine)
         restore = reads.plan([*reads.replaced, *reads.on_host], reuses_old=True)
     restore.start()
-    this, key = _Swap(reads, restore), unwrapped(model)
-    with _lock:
-        earlier, _pending_swaps[key] = _pending_swaps.get(key), this
-    if earlier:
-        earlier.cancel()
+    this = _Swap(reads, restore)
+    cancel_swaps(reads, successor=this)
     in_background(lambda: this.run(model, reads, restore.tensors))
     return Tensors(reads.by_state_names(this.futures), this.cancel)
 
 
-def cancel_swap(model: torch.nn.Module) -> None:
-    if earlier := _pending_swaps.get(unwrapped(model)):
-        earlier.cancel()
+def cancel_swaps(later: WeightReads, successor: "_Swap | None" = None) -> None:
+    """End the pending swaps that share a module or a weight with a later load or swap."""
+    with LOCK:
+        members = _members(later) if _pending_swaps else set()
+        overtaken = [each for each in _pending_swaps if each.members & members]
+        if successor:
+            _pending_swaps.add(successor)
+    for each in overtaken:
+        each.cancel()
+
+
+def _members(reads: WeightReads) -> set[int]:
+    return module_ids(reads.leaves.model) | set(map(id, reads.filled_tensors))
 
 
 class _Swap:
@@ -73,10 +78,10 @@ class _Swap:
     def __init__(self, reads: WeightReads, restore: Restore) -> None:
         self._is_open, self._cancel_reads = True, restore.control().cancel
         self._switched: WeightReads | None = None  # until the futures are resolved
-        self.futures = reads.futures()
+        self.futures, self.members = reads.futures(), _members(reads)
 
     def cancel(self) -> None:
-        with _lock:
+        with LOCK:
             was_open, self._is_open = self._is_open, False
         if was_open:
             self._fail(RestoreCancelledError("the swap was cancelled."))
@@ -92,24 +97,27 @@ class _Swap:
             self._is_open = False
             self._fail(detached(error))
             tensors.exception()  # one error speaks for the swap, so the others are not to be logged
-        with _lock:
-            if _pending_swaps.get(key := unwrapped(model)) is self:
-                del _pending_swaps[key]
+        with LOCK:
+            _pending_swaps.discard(self)
 
     def _switch(self, model: torch.nn.Module, reads: WeightReads, values: dict[str, Any]) -> None:
         old: list[torch.Tensor] = []
 
         def switch() -> None:
-            with _lock, framework_call():
+            with framework_call():
                 if self._is_open:
                     self._is_open = False
+                    if problems := stale.copy_problems(reads.leaves.modules.items()):  # since the swap began
+                        raise MismatchError(f"{problems[0]}.")
                     # Kept, because freeing memory would make the calls wait longer.
                     replaced = (weight.tensors[0] for weight in reads.replaced.values())
                     old.extend(each.detach() for each in replaced if not pending.arrival_of(each))
                     with reads.installation.undo_on_error():
                         reads.installation.install(values)
+                    stale.refuse_recomputation(reads.filled_tensors)
                     self._switched = reads
 
+        stale.open_checkpoints()  # its first search is slow, so it runs before calls are held back
         between_calls(model, switch, lambda: self._is_open)
         with framework_call():
             old.clear()
@@ -135,7 +143,7 @@ def _verified_values(reads: WeightReads, tensors: Tensors) -> dict[str, Any]:
 def _end_parents_swaps() -> None:
     """A forked child has none of their threads."""
     while _pending_swaps:
-        _, each = _pending_swaps.popitem()
+        each = _pending_swaps.pop()
         each.cancel()
         each.resolve()
 
