@@ -32,6 +32,7 @@ from formats.storage.sums import THE_HUB, Digest
 from formats.storage.threads import map_concurrently
 
 _STEP_BYTES = 4 << 20
+_PASS_BYTES = 32 << 20  # read at once from a disk, since each call may have to wait for the GIL afterwards
 _KEPT_SPANS = 4
 _EVERY_FILE = object()
 _exempt: contextvars.ContextVar[object] = contextvars.ContextVar("exempt", default=None)
@@ -82,6 +83,9 @@ class VouchedFile:
         is_agreed = len({each.sha256 for each in digests}) == 1
         self._recorded = records.load_record(self._record_path, self._sha256, raw.size) if is_agreed else None
         self._confirmed = self._recorded
+        is_at_hand = isinstance(raw, HubFile) or not raw.read_sizes.remote
+        if is_at_hand and not self._recorded and _exempt.get() is not _EVERY_FILE:
+            self.read_sizes = raw.read_sizes._replace(split_bytes=_PASS_BYTES)
         self._blocks: FileBlocks | None = None  # those that the pass fills in
         self._progress = _Progress(0, hashlib.sha256(), 0)
         self._notes: list[_Range] = []  # reads that were not hashed, and have yet to be checked
@@ -259,7 +263,7 @@ class VouchedFile:
             raise ChecksumError(self._failure, path=self.path)
         blocks = self._blocks or records.blank_blocks(self.size)
         records.save_record(self._record_path, self._sha256, blocks)
-        self._confirmed = blocks
+        self._confirmed, self.read_sizes = blocks, self.raw.read_sizes
 
     def _check_note(self, note: _Range) -> None:
         checksum, end = 0, note.offset + note.length

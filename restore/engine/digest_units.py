@@ -53,6 +53,16 @@ class DigestUnit(Unit):
         return file.hashed_bytes / max(1, file.size)
 
     def run(self, turn: Turn) -> tuple[int, bool]:
+        """Several steps in one turn, since each turn has to wait for the GIL."""
+        spent = 0
+        while True:
+            count, is_finished = self._advance(turn)
+            spent += count
+            if is_finished or spent >= turn.budget:
+                return spent, is_finished
+            turn.fetch(self.file, memoryview(bytearray()), 0)  # it raises after a cancel
+
+    def _advance(self, turn: Turn) -> tuple[int, bool]:
         file, is_last = self.file, self._member == len(self._members)
         if count := file.hash_towards(
             file.size if is_last else self._members[self._member].offset, turn.budget

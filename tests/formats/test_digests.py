@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -244,6 +245,20 @@ def test_a_record_is_private_and_a_bad_one_costs_only_a_pass(model, hashed):
         hashed.clear()
         assert_same(restore.load(model).result(), TENSORS)
         assert sum(hashed) == model.stat().st_size
+
+
+def test_a_cancel_ends_the_pass(model, hashed, monkeypatch):
+    has_begun, is_cancelled, is_closed = (threading.Event() for _ in range(3))
+    take = records.FileBlocks.take
+    monkeypatch.setattr(
+        records.FileBlocks, "take", lambda *x: (has_begun.set(), is_cancelled.wait(30), take(*x))[-1]
+    )
+    monkeypatch.setattr(digests.VouchedFile, "close", lambda file: is_closed.set())
+    loading = restore.load(model)
+    assert has_begun.wait(30)
+    loading.cancel()
+    is_cancelled.set()
+    assert is_closed.wait(30) and len(hashed) == 1
 
 
 def test_every_load_hashes_where_no_record_can_be_written(model, hashed, monkeypatch):
