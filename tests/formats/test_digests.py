@@ -253,7 +253,7 @@ def test_a_cancel_ends_the_pass(model, hashed, monkeypatch):
     monkeypatch.setattr(
         records.FileBlocks, "take", lambda *x: (has_begun.set(), is_cancelled.wait(30), take(*x))[-1]
     )
-    monkeypatch.setattr(digests.VouchedFile, "close", lambda file: is_closed.set())
+    monkeypatch.setattr(LocalFile, "close", lambda file: is_cancelled.is_set() and is_closed.set())
     loading = restore.load(model)
     assert has_begun.wait(30)
     loading.cancel()
