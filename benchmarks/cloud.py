@@ -1,12 +1,16 @@
-"""Saves to a MinIO on loopback, and restores from it behind a proxy that delays every request."""
+"""Saves to a MinIO on loopback, and restores from it: directly, behind a slow proxy, and from the cache."""
 
+import contextlib
+import os
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 
 import formats
@@ -14,6 +18,7 @@ import restore
 from benchmarks import workloads
 from benchmarks.harness import MIB, Process, Row, race, ratios, warm
 from formats import storage
+from formats.storage.cloud import clients
 from tests.minio import Minio, point_at, running_minio
 from tests.proxy import Proxy
 
@@ -30,9 +35,11 @@ def run(directory: Path, repeats: int) -> list[Row]:
         pytest.MonkeyPatch.context() as environment,
     ):
         point_at(server.endpoint, environment)
+        environment.delenv("SAVEDMODEL_CACHE", raising=False)
         server.client().create_bucket(Bucket=_BUCKET)
         saves = _race_saves(server, directory, repeats)
         gibibytes = _upload() / (1 << 30)
+        direct = _race_bare_ranges(repeats)
         point_at(proxy.endpoint, environment)
         download = directory / _SINGLE
         contenders = {
@@ -65,7 +72,52 @@ def run(directory: Path, repeats: int) -> list[Row]:
                         note=f"{statistics.median(waits) * 1000:.0f} ms; {requests[0]} requests in all",
                     )
                 )
-    return [*rows, *saves]
+        cached = _race_cache(proxy, directory, repeats)
+    return [*direct, *rows, *cached, *saves]
+
+
+def _race_bare_ranges(repeats: int) -> list[Row]:
+    cases = {"": (False, 1.2), ", beside a busy caller": (True, 1.6)}
+    contenders = {case: partial(_restoring, _SINGLE, is_busy) for case, (is_busy, _) in cases.items()}
+    timings = race(contenders | {"bare": _fetching_ranges}, repeats)
+    return [
+        Row(
+            f"1 GiB from MinIO with no delay{case}: time over bare range requests into one buffer",
+            ratios(timings[case].seconds, timings["bare"].seconds),
+            at_most=most,
+            note=f"{timings[case].note}, {timings['bare'].note}",
+        )
+        for case, (_, most) in cases.items()
+    ]
+
+
+def _race_cache(proxy: Proxy, directory: Path, repeats: int) -> list[Row]:
+    local, cache = directory / "local" / _SINGLE, directory / "cache"
+    formats.write(local, workloads.large())
+    proxy.requests.clear()
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+        processes = [stack.enter_context(Process()) for _ in range(4)]
+        list(threads.map(lambda process: process(_load_once, cache), processes))
+    with Process() as restarted:
+        restarted(_load_once, cache)
+    asked = sum(len(each.range) for each in proxy.requests if each.range and each.target.endswith(_SINGLE))
+    contenders = {"hit": partial(_through_cache, cache), "local": partial(_loading, local)}
+    timings = race(contenders, repeats, lambda name: warm(cache if name == "hit" else local.parent))
+    hit, plain = timings["hit"], timings["local"]
+    return [
+        Row(
+            "a hit in the host's cache, less one round trip: time over a local file",
+            ratios([seconds - _LATENCY_SECONDS for seconds in hit.seconds], plain.seconds),
+            at_most=1.15,
+            note=f"{hit.note}, {plain.note}",
+        ),
+        Row(
+            "bytes that leave the bucket for 4 processes and a restart",
+            [asked / local.stat().st_size],
+            " copies",
+            at_most=1.05,
+        ),
+    ]
 
 
 def _race_saves(server: Minio, directory: Path, repeats: int) -> list[Row]:
@@ -118,8 +170,46 @@ def _upload() -> int:
     return sum(array.nbytes for array in arrays.values())
 
 
-def _restoring(key: str) -> Callable[[], Any]:
-    return lambda: restore.load(f"s3://{_BUCKET}/{key}").result()
+def _restoring(key: str, is_busy: bool = False) -> Callable[[], Any]:
+    def load() -> Any:
+        tensors = restore.load(f"s3://{_BUCKET}/{key}")
+        while is_busy and not tensors.done():
+            sum(number for number in range(10_000))
+        return tensors.result()
+
+    return load
+
+
+def _loading(path: Path) -> Callable[[], Any]:
+    return lambda: restore.load(path).result()
+
+
+def _through_cache(cache: Path) -> Callable[[], Any]:
+    os.environ["SAVEDMODEL_CACHE"] = str(cache)
+    return _restoring(_SINGLE)
+
+
+def _load_once(cache: Path) -> None:
+    _through_cache(cache)()
+
+
+def _fetching_ranges() -> Callable[[], Any]:
+    """As many requests at once, of the same size and by the same client. It checks nothing."""
+    client, step = clients.connect("s3", _BUCKET), 8 * MIB
+    size = client.head(_SINGLE)["size"]
+
+    def fetch() -> Any:
+        buffer = np.empty(size, np.uint8)
+
+        def fill(start: int) -> None:
+            data = client.get_range(_SINGLE, start=start, end=min(size, start + step))
+            buffer[start : start + step] = np.frombuffer(data, np.uint8)
+
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(fill, range(0, size, step)))
+        return buffer
+
+    return fetch
 
 
 def _downloading(server: Minio, endpoint: str, path: Path) -> Callable[[], Any]:
