@@ -15,6 +15,7 @@ SECTIONS = (
     "slices",
     "digests",
     "frameworks",
+    "pretrained",
     "saving",
     "deltas",
     "calls",

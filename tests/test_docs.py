@@ -16,7 +16,11 @@ def examples(page):
 
 
 def needs_a_framework(page):
-    return bool(re.search(r"(?m)^(import|from) (savedmodel\.)?(torch|jax|transformers)\b", examples(page)))
+    return bool(
+        re.search(
+            r"(?m)^(import|from) (savedmodel\.)?(torch|jax|transformers)\b|from_pretrained", examples(page)
+        )
+    )
 
 
 @pytest.mark.parametrize(
