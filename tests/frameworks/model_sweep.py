@@ -5,10 +5,11 @@ import collections
 import contextlib
 import gc
 import json
-import multiprocessing
+import multiprocessing.connection
 import signal
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -20,7 +21,7 @@ import savedmodel.torch
 from tests.frameworks import small_models
 
 WAYS = ("from_pretrained", "load", "swap")
-_SECONDS_FOR_A_TYPE = 60  # of the processor's time
+_SECONDS_FOR_A_TYPE = 30  # of the processor's time
 _LEAST_TYPES, _MOST_REFUSED = 300, 0.02
 
 
@@ -123,13 +124,33 @@ def _faults(result, way=""):
     return {case: text for case, text in verdicts.items() if text != "exact" and case.startswith(way)}
 
 
-def _check_into(path, model_type, ways):
-    signal.setitimer(signal.ITIMER_PROF, _SECONDS_FOR_A_TYPE)
-    result = check(model_type, ways)
-    with path.open("a") as file:
-        file.write(json.dumps(result) + "\n")
-    for case, text in _faults(result).items():
-        print(f"{model_type}, {case}: {text}", flush=True)
+def _work(path, cases, taken):
+    """A fork takes cases until none is left, or one kills it."""
+    while True:
+        with taken.get_lock():
+            number, taken.value = taken.value, taken.value + 1
+        if number >= len(cases):
+            return
+        signal.setitimer(signal.ITIMER_PROF, _SECONDS_FOR_A_TYPE)
+        started = time.process_time()
+        result = check(*cases[number]) | {"seconds": round(time.process_time() - started, 2)}
+        with path.open("a") as file:
+            file.write(json.dumps(result) + "\n")
+        for case, text in _faults(result).items():
+            print(f"{result['type']}, {case}: {text}", flush=True)
+        gc.collect()
+        gc.freeze()  # this type's modules
+
+
+def _run(path, cases, jobs):
+    forks = multiprocessing.get_context("fork")
+    taken, running = forks.Value("i", 0), []
+    while running or taken.value < len(cases):
+        while len(running) < jobs and taken.value < len(cases):
+            running.append(forks.Process(target=_work, args=(path, cases, taken)))
+            running[-1].start()
+        multiprocessing.connection.wait([each.sentinel for each in running])
+        running = [each for each in running if each.is_alive()]
 
 
 def _read(path):
@@ -162,6 +183,7 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/sweep-transformers", description=__doc__)
     parser.add_argument("types", nargs="*", metavar="TYPE", help="by default, all")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--results", type=Path, default=Path(".cache/sweep-transformers.jsonl"))
     parser.add_argument(
         "--resume", action="store_true", help="skip what the results have as exact or unbuilt"
@@ -181,13 +203,13 @@ def main():
     torch.set_num_threads(1)
     small_models.build("llama")  # which imports what every type needs, once for all the forks
     gc.freeze()
+    cases = []
     for name in wanted:
         result = earlier.get(name, {})
         exact = [case.split()[0] for case, text in result.get("verdicts", {}).items() if text == "exact"]
         if "unbuilt" not in result and (ways := [way for way in arguments.ways if exact.count(way) < 2]):
-            child = multiprocessing.get_context("fork").Process(target=_check_into, args=(path, name, ways))
-            child.start()
-            child.join()
+            cases.append((name, ways))
+    _run(path, cases, arguments.jobs)
     return 0 if _summarize(_read(path), wanted, arguments.ways, 1 if arguments.types else _LEAST_TYPES) else 1
 
 
