@@ -17,8 +17,6 @@ from formats.layout import boxes
 from formats.layout.boxes import Box
 from restore.frameworks.exiting import framework_call
 
-_LEAST_SCATTERED_BYTES = 64 << 10
-
 Blocks = Mapping[Box, Array]
 """The parts of a tensor that this process's devices hold."""
 
@@ -118,8 +116,9 @@ class JaxSpec(NamedTuple):
 
     @property
     def stored_sharding(self) -> Any:
-        """A key's bits have one more axis than its sharding knows, so they are read whole."""
-        return None if self.form.key_impl else self.sharding
+        """A key's bits have one more axis. A `NamedSharding` leaves that whole, and no other knows it."""
+        fits = not self.form.key_impl or isinstance(self.sharding, _jax().NamedSharding)
+        return self.sharding if fits else None
 
     @property
     def boxes(self) -> list[Box] | None:
@@ -136,7 +135,8 @@ class JaxSpec(NamedTuple):
         jax, array = _jax(), to_jax(values, self.stored_sharding, self.shape)
         with framework_call(), jax.enable_x64(True):
             if self.form.key_impl:
-                return jax.device_put(jax.random.wrap_key_data(array, impl=self.form.key_impl), self.sharding)
+                keys = jax.random.wrap_key_data(array, impl=self.form.key_impl)
+                return keys if self.stored_sharding else jax.device_put(keys, self.sharding)
             if self.form.is_weak:  # no public function gives a weak type, but its primitive does
                 convert = jax.lax.convert_element_type_p
                 return convert.bind(array, new_dtype=self.dtype, weak_type=True, sharding=None)

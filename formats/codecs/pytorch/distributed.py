@@ -1,8 +1,12 @@
 """`torch.distributed.checkpoint`: a pickled `.metadata`, and files with a `torch.save` for each chunk."""
 
+import dataclasses
+import io
 import math
 import operator
 import re
+import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -17,7 +21,7 @@ from formats.codecs.pytorch.storages import Saved, view_pieces
 from formats.codecs.pytorch.tensors import as_shape
 from formats.codecs.siblings import open_siblings
 from formats.dtypes import Shape
-from formats.errors import located
+from formats.errors import ChecksumError, UnsupportedError, located
 from formats.layout import boxes
 from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, check_disjoint, corrupt
@@ -25,7 +29,7 @@ from formats.layout.index import Index, IndexBuilder, Piece, make_kind
 from formats.storage import File
 from formats.storage.streams import Window
 
-_RANK_METADATA = re.compile(r"__\d+\.metadata")
+_RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _RANK_FILE = re.compile(r"__(\d{1,6})(\.metadata|_\d+\.distcp)")
 
 
@@ -62,8 +66,40 @@ class _Tensor(NamedTuple):
 
 class _Metadata(NamedTuple):
     tensors: list[_Tensor]  # a chunk that several ranks saved is listed for each
-    values: dict[str, _Place]  # pickled, and no tensors themselves
+    values: dict[str, dict[int, _Place]]  # pickled, and no tensors themselves; by the rank that lists each
     places: set[tuple[_Place, str]]  # with their owners' names
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DistributedIndex(Index):
+    """Its rows also have the tensors that lie inside pickled values."""
+
+    declared: dict[str, tuple[str, Shape]] = dataclasses.field(default_factory=dict)
+    """The type's name and the shape of each tensor that the metadata lists."""
+    values: dict[str, dict[int, Window]] = dataclasses.field(default_factory=dict)
+    """Each is a `torch.save`. Only a save without collectives keeps one for each rank."""
+
+    def read_value(self, name: str, rank: int) -> bytes:
+        """A rank's own, or else the one that all have, with its CRCs checked."""
+        held = self.values[name]
+        windows = [held[rank]] if rank in held else held.values()
+        with located(self.path, name):
+            saves = [storage.read_bytes(window, 0, window.size) for window in windows]
+            if len(set(map(_checked_members, saves))) > 1:
+                raise UnsupportedError(f"each rank saved another value, and rank {rank} saved none.")
+        return saves[0]
+
+
+def _checked_members(save: bytes) -> tuple[bytes, ...]:
+    """The pickle and the storages. The other members differ from one save of a value to the next."""
+    if not save.startswith(zips.SIGNATURES):
+        raise UnsupportedError("it is no plain torch.save: it is damaged, or a planner or extension made it.")
+    try:
+        with zipfile.ZipFile(io.BytesIO(save)) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+        raise ChecksumError(f"its bytes are damaged ({error}). {Index.damage_advice}") from None
+    return tuple(data for name, data in members.items() if "/data" in name)
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
@@ -86,16 +122,22 @@ def read_index(file: File, resources: ExitStack) -> Index:
         else:
             with located(file.path, tensor.name):
                 _add_tensor(builder, file, tensor, [next(pieces) for _ in tensor.chunks])
-    pickled = [
-        (files[place.file_name], name, place) for name, place in values.items() if not place.is_transformed
-    ]
+    firsts = ((name, next(iter(held.values()))) for name, held in values.items())
+    pickled = [(files[place.file_name], name, place) for name, place in firsts if not place.is_transformed]
     for (holder, _, _), saved in zip(
         pickled, storage.overlapped(file.path, lambda each: _read_value(*each), pickled), strict=True
     ):
         add_tensors(builder, holder, saved)
     index = builder.build()
     index.algorithm = CRC32
-    return index
+    return DistributedIndex(
+        **{field.name: getattr(index, field.name) for field in dataclasses.fields(index)},
+        declared={tensor.name: (tensor.type_name, tensor.shape) for tensor in found},
+        values={
+            name: {rank: Window(files[x.file_name], x.offset, x.length) for rank, x in held.items()}
+            for name, held in values.items()
+        },
+    )
 
 
 def _check_places(places: Iterable[tuple[_Place, str]]) -> None:
@@ -151,7 +193,7 @@ def _other_ranks(file: File, resources: ExitStack) -> Iterable[File]:
 
 def _read_metadata(files: Sequence[File]) -> _Metadata:
     found: dict[str, _Tensor] = {}
-    values: dict[str, _Place] = {}
+    values: dict[str, dict[int, _Place]] = {}
     all_places: set[tuple[_Place, str]] = set()
     for file in files:
         with located(file.path):
@@ -165,7 +207,10 @@ def _read_metadata(files: Sequence[File]) -> _Metadata:
                     raise corrupt("another rank gives it another shape", tensor.name)
                 if first is not tensor:
                     first.chunks.extend(tensor.chunks)
-            values = {name: place for (name, start), place in places.items() if start is None} | values
+            rank = _RANK_METADATA.fullmatch(storage.split(file.path)[1])
+            for (name, start), place in places.items():
+                if start is None:
+                    values.setdefault(name, {})[int(rank[1]) if rank else 0] = place
     return _Metadata(list(found.values()), values, all_places)
 
 
