@@ -21,6 +21,7 @@ SECTIONS = (
     "calls",
     "service",
     "cloud",
+    "scale",
 )
 
 

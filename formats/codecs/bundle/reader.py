@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -18,6 +18,7 @@ from formats.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    StorageError,
     bulleted,
     located,
 )
@@ -40,9 +41,12 @@ from formats.limits import MAX_INDEX_BYTES
 from formats.protos.schema import Message
 from formats.protos.tensors import TensorShapeProto
 from formats.storage import File
+from formats.storage.listed import ListedFile
 from formats.storage.ranges import MemoryFile
+from formats.storage.seam import Entry
 
 _DECODERS: dict[str, Decoder] = {"string": objects.decode_strings, "variant": objects.decode_variants}
+_MOST_OPENED_SHARDS = 256
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
@@ -73,7 +77,7 @@ def _read_index(file: File, resources: ExitStack) -> Index:
     table[has_data, 1] = file_ids
     table[:, 4] = unmask(table[:, 4])
     paths = [names.shard_path(prefix, shard, entries.header.num_shards) for shard in shard_ids.tolist()]
-    files = _open_shards(prefix, paths, entries, resources)
+    files = _open_shards(file, paths, entries, resources)
     index = Index("bundle", prefix, entries.names, kinds, files, table)
     index.blocks = dict(blocks.decode(entries.header.block_checksums, index))
     return _with_irregular_tensors(index, entries)
@@ -111,7 +115,21 @@ def _check_rows(entries: Entries, kinds: list[Kind], has_data: dtypes.Array) -> 
         raise error
 
 
-def _open_shards(prefix: str, paths: list[str], entries: Entries, resources: ExitStack) -> list[File]:
+def _list_shards(index_file: File, prefix: str, count: int) -> dict[str, Entry] | None:
+    """By name. None if they are to be opened now, which pins them, and puts them under any digest or cache.
+
+    Were each of 1,024 ranks to open each rank's file, a resume would take a million requests.
+    """
+    if count <= _MOST_OPENED_SHARDS or type(index_file).__name__ not in ("LocalFile", "CloudFile"):
+        return None
+    with suppress(StorageError):  # reading a bundle needs no right to list its bucket
+        return {entry.name: entry for entry in storage.list_directory(*storage.split(prefix))}
+    return None
+
+
+def _open_shards(index_file: File, paths: list[str], entries: Entries, resources: ExitStack) -> list[File]:
+    prefix = index_file.path.removesuffix(names.INDEX_SUFFIX)
+    listed = _list_shards(index_file, prefix, len(paths)) or {}
     _, file_ids, offsets, sizes, _ = entries.table.T
     ends = offsets + sizes
     needed = np.zeros(len(paths) + 1, np.int64)  # the extra slot takes NO_FILE
@@ -119,7 +137,12 @@ def _open_shards(prefix: str, paths: list[str], entries: Entries, resources: Exi
     files, problems = [], []
 
     def open_shard(path: str) -> File | None:
-        file = vouching.try_open(path)
+        entry = listed.get(storage.split(path)[1])
+        file = (
+            ListedFile(path, entry, index_file.read_sizes)
+            if entry and entry.size
+            else vouching.try_open(path)
+        )
         return file and resources.enter_context(closing(file))
 
     for file_id, file in enumerate(storage.overlapped(prefix, open_shard, paths)):
