@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import formats
 from benchmarks.harness import MIB, Process, Row, status_bytes
+from formats import storage
 from formats.codecs.bundle import blocks, partitions, writer
 from formats.codecs.bundle.names import shard_path
 from formats.codecs.bundle.partitions import Placed
@@ -53,9 +53,9 @@ def _part(ticket: parts.Ticket, rank: int) -> parts.Part:
         )
         for at, each in enumerate(placed)
     ]
-    with formats.storage.join_stage(ticket.prefix, ticket.token) as stage:
-        with stage.create(shard_path("step", rank, _RANKS)) as sink:
-            sink.truncate(_TENSORS * _SLICE_BYTES)
+    name = shard_path("step", rank, _RANKS)
+    with storage.join_stage(ticket.prefix, ticket.token) as stage, stage.create(name) as sink:
+        sink.truncate(_TENSORS * _SLICE_BYTES)
     return parts.Part(ticket.token, rank, records, placed)
 
 

@@ -37,7 +37,7 @@ class VerifiedReader(dcp.StorageReader):  # type: ignore[misc]
         self.checkpoint_id = os.fsdecode(checkpoint_id or self.checkpoint_id)
 
     def read_metadata(self) -> Any:
-        """Each tensor is described as one chunk, so that DCP asks for a box of it and leaves the rest to us."""
+        """Each tensor is described as one chunk, so that DCP asks for a box and leaves the rest to us."""
         self._catalogue = catalogue = open_catalogue(self.checkpoint_id, self._options, by_key=True)
         index = catalogue.index
         if not isinstance(index, DistributedIndex):

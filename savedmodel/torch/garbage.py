@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from savedmodel.torch.dtensors import local_part
 from savedmodel.torch.sharing import has_memory
 
 _MARK = 0xA5
@@ -34,7 +35,7 @@ torch.nn.Module.to_empty = _marking_to_empty
 
 def _first_element(tensor: Any) -> torch.Tensor | None:
     """As bytes, unless it is of a usual floating type. None for a tensor with no values."""
-    if not has_memory(tensor) or tensor.is_meta:
+    if not has_memory(tensor := local_part(tensor)) or tensor.is_meta:
         return None
     first = tensor.data.as_strided([1], [1])
     return first if first.is_floating_point() and first.itemsize > 1 else first.view(torch.uint8)

@@ -18,12 +18,13 @@ from restore.interface import (
     Policy,
     Report,
     Spec,
+    is_dtensor,
     match,
     open_catalogue,
     plan,
     to_torch,
 )
-from savedmodel.torch import own_code, pending, sharing, undoing
+from savedmodel.torch import dtensors, own_code, pending, sharing, undoing
 from savedmodel.torch.garbage import is_garbage
 from savedmodel.torch.leaves import ModuleLeaves, Weight, saved_tensors
 from savedmodel.torch.names import own_name, plain_names
@@ -61,7 +62,10 @@ class Installation:
         for weight in (*leaves.weights.values(), *leaves.unfilled):
             (overwritten if weight.is_overwritten else replaced).extend(weight.tensors)
         return undoing.undo_on_error(
-            leaves.model.modules(), overwritten, replaced, frees_devices=frees_devices
+            leaves.model.modules(),
+            map(dtensors.local_part, overwritten),
+            map(dtensors.local_part, replaced),
+            frees_devices=frees_devices,
         )
 
     def install(self, values: Mapping[str, Any]) -> None:
@@ -97,12 +101,27 @@ class Installation:
         for name, weight in self._leaves.weights.items():
             if name not in values:
                 continue
-            if not weight.is_overwritten or pending.arrival_of(weight.tensors[0]):
+            if weight.boxes is not None:
+                self._give_memory(weight)
+                dtensors.fill(weight.tensors[0], values[name])
+                torch.autograd.graph.increment_version(weight.tensors)
+            elif not weight.is_overwritten or pending.arrival_of(weight.tensors[0]):
                 self.replace(weight, values[name].to(weight.device))
             else:
                 with torch.inference_mode():  # in which tensors of either mode may be written
                     weight.tensors[0].copy_(values[name])
                 torch.autograd.graph.increment_version(weight.tensors)
+
+    @staticmethod
+    def _give_memory(weight: Weight) -> None:
+        """If it has none."""
+        first = weight.tensors[0]
+        if first.is_meta and is_dtensor(first):
+            dtensors.give_memory(weight.tensors, weight.dtype, weight.device)
+        elif first.is_meta:
+            memory = torch.empty_like(weight.outline, device=weight.device)
+            for each in weight.tensors:
+                pending.fill(each, memory)
 
     @staticmethod
     def replace(weight: Weight, values: torch.Tensor) -> None:
@@ -115,6 +134,7 @@ class Installation:
     def finish(self, values: Mapping[str, Any]) -> None:
         """Run own code, for which all the other weights must be in."""
         leaves = self._leaves
+        dtensors.tell_fsdp(leaves.modules.values())
         if leaves.runs_own_code:
             self._run_own_code(values)
         for conventions in leaves.all_conventions:
@@ -139,10 +159,13 @@ class Installation:
 
     def _receive(self, key: str, tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """Give an empty tensor memory, and cast its values under the rules of every load."""
-        if tensor.is_meta and (weight := self._own_weights.get(id(tensor))):
-            memory = torch.empty_like(pending.outline_of(tensor, weight.dtype), device=weight.device)
-            for each in weight.tensors:
-                pending.fill(each, memory)
+        if weight := self._own_weights.get(id(tensor)):
+            self._give_memory(weight)
+        values = self._cast(key, tensor, values)
+        is_whole = is_dtensor(tensor) and not is_dtensor(values) and values.shape == tensor.shape
+        return dtensors.like(tensor, values) if is_whole else values
+
+    def _cast(self, key: str, tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         if values.dtype == tensor.dtype or not sharing.is_plain(values):
             return values
         name = self._leaves.prefix + key

@@ -3,7 +3,7 @@
 A tensor of the state dict takes one of three ways:
 
     replaced      it is alone in its memory, and takes that of the values which were read
-    overwritten   other tensors share its memory, so the values are copied into it
+    overwritten   other tensors share its memory, or it is a DTensor, so the values are copied into it
     own code      its module, or one above it, has loading code, which gets the stored tensors as they are
 """
 
@@ -17,9 +17,12 @@ import torch
 
 from formats.devices.pytorch import is_wrapper
 from formats.dtypes import StoredType, as_stored_type
-from restore.interface import Catalogue, Expression, Leaf, names_in
+from formats.errors import UnsupportedError
+from formats.layout.boxes import Box
+from restore.interface import Catalogue, Expression, Leaf, find_device, is_dtensor, local_boxes, names_in
 from savedmodel.torch import own_code, pending, sharing, stale
 from savedmodel.torch.adapters import find_adapter
+from savedmodel.torch.dtensors import local_part
 from savedmodel.torch.empty import as_emptied
 from savedmodel.torch.garbage import is_garbage
 from savedmodel.torch.huggingface import Conventions, find_conventions
@@ -51,6 +54,7 @@ class Weight:
     dtype: torch.dtype
     device: torch.device
     is_overwritten: bool = False
+    boxes: list[Box] | None = None  # this rank's, of a DTensor
 
     @property
     def stored_type(self) -> StoredType:
@@ -194,7 +198,7 @@ class ModuleLeaves:
             if code and (path in above_strays or not own_code.only_translates(code)):
                 paths.add(path)
         for name, value in self.state.items():
-            if id(value) in self._saved and sharing.is_plain(value):
+            if id(value) in self._saved and (sharing.is_plain(value) or is_dtensor(value)):
                 continue
             is_tensor = isinstance(value, torch.Tensor)
             if is_tensor and is_wrapper(value) and not pending.arrival_of(value):
@@ -229,6 +233,8 @@ class ModuleLeaves:
             names, declared = list(tie), tensors[next(iter(tie))]
             dtype, distinct = self._dtype_of(names[0], declared), {id(x): x for x in tie.values()}
             weight = Weight(names, list(distinct.values()), dtype, self._device_of(declared))
+            if is_dtensor(declared):
+                self._place_dtensor(weight)
             if self.settings.in_place and declared.is_meta:
                 name = self.prefix + names[0]
                 self.problems.append(f"{name!r} has no memory of its own to fill. Use savedmodel.torch.load")
@@ -236,6 +242,22 @@ class ModuleLeaves:
                 self.own_weights.append(weight)
             else:
                 self._want(weight, declared)
+
+    def _place_dtensor(self, weight: Weight) -> None:
+        """FSDP needs one dtype for all of a module's weights, so no library's conventions apply."""
+        tensor, (dtype, device), name = weight.tensors[0], self.settings[:2], self.prefix + weight.names[0]
+        weight.dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+        if tensor.is_meta:
+            weight.device = device or find_device(tensor.device_mesh.device_type)
+        elif weight.is_converted:
+            self.problems.append(
+                f"{name!r} is a DTensor with memory, which keeps its dtype and device. "
+                "Leave those arguments out, or shard the model while it is empty"
+            )
+        try:
+            weight.boxes = list(local_boxes(tensor))
+        except UnsupportedError as error:
+            self.problems.append(f"{name!r} cannot be filled: {error.message.removesuffix('.')}")
 
     def _dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         is_fixed = self.settings.in_place or not tensor.is_floating_point()
@@ -247,6 +269,10 @@ class ModuleLeaves:
     def _follow_declared_ties(self, tensors: dict[str, torch.Tensor], ties: dict[str, str]) -> None:
         for name, origin in ties.items():
             if name not in tensors or origin not in tensors or tensors[name].shape != tensors[origin].shape:
+                continue
+            if is_dtensor(tensors[name]) or is_dtensor(tensors[origin]):  # which FSDP holds, so they stay
+                if stored := [self._found[each] for each in (origin, name) if each in self._found]:
+                    self._found = dict.fromkeys((origin, name), stored[0]) | self._found
                 continue
             # An origin that is not stored gets the values of the first stored weight that is tied to it.
             ends = (origin, *(each for each in ties if ties[each] == origin))
@@ -275,9 +301,10 @@ class ModuleLeaves:
         sources = [self._source(name) for name in weight.names if name in self._found]
         if_missing: Literal["ask", "keep", "refuse"] = "ask"
         if sources:
-            self.weights[names[0]], weight.is_overwritten = weight, self.settings.in_place
+            self.weights[names[0]] = weight
+            weight.is_overwritten = self.settings.in_place or is_dtensor(declared)
         elif declared.is_meta or is_garbage(self.owner(weight.names[0]), declared):
-            if self._compute(weight):
+            if not is_dtensor(declared) and self._compute(weight):
                 return
             if_missing = "refuse"
             if not self._strays:
@@ -288,7 +315,7 @@ class ModuleLeaves:
             self.unfilled.append(weight)
             if_missing = "keep" if self.may_be_missing(weight.names[0]) else "ask"
         dtype, shape = weight.stored_type, tuple(declared.shape)
-        self.wanted.append(Leaf(names, dtype, shape, made_from=sources, if_missing=if_missing))
+        self.wanted.append(Leaf(names, dtype, shape, weight.boxes, sources, if_missing=if_missing))
 
     def _compute(self, weight: Weight) -> bool:
         """Give values to an empty weight that its class both computes and lets a checkpoint leave out."""
@@ -360,7 +387,7 @@ class ModuleLeaves:
 
     def emptiness(self, kept: Kept) -> str | None:
         """The problem with a tensor that no checkpoint holds, if it has no values."""
-        if kept.is_own and sharing.is_plain(kept.value) and kept.value.is_meta:
+        if kept.is_own and sharing.is_plain(local_part(kept.value)) and kept.value.is_meta:
             advice = "in savedmodel.torch.empty_parameters(), or with memory if this is made from a parameter"
         elif kept.is_buffer and is_garbage(self.owner(kept.name), kept.value):
             advice = "without to_empty(), or give this its values first"

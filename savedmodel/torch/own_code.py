@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from formats.errors import CheckpointError, MismatchError
+from savedmodel.torch.dtensors import is_fsdp_hook
 from savedmodel.torch.names import level_of
 
 _METHODS = ("_load_from_state_dict", "_save_to_state_dict", "state_dict", "set_extra_state")
@@ -54,7 +55,7 @@ def code_of(module: torch.nn.Module, *, is_root: bool) -> list[Any]:
         method = getattr(type(module), name)
         if method is not getattr(torch.nn.Module, name) and not _package_of(method).startswith(_GENERIC):
             code.append(method)
-    return code
+    return [each for each in code if not is_fsdp_hook(each)]
 
 
 def _package_of(code: Any) -> str:

@@ -111,7 +111,9 @@ class WeightReads:
         if weight := self.replaced.get(name):
             return values_for(weight, result)
         kind = self._match.fills[name].type
-        return result if kind.is_object else to_torch(result).view(copying.torch_dtype(kind.dtype_name))
+        if kind.is_object or isinstance(result, dict):  # a DTensor's boxes
+            return result
+        return to_torch(result).view(copying.torch_dtype(kind.dtype_name))
 
     def futures(self) -> dict[str, TensorFuture]:
         """A new one for each weight that may be filled, under each of its names."""

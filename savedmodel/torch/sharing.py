@@ -15,8 +15,9 @@ from numpy.lib.array_utils import byte_bounds
 
 from formats.devices.pytorch import is_wrapper
 from restore import Tensors
-from restore.interface import Future, memory_identity
+from restore.interface import Future, is_dtensor, memory_identity
 from savedmodel.torch import pending
+from savedmodel.torch.dtensors import local_part
 
 _T = TypeVar("_T")
 _REGISTRIES = frozenset(["_parameters", "_buffers", "_modules"])
@@ -105,6 +106,8 @@ def tie_identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are tied. This never waits."""
     if arrival := pending.arrival_of(tensor):
         return arrival.future
+    if is_dtensor(tensor):
+        return tie_identity(local_part(tensor)), tensor.shape
     return memory_identity(tensor) if is_plain(tensor) else id(tensor)
 
 

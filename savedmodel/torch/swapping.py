@@ -17,6 +17,7 @@ from restore.interface import (
     detached,
     framework_call,
     in_background,
+    is_dtensor,
     open_catalogue,
 )
 from savedmodel.torch import pending, stale
@@ -49,6 +50,11 @@ def swap(
     policy, engine = read_policy(strict, narrow, truncate), read_options(options)
     with open_catalogue(source, engine, subtree=subtree, rename=rename, is_swap=True) as catalogue:
         reads = WeightReads(model, catalogue, Settings(), policy, engine)
+        if any(map(is_dtensor, reads.filled_tensors)):
+            raise MismatchError(
+                "a sharded model cannot be swapped, since its ranks would switch at different calls. "
+                "Call savedmodel.torch.load on every rank, between two calls."
+            )
         restore = reads.plan([*reads.replaced, *reads.on_host], reuses_old=True)
     restore.start()
     this = _Swap(reads, restore)

@@ -96,6 +96,9 @@ def _checked_members(save: bytes) -> tuple[bytes, ...]:
         raise UnsupportedError("it is no plain torch.save: it is damaged, or a planner or extension made it.")
     try:
         with zipfile.ZipFile(io.BytesIO(save)) as archive:
+            for member in archive.infolist():
+                if not member.CRC:  # as `set_crc32_options(False)` leaves it
+                    del member.CRC
             members = {name: archive.read(name) for name in archive.namelist()}
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
         raise ChecksumError(f"its bytes are damaged ({error}). {Index.damage_advice}") from None
