@@ -194,7 +194,14 @@ def test_the_verified_reader_finds_damage_and_runs_no_code():
         for path in Path("dcp").glob("*.distcp"):
             path.write_bytes(path.read_bytes().replace(b"a short note", b"a shirt note"))
 
-    dcp.save({"w": torch.ones(50), "note": (torch.tensor(list(b"a short note"), dtype=torch.uint8),), "code": Touch()}, checkpoint_id="dcp")
+    dcp.save(
+        {
+            "w": torch.ones(50),
+            "note": (torch.tensor(list(b"a short note"), dtype=torch.uint8),),
+            "code": Touch(),
+        },
+        checkpoint_id="dcp",
+    )
     by_rank_0(flip_bit, Path("dcp"), "w")
     with pytest.raises(dcp.CheckpointException, match="checksum"):
         load({"w": (old := torch.zeros(50))})

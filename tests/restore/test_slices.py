@@ -12,8 +12,9 @@ import pytest
 
 import formats
 import restore
+from formats import storage
 from formats.codecs.bundle import entries, sorted_table
-from formats.errors import ChecksumError
+from formats.errors import ChecksumError, StorageError
 from formats.layout.boxes import as_slices, box_at, select
 from formats.storage.local import LocalFile
 from formats.writing import describe, parts
@@ -171,3 +172,24 @@ def test_a_leaf_reads_its_boxes_and_nothing_between_them(tmp_path, reads, starts
     for box in boxes:
         assert_identical(found[box].copy(), array[as_slices(box)].copy())
     assert sum(reads) < (array.nbytes * 0.6 if boxes else 1000)
+
+
+@pytest.mark.parametrize("place", ["tmp_path", "memory_bucket"])
+def test_of_many_data_files_only_those_that_are_read_are_opened(request, monkeypatch, place):
+    array, prefix, opened, try_open = (
+        values((8, 3)),
+        request.getfixturevalue(place) / "m",
+        [],
+        storage.try_open,
+    )
+    save_by_ranks(prefix, {"w": array}, 4)
+    monkeypatch.setattr("formats.codecs.bundle.reader._MOST_OPENED_SHARDS", 3)
+    monkeypatch.setattr(storage, "try_open", lambda path: opened.append(path) or try_open(path))
+    with formats.open(prefix) as checkpoint:
+        assert_identical(restore.load(checkpoint, slices={"w": np.s_[2:4]})["w"].result(), array[2:4])
+        assert [path[-14:] for path in opened if ".data" in path] == ["00001-of-00004"]
+        storage.delete(f"{prefix}.data-00003-of-00004")
+        with pytest.raises(StorageError, match="replaced or deleted"):
+            checkpoint.read("w")
+    with pytest.raises(formats.CheckpointNotFoundError, match="00003-of-00004 is missing"):
+        formats.open(prefix)
