@@ -99,6 +99,8 @@ def pin(url: str) -> Location:
     cached = None
     with contextlib.suppress(HubUnreachableError), _translating_errors(url) as hub:
         cached = resolve(hub, offline=True)
+        if hub.is_offline_mode():
+            return cached
     if cached and isinstance(_outage(cached), _HubStalledError):
         return cached
     try:
