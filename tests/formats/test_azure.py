@@ -50,6 +50,17 @@ def test_a_blob_that_is_replaced_in_mid_restore_is_an_error(container):
         checkpoint.read("w", verify=False)
 
 
+def test_a_digest_vouches_until_a_save_replaces_its_blob(container):
+    formats.write(url := f"{container}/m.safetensors", SMALL)
+    with storage.stage(sums := f"{container}/SHA256SUMS") as stage:
+        storage.commit_bytes(stage, "SHA256SUMS", b"0" * 64 + b"  m.safetensors\n")
+    with pytest.raises(formats.CorruptCheckpointError, match="SHA256SUMS"):
+        read_all(url)
+    formats.write(url, SMALL, overwrite=True)
+    assert_holds(url, SMALL)
+    assert storage.stat(sums) is None
+
+
 def test_steps_are_kept_and_pruned(container):
     with savedmodel.CheckpointManager(f"{container}/run", keep=2) as manager:
         for step in (1, 2, 3):
