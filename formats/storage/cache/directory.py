@@ -11,9 +11,9 @@ from typing import NamedTuple, Self
 
 from formats.errors import StorageError, size_of_text, size_text
 from formats.storage.cache.entries import DATA, CacheEntry
+from formats.storage.cloud.objects import CloudFile
 from formats.storage.local import has_spare_descriptors
 from formats.storage.locks import writer_lock
-from formats.storage.seam import File
 
 _VARIABLE, _SIZE_VARIABLE = "SAVEDMODEL_CACHE", "SAVEDMODEL_CACHE_SIZE"
 _MOST_SHARE = 0.8  # of the space that is free or the cache's own
@@ -29,9 +29,10 @@ class _Usage(NamedTuple):
     stored_bytes: int
 
 
-def entry_name(file: File) -> str:
+def entry_name(file: CloudFile) -> str:
     """64 hex digits. The first half stands for the URL, and the second for the version."""
-    parts = (file.path, f"{file.size} {file.version}")
+    # The time tells apart two stores that have one URL, and whose tags are not digests.
+    parts = (file.path, f"{file.size} {file.version} {file.modified_at}")
     return "".join(hashlib.sha256(each.encode()).hexdigest()[:_URL_DIGITS] for each in parts)
 
 
@@ -51,7 +52,7 @@ class CacheDirectory(NamedTuple):
         root = os.path.abspath(os.path.expanduser(root))
         return cls(os.path.join(root, f"objects-v1-{os.geteuid()}"), most_bytes)
 
-    def find(self, file: File) -> CacheEntry | None:
+    def find(self, file: CloudFile) -> CacheEntry | None:
         """None also if it is unusable."""
         try:
             self._check_usable()
@@ -59,7 +60,7 @@ class CacheDirectory(NamedTuple):
         except OSError:
             return None
 
-    def add(self, file: File) -> CacheEntry:
+    def add(self, file: CloudFile) -> CacheEntry:
         """The file's entry, which is made now unless another thread or process was first."""
         os.makedirs(self.path, 0o700, exist_ok=True)
         self._check_usable()

@@ -52,7 +52,7 @@ class CachedFile:
         self._recording: tuple[FileBlocks, npt.NDArray[np.bool_]] | None = None  # and the blocks still unread
         self.local_copy: LocalCopy | None = None
         if self._entry and (
-            record := records.load_record(self._entry.record_path, entry_name(self), self.size)
+            record := records.load_record(self._entry.record_path, entry_name(self._origin), self.size)
         ):
             self.local_copy = LocalCopy(self, self._entry.data, record)
         self.read_sizes = LOCAL_READ_SIZES if self.local_copy else origin.read_sizes
@@ -72,7 +72,7 @@ class CachedFile:
         """False if the cache cannot hold these bytes."""
         try:
             if self._entry is None and self._is_storing:
-                self._entry = self._directory.add(self)
+                self._entry = self._directory.add(self._origin)
             if (entry := self._entry) is None:
                 return False
             if self._read_stored(entry, buffer, offset):
@@ -120,7 +120,7 @@ class CachedFile:
             unread[first : first + count_blocks(len(buffer))] = False
             if not unread.any():
                 self._recording = None
-                records.save_record(entry.record_path, entry_name(self), record)
+                records.save_record(entry.record_path, entry_name(self._origin), record)
         return True
 
     def _fetch_missing(self, entry: CacheEntry, blocks: range) -> None:

@@ -3,6 +3,8 @@
 import re
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from formats.errors import CheckpointNotFoundError, StorageError
 from formats.storage.cloud import clients, urls
 from formats.storage.cloud.faults import EmptyRangeError
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
 
 CLOUD_READ_SIZES = ReadSizes(remote=True, chunk_bytes=8 << 20, split_bytes=8 << 20, gap_bytes=1 << 20)
 
-_COPY_BYTES = 512 << 10  # stays in cache, and is copied too quickly for holding the GIL to matter
 _READ_WHOLE = re.compile(r"\.(index|json|pb|pbtxt)\Z")
 _SHARD_OR_DELTA = re.compile(r"\.(data-\d+-of-\d+|delta)\Z")
 
@@ -55,6 +56,7 @@ class CloudFile:
             meta = request("head", path, "open it", lambda: self._client.head(self._key))
             head = memoryview(b"")
         self.size, self.version, self.tag = meta["size"], version_of(meta), meta["e_tag"]
+        self.modified_at = meta["last_modified"].timestamp()
         self._head, self._is_closed = head, False
 
     def check_open(self) -> None:
@@ -84,11 +86,11 @@ class CloudFile:
             answer = self._client.get(self._key, options=options)
             if version_of(answer.meta) != self.version:  # not every store honours the condition
                 return False
-            filled = 0
-            for data in answer.stream(_COPY_BYTES):
-                buffer[filled : filled + len(data)] = data
-                filled += len(data)
-            return filled == len(buffer)
+            # In one piece, because each piece of a stream waits for the GIL, and is copied under it.
+            data = np.frombuffer(memoryview(answer.bytes()), np.uint8)
+            if len(data) == len(buffer):
+                np.frombuffer(buffer, np.uint8)[:] = data
+            return len(data) == len(buffer)
 
         try:
             if request("get", self.path, doing, fill):
