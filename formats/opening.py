@@ -16,7 +16,7 @@ from formats.discovery.state_file import STATE_FILE
 from formats.errors import CheckpointError, CheckpointNotFoundError, StorageError, located
 from formats.layout import digests, vouching
 from formats.layout.index import IndexBuilder
-from formats.storage import File, PathLike
+from formats.storage import File, PathLike, sums
 
 _ATTEMPTS = 8
 _T = TypeVar("_T")
@@ -73,10 +73,12 @@ def _try_open(path: str, chain: Chain, *, prefer_directory: bool) -> Checkpoint 
     """None if a save replaced or pruned the checkpoint meanwhile, so that its files may be of two saves."""
     version, file = storage.local_version(path), None
     try:
-        file = locate(path, prefer_directory=prefer_directory)
+        with sums.finding_bare(path) as bare:
+            file = locate(path, prefer_directory=prefer_directory)
         if file is None:
             return Checkpoint(IndexBuilder("bundle", path).build(), ExitStack())
-        checkpoint = _read(file, path, chain)
+        root = path if file.path.startswith(f"{path}/") else ""
+        checkpoint = _read(file, path, chain, sums.Digests(root, bare))
     except CheckpointError as error:
         was_pruned = file and isinstance(error, CheckpointNotFoundError) and not storage.stat(file.path)
         if was_pruned or (file and _was_replaced(file)) or storage.local_version(path) != version:
@@ -109,10 +111,10 @@ def _was_replaced(file: File) -> bool:
     return storage.local_version(file.path) not in (None, file.version)
 
 
-def _read(file: File, path: str, chain: Chain) -> Checkpoint:
+def _read(file: File, path: str, chain: Chain, listed: sums.Digests) -> Checkpoint:
     with ExitStack() as resources:
         resources.callback(file.close)
-        with vouching.opening(path if file.path.startswith(f"{path}/") else "") as opening:
+        with vouching.opening(listed) as opening:
             file = opening.vouch(file)
             index = table.read_index(file, resources, chain)
             opening.finish(file, index)

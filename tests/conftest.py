@@ -28,6 +28,8 @@ def pytest_configure(config):
     directory = tempfile.TemporaryDirectory(prefix="user-cache-", ignore_cleanup_errors=True)
     config.add_cleanup(directory.cleanup)
     os.environ["XDG_CACHE_HOME"] = directory.name
+    for name in ("SAVEDMODEL_CACHE", "SAVEDMODEL_CACHE_SIZE"):
+        os.environ.pop(name, None)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -22,8 +22,8 @@ from formats.storage.sums import Digests
 class Opening:
     """The files that are opened while one index is read."""
 
-    def __init__(self, root: str) -> None:
-        self._digests = Digests(root)
+    def __init__(self, digests: Digests) -> None:
+        self._digests = digests
         self.files: list[VouchedFile] = []
         self.cached: dict[File, CachedFile] = {}  # by the file that is read in its place
 
@@ -54,9 +54,9 @@ _opening: contextvars.ContextVar[Opening | None] = contextvars.ContextVar("openi
 
 
 @contextlib.contextmanager
-def opening(root: str) -> Iterator[Opening]:
-    """In this block, `try_open` adds to the opening. `root` is the path that the user gave."""
-    token = _opening.set(current := Opening(root))
+def opening(digests: Digests) -> Iterator[Opening]:
+    """In this block, `try_open` adds to the opening."""
+    token = _opening.set(current := Opening(digests))
     try:
         yield current
     except BaseException as error:

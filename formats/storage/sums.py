@@ -1,10 +1,12 @@
 """`SHA256SUMS` files: what they say of the files beside them, and how a save keeps them true."""
 
 import contextlib
+import functools
 import os
 import posixpath
 import re
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from formats import storage
 from formats.errors import CheckpointError, CorruptCheckpointError, StorageError
 from formats.storage import hub
 from formats.storage.seam import AccessDeniedError
+from formats.storage.threads import Background
 
 NAME = "SHA256SUMS"
 THE_HUB = "the Hub's SHA-256"
@@ -48,10 +51,10 @@ class _Line(NamedTuple):
 class Digests:
     """Finds the digests of one model's files. It reads each SHA256SUMS once."""
 
-    def __init__(self, root: str = "") -> None:
-        """A SHA256SUMS in `root` counts for files at any depth."""
+    def __init__(self, root: str = "", bare: Iterable[str] = ()) -> None:
+        """A SHA256SUMS in `root` counts for files at any depth. The `bare` directories have none."""
         self._root = root and _absolute(root)
-        self._listed: dict[str, dict[str, list[str]]] = {}  # by directory, then by path
+        self._listed: dict[str, dict[str, list[str]]] = {each: {} for each in bare}  # by directory, then path
 
     def find(self, path: str) -> list[Digest]:
         """All that is said of a file. A link also has the digests of its target."""
@@ -66,6 +69,30 @@ class Digests:
                 found += [Digest(each, storage.join(directory, NAME)) for each in listed.get(place, ())]
                 _check_invalid_lines(directory, listed.get("", ()), place)
         return found
+
+
+@contextlib.contextmanager
+def finding_bare(path: str) -> Iterator[list[str]]:
+    """Fills a list with the directories above a bucket's path that have no SHA256SUMS, while the block runs.
+
+    That saves a round trip. One that exists is read again after the file is open, since a save withdraws
+    its line before it replaces the file.
+    """
+    bare: list[str] = []
+
+    def look(directory: str) -> None:
+        with contextlib.suppress(CheckpointError):  # whoever needs it meets this again
+            bare.extend(() if _read_lines(directory) else [directory])
+
+    looks = []
+    if storage.is_url(path) and not storage.is_on_hub(path):
+        with contextlib.suppress(RuntimeError):  # no more threads can be had
+            looks = [Background(functools.partial(look, each)) for each in _above(path)]
+    try:
+        yield bare
+    finally:
+        for each in () if isinstance(sys.exception(), KeyboardInterrupt) else looks:
+            each.wait()
 
 
 def _check_invalid_lines(directory: str, lines: Iterable[str], path: str) -> None:

@@ -102,6 +102,16 @@ def test_an_object_is_fetched_once_and_mended_when_it_is_damaged(any_bucket, roo
     assert not fetched and not open_files_below(root)
 
 
+def test_a_hit_asks_all_its_questions_at_once(bucket):
+    bucket.put("m.safetensors", UNCHECKSUMMED)
+    assert_holds(bucket / "m.safetensors", TENSORS)
+    together = threading.Barrier(3, timeout=60)  # the object, a bundle's index, and a SHA256SUMS
+    bucket.proxy.requests.clear()
+    bucket.proxy.rule = lambda request: (together.wait(), None)[1]
+    assert_holds(bucket / "m.safetensors", TENSORS)
+    assert len(bucket.proxy.requests) == 3
+
+
 def test_nothing_is_kept_unless_it_is_given_a_directory(url, root, monkeypatch):
     monkeypatch.setenv("SAVEDMODEL_CACHE", "")
     assert_holds(url, TENSORS)
@@ -184,7 +194,8 @@ def test_a_cancel_waits_for_a_tensor_that_is_being_mended(url, root, monkeypatch
     assert begun.wait(60)
     np.testing.assert_array_equal(tensors["b"].result(), TENSORS["b"])
     cancelling = Background(tensors.cancel)
-    assert not cancelling.wait(0.05) and not tensors["a"].done()
+    assert not cancelling.wait(0.05)
+    assert not (native.workers and tensors["a"].done())  # Python's runner mends it in a buffer of its own
     gate.set()
     cancelling.result()
     with pytest.raises(restore.RestoreCancelledError):

@@ -41,7 +41,11 @@ def test_a_denial_is_not_retried_and_repeats_nothing_of_the_answer(server):
         formats.open(URL)
     assert caught.value.path == URL
     assert ACCESS_KEY not in whole_report(caught)
-    assert sorted(each.target for each in server.requests) == [URL[4:], f"{URL[4:]}.index"]
+    assert sorted(each.target for each in server.requests) == [
+        "/models/SHA256SUMS",
+        URL[4:],
+        f"{URL[4:]}.index",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_headers_between_large_tensors_cost_no_round_trip_each(bucket):
     formats.write(bucket / "m.npz", tensors)
     bucket.proxy.requests.clear()
     formats.open(bucket / "m.h5").close()
-    assert len(bucket.proxy.requests) <= 3
+    assert len([each for each in bucket.proxy.requests if "m.h5" in each.target]) <= 3
     together = threading.Barrier(7, timeout=20)
 
     def meet(request):
