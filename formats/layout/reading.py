@@ -182,6 +182,7 @@ def plan_piece(
     span = placement.span if placement else range(total)
     first, end = span.start * dtype.itemsize, span.stop * dtype.itemsize
     checked = index.checked_range(piece, first, end) if verify else None
+    gap = max(piece.file.read_sizes.gap_bytes, _LEAST_GAP_BYTES) // dtype.itemsize
 
     def reads(
         piece: Piece, dtype: DType, placement: Placement | None, starts: Sequence[int], count: int
@@ -193,12 +194,12 @@ def plan_piece(
                 ((at + done,), min(share, count - done)) for at in starts for done in range(0, count, share)
             ]
         else:
-            together = share // max(1, count)
+            # Each run is a read of its own, which in a bucket is a round trip.
+            together = 1 if piece.file.read_sizes.remote else max(1, share // (count + gap))
             shares = [(starts[at : at + together], count) for at in range(0, len(starts), together)]
         return [Read(index, piece, dtype, placement, *each, bool(checked), checked) for each in shares]
 
     if not checked:
-        gap = max(piece.file.read_sizes.gap_bytes, _LEAST_GAP_BYTES) // dtype.itemsize
         return reads(piece, dtype, placement, *(placement.runs(gap) if placement else ((0,), total)))
     # What lies around the wanted elements is read only for its checksum.
     before, after = (

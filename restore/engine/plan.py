@@ -338,7 +338,7 @@ class _Planner:
         is_group = np.diff(firsts) > 1
         counts = np.where(is_group, 1, row_counts)
         for number in np.flatnonzero(row_counts == 0).tolist():
-            pieces = self.index.pieces(self.request.rows.item(units[number].slots[0]))
+            pieces = self.index.pieces(self.request.rows.item(units[number].slots[0]))[:_MOST_SEATS]
             stored_bytes = sum(piece.length for piece in pieces)
             counts[number] = min(
                 _MOST_SEATS, max(1, len(pieces), -(-stored_bytes // self.read_sizes.split_bytes))
