@@ -1,4 +1,4 @@
-"""Slices of one tensor, each over restoring all of it in the same way."""
+"""Slices of one tensor, each over restoring all of it in the same way; and the bytes that slices read."""
 
 import time
 from pathlib import Path
@@ -9,6 +9,8 @@ import numpy as np
 import formats
 import restore
 from benchmarks.harness import Row, ratios, warm
+from formats.layout.boxes import select
+from formats.writing import describe, parts
 
 _TENSORS: dict[str, tuple[tuple[int, ...], str]] = {
     "matrix": ((5003, 6151), "float32"),
@@ -46,7 +48,49 @@ def run(directory: Path, repeats: int) -> list[Row]:
                     label = f"{case}, {'verified' if verify else 'unverified'}: worst time over the whole"
                     found.setdefault((case, verify), []).append(Row(label, samples, at_most=1, note=note))
         path.unlink()
-    return [max(rows, key=lambda row: row.median) for rows in found.values()]
+    return [*(max(rows, key=lambda row: row.median) for rows in found.values()), *_count_reads(directory)]
+
+
+def _count_reads(directory: Path) -> list[Row]:
+    shapes = [(4099, 1031), (1201, 257), (30_011, 67), (771,)] * 3
+    arrays = {f"w{number}": np.ones(shape, np.float32) for number, shape in enumerate(shapes)}
+    nbytes = sum(array.nbytes for array in arrays.values())
+
+    def rows_of(rank: int, ranks: int) -> dict[str, slice]:
+        return {
+            name: slice(len(x) * rank // ranks, len(x) * (rank + 1) // ranks) for name, x in arrays.items()
+        }
+
+    def write(ticket: parts.Ticket, rank: int) -> parts.Part:
+        cuts, infos = rows_of(rank, 2), [describe(*each) for each in arrays.items()]
+        boxes = [select(array.shape, cuts[name])[0] for name, array in arrays.items()]
+        return parts.write_part(ticket, rank, infos, [x[cuts[name]] for name, x in arrays.items()], boxes)
+
+    def read(name: str, rank: int, ranks: int) -> int:
+        before = _bytes_read()
+        restore.load(directory / name, slices=rows_of(rank, ranks)).result()
+        return _bytes_read() - before
+
+    formats.write(directory / "m.safetensors", arrays)
+    parts.save(str(directory / "step"), 2, lambda ticket: [write(ticket, 0), write(ticket, 1)])
+    quarters = [read("m.safetensors", rank, 4) * 4 / nbytes for rank in range(4)]
+    resharded = [sum(read("step", rank, 3) for rank in range(3)) / nbytes]
+    return [
+        Row(
+            "a verified quarter of the rows of our safetensors: bytes read over its size",
+            quarters,
+            at_most=1.25,
+        ),
+        Row(
+            "rows of 2 ranks as rows of 3, verified: bytes that all read over the step",
+            resharded,
+            at_most=1.25,
+        ),
+    ]
+
+
+def _bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def _time(path: Path, index: Any, **options: Any) -> float:

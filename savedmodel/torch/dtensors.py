@@ -27,7 +27,8 @@ def fill(tensor: Any, result: Any) -> None:
     parts: dict[Box, Any] = result if isinstance(result, dict) else dict.fromkeys(places, result)
     with torch.inference_mode():  # in which tensors of either mode may be written
         for box, place in places.items():
-            tensor._local_tensor[as_slices(place)].copy_(to_torch(parts[box]).view(tensor.dtype))
+            if parts[box] is not tensor._local_tensor:
+                tensor._local_tensor[as_slices(place)].copy_(to_torch(parts[box]).view(tensor.dtype))
 
 
 def like(tensor: Any, whole: torch.Tensor) -> Any:
@@ -37,9 +38,14 @@ def like(tensor: Any, whole: torch.Tensor) -> Any:
     return made
 
 
-def give_memory(tied: Sequence[Any], dtype: torch.dtype, device: torch.device) -> None:
-    """To those on the meta device. Each stays the same object, which FSDP and any optimizer hold."""
-    local = torch.empty(tied[0]._local_tensor.shape, dtype=dtype, device=device)
+def give_memory(tied: Sequence[Any], dtype: torch.dtype, device: torch.device, result: Any = None) -> None:
+    """To those on the meta device. Each stays the same object, which FSDP and any optimizer hold.
+
+    The `result` that is to fill them becomes that memory if it can, so that the host never holds it twice.
+    """
+    shape = tied[0]._local_tensor.shape
+    fits = isinstance(result, torch.Tensor) and (result.shape, result.device) == (shape, device)
+    local = result if fits else torch.empty(shape, dtype=dtype, device=device)
     for tensor in tied:
         made = _around(local, tensor)
         tensor._local_tensor, tensor._spec = made._local_tensor, made._spec

@@ -102,7 +102,7 @@ class Installation:
             if name not in values:
                 continue
             if weight.boxes is not None:
-                self._give_memory(weight)
+                self._give_memory(weight, values[name])
                 dtensors.fill(weight.tensors[0], values[name])
                 torch.autograd.graph.increment_version(weight.tensors)
             elif not weight.is_overwritten or pending.arrival_of(weight.tensors[0]):
@@ -113,11 +113,11 @@ class Installation:
                 torch.autograd.graph.increment_version(weight.tensors)
 
     @staticmethod
-    def _give_memory(weight: Weight) -> None:
+    def _give_memory(weight: Weight, result: Any = None) -> None:
         """If it has none."""
         first = weight.tensors[0]
         if first.is_meta and is_dtensor(first):
-            dtensors.give_memory(weight.tensors, weight.dtype, weight.device)
+            dtensors.give_memory(weight.tensors, weight.dtype, weight.device, result)
         elif first.is_meta:
             memory = torch.empty_like(weight.outline, device=weight.device)
             for each in weight.tensors:

@@ -16,7 +16,7 @@ from tests.formats.samples import assert_same, read_all
 
 WHOLES = {
     "rows": np.arange(35, dtype=np.float32).reshape(7, 5),
-    "columns": np.arange(300 * 200).reshape(300, 200).astype(ml_dtypes.bfloat16),
+    "columns": np.arange(600 * 200).reshape(600, 200).astype(ml_dtypes.bfloat16),
     "grid": np.arange(24).reshape(4, 6),
     "uneven": np.int8([1, 2]),
     "empty": np.zeros((0, 4), np.float32),
@@ -27,7 +27,7 @@ WHOLES = {
 LAYOUT = [
     [
         ("rows", (0, 0), (3, 5)),
-        ("columns", (0, 0), (300, 70)),
+        ("columns", (0, 0), (600, 70)),
         ("grid", (0, 0), (2, 3)),
         ("grid", (2, 3), (2, 3)),
         ("uneven", (0,), (1,)),
@@ -37,7 +37,7 @@ LAYOUT = [
     [
         ("words",),
         ("rows", (3, 0), (3, 5)),
-        ("columns", (0, 70), (300, 130)),
+        ("columns", (0, 70), (600, 130)),
         ("grid", (0, 3), (2, 3)),
         ("uneven", (1,), (1,)),
         ("empty", (0, 2), (0, 2)),
