@@ -1,5 +1,6 @@
 """Versions whose bytes are intact, but which are not fit to go live."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -18,7 +19,7 @@ def test_new_nan_is_refused_by_default(server, name):
     assert server.answer(name) == 1
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "complex64"])
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16, "float64", "complex64"])
 def test_nan_passes_only_in_a_tensor_that_had_some(server, name, dtype):
     def weights(mask, last):
         return {"mask": np.array([mask], dtype), "w": np.append(np.ones(300_000), last).astype(dtype)}

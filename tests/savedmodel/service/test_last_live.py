@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -62,6 +63,8 @@ def test_a_restart_without_the_bucket_serves_what_was_last_live(bucket, tmp_path
     bucket.proxy.rule = lambda request: 503
     with ModelServer(tmp_path, *cache, f"--model_config_file={bucket / 'models.config'}") as server:
         assert server.answer("line") == 2
+    recovered = threading.Event()
+    bucket.proxy.rule = lambda request: None if recovered.wait(2 * PATIENCE) else 503
     with Server(bucket.url, *cache) as server, savedmodel.connect(server.socket, timeout=PATIENCE) as client:
         until(lambda: server.request("/readyz").status == 200)
         models = overview()["models"]
@@ -72,7 +75,7 @@ def test_a_restart_without_the_bucket_serves_what_was_last_live(bucket, tmp_path
         status.command(server.socket)
         assert "line: until its bucket answers, what was last live comes from the" in capsys.readouterr().out
 
-        bucket.proxy.rule = lambda request: None
+        recovered.set()
         assert "NaN" in server.failure("line", 3)
         assert (
             not overview()["models"]["line"]["from_cache"] and len(server.logged("live", model="line")) == 1
