@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from formats import storage
 from formats.codecs import table
 from formats.discovery import names as file_names
-from formats.discovery.other_runs import find_saves
+from formats.discovery.other_runs import SAVE_WORD, find_saves
 from formats.discovery.survey import UNREADABLE, list_checkpoints, shards_of, visible_names
 from formats.errors import CheckpointNotFoundError, bulleted
 from formats.storage import Entry
@@ -86,8 +86,9 @@ def _by_content(directory: str, entries: Sequence[Entry], names: Collection[str]
         )
     if found.keys() == set(_PEFT_NAMES):
         return [_PEFT_NAMES[0]]
-    # A pipeline's models lie in its folders, and so may the model that some arrays belong to.
-    if _PIPELINE_CONFIG in names or set(found.values()) <= {"npy", "npz"}:
+    # A pipeline's models lie in its folders, and so may the model that some statistics belong to.
+    is_model = any(SAVE_WORD.search(name) and kind not in ("npy", "npz") for name, kind in found.items())
+    if _PIPELINE_CONFIG in names or not is_model:
         folders = [entry.name for entry in entries if entry.is_directory and not entry.name.startswith(".")]
         return [
             *found,

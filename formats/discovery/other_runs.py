@@ -12,8 +12,9 @@ from formats.errors import CheckpointError
 _MOST_LEVELS = 7  # Hydra puts Lightning's lightning_logs/version_0/checkpoints below outputs/DATE/TIME
 _MOST_DIRECTORIES = 5000  # on each level
 _MOST_OPENED = 200
-_SAVE_WORD = re.compile("model|ckpt|checkpoint|weights|params|snapshot", re.IGNORECASE)
+SAVE_WORD = re.compile("model|ckpt|checkpoint|weights|params|snapshot", re.IGNORECASE)
 _GENERAL_SUFFIX = re.compile(r"\.(bin|npz|npy|pkl|pickle|tar|zip)$")  # logs and data have these too
+_PICKLED_STEP = re.compile(r"^((train_)?state|step|epoch|iter)[-_]?\d*\.(pkl|pickle)$")
 _OTHER_SAVE = re.compile(r"^checkpoint_\d+$|\.(index|pdparams|nemo|weights\.json)$")  # the first is Flax's
 _LOG = re.compile(r"tfevents|\.(log|txt|out|err|jsonl?|csv|tsv|ya?ml|toml|md|py|sh|png|jpe?g|html|wandb)$")
 
@@ -45,7 +46,7 @@ def find_saves(directory: str, *, but_steps: str = "", levels: int = _MOST_LEVEL
 
 def _is_named_as_save(name: str) -> bool:
     if _GENERAL_SUFFIX.search(name):
-        return _SAVE_WORD.search(name) is not None
+        return bool(SAVE_WORD.search(name) or _PICKLED_STEP.search(name))
     return names.is_model_name(name) or _OTHER_SAVE.search(name) is not None
 
 

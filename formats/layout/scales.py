@@ -24,14 +24,16 @@ _VARIABLE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _TAIL = 64  # patterns search only a name's end, so that time is linear in its length
 
 # Zero points and codebooks belong to the codes too, but only a factor shows that a tensor is quantized.
-_FACTOR = r"(?:q|w|wc|wt)?scale[sr]?|scb|absmax"
+_FACTOR = r"(?:q|w|wc|wt)?scale[sr]?|scaling_factors?|scb|absmax"
 _OFFSET = r"[qw]?zeros?(?:_?points?)?|zp|shift|offset|biases|g_idx|codebooks|quant_map|quant_state\.\w+"
 _SCALE_ENDING = re.compile(
     rf"(?:^|[._/:]+)(?:(?P<factor>{_FACTOR})|{_OFFSET})(?:_(?:inv|2|max|and_zeros?|(?P<weight>weight)))?$",
     re.IGNORECASE,
 )
 _QUALIFIERS = re.compile(
-    r"(?:(?:^|[._/:]+)(?:q|dq|quant|quantized|quantizer|inv|global|block|nested|per_tensor))+$", re.IGNORECASE
+    r"(?:(?:^|[._/:]+)(?:w|weights|q|de?q|(?:de)?quant|quantize[dr]|inv|global|block|nested"
+    r"|per_(?:tensor|channel)))+$",
+    re.IGNORECASE,
 )
 _CODE_ENDING = re.compile(
     r"(?:[._/:]+(?:packed|quant|quantized|q?data|int_data|blocks|qvalue|(?:dq_)?q\d?|int[48]|fp[48]))+$",
@@ -46,7 +48,7 @@ _KERAS_VARIABLE = re.compile(r"(?P<layer>.*/vars)/\d+")
 
 def find_scales(tensors: Iterable[Described]) -> dict[str, tuple[str, ...]]:
     """For each tensor of codes, the names of the tensors without which its values mean nothing."""
-    by_name = {each[0].removesuffix(_VARIABLE): each for each in tensors}
+    by_name = {each[0].removesuffix(_VARIABLE).removesuffix(":0"): each for each in tensors}
     if not any(itertools.starmap(_may_be_codes, {each[1:] for each in by_name.values()})):
         return {}
     of_tensor: defaultdict[str, list[tuple[Described, bool]]] = defaultdict(list)

@@ -38,6 +38,7 @@ class Conversion:
             self._extras["companions"] = files = huggingface.read_companions(inputs, entries, choice.dtype)
             if not force:
                 huggingface.check_loadable(entries, files, path)
+                huggingface.check_names_are_kept(inputs, entries, destination)
         elif format == "hdf5":
             self._extras["attributes"] = attributes = hdf5.carry_attributes(inputs, entries, choice)
             if not force:

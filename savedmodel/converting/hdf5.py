@@ -63,7 +63,9 @@ def check_loadable(entries: Sequence[Entry], attributes: Attributes, destination
         raise UnsupportedError(
             f"Keras cannot read {opaque[0]} from its legacy .h5 files. Use float16, or pass force=True."
         )
-    if destination.endswith(".weights.h5") and not listed and not any(map(_KERAS_VARIABLE.search, names)):
+    # Under this suffix, today's Keras reads no legacy file. One that had the suffix is no worse for it.
+    is_renamed = not listed or not all(each.checkpoint.path.endswith(".weights.h5") for each in entries)
+    if destination.endswith(".weights.h5") and is_renamed and not any(map(_KERAS_VARIABLE.search, names)):
         raise UnsupportedError(
             "Keras's load_weights would find nothing in it: it needs names such as layers/dense/vars/0. "
             "Choose a name that ends in .h5 alone, or pass force=True.",

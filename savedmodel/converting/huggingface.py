@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
+import formats
 from formats import storage
 from formats.codecs import huggingface
 from formats.codecs.huggingface import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MOST_COMPANION_BYTES
@@ -18,6 +19,7 @@ from formats.errors import (
     bulleted,
 )
 from formats.limits import MAX_NESTING
+from savedmodel.converting.destination import Destination
 from savedmodel.converting.plan import Entry, Input
 
 _MODULES = "modules.json"  # of sentence-transformers
@@ -39,7 +41,11 @@ _CODE = re.compile(
 _CONFIG_DTYPE = re.compile(rb'("(?:torch_)?dtype":\s*")b?float(?:16|32|64)"')
 _LOADABLE_DTYPES = ("bfloat16", "float16", "float32", "float64")
 # What trainers, DistributedDataParallel and torch.compile put before a model's names.
-_WRAPPERS = ("state_dict.", "model_state_dict.", "module.", "_orig_mod.")
+_WRAPPERS = (
+    *("state_dict.", "model_state_dict.", "module.", "_orig_mod.", "_forward_module."),
+    *("net.", "network.", "ema.", "ema_model.", "student.", "teacher."),
+)
+_INNER_WRAPPER = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _FOREIGN_NAME = re.compile(r"/|::|^blk\.\d")  # TensorFlow's, ONNX's and GGUF's
 
 
@@ -108,12 +114,15 @@ def check_loadable(entries: Sequence[Entry], companions: Mapping[str, bytes], de
             f"{source[0]} is one shard, and the result would pass for the whole model. "
             "Give its directory, or pass force=True."
         )
-    has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint([*companions, *present])
+    configs = {CONFIG, ADAPTER_CONFIG}.intersection([*companions, *present])
+    has_config = bool(configs)
     for name in (each.result.name for each in entries):
         if name.startswith(_WRAPPERS):
             advice = f"Pass subtree={name.partition('.')[0]!r}"
-        elif "._orig_mod." in name:
-            advice = "Pass rename='_orig_mod.='"
+        elif found := _INNER_WRAPPER.search(name):
+            advice = f"Pass rename='{found[0]}='"
+        elif has_config and name.startswith("base_model.model.") and ADAPTER_CONFIG not in configs:
+            advice = "Save it with PEFT, merged or as an adapter"
         elif "/.ATTRIBUTES/" in name:
             advice = "For plain names, pass subtree="
         elif has_config and _FOREIGN_NAME.search(name):
@@ -134,6 +143,33 @@ def check_loadable(entries: Sequence[Entry], companions: Mapping[str, bytes], de
         )
     if not has_config:
         warnings.warn(f"there is no {CONFIG} beside the source. from_pretrained needs one.", stacklevel=2)
+
+
+def check_names_are_kept(inputs: Sequence[Input], entries: Sequence[Entry], destination: Destination) -> None:
+    """A library's own file has the names that its config asks for, so that config's copy needs them all."""
+    path = storage.normalize(destination.path)
+    if not destination.overwrite and {CONFIG, ADAPTER_CONFIG} & set(storage.list_names(path)):
+        return  # that config stays
+    names = {each.result.name for each in entries}
+    for checkpoint in (each.checkpoint for each in inputs):
+        directory, file = storage.split(checkpoint.path)
+        is_adapter = bool(ADAPTER_WEIGHTS.fullmatch(file))
+        if not is_adapter and not huggingface.MODEL_WEIGHTS.fullmatch(file):
+            continue
+        with formats.open(checkpoint.path) as whole:  # the input may be a subtree
+            stored = list(whole.tensors)
+        if any(name.startswith(_WRAPPERS) or _INNER_WRAPPER.search(name) for name in stored):
+            continue
+        lost = [name for name in stored if name not in names]
+        # Transformers finds a base model's tensors without their prefix.
+        if not lost or (not is_adapter and {name.partition(".")[2] for name in stored} == names):
+            continue
+        if storage.stat(storage.join(directory or ".", ADAPTER_CONFIG if is_adapter else CONFIG)):
+            raise UnsupportedError(
+                "the result lacks these names, so with the source's config from_pretrained would leave them "
+                "random. Keep them; or write to a directory that has only the config that fits; or pass "
+                f"force=True.{bulleted([repr(name) for name in lost], most=5)}"
+            )
 
 
 def check_not_pipeline(source: str) -> None:

@@ -12,6 +12,7 @@ from savedmodel.converting.choice import Choice, real_shape
 from savedmodel.converting.plan import Entry, Plan
 
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 1024, 4096
+_SAMPLED_FOR_FLOAT16 = 64  # that cast is common, and must not wait
 _MOST_LOSS_OF_MODEL, _MOST_LOSS_OF_TENSOR = 0.1, 0.9
 _FOR_REAL_VALUES = "For real values, pass dtype='float32'"
 
@@ -52,6 +53,12 @@ def check_cast(plan: Plan, choice: Choice) -> None:
         )
     target = as_dtype(choice.dtype)
     cast = [each for each in plan.entries if each.result.dtype != each.stored.dtype]
+    # Only the whole model's loss counts, since ordinary ones have small tensors of rounding noise.
+    if target == np.float16 and (loss := _describe_loss(cast, target, choice.truncate, of_model_only=True)):
+        raise MismatchError(
+            f"{loss}, being too small for float16, as an optimizer's moments often are. "
+            "Use bfloat16, leave those tensors out, or pass force=True to cast anyway."
+        )
     if not cast or target.kind == "c" or (is_floating(target) and target.itemsize > 1):
         return
     loss = _describe_loss(cast, target, choice.truncate) if is_floating(target) else "every fraction is lost"
@@ -62,22 +69,29 @@ def check_cast(plan: Plan, choice: Choice) -> None:
         )
 
 
-def _describe_loss(entries: Sequence[Entry], target: DType, truncate: bool) -> str | None:
+def _describe_loss(
+    entries: Sequence[Entry], target: DType, truncate: bool, *, of_model_only: bool = False
+) -> str | None:
     """None if little is lost. A value is lost if it changes by its own size or more."""
     from restore import cast
 
-    largest = sorted(entries, key=lambda each: -each.result.nbytes)[:_SAMPLED_TENSORS]
+    count = _SAMPLED_FOR_FLOAT16 if of_model_only else _SAMPLED_TENSORS
+    if not (largest := sorted(entries, key=lambda each: -each.result.nbytes)[:count]):
+        return None
     shares = []
     samples = {source: _sample(source, largest) for source in {each.checkpoint for each in largest}}
     for entry in largest:
         values = samples[entry.checkpoint][entry.stored.name]
         values = values[np.isfinite(values) & (values != 0)]
-        kept = np.abs(cast(values, target, truncate).astype(float) - values) < np.abs(values)
+        results = cast(values, target, truncate).astype(float)
+        kept = np.abs(results - values) < np.abs(values)
+        if of_model_only:
+            kept |= np.isinf(results)  # an overflow has its own option
         shares.append(1 - kept.mean() if values.size else 0)
     overall = np.average(shares, weights=[each.result.nbytes + 1 for each in largest])
     if overall >= _MOST_LOSS_OF_MODEL:
         return f"about {overall:.0%} of the values are lost"
-    if max(shares) >= _MOST_LOSS_OF_TENSOR:
+    if not of_model_only and max(shares) >= _MOST_LOSS_OF_TENSOR:
         return f"about {max(shares):.0%} of the values of {largest[np.argmax(shares)].name!r} are lost"
     return None
 

@@ -27,7 +27,7 @@ from savedmodel.values.caching import cached
 from savedmodel.values.nest import IndexPath
 from savedmodel.values.object_graph import ObjectGraph
 from savedmodel.values.specs import TensorSpec
-from savedmodel.values.tree import Owner
+from savedmodel.values.tree import Owner, Place, first_changed
 
 PREDICT_METHOD = "tensorflow/serving/predict"
 METHODS_ATTRIBUTE = "_exported_methods"
@@ -43,6 +43,8 @@ class Definition:
     tables: Mapping[Resource, Cell] = field(default_factory=dict)
     assets: Mapping[bytes, bytes] = field(default_factory=dict)
     problem: CheckpointError | None = None
+    bound_items: Sequence[Place] = ()
+    """The items of lists and dicts through which a trace found its variables."""
 
     @classmethod
     def of_function_def(
@@ -218,7 +220,17 @@ class Function:
             await when_all(access[trace].pending(), Interest.FIRST)
         return trace, inputs
 
+    def _check_bound_items(self) -> None:
+        """A module refuses a change to its attributes at once, but cannot see one to a list or a dict."""
+        if changed := first_changed(self.definition.bound_items):
+            raise DeclarationError(
+                f"function {self.name!r} was traced with the variables of item {changed.label!r} of a "
+                f"{type(changed.holder).__name__}, which has since been replaced, moved or removed. Put it "
+                "back and change them with `assign` or `restore`, or make a new module."
+            )
+
     def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Trace, list[Array]]:
+        self._check_bound_items()
         definition = self.definition
         if definition.problem:
             raise reraisable(definition.problem)

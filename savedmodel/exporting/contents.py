@@ -114,6 +114,8 @@ class Contents:
                 table = self._snapshot.table(resource)
                 self._add_array(stored[0], table.keys)
                 self._add_array(stored[1], table.values)
+        for key, array in self._snapshot.nested_table_tensors():
+            self._add_array(key, array)
 
     def _add_others(self) -> None:
         parsed = self._parsed
@@ -138,7 +140,10 @@ class Contents:
                 for each in parsed.variables.values()
                 if each.node is not None and each.name in parsed.request
             }
-            self._add_array(OBJECT_GRAPH_KEY, parsed.objects.to_checkpoint(keys))
+            graph = parsed.objects.to_checkpoint(keys)
+            if tables := self._snapshot.nested_tables:
+                graph = np.array(tables.add_attributes(graph.item()), object)
+            self._add_array(OBJECT_GRAPH_KEY, graph)
 
     def _files(self) -> Mapping[str, bytes]:
         files = dict(self._parsed.files)

@@ -134,6 +134,7 @@ class _Builder:
 
     def _add_concrete(self, function: Function, trace: Trace, results: Any) -> tuple[str, list[int]]:
         """A function that takes sorted leaves and each variable once, as TensorFlow's loader calls it."""
+        function._check_bound_items()
         captured = [
             self._number(function, function.definition.variables[each]) for each in trace.program.captures
         ]

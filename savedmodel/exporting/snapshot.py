@@ -1,6 +1,7 @@
 """A module's state at one instant, with the graph that it belongs to."""
 
 import math
+from collections.abc import Iterator
 
 from formats.dtypes import Array
 from formats.errors import LimitError, size_text
@@ -8,6 +9,7 @@ from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.schema import Message
 from restore import TensorFuture
 from restore.interface import Cell, no_value
+from savedmodel.checkpoints.tables import StoredTables
 from savedmodel.core.module import Module, signatures_of, tree_of
 from savedmodel.core.state import snapshot
 from savedmodel.core.variable import Variable
@@ -34,8 +36,10 @@ class Snapshot:
         else:
             declared = self.origin.parsed.variables
             variables = {declared[at].name: each for at, each in self.origin.variables.items()}
-        cells: dict[str | Resource, Cell] = {name: each.cell for name, each in variables.items()}
+        cells: dict[str | Resource | Cell, Cell] = {name: each.cell for name, each in variables.items()}
         cells.update((self.origin.tables if self.origin else {}).items())
+        self.nested_tables = StoredTables({} if self.origin else module)
+        cells.update(self.nested_tables.cells.items())
         self._futures = snapshot(cells)
 
     @cached
@@ -64,6 +68,10 @@ class Snapshot:
     def table(self, resource: Resource) -> Table:
         table: Table = self._futures[resource].result()
         return table
+
+    def nested_table_tensors(self) -> Iterator[tuple[str, Array]]:
+        """Those of the loaded models that a declared module holds."""
+        return self.nested_tables.tensors(self._futures)
 
 
 def take_snapshot(module: Module) -> Snapshot:

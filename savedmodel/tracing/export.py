@@ -1,6 +1,7 @@
 """The `export` decorator, which traces a method for each module on first use."""
 
 import contextlib
+import dataclasses
 import inspect
 import re
 import traceback
@@ -32,7 +33,7 @@ from savedmodel.tracing.graph import Graph
 from savedmodel.tracing.tensor import Tensor, as_tensor
 from savedmodel.values import nest
 from savedmodel.values.specs import TensorSpec
-from savedmodel.values.tree import Tree, remember_places, walk
+from savedmodel.values.tree import Place, Tree, items_leading_to, places_in, put_back, walk
 
 _FAMILIES = (composites, indexing, products, reductions, shaping, ufuncs)  # each registers its handlers
 _running: ContextVar[tuple[Any, ...]] = ContextVar("savedmodel.tracing.export", default=())
@@ -119,13 +120,14 @@ def _trace(bound: Any, specs: Sequence[Any], parameters: Parameters) -> Definiti
         )
 
     objects, found = before = walk(bound.__self__, Variable)
-    with _keeping_variables(bound, before), graph.recording(), _unmasking_refusals():
+    places = places_in(bound.__self__, objects)
+    with _keeping_variables(bound, before, places), graph.recording(), _unmasking_refusals():
         results = _run(bound, nest.map_with_paths(argument, specs))
     outputs = [each.output for each in nest.flatten(results).values()]
     function = graph.define(re.sub(r"[^A-Za-z0-9_]", "_", bound.__name__), outputs, graph.captures.values())
     names = {variable.cell: objects.names[node] for node, variable in found.items()}
     note_traced(bound.__self__, names.keys() & graph.variables.keys())
-    return Definition.of_function_def(
+    definition = Definition.of_function_def(
         [function, *graph.functions.values()],
         function.signature.name,
         specs,
@@ -133,6 +135,8 @@ def _trace(bound: Any, specs: Sequence[Any], parameters: Parameters) -> Definiti
         {variable: names.get(cell) or variable.name for cell, variable in graph.variables.items()},
         parameters,
     )
+    used = (node for node, variable in found.items() if variable.cell in graph.variables)
+    return dataclasses.replace(definition, bound_items=items_leading_to(used, objects, places))
 
 
 class _Tracer:
@@ -169,16 +173,15 @@ def _first_line(bound: Any) -> tuple[str, int]:
 
 
 @contextlib.contextmanager
-def _keeping_variables(bound: Any, before: Tree) -> Iterator[None]:
+def _keeping_variables(bound: Any, before: Tree, places: Sequence[Place]) -> Iterator[None]:
     """`self.weights["w"] = new` would drop the variable from the module, and no call would update it."""
-    put_back = remember_places(bound.__self__, before.graph)
     try:
         yield
     finally:
         kept = set(map(id, walk(bound.__self__, Variable).leaves.values()))
         lost = [before.graph.names[node] for node, each in before.leaves.items() if id(each) not in kept]
         if lost:
-            put_back()
+            put_back(places)
     if lost:
         problem = (
             f"{bound.__name__!r} replaces the variable {lost[0]!r} itself. Write variable.assign(value)."

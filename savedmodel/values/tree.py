@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -141,10 +141,19 @@ def _contents(holder: Any) -> Collection[Any]:
     return list((holder if isinstance(holder, Mapping) else vars(holder)).values())
 
 
-def remember_places(root: Any, graph: ObjectGraph) -> Callable[[], None]:
-    """A function that puts each of the objects in `root`'s graph back where it is now."""
+class Place(NamedTuple):
+    """`holder[label]` was `held`, which is this node of an object graph."""
+
+    holder: Any
+    label: Any
+    held: Any
+    node: int
+
+
+def places_in(root: Any, graph: ObjectGraph) -> list[Place]:
+    """Where each of the objects in `root`'s graph is now. A module's attributes are its `vars`."""
     objects = {0: root}
-    places: list[tuple[Any, Any, Any]] = []
+    places = []
     for node, edges in enumerate(graph.children):
         holder: Any = objects.get(node)
         if isinstance(holder, Owner) and holder._loaded_tree is not None:
@@ -152,16 +161,39 @@ def remember_places(root: Any, graph: ObjectGraph) -> Callable[[], None]:
         holder = vars(holder) if isinstance(holder, Owner) else holder
         for label, child in edges.items() if node in objects else ():
             objects[child] = holder[label]
-            places.append((holder, label, objects[child]))
+            places.append(Place(holder, label, objects[child], child))
+    return places
 
-    def put_back() -> None:
-        for holder, label, held in places:
-            if isinstance(holder, list):
-                holder[label : label + 1] = [held]
-            elif isinstance(holder, MutableMapping):
-                holder[label] = held
 
-    return put_back
+def put_back(places: Iterable[Place]) -> None:
+    for holder, label, held, _ in places:
+        if isinstance(holder, list):
+            holder[label : label + 1] = [held]
+        elif isinstance(holder, MutableMapping):
+            holder[label] = held
+
+
+def items_leading_to(nodes: Iterable[int], graph: ObjectGraph, places: Sequence[Place]) -> list[Place]:
+    """The places in lists and dicts from which any of these nodes is reached."""
+    parents = defaultdict(list)
+    for parent, edges in enumerate(graph.children):
+        for child in edges.values():
+            parents[child].append(parent)
+    above = set(pending := list(nodes))
+    for node in pending:
+        pending += set(parents[node]) - above
+        above.update(parents[node])
+    containers = {id(each.held) for each in places if isinstance(each.held, list | dict)}
+    return [each for each in places if each.node in above and id(each.holder) in containers]
+
+
+def first_changed(places: Iterable[Place]) -> Place | None:
+    for place in places:
+        holder, label, held, _ = place
+        is_there = label < len(holder) if isinstance(holder, list) else label in holder
+        if not is_there or holder[label] is not held:
+            return place
+    return None
 
 
 _CONTAINERS = (Owner, Mapping, list, tuple, set, frozenset)

@@ -99,7 +99,9 @@ def test_a_model_does_not_hide_the_delta_beside_it(tmp_path):
         formats.open(tmp_path)
 
 
-@pytest.mark.parametrize("names", [["stats.npz"], ["lora.safetensors", "model_index.json"]])
+@pytest.mark.parametrize(
+    "names", [["stats.npz"], ["stats.h5"], ["mean.pt"], ["lora_weights.safetensors", "model_index.json"]]
+)
 def test_a_side_file_does_not_stand_for_the_model_below_it(names, tmp_path):
     fill(tmp_path / "logs", "run.json")
     assert opened(fill(tmp_path, *names)) == names[0]

@@ -35,6 +35,12 @@ SPELLINGS = {
     "mxfp4's own": ("uint8", "mlp.mlp1_weight.blocks", ["mlp.mlp1_weight.scales"]),
     "flax": ("int8", "Dense_0/kernel/qvalue", ["Dense_0/kernel/scale"]),
     "tensorflow": ("int8", f"dense/kernel{VALUE}", [f"dense/kernel_scale{VALUE}"]),
+    "tensorflow 1": ("int8", "dense/kernel:0", ["dense/kernel_scale:0"]),
+    "tensorrt-llm": (F8, "fc.weight", ["fc.weights_scaling_factor"]),
+    "tensorrt-llm 8": ("int8", "fc.weight", ["fc.per_channel_scale"]),
+    "ascend": ("int8", "fc.weight", ["fc.deq_scale"]),
+    "dequant": (F8, "fc.weight", ["fc.dequant_scale"]),
+    "short": (F8, "fc.weight", ["fc.w_scale"]),
     "keras": ("int8", "layers/dense/vars/0", ["layers/dense/vars/2"]),
 }
 

@@ -172,6 +172,25 @@ def test_the_tables_of_nested_models_are_saved(oracle, tmp_path):
     assert oracle(_restore_tables_of_pair, prefix, path) == [5, 6]
 
 
+def _restore_tables_of_export(export, model):
+    import tensorflow as tf
+
+    models = [tf.saved_model.load(model), tf.saved_model.load(model)]
+    tf.train.Checkpoint(models=models).restore(f"{export}/variables/variables").assert_consumed()
+    return [int(each.get()) for each in models], len(tf.saved_model.load(export).models)
+
+
+def test_the_tables_of_nested_models_are_exported(oracle, tmp_path):
+    oracle(_export_table, path := str(tmp_path / "model"))
+    saved, restored = _Pair(path), _Pair(path)
+    for value, model in enumerate(saved.models, 5):
+        model.functions["put"](np.int64(value))
+    savedmodel.save(saved, export := str(tmp_path / "export"))
+    restored.restore(export)
+    assert [model.functions["get"]() for model in restored.models] == [5, 6]
+    assert oracle(_restore_tables_of_export, export, path) == ([5, 6], 2)
+
+
 def _export_vocabulary(path):
     import tensorflow as tf
 

@@ -1,8 +1,10 @@
 """What the commands refuse or warn of, so that they never write nonsense unnoticed."""
 
 import os
+from pathlib import Path
 
 import gguf
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
@@ -34,6 +36,67 @@ def test_a_cast_that_erases_the_model_needs_force(command, dtype):
     assert not os.path.exists("out.index")
     run(f"{command} --dtype {dtype} --force")
     assert read_all("out")["dense.w"].dtype.name == dtype
+
+
+def test_a_cast_to_float16_that_erases_moments_needs_force():
+    formats.write("m.npz", {"w": VALUES, "moment": VALUES**2 * 1e-10, "noise": VALUES[0] * 1e-10})
+    with pytest.raises(formats.MismatchError, match="about 50% of the values are lost"):
+        run("save m.npz m.npz --dtype float16 --overwrite")
+    assert read_all("m.npz")["moment"].all()
+    run("save m.npz out --dtype float16 --exclude moment")
+    assert np.array_equal(read_all("out")["w"], VALUES.astype(np.float16))
+
+
+def write_model(file, config, names):
+    formats.write(f"hf/{file}", dict.fromkeys(names, VALUES[0]))
+    Path("hf", config).write_text("{}")
+
+
+@pytest.mark.parametrize(
+    "options", ["--exclude head.w", "--prefix x.", "--rename mlp=ffn", "--subtree model"]
+)
+def test_a_model_directory_keeps_the_names_that_its_config_asks_for(options):
+    write_model("model.safetensors", "config.json", ["model.mlp.w", "head.w"])
+    with pytest.raises(formats.UnsupportedError, match="would leave them random"):
+        run(f"save hf hf --format huggingface --overwrite {options}")
+    assert set(read_all("hf")) == {"model.mlp.w", "head.w"}
+    os.mkdir("own")
+    Path("own/config.json").write_text('{"fits": true}')
+    run(f"save hf own --format huggingface {options}")
+    assert set(read_all("own")) != set(read_all("hf"))
+
+
+@pytest.mark.parametrize(
+    "name, remedy",
+    [("net.a.w", "--subtree 'net'"), ("a._fsdp_wrapped_module.w", "--rename '_fsdp_wrapped_module.='")],
+)
+def test_a_wrappers_names_are_refused_with_the_option_that_removes_them(name, remedy):
+    write_model("model.safetensors", "config.json", [name])
+    with pytest.raises(formats.UnsupportedError, match=remedy):
+        run("save hf out --format huggingface")
+    run("save hf out --format huggingface " + remedy.replace("'", ""))
+    assert list(read_all("out")) == ["a.w"]
+
+
+@pytest.mark.parametrize(
+    "file, config, options",
+    [
+        ("adapter_model.safetensors", "adapter_config.json", "--strip-prefix base_model."),
+        ("last.safetensors", "config.json", ""),
+    ],
+)
+def test_pefts_names_are_written_only_as_an_adapter(file, config, options):
+    write_model(file, config, ["base_model.model.q.lora_A.weight"])
+    with pytest.raises(formats.UnsupportedError, match="random"):
+        run(f"save hf out --format huggingface {options}")
+
+
+def test_a_legacy_keras_file_does_not_take_the_new_formats_suffix():
+    with h5py.File("old.h5", "w") as file:
+        file["dense/kernel:0"] = VALUES
+        file.attrs["layer_names"] = [b"dense"]
+    with pytest.raises(formats.UnsupportedError, match="load_weights would find nothing"):
+        run("save old.h5 new.weights.h5")
 
 
 def test_a_cast_that_erases_one_small_tensor_needs_force():

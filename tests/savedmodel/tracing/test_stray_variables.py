@@ -41,6 +41,43 @@ def test_a_variable_that_a_graph_has_bound_cannot_be_replaced():
     assert model.run(1.0) == model.head.w.numpy() == 4
 
 
+class Stack(savedmodel.Module):
+    def __init__(self):
+        self.layers = [Layer(2), Layer(3)]
+        self.extra = {"bias": Variable(np.float32(1)), "unused": Variable(np.float32(0))}
+
+    @savedmodel.export(TensorSpec([]))
+    def run(self, x):
+        return self.layers[0].scale(x) - self.layers[1].scale(x) + self.extra["bias"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.extra.update(bias=Variable(np.float32(9))),
+        lambda model: model.layers.__setitem__(0, Layer(9)),
+        lambda model: model.layers.reverse(),
+        lambda model: model.layers.pop(),
+    ],
+)
+def test_a_graph_is_not_run_or_saved_once_a_bound_item_has_changed(change, tmp_path):
+    model = Stack()
+    assert model.run(5.0) == -4
+    model.extra["unused"] = Variable(np.float32(7))
+    layers, extra, signature = list(model.layers), dict(model.extra), model.signatures["run"]
+    change(model)
+    for use in (
+        lambda: model.run(5.0),
+        lambda: signature(x=5.0),
+        lambda: savedmodel.save(model, tmp_path / "m"),
+    ):
+        with pytest.raises(savedmodel.DeclarationError, match="was traced with the variables of item"):
+            use()
+    model.layers[:] = layers
+    model.extra.update(extra)
+    assert model.run(5.0) == -4
+
+
 @pytest.mark.parametrize(
     "hide",
     [
