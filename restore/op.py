@@ -11,6 +11,8 @@ from restore.matching.catalogue import Source, open_catalogue
 from restore.matching.planning import plan_request
 from restore.request.items import Item, from_items
 from restore.request.options import Options, RestoreOptions
+from restore.request.report import Report
+from restore.request.selection import check_codes
 from restore.runtime.combinators import off_loop
 from restore.runtime.tensors import Tensors
 from restore.variables.handles import VarHandle
@@ -65,7 +67,11 @@ def _prepare(
 ) -> Restore:
     with open_catalogue(prefix, options, by_key=True, is_swap=True) as catalogue:
         live = live_values(registry, handles) if catalogue.can_reuse else None
-        return plan_request(catalogue, from_items(catalogue.index, items), options, live=live)
+        index = catalogue.index
+        request, report = from_items(index, items), Report(index.path, index.names)
+        check_codes(request, index, report)
+        report.raise_for_request()
+        return plan_request(catalogue, request, options, live=live)
 
 
 def _items(

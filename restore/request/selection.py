@@ -47,7 +47,7 @@ class Selection:
         request = Request(names, rows, np.zeros_like(rows))
         self._fill(request, keys, index, report)
         if self.dtype is not None and not self.may_cast_codes:
-            _check_codes(request, index, report)
+            check_codes(request, index, report)
         report.raise_for_request()
         return request
 
@@ -116,7 +116,7 @@ class Selection:
             fill_slot(request, slot, item(slot), index, report)
 
 
-def _check_codes(request: Request, index: Index, report: Report) -> None:
+def check_codes(request: Request, index: Index, report: Report) -> None:
     """Cast to floats, quantized codes would pass for the real values."""
     scales = scales_in(index)
     rows = [index.rows[key] for key in scales]

@@ -87,3 +87,17 @@ def test_a_restore_does_not_pass_codes_off_as_real_values(tmp_path, dtype):
             read(path, dtype=dtype)
     arrays = restore.load(path, dtype={"bias": "float16", "fc.weight": F8, "q": "int32"}).result()
     assert (arrays["bias"].dtype, arrays["fc.weight"][0, 0], arrays["q"][0]) == (np.float16, 448, 100)
+
+
+def test_the_restore_op_does_not_pass_codes_off_as_real_values(tmp_path):
+    formats.write(path := tmp_path / "a.npz", {"q": np.int8([100]), "q_scale": 0.1})
+
+    def start(dtype):
+        handle = restore.VarHandle("", "q", dtype, (1,))
+        return restore.start_restore(
+            path, tensor_names=["q"], var_handles=[handle], registry=restore.Registry()
+        )
+
+    with pytest.raises(formats.UnsupportedError, match="does not apply their scales"):
+        start("float32")
+    assert [each.tolist() for each in start("int8").result().values()] == [[100]]

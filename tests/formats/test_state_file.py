@@ -216,3 +216,11 @@ def test_another_tools_run_in_a_bucket(any_bucket):
     formats.write(storage.join(directory.path, "checkpoint-5/model.safetensors"), {"w": table(1)})
     with pytest.raises(formats.UnsupportedError, match="checkpoint-5/model.safetensors"):
         directory.check_unused()
+
+
+def test_a_pickled_step_is_another_tools_save(tmp_path):
+    (tmp_path / "history.pkl").write_bytes(b"\x80\x04N.")
+    StepDirectory(tmp_path).check_unused()
+    (tmp_path / "history.pkl").rename(tmp_path / "step_5.pkl")
+    with pytest.raises(formats.UnsupportedError, match=r"step_5\.pkl"):
+        StepDirectory(tmp_path).check_unused()
