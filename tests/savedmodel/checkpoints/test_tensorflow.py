@@ -176,7 +176,7 @@ def _restore_tables_of_export(export, model):
     import tensorflow as tf
 
     models = [tf.saved_model.load(model), tf.saved_model.load(model)]
-    tf.train.Checkpoint(models=models).restore(f"{export}/variables/variables").assert_consumed()
+    tf.train.Checkpoint(models=models).read(f"{export}/variables/variables").assert_consumed()
     return [int(each.get()) for each in models], len(tf.saved_model.load(export).models)
 
 

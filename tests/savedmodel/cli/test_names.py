@@ -72,6 +72,7 @@ def test_inspect_opens_with_a_summary_and_folds_layers():
     assert run("inspect model.safetensors").stdout == (
         "model.safetensors (safetensors)\n"
         "481 parameters in 25 tensors: 1.9 KiB stored, 1.9 KiB in memory\n"
+        "Reads are checked against its own checksums.\n"
         "metadata: format=pt\n\n"
         "dtype    tensors  parameters     size\n"
         "float32       24         480  1.9 KiB\n"
