@@ -20,7 +20,7 @@ def copy_problems(modules: Iterable[tuple[str, torch.nn.Module]]) -> list[str]:
                 f"{subject} is offloaded, so its calls would bring the old weights back. "
                 "Load the weights first, and offload the model afterwards"
             ]
-        if any(each is not None and _is_frozen(each) for each in module._parameters.values()):
+        if any(hasattr(each, "_is_frozen_param") for each in module._parameters.values()):
             return [
                 f"{subject} was compiled with freezing, which copies its weights into the code. "
                 "Load into a new model, or compile without freezing"
@@ -34,11 +34,6 @@ def _is_offloaded(module: torch.nn.Module) -> bool:
     if hook and any(getattr(each, "offload", False) is True for each in getattr(hook, "hooks", [hook])):
         return True
     return registry is not None and registry.get_hook("group_offloading") is not None
-
-
-def _is_frozen(parameter: torch.Tensor) -> bool:
-    marks = vars(parameter)
-    return "_is_frozen_param" in marks or marks.get("_dynamo_static_input_type") == "guarded"
 
 
 def open_checkpoints() -> list[Any]:

@@ -1,14 +1,8 @@
 """`savedmodel.torch`."""
 
-import contextlib
 import copy
 import functools
-import gc
-import os
 import pickle
-import signal
-import threading
-import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,10 +17,10 @@ import formats
 import restore
 import savedmodel
 from restore.testing import held
-from savedmodel.torch import calls, empty_parameters, load, swap
+from savedmodel.torch import empty_parameters, load, swap
 from savedmodel.torch import loading as loading_module
 from tests.frameworks.tensors import IDS, Net, assert_same
-from tests.savedmodel.service.harness import Server, publish, until
+from tests.savedmodel.service.harness import Server, publish
 
 PATIENCE = 60
 
@@ -298,155 +292,3 @@ def test_models_share_the_services_memory_until_they_write():
             assert not written.zero_().any()
         assert_same(second.state_dict(), state)
         assert_same(third.weight, state["weight"].bfloat16())
-
-
-class Pausing(nn.Sequential):
-    """Stops between its two layers, the first time."""
-
-    def __init__(self, value):
-        super().__init__(*(nn.Linear(1, 1, bias=False) for _ in range(2)))
-        for layer in self:
-            nn.init.constant_(layer.weight, value)
-        self.halfway, self.go_on = threading.Event(), threading.Event()
-
-    def forward(self):
-        x = self[0](torch.ones(1))
-        self.halfway.set()
-        assert self.go_on.wait(PATIENCE)
-        return self[1](x).item()
-
-
-@contextlib.contextmanager
-def gates():
-    """Gives a list of the gates that have found a call under way. They stay closed until it ends."""
-    busy, is_quiet = [], calls._Gate.is_quiet
-    with (
-        mock.patch.object(calls._Gate, "is_quiet", lambda gate: is_quiet(gate) or busy.append(gate)),
-        mock.patch.object(calls, "_FIRST_TIMEOUT_SECONDS", PATIENCE),
-    ):
-        yield busy
-
-
-def test_a_swap_waits_for_a_call_that_began_before_it():
-    model = Pausing(2)
-    formats.write("new", Pausing(3).state_dict())
-    with ThreadPoolExecutor() as pool, gates() as busy:
-        early = pool.submit(model)
-        assert model.halfway.wait(PATIENCE)
-        swapping = swap(model, "new")
-        until(lambda: busy)
-        with mock.patch.object(torch.compiler, "_is_compiling_flag", True):  # as by another thread
-            late = pool.submit(model)
-            until(lambda: busy[-1]._waiting)
-        assert not swapping.done()
-        model.go_on.set()
-        assert (early.result(), late.result()) == (4, 9)
-    swapping.result(PATIENCE)
-    assert model() == 9 and vars(model).keys() == vars(Pausing(0)).keys()
-
-
-def test_calls_see_one_version_through_many_swaps():
-    versions, model, is_done = [Net(seed).eval() for seed in range(2)], Net(0).eval(), False
-    outputs = [each(IDS) for each in versions]
-    for number, each in enumerate(versions):
-        formats.write(f"v{number}", each.state_dict())
-
-    def serve():
-        seen = set()
-        while not is_done:
-            output = model(IDS)
-            seen.add([torch.equal(output, each) for each in outputs].index(True))
-        return seen
-
-    with ThreadPoolExecutor() as pool:
-        servers = [pool.submit(serve) for _ in range(2)]
-        try:
-            for number in range(1, 20):
-                swap(model, f"v{number % 2}").result(PATIENCE)
-                assert_same(model(IDS), outputs[number % 2])
-        finally:
-            is_done = True
-        assert set().union(*(each.result() for each in servers)) == {0, 1}
-
-
-def test_a_failed_or_overtaken_swap_changes_nothing():
-    model, new = Net(0).eval(), Net(1).state_dict()
-    before = model(IDS)
-    with held(new) as damaged:
-        swapping = swap(model, damaged)
-        assert_same(model(IDS), before)
-        damaged.corrupt("norm.bias")
-        assert isinstance(swapping["embed.weight"].exception(PATIENCE), restore.CorruptCheckpointError)
-    with held(new) as first, held(new) as second:
-        overtaken, cancelled = swap(model, first), swap(model, second)
-        cancelled.cancel()
-    assert all(isinstance(each.exception(), restore.RestoreCancelledError) for each in (overtaken, cancelled))
-    assert_same(model(IDS), before)
-
-
-def test_a_compiled_model_swaps_and_frees_its_old_weights():
-    versions = [nn.Linear(200, 200) for _ in range(2)]
-    for number, each in enumerate(versions):
-        formats.write(f"v{number}", each.state_dict())
-    loading = load(model := nn.Linear(200, 200, device="meta"), "v0")
-    loading.result()
-    compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), torch.ones(200)
-    assert_same(compiled(x), versions[0](x))
-    gc.collect()
-    old = weakref.ref(model.weight.untyped_storage())
-    swap(compiled, "v1").result()
-    assert old() is None
-    assert_same(compiled(x), versions[1](x))
-
-
-def test_a_swap_waits_for_a_compiled_call():
-    versions, x = [nn.Sequential(nn.Linear(2, 2)) for _ in range(2)], torch.ones(2)
-    formats.write("new", versions[1].state_dict())
-    model, started, go_on = copy.deepcopy(versions[0]), threading.Event(), threading.Event()
-
-    def pausing_backend(graph, _):
-        return lambda *inputs: (started.set(), go_on.wait(PATIENCE), graph(*inputs))[-1]
-
-    compiled = torch.compile(model, backend=pausing_backend, fullgraph=True)
-    with ThreadPoolExecutor() as pool, gates() as busy:
-        early = pool.submit(compiled, x)
-        assert started.wait(PATIENCE)
-        swapping = swap(model, "new")
-        until(lambda: busy or swapping.done())
-        late = pool.submit(compiled, x)
-        until(lambda: swapping.done() or busy[-1]._waiting)
-        go_on.set()
-        assert_same(early.result(), versions[0](x))
-        assert_same(late.result(), versions[1](x))
-
-
-def test_a_child_forked_during_a_swap_keeps_the_old_weights():
-    model = Pausing(2)
-    formats.write("new", Pausing(3).state_dict())
-    with ThreadPoolExecutor() as pool, gates() as busy:
-        pool.submit(model)
-        assert model.halfway.wait(PATIENCE)
-        swapping = swap(model, "new")
-        until(lambda: busy)
-        if not (child := os.fork()):
-            try:
-                signal.alarm(PATIENCE)
-                assert model[0](torch.ones(1)) == 2
-                assert isinstance(swapping.exception(), restore.RestoreCancelledError)
-                swap(model, "new").result()
-                os._exit(int(model[0](torch.ones(1))))
-            finally:
-                os._exit(1)
-        model.go_on.set()
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
-    swapping.result(PATIENCE)
-    assert model() == 9
-
-
-def test_a_backward_pass_that_needs_the_old_weights_raises():
-    formats.write("new", nn.LayerNorm(2).state_dict())
-    for fill in load, swap:
-        loss = (model := nn.LayerNorm(2))(torch.randn(2, requires_grad=True)).sum()
-        fill(model, "new").result()
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()

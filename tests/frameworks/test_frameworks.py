@@ -53,6 +53,21 @@ def test_pytorch(process, case, tmp_path):
     process(run_case, *case, tmp_path)
 
 
+@cases("swap")
+def test_swaps(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
+@cases("private")
+def test_private_apis(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
+@cases("library")
+def test_libraries(process, case, tmp_path):
+    process(run_case, *case, tmp_path)
+
+
 @cases("sharing")
 def test_sharing(process, case, tmp_path):
     process(run_case, *case, tmp_path)

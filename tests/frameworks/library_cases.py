@@ -1,0 +1,230 @@
+"""Models of Transformers, Diffusers and PEFT, against each library's own loader."""
+
+import copy
+import hashlib
+from pathlib import Path
+
+import accelerate
+import diffusers
+import gguf
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+from transformers import core_model_loading
+
+import formats
+import restore
+from restore.interface import Computed, Concatenate, Cut, Options, Stack, Transpose, open_catalogue
+from savedmodel.torch import empty_parameters, load, swap
+from savedmodel.torch.conversions import ConversionTable
+from tests.frameworks import small_models
+from tests.frameworks.tensors import assert_refused, assert_same
+
+IDS = torch.tensor([[1, 5, 7]])
+
+
+def llama(**more):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes, **more)).eval()
+
+
+def empty_like(model, **options):
+    with empty_parameters():
+        return type(model)._from_config(copy.deepcopy(model.config), **options).eval()
+
+
+def everything(model):
+    return dict(model.named_buffers()) | model.state_dict()
+
+
+def converting(model, *operations, source, target):
+    """Gives the model's class one conversion, as a new type of model would have."""
+    model.__class__ = type(f"Converting{id(operations)}", (type(model),), {})
+    table = [core_model_loading.WeightConverter(source, target, list(operations))]
+    transformers.conversion_mapping.register_checkpoint_conversion_mapping(type(model).__name__, table, True)
+    return model
+
+
+def test_conversions_come_from_the_librarys_table():
+    library, parts = core_model_loading, ["q_proj", "k_proj", "v_proj"]
+    for operations, source, target, kind in (
+        ([library.Chunk(0)], "qkv", parts, Cut),
+        ([library.Split(0)], "qkv", parts, Cut),
+        ([library.Concatenate(1)], ["left", "right"], "up_proj", Concatenate),
+        ([library.MergeModulelist(0)], "rows.*.weight", "up_proj.weight", Stack),
+        ([library.Transpose()], "turned", "up_proj", Transpose),
+        ([library.Interleave(0), library.Chunk(0)], "qkv", parts, Computed),
+        ([library.PermuteForRope()], "permuted", "q_proj", Computed),
+    ):
+        saved = converting(llama(), *operations, source=source, target=target)
+        saved.save_pretrained(path := f"{kind.__name__}{operations}")
+        table = ConversionTable(saved, state := saved.state_dict(), state.__getitem__)
+        with open_catalogue(path, Options()) as catalogue:
+            sources, problems = table.sources({name: name for name in catalogue}, catalogue)
+        assert not problems and {type(each) for _, each in sources} == {str, kind}
+        for fill, source in (load, path), (swap, path), (load, restore.load(path)):
+            fill(model := empty_like(saved), source).result()
+            assert_same(model.state_dict(), state)
+        load(model := empty_like(saved), path, dtype=torch.bfloat16).result()
+        assert_same(model.state_dict(), {name: each.bfloat16() for name, each in state.items()})
+
+
+def test_what_the_library_converts_is_verified_first():
+    saved = converting(llama(), core_model_loading.PermuteForRope(), source="permuted", target="q_proj")
+    saved.save_pretrained("model")
+    data = (file := Path("model/model.safetensors")).read_bytes()
+    Path("model/SHA256SUMS").write_text(f"{hashlib.sha256(data).hexdigest()}  model.safetensors\n")
+    name = "model.layers.0.self_attn.permuted.weight"
+    at = data.index(safetensors.torch.load(data)[name].numpy().tobytes())
+    file.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+    loading = load(empty_like(saved), "model")
+    assert isinstance(loading.exception(), restore.CheckpointError)
+    assert isinstance(loading[name.replace("permuted", "q_proj")].exception(), restore.CorruptCheckpointError)
+
+
+def test_experts_load_from_either_layout_also_in_a_nested_model():
+    saved = small_models.build("mixtral")[0]
+    saved.save_pretrained("model")
+    formats.write("own", state := saved.state_dict())
+    for path in "model", "own":
+        hooked, nested = empty_like(saved), nn.ModuleDict({"text": empty_like(saved)})
+        hooked.register_load_state_dict_post_hook(lambda *_: None)
+        load(hooked, path).result()
+        load(nested, path, rename=lambda name: f"text.{name}").result()
+        assert_same(hooked.state_dict(), state)
+        assert_same(nested.text.state_dict(), state)
+    stored = safetensors.torch.load_file("model/model.safetensors")
+    for left_out in "experts.1.w1.", "experts.1.":
+        formats.write(left_out + "x", {name: each for name, each in stored.items() if left_out not in name})
+        assert_refused(load, saved, "gate_up_proj", source=left_out + "x", strict=False)
+
+
+def test_float32_layers_and_tables_are_the_librarys():
+    for model_type, dtype in ("t5", torch.float16), ("gptj", torch.float16), ("marian", torch.bfloat16):
+        (saved := small_models.build(model_type)[0]).save_pretrained(model_type)
+        expected = everything(type(saved).from_pretrained(model_type, dtype=dtype))
+        load(built_so := empty_like(saved, dtype=dtype), model_type).result()
+        nested = nn.ModuleDict({"inner": empty_like(saved)})
+        load(nested, model_type, dtype, rename=lambda name: f"inner.{name}").result()
+        assert_same(everything(built_so), expected)
+        assert_same(everything(nested.inner), expected)
+
+
+def test_a_table_that_the_user_has_changed_is_kept():
+    (saved := small_models.build("gptj")[0]).save_pretrained("model")
+    attention = (model := empty_like(saved, dtype=torch.float16)).transformer.h[0].attn
+    attention.embed_positions = changed = attention.embed_positions / 2
+    load(model, "model").result()
+    assert attention.embed_positions is changed
+
+
+def test_diffusers_keeps_layers_in_float32_and_knows_old_names():
+    kind = diffusers.WanTransformer3DModel
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "ffn_dim": 8, "num_layers": 1}
+    (saved := kind(**sizes, rope_max_seq_len=8)).save_pretrained("wan")
+    with empty_parameters():
+        model = kind.from_config(saved.config)
+    load(model, "wan", dtype=torch.bfloat16).result()
+    assert_same(everything(model), everything(kind.from_pretrained("wan", torch_dtype=torch.bfloat16)))
+    state = (saved := diffusers.AutoencoderKL(block_out_channels=(32,))).state_dict()
+    formats.write("old", old := {name.replace("to_q", "query"): each for name, each in state.items()})
+    load(model := type(saved).from_config(saved.config), "old").result()
+    assert old.keys() != state.keys()
+    assert_same(model.state_dict(), state)
+
+
+def test_a_tie_whose_origin_is_not_stored_follows_its_first_stored_end():
+    saved = small_models.build("t5")[0]
+    state = {name: x.clone() for name, x in saved.state_dict().items() if "shared" not in name}
+    del state["encoder.embed_tokens.weight"]
+    saved.config.save_pretrained("model")
+    safetensors.torch.save_file(
+        state | {"lm_head.weight": -state["lm_head.weight"]}, "model/model.safetensors"
+    )
+    load(model := empty_like(saved), "model").result()
+    assert_same(model.state_dict(), type(saved).from_pretrained("model").state_dict())
+
+
+def test_generation_settings_are_loaded_unless_the_model_has_its_own():
+    (saved := llama()).generation_config.eos_token_id = [2, 9]
+    saved.save_pretrained("model")
+    load(model := empty_like(saved), "model").result()
+    assert model.generation_config.eos_token_id == [2, 9]
+    (model := empty_like(saved)).generation_config.eos_token_id = 4
+    load(model, "model").result()
+    assert model.generation_config.eos_token_id == 4
+
+
+def test_a_peft_model_takes_an_adapters_folder():
+    base, lora = llama(), {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False}
+    for number, config in enumerate(
+        [
+            peft.LoraConfig(**lora),
+            peft.LoraConfig(**lora, use_dora=True, modules_to_save=["lm_head"]),
+            peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]),
+        ]
+    ):
+        tuned = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(config)).eval()
+        for each in tuned.parameters():
+            each.data += torch.randn_like(each) * each.requires_grad
+        tuned.save_pretrained(path := f"adapter{number}")
+        for fill in load, swap:
+            wrapped = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(config), "other")
+            (injected := copy.deepcopy(base)).add_adapter(copy.deepcopy(config))
+            for model in wrapped, injected:
+                fill(model.eval(), path).result()
+                assert_same(model(IDS).logits, tuned(IDS).logits)
+
+
+def test_an_adapter_that_would_act_differently_is_refused():
+    def adapted(**more):
+        return peft.get_peft_model(llama(), peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | more))
+
+    adapted().save_pretrained("adapter")
+    (merged := adapted()).merge_adapter()
+    for model, message in (
+        (adapted(lora_alpha=3), "saved with lora_alpha=8, but the model's has 3"),
+        (adapted(init_lora_weights="pissa"), "init_lora_weights"),
+        (adapted(target_modules=["q_proj", "v_proj"]), "no tensor named.*v_proj.lora_A"),
+        (merged, "unmerge_adapter"),
+    ):
+        assert_refused(swap, model, message, source="adapter")
+
+
+def test_an_offloaded_model_is_refused():
+    formats.write("new", llama().state_dict())
+    grouped = llama()
+    diffusers.hooks.apply_group_offloading(grouped, "cpu", offload_type="leaf_level")
+    for model in accelerate.cpu_offload(llama(), torch.device("cpu")), grouped:
+        for fill in load, swap:
+            assert_refused(fill, model, "is offloaded", source="new")
+
+
+def test_codes_and_permuted_weights_are_refused_by_name():
+    state, name = (model := llama()).state_dict(), "model.layers.0.self_attn.q_proj.weight"
+    codes = {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)}
+    formats.write("fp8", state | codes)
+    assert_refused(load, model, "q_proj.weight' holds quantized codes", source="fp8", strict=False)
+    writer = gguf.GGUFWriter("model.gguf", "llama")
+    writer.add_tensor("blk.0.attn_q.weight", state[name].numpy())
+    for step in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file:
+        step()
+    writer.close()
+    with pytest.raises(restore.MismatchError, match="permutes.*GGUF"):
+        load(model, "model.gguf", rename={"blk.0.attn_q.weight": name}, strict=False)
+
+
+def test_the_private_names_that_we_read_with_a_default_exist():
+    model = llama(tie_word_embeddings=True)
+    assert model.all_tied_weights_keys == {"lm_head.weight": "model.embed_tokens.weight"}
+    assert model.model.norm._is_hf_initialized and model.model.rotary_emb.rope_type == "default"
+    for kind in "load_missing", "load_unexpected":
+        assert hasattr(model, f"_keys_to_ignore_on_{kind}")
+    model._keep_in_fp32_modules, model._keep_in_fp32_modules_strict = ["a"], ["b"]
+    assert list(model._get_dtype_plan(torch.float16)) == ["a", "b"]
+    assert list(model._get_dtype_plan(torch.bfloat16)) == ["b"]
+    with torch.device("meta"):
+        assert not hasattr(llama().model.norm, "_is_hf_initialized")
