@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
-from transformers import core_model_loading
+from transformers import conversion_mapping, core_model_loading
 
 import formats
 import restore
@@ -44,7 +44,7 @@ def converting(model, *operations, source, target):
     """Gives the model's class one conversion, as a new type of model would have."""
     model.__class__ = type(f"Converting{id(operations)}", (type(model),), {})
     table = [core_model_loading.WeightConverter(source, target, list(operations))]
-    transformers.conversion_mapping.register_checkpoint_conversion_mapping(type(model).__name__, table, True)
+    conversion_mapping.register_checkpoint_conversion_mapping(type(model).__name__, table, True)
     return model
 
 
@@ -115,7 +115,8 @@ def test_float32_layers_and_tables_are_the_librarys():
 
 def test_a_table_that_the_user_has_changed_is_kept():
     (saved := small_models.build("gptj")[0]).save_pretrained("model")
-    attention = (model := empty_like(saved, dtype=torch.float16)).transformer.h[0].attn
+    model = empty_like(saved, dtype=torch.float16)
+    attention = next(each for each in model.modules() if hasattr(each, "embed_positions"))
     attention.embed_positions = changed = attention.embed_positions / 2
     load(model, "model").result()
     assert attention.embed_positions is changed
