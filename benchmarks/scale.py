@@ -10,11 +10,11 @@ from typing import Any
 
 from benchmarks.harness import MIB, Process, Row, status_bytes
 from formats import storage
+from formats.checksums import mask
 from formats.codecs.bundle import blocks, partitions, writer
 from formats.codecs.bundle.names import shard_path
 from formats.codecs.bundle.partitions import Placed
 from formats.layout.boxes import Box, box_at
-from formats.layout.checksums import mask
 from formats.writing import parts
 from restore.interface import Leaf, Options, Policy, match, open_catalogue, plan
 

@@ -16,12 +16,12 @@ import numpy as np
 from numpy.lib import format as npy
 
 from formats import dtypes, storage
+from formats.checksums import CRC32
 from formats.codecs import zips
 from formats.codecs.writer import WriteRequest
 from formats.codecs.zips import Member
 from formats.dtypes import Array, DType, Shape
 from formats.errors import CorruptCheckpointError, UnsupportedError, located
-from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, corrupt, is_unicode, read_chunks
 from formats.layout.index import Index, IndexBuilder, Piece, TensorInfo, check_written_index
 from formats.storage import File, Stage

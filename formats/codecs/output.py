@@ -13,9 +13,9 @@ from typing import BinaryIO, Self, TypeAlias
 
 import numpy as np
 
+from formats.checksums import CRC32C
 from formats.devices.pytorch import DeviceArray
 from formats.dtypes import Array, byte_view
-from formats.layout.checksums import CRC32C
 from formats.native import native
 from formats.storage.local import Descriptor
 from formats.storage.threads import map_concurrently

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from formats.checksums import CRC32
 from formats.codecs.inflating import inflated_pieces
 from formats.errors import LimitError, UnsupportedError, located, size_text
-from formats.layout.checksums import CRC32
 from formats.layout.decoding import check_disjoint, corrupt
 from formats.layout.index import Index, Piece, check_count
 from formats.layout.reading import checksum_error

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from formats import storage
+from formats.checksums import CRC32C
 from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import bases, manifest
@@ -19,7 +20,6 @@ from formats.discovery.state_file import STATE_FILE, save_exists
 from formats.discovery.survey import shards_of
 from formats.dtypes import Array
 from formats.errors import CheckpointError, CheckpointExistsError, StorageError, bulleted
-from formats.layout.checksums import CRC32C
 from formats.layout.index import TensorInfo
 
 _MOST_NEIGHBOURS = 10_000  # names in another directory, and objects in one listing of a bucket

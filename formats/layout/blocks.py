@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from formats.layout.checksums import Algorithm
+from formats.checksums import Algorithm
 
 
 class Run(NamedTuple):

@@ -20,13 +20,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from formats.checksums import CRC32C, Algorithm
 from formats.errors import ChecksumError
-from formats.layout import records
-from formats.layout.checksums import CRC32C, Algorithm
-from formats.layout.records import FileBlocks
-from formats.storage import File, cache, hub
+from formats.storage import File, cache, hub, records
 from formats.storage.downloads import HubFile
 from formats.storage.ranges import check_range
+from formats.storage.records import FileBlocks
 from formats.storage.streams import ReadAhead
 from formats.storage.sums import THE_HUB, Digest
 from formats.storage.threads import map_concurrently

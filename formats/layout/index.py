@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from formats.checksums import CRC32C, Algorithm
 from formats.dtypes import Array, DType, Shape, StoredType, stored_type_of
 from formats.errors import (
     CorruptCheckpointError,
@@ -20,12 +21,11 @@ from formats.errors import (
 )
 from formats.layout.blocks import BlockChecksums
 from formats.layout.boxes import Box
-from formats.layout.checksums import CRC32C, Algorithm
 from formats.layout.digests import VouchedFile
-from formats.layout.records import FileBlocks
 from formats.limits import MAX_INDEX_BYTES, MAX_RANK, MAX_TENSORS
 from formats.storage import File
 from formats.storage.ranges import check_range
+from formats.storage.records import FileBlocks
 
 Column: TypeAlias = npt.NDArray[np.int64]
 NO_CHECKSUM = -1

@@ -12,10 +12,10 @@ from formats import storage
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, UnsupportedError
 from formats.layout.digests import VouchedFile, damage_advice
 from formats.layout.index import NO_CHECKSUM, Column, Index
-from formats.layout.records import FileBlocks
 from formats.storage import File, cache
 from formats.storage.cache import CachedFile
 from formats.storage.downloads import HubFile
+from formats.storage.records import FileBlocks
 from formats.storage.sums import Digests
 
 

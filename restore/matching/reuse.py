@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from formats.checkpoint import Checkpoint
+from formats.checksums import CRC32C
 from formats.codecs.delta.contents import bytes_of
 from formats.codecs.delta.reader import DeltaIndex, LiveValue, resolve
 from formats.dtypes import Array
-from formats.layout.checksums import CRC32C
 from formats.layout.index import NO_CHECKSUM, Index, Kind
 from formats.storage.threads import map_concurrently
 from restore.engine.casts import cast

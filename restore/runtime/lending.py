@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from formats.checksums import CRC32C
 from formats.dtypes import Array, byte_view
 from formats.errors import MismatchError
-from formats.layout.checksums import CRC32C
 
 
 class Remappable(mmap.mmap):

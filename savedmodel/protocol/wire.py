@@ -24,9 +24,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from formats.checksums import CRC32C
 from formats.dtypes import OBJECT, Array, DType, Shape, byte_view
 from formats.layout import boxes
-from formats.layout.checksums import CRC32C
 from savedmodel.protocol.errors import ServiceError
 
 Header: TypeAlias = dict[str, Any]

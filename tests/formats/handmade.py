@@ -6,9 +6,9 @@ import numpy as np
 
 import formats
 from formats import dtypes
+from formats.checksums import CRC32C, mask
 from formats.codecs.bundle.names import piece_key
 from formats.codecs.bundle.sorted_table import build_table
-from formats.layout.checksums import CRC32C, mask
 from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.tensors import encode_shape
 

@@ -9,8 +9,8 @@ import safetensors.numpy
 
 import formats
 import restore
+from formats.checksums import CRC32C
 from formats.layout.blocks import BlockChecksums, Run
-from formats.layout.checksums import CRC32C
 from formats.storage.local import LocalFile
 from tests.formats.samples import assert_same, read_all
 from tests.formats.test_safetensors import stock_metadata, write_raw

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import formats
 import restore
-from formats.layout.checksums import CRC32, CRC32C
+from formats.checksums import CRC32, CRC32C
 
 DATA = memoryview(np.random.default_rng(0).bytes(3 << 20))
 each_algorithm = pytest.mark.parametrize("algorithm", [CRC32C, CRC32], ids=lambda each: each.name)

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import formats
 import restore
+from formats.checksums import CRC32C
 from formats.codecs.delta import bases, comparing, manifest, patches, writer
 from formats.errors import ChecksumError
-from formats.layout.checksums import CRC32C
 
 DTYPES = [np.float32, ml_dtypes.bfloat16, np.int8, np.complex128, np.int64]
 

@@ -16,7 +16,8 @@ import safetensors.numpy
 import formats
 import restore
 from formats.errors import ChecksumError
-from formats.layout import digests, records
+from formats.layout import digests
+from formats.storage import records
 from formats.storage.local import LocalFile
 from tests.formats import tool_files
 from tests.formats.samples import assert_same, read_all

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from formats.checksums import CRC32C
 from formats.layout.blocks import BlockChecksums, Run
-from formats.layout.checksums import CRC32C
 from formats.layout.index import Column, Index
 from formats.storage import File
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from formats.checksums import CRC32C, mask
 from formats.codecs.bundle.sorted_table import damaged
 from formats.codecs.output import Output
 from formats.dtypes import Array
-from formats.layout.checksums import CRC32C, mask
 from formats.layout.index import Index, Piece
 from formats.layout.reading import checksum_error
 from formats.protos.wire import decode_varint, encode_varint

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from formats.checksums import mask
 from formats.codecs.bundle import names
 from formats.codecs.bundle.writer import Record, encode_entry
 from formats.dtypes import Shape
 from formats.errors import MismatchError
 from formats.layout.boxes import Box, box_shape, tiles
-from formats.layout.checksums import mask
 from formats.layout.index import TensorInfo
 
 _NO_KEY = b""

@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from formats import dtypes, storage
+from formats.checksums import unmask
 from formats.codecs.bundle import blocks, names, objects
 from formats.codecs.bundle.entries import EncodedKind, Entries, read_entries
 from formats.codecs.bundle.sorted_table import MAGIC, damaged
@@ -23,7 +24,6 @@ from formats.errors import (
     located,
 )
 from formats.layout import vouching
-from formats.layout.checksums import unmask
 from formats.layout.decoding import refusing, tensorflow_type
 from formats.layout.index import (
     NO_FILE,

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from formats.checksums import CRC32C, mask
 from formats.errors import CorruptCheckpointError, LimitError, located
-from formats.layout.checksums import CRC32C, mask
 from formats.limits import MAX_INDEX_BYTES
 from formats.protos.wire import decode_varint, encode_varint
 from formats.storage import File, read_bytes

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from formats import dtypes, storage
+from formats.checksums import mask
 from formats.codecs.bundle import blocks, names, objects
 from formats.codecs.bundle.entries import FORMAT_VERSION
 from formats.codecs.bundle.reader import load_entries
@@ -15,7 +16,6 @@ from formats.codecs.output import Output
 from formats.codecs.writer import Feed, WriteRequest
 from formats.dtypes import Array, Shape
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError
-from formats.layout.checksums import mask
 from formats.layout.index import TensorInfo, check_count, check_written_index
 from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.tensors import encode_shape

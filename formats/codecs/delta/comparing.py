@@ -10,11 +10,11 @@ import numpy as np
 
 from formats.cgroups import usable_cores
 from formats.checkpoint import Checkpoint
+from formats.checksums import CRC32C
 from formats.codecs.delta.contents import ArrayFile, Span, bytes_of
 from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, record_type, segment_units
 from formats.dtypes import OBJECT, Array
 from formats.layout.buffers import scratch
-from formats.layout.checksums import CRC32C
 from formats.layout.index import Piece, TensorInfo
 from formats.layout.reading import checksum_error
 from formats.native import native

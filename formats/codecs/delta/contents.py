@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from formats.checkpoint import Checkpoint
+from formats.checksums import CRC32C
 from formats.dtypes import OBJECT, Array, byte_view
 from formats.errors import CorruptCheckpointError
-from formats.layout.checksums import CRC32C
 from formats.layout.decoding import corrupt
 from formats.layout.index import Piece
 from formats.layout.reading import checksum_error

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from formats.checksums import CRC32C
 from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, Patch, segment_units
 from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.dtypes import BY_NAME, Shape
@@ -24,7 +25,6 @@ from formats.errors import (
     UnsupportedError,
     size_text,
 )
-from formats.layout.checksums import CRC32C
 from formats.layout.decoding import corrupt
 from formats.layout.index import check_written_index
 from formats.limits import MAX_INDEX_BYTES

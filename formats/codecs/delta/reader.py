@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formats.checkpoint import Checkpoint
+from formats.checksums import CRC32C
 from formats.codecs.delta import manifest
 from formats.codecs.delta.bases import Chain, find_base
 from formats.codecs.delta.contents import ArrayFile, DecodedFile, Span, decode_objects
@@ -22,7 +23,6 @@ from formats.codecs.delta.manifest import Entry
 from formats.codecs.delta.patches import Patch, PatchedFile
 from formats.dtypes import BY_NAME, Array, Shape, StoredType
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, StorageError, located
-from formats.layout.checksums import CRC32C
 from formats.layout.digests import VouchedFile
 from formats.layout.index import NO_CHECKSUM, NO_FILE, Index, Piece, make_kind
 from formats.storage import File

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote, unquote
 
-from formats.layout.checksums import CRC32C
+from formats.checksums import CRC32C
 from formats.layout.decoding import is_unicode
 from formats.layout.index import check_written_index
 from formats.limits import MAX_NESTING

@@ -10,12 +10,12 @@ import numpy as np
 from h5py import h5a, h5d, h5t, h5z
 
 from formats import dtypes
+from formats.checksums import CRC32C
 from formats.codecs.bundle.names import encode_name
 from formats.codecs.hdf5 import conventions, reader, walk
 from formats.dtypes import Array, DType, Shape, StoredType
 from formats.errors import located
 from formats.layout import boxes
-from formats.layout.checksums import CRC32C
 from formats.layout.decoding import (
     STALE_CHECKSUM_ADVICE,
     add_unreadable,

@@ -3,10 +3,10 @@
 import tempfile
 from contextlib import ExitStack
 
+from formats.checksums import CRC32
 from formats.codecs import zips
 from formats.codecs.hdf5 import reader
 from formats.codecs.hdf5.conventions import KERAS_WEIGHTS
-from formats.layout.checksums import CRC32
 from formats.layout.decoding import read_chunks
 from formats.layout.index import Index, Piece
 from formats.storage import File

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from formats import dtypes
+from formats.checksums import CRC32C
 from formats.codecs.hdf5 import conventions, library
 from formats.dtypes import Array, DType, Shape
 from formats.layout import boxes
-from formats.layout.checksums import CRC32C
 from formats.layout.decoding import STALE_CHECKSUM_ADVICE
 from formats.layout.index import Index, Piece
 from formats.layout.reading import checksum_error

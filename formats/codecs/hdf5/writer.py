@@ -11,11 +11,11 @@ import numpy as np
 from h5py import h5a, h5d, h5p, h5s, h5t
 
 from formats import dtypes
+from formats.checksums import CRC32C
 from formats.codecs.hdf5 import conventions
 from formats.codecs.hdf5.attributes import write_attributes
 from formats.codecs.writer import WriteRequest
 from formats.dtypes import Array
-from formats.layout.checksums import CRC32C
 from formats.layout.index import TensorInfo
 from formats.storage import Stage
 from formats.storage.local import UNSUPPORTED_CALL

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from formats import dtypes, storage
+from formats.checksums import CRC32
 from formats.codecs import zips
 from formats.codecs.pytorch import pickles, tensors, zipped
 from formats.codecs.pytorch.pickles import Global, Object
@@ -23,7 +24,6 @@ from formats.codecs.siblings import open_siblings
 from formats.dtypes import Shape
 from formats.errors import ChecksumError, UnsupportedError, located
 from formats.layout import boxes
-from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, check_disjoint, corrupt
 from formats.layout.index import Index, IndexBuilder, Piece, make_kind
 from formats.storage import File

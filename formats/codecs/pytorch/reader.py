@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from formats import dtypes
+from formats.checksums import CRC32
 from formats.codecs import zips
 from formats.codecs.pytorch import arrays, legacy, tensors, zipped
 from formats.codecs.pytorch.names import find_module_versions, find_tensors
@@ -15,7 +16,6 @@ from formats.codecs.pytorch.storages import Saved, logical_shape, view_pieces
 from formats.codecs.pytorch.tensors import Unreadable, View
 from formats.errors import located
 from formats.layout import dequantizing
-from formats.layout.checksums import CRC32
 from formats.layout.decoding import add_unreadable, corrupt, stored_runs
 from formats.layout.index import Index, IndexBuilder, Quantization, make_kind
 from formats.storage import File

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from formats.checksums import CRC32
 from formats.codecs import zips
 from formats.codecs.pytorch.tensors import PACKED_FLOAT4, View
 from formats.dtypes import Array, Shape, StoredType
@@ -18,7 +19,6 @@ from formats.errors import LimitError, located, size_text
 from formats.layout import boxes
 from formats.layout.blocks import Run
 from formats.layout.buffers import scratch
-from formats.layout.checksums import CRC32
 from formats.layout.decoding import check_expansion, corrupt, read_chunks, unpack_bits
 from formats.layout.index import Index, Piece
 from formats.layout.reading import checksum_error

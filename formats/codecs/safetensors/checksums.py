@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from formats.checksums import CRC32C
 from formats.codecs.safetensors.header import METADATA, PREFIX_BYTES
 from formats.errors import CorruptCheckpointError
 from formats.layout.blocks import BlockChecksums, Run
-from formats.layout.checksums import CRC32C
 from formats.layout.decoding import corrupt
 from formats.layout.index import NO_CHECKSUM, Column, Index, Kind
 

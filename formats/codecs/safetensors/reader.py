@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats import dtypes
+from formats.checksums import CRC32C
 from formats.codecs.safetensors import checksums
 from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, TYPES
 from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError, LimitError, located, size_text
-from formats.layout.checksums import CRC32C
 from formats.layout.decoding import (
     STALE_CHECKSUM_ADVICE,
     corrupt,

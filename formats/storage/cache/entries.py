@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import numpy as np
 import numpy.typing as npt
 
-from formats.layout.checksums import CRC32C, sum_parts
+from formats.checksums import CRC32C, sum_parts
 from formats.storage.local import Descriptor
 
 BLOCK_BYTES = 256 << 10

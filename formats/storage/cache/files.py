@@ -15,15 +15,15 @@ from collections import deque
 import numpy as np
 import numpy.typing as npt
 
+from formats.checksums import Algorithm
 from formats.errors import StorageError, printable
-from formats.layout import records
-from formats.layout.checksums import Algorithm
-from formats.layout.records import FileBlocks
+from formats.storage import records
 from formats.storage.cache.directory import CacheDirectory, entry_name
 from formats.storage.cache.entries import BLOCK_BYTES, CacheEntry, count_blocks
 from formats.storage.cloud.objects import CloudFile
 from formats.storage.local import LOCAL_READ_SIZES, Descriptor, LocalFile, NativeRead
 from formats.storage.ranges import check_range
+from formats.storage.records import FileBlocks
 from formats.storage.threads import map_concurrently
 
 _POLL_SECONDS = 0.01

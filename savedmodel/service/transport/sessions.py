@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any, Protocol
 
+from formats.checksums import CRC32C
 from formats.dtypes import OBJECT, Array
 from formats.errors import CheckpointError
 from formats.layout import boxes
-from formats.layout.checksums import CRC32C
 from restore import TensorFuture
 from restore.interface import Interest, as_completed, off_loop
 from savedmodel.protocol import wire

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from formats import storage
+from formats.checksums import CRC32C
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
 from formats.codecs.delta.reader import bases_of
 from formats.errors import StorageError
-from formats.layout.checksums import CRC32C
 from formats.opening import open_alone
 from formats.storage import File
 from formats.storage.cache import whole_copy

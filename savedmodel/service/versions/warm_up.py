@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
+from formats import checksums
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, UnsupportedError, located
-from formats.layout import checksums
 from restore.interface import off_loop
 from savedmodel.errors import ExecutionError
 from savedmodel.protocol.messages import PredictionLog

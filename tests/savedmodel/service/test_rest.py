@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import savedmodel
-from formats.layout.checksums import CRC32C
+from formats.checksums import CRC32C
 from formats.protos.example import Example
 from savedmodel import TensorSpec
 from savedmodel.service.inference import bodies, classify, json_tensors

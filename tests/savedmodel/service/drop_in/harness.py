@@ -13,7 +13,7 @@ import pytest
 from google.protobuf import text_format
 
 import savedmodel
-from formats.layout import checksums
+from formats import checksums
 from formats.protos.tensors import decode_tensor, encode_tensor
 from savedmodel.protocol import messages
 from tests.savedmodel.service.harness import PATIENCE, Server

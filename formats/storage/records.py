@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from formats.layout.checksums import CRC32, CRC32C, Algorithm, sum_parts
+from formats.checksums import CRC32, CRC32C, Algorithm, sum_parts
 
 BLOCK_BYTES = 1 << 20
 
