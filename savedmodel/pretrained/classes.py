@@ -39,12 +39,17 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def is_learned_prompt(adapter: Mapping[str, Any]) -> bool:
+    """Only PEFT's own wrapper applies one."""
+    return "num_virtual_tokens" in adapter
+
+
 def class_name(config: Mapping[str, Any], adapter: Mapping[str, Any], path: str) -> str:
     """The one that the configs mean. An adapter may bring another head than its base model has."""
     stated = config.get("architectures") or [config.get("_class_name")]
     names = [str(each) for each in (stated if isinstance(stated, list) else [stated]) if each]
     if (task := adapter.get("task_type")) in _TASKS:
-        if "num_virtual_tokens" in adapter:  # a learned prompt, which only PEFT's own wrapper applies
+        if is_learned_prompt(adapter):
             return f"AutoPeftModel{_TASKS[task]}"
         # The Auto class would take only the text model of one that also sees or hears.
         if not (task.endswith("_LM") and names and names[0].endswith("ConditionalGeneration")):

@@ -52,7 +52,7 @@ def _full_name(name: str) -> str:
 
 class Folder:
     def __init__(self, path: str, *, verify: bool) -> None:
-        self.path, self._verify = storage.pin(path), verify
+        self.path, self.verify = storage.pin(path), verify
         self._contents: dict[str, bytes] = {}
         # The Hub refuses to list a folder during an outage, but still gives the files that are cached.
         entries = (storage.walk_bucket if storage.is_on_hub(path) else storage.list_directory)(self.path)
@@ -63,11 +63,11 @@ class Folder:
         return storage.join(self.path, name)
 
     def child(self, name: str) -> "Folder":
-        return Folder(self.place(name), verify=self._verify)
+        return Folder(self.place(name), verify=self.verify)
 
     def read(self, name: str) -> bytes:
         if name not in self._contents:
-            read_file = vouching.read_file if self._verify else storage.read_file
+            read_file = vouching.read_file if self.verify else storage.read_file
             self._contents[name] = read_file(self.place(name), MAX_INDEX_BYTES)
         return self._contents[name]
 

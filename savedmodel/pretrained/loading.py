@@ -1,9 +1,12 @@
 """`from_pretrained`."""
 
 import importlib.util
+import itertools
 import json
 import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -34,6 +37,7 @@ _HUB_KEYWORDS = {
     "proxies": "Set HTTPS_PROXY",
     "force_download": "A damaged file is downloaded again without it",
 }
+_GROUPS = re.compile("Multi(ControlNet|Adapter)")
 _SHARE_IF_QUANTIZED = 1 / 8  # of the stored bytes, which a model keeps that is quantized as it is loaded
 
 
@@ -78,8 +82,8 @@ def from_pretrained(
             model_class or "gguf_file" in keywords or {CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG} & {*top.files}
         ):
             raise top.explain_missing_config()
-        parts = _find_parts(top, os.fspath(source), staging, keywords, verify=options.verify)
         adapter = top.config(ADAPTER_CONFIG)
+        parts = _find_parts(top, os.fspath(source), staging, keywords, model_class)
         if model_class is None and "gguf_file" in keywords:
             model_class = "AutoModelForCausalLM"
         model_class = model_class or classes.class_name(_named_config(parts, adapter), adapter, top.path)
@@ -103,10 +107,11 @@ def _check_keywords(keywords: dict[str, Any], device: Any, path: str) -> None:
     if device is not None and keywords.get("device_map") is not None:
         raise ValueError("give device= or device_map=, not both")
     keywords.pop("disable_mmap", None)  # nothing is mapped without mmap=True
+    keywords.pop("weights_only", None)  # no pickle is ever run
 
 
 def _find_parts(
-    top: Folder, name: str, staging: Staging, keywords: dict[str, Any], *, verify: bool
+    top: Folder, name: str, staging: Staging, keywords: dict[str, Any], model_class: object
 ) -> list[_Part]:
     """The first is the one that the library is given."""
     if not (top.files or top.folders):
@@ -116,21 +121,35 @@ def _find_parts(
         names = [each for each in pipeline if each in top.folders and each not in keywords]
         folders = storage.overlapped(top.path, top.child, names)
         configs = storage.overlapped(top.path, lambda folder: folder.config(CONFIG), folders)
-        components = zip(folders, [os.path.join(staged, each) for each in names], configs, names, strict=True)
-        return [_Part(top, staged, pipeline), *map(_Part._make, components)]
-    # As in Transformers, an adapter applies to the model beside it, except on the Hub.
-    if ADAPTER_CONFIG not in top.files or (CONFIG in top.files and not storage.is_on_hub(top.path)):
-        return [_Part(top, staged, top.config(CONFIG))]
+        parts = [_Part(top, staged, pipeline)]
+        for each, folder, config in zip(names, folders, configs, strict=True):
+            parts += _with_sequels(_Part(folder, os.path.join(staged, each), config, each), pipeline[each])
+        return parts
     adapter = top.config(ADAPTER_CONFIG)
+    for_peft = "Peft" in str(model_class) if model_class else classes.is_learned_prompt(adapter)
+    # Transformers applies an adapter to the model beside it, except on the Hub. PEFT takes the one named.
+    is_beside = CONFIG in top.files and not (for_peft or storage.is_on_hub(top.path))
+    if ADAPTER_CONFIG not in top.files or is_beside:
+        return list(_with_sequels(_Part(top, staged, top.config(CONFIG)), model_class))
     if not (base_name := adapter.get("base_model_name_or_path")):
         raise UnsupportedError("it names no base model.", path=top.place(ADAPTER_CONFIG))
     base_path = resolve(base_name, adapter.get("revision"))
     if storage.is_on_hub(top.path) and storage.is_url(base_path) and not storage.is_on_hub(base_path):
         raise UnsupportedError("an adapter on the Hub may not name a bucket.", path=top.place(ADAPTER_CONFIG))
-    if CONFIG not in (base := Folder(base_path, verify=verify)).files:
+    if CONFIG not in (base := Folder(base_path, verify=top.verify)).files:
         raise base.explain_missing_config()
     top.files = [each for each in top.files if each != CONFIG]
     return [_Part(top, staged, {}), _Part(base, staging.new_folder(base_name), base.config(CONFIG))]
+
+
+def _with_sequels(first: _Part, its_class: object) -> Iterator[_Part]:
+    """Diffusers keeps a group of models in the folders NAME, NAME_1, NAME_2 and so on."""
+    yield first
+    for number in itertools.count(1) if _GROUPS.search(str(its_class)) else ():
+        folder = Folder(f"{first.folder.path}_{number}", verify=first.folder.verify)
+        if not folder.files:
+            return
+        yield _Part(folder, f"{first.staged}_{number}", folder.config(CONFIG), first.component)
 
 
 def _named_config(parts: list[_Part], adapter: dict[str, Any]) -> dict[str, Any]:
@@ -143,7 +162,8 @@ def _stage(
     """Start the reads, and then copy the small files."""
     forecasts, choice = dict[str, Forecast](), (keywords.get("variant"), keywords.get("use_safetensors"))
     for part in parts:
-        staging.add_weights(part.folder, part.staged)
+        is_torchao = (part.config.get("quantization_config") or {}).get("quant_method") == "torchao"
+        staging.add_weights(part.folder, part.staged, with_pickled_classes=is_torchao)
         stem = "diffusion_pytorch_model" if part.is_diffusers else "model"
         names = (
             part.folder.likely_weights(stem, *choice) if part.config and "gguf_file" not in keywords else []
@@ -152,10 +172,13 @@ def _stage(
         if ADAPTER_CONFIG in part.folder.files:
             names = part.folder.likely_weights("adapter_model", None, choice[1])
             forecasts |= {os.path.join(part.staged, name): Forecast() for name in names}
+    forecasts = {path: each for path, each in forecasts.items() if path in staging.openers}
     stays_on_host = str(keywords.get("device_map") or device or "cpu") == "cpu"
     staging.read_ahead(forecasts, parts[-1].folder.path, stays_on_host=stays_on_host)
     for part in parts:
-        with_processors = part.component is not None or (for_peft and part is parts[0])
+        # An early pipeline keeps its components' files at its top.
+        in_pipeline = part.component is not None or PIPELINE_CONFIG in part.folder.files
+        with_processors = in_pipeline or (for_peft and part is parts[0])
         staging.add_configs(part.folder, part.staged, with_processors=with_processors)
     if name := keywords.get("gguf_file"):
         path = os.fspath(name) if os.path.isfile(name) else parts[0].folder.place(name)
@@ -224,7 +247,7 @@ def _build(
     if not top.is_diffusers:
         keywords["trust_remote_code"] = False  # or else it asks on the terminal
     try:
-        with redirected(staging.openers):
+        with redirected(staging.openers, staging.copiers):
             result = model_class.from_pretrained(top.staged, **keywords)
     except Exception as error:
         error.args = tuple(map(staging.unstaged, error.args))

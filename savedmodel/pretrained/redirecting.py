@@ -19,6 +19,7 @@ _CODES = {stored.name: code for code, stored in TYPES.items()}
 
 _lock = threading.Lock()
 _openers: dict[str, Opener] = {}  # by placeholder
+_copiers: dict[str, Callable[[], None]] = {}  # by the path that each would write
 
 
 class _Slice:
@@ -70,6 +71,11 @@ def _opener_of(path: object) -> Opener | None:
     return _openers.get(os.path.normpath(path)) if isinstance(path, str | os.PathLike) else None
 
 
+def _copy_if_due(path: object) -> None:
+    if isinstance(path, str | os.PathLike) and (copy := _copiers.pop(os.path.normpath(path), None)):
+        copy()
+
+
 def _safe_open(original: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
     if opener := _opener_of(filename):
         return _Reader(opener(), *arguments, **options)
@@ -78,6 +84,7 @@ def _safe_open(original: Any, filename: Any, *arguments: Any, **options: Any) ->
 
 def _torch_load(original: Any, f: Any, map_location: Any = None, *arguments: Any, **options: Any) -> Any:
     if not (opener := _opener_of(f)):
+        _copy_if_due(f)
         return original(f, map_location, *arguments, **options)
     reader = _Reader(file := opener(), device=map_location or "cpu")
     if str(map_location) == "meta":
@@ -93,10 +100,18 @@ def _disk_offload(original: Any, model: Any, folder: Any, files: Any, *arguments
     return original(model, folder, None if files and _opener_of(files[0]) else files, *arguments, **options)
 
 
+def _cached_files(original: Any, path_or_repo_id: Any, filenames: Any, **options: Any) -> Any:
+    """How Transformers looks for a model's files."""
+    for name in filenames:
+        _copy_if_due(os.path.join(str(path_or_repo_id), options.get("subfolder") or "", name))
+    return original(path_or_repo_id, filenames, **options)
+
+
 _REPLACEMENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("safetensors", "safe_open"): _safe_open,
     ("torch", "load"): _torch_load,
     ("transformers.modeling_utils", "accelerate_disk_offload"): _disk_offload,
+    ("transformers.utils.hub", "cached_files"): _cached_files,
 }
 
 
@@ -118,7 +133,7 @@ def _rebind(*, is_redirected: bool) -> None:
 
 
 @contextlib.contextmanager
-def redirected(openers: Mapping[str, Opener]) -> Iterator[None]:
+def redirected(openers: Mapping[str, Opener], copiers: Mapping[str, Callable[[], None]]) -> Iterator[None]:
     """For every thread, since the libraries read on pools of their own.
 
     Calls take turns. They would have to anyway: a library changes PyTorch's default dtype while it builds.
@@ -126,8 +141,10 @@ def redirected(openers: Mapping[str, Opener]) -> Iterator[None]:
     with _lock:
         try:
             _openers.update(openers)
+            _copiers.update(copiers)
             _rebind(is_redirected=True)
             yield
         finally:
             _openers.clear()
+            _copiers.clear()
             _rebind(is_redirected=False)

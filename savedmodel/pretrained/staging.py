@@ -6,12 +6,13 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from formats import storage
-from formats.errors import CheckpointError, LimitError, size_text
+from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, size_text
 from formats.layout import vouching
 from formats.storage.hub import HubUnreachableError
 from restore.interface import Options, available_bytes
@@ -21,8 +22,9 @@ from savedmodel.pretrained.weights import Forecast, WeightFile
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin)")
 _INDEX = re.compile(r".*\.(safetensors|bin)\b.*\.index\b.*json")
-_MODEL_FILES = (CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG, "generation_config.json", "spk_dict.pt")
+_MODEL_FILES = (CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG, "generation_config.json")
 _PROCESSOR_FILES = re.compile(r".*\.(json|txt|model|spm|jinja|tiktoken|codes)")  # never code
+_TEMPLATES = "additional_chat_templates"  # a folder
 _COPIED_BYTES = 16 << 20  # at once
 
 
@@ -31,28 +33,48 @@ class Staging:
         self._options, self._root = options, os.path.abspath(tempfile.mkdtemp(prefix="savedmodel-"))
         self.names: dict[str, str] = {}  # by staged folder, what the user calls it
         self.openers: dict[str, Opener] = {}
+        self.copiers: dict[str, Callable[[], None]] = {}  # by the path that each would write
         self.files: dict[str, WeightFile] = {}  # by placeholder
-        self._failure: CheckpointError | None = None  # of an open
+        self._failure: CheckpointError | None = None
 
     def new_folder(self, name: str) -> str:
         label = re.sub(r"[^\w-]+", "-", name, flags=re.ASCII)[-60:]  # for the library's log
         self.names[staged := os.path.join(self._root, f"{len(self.names)}-{label}")] = name
         return staged
 
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """The libraries hide some errors."""
+        try:
+            yield
+        except CheckpointError as error:
+            self._failure = error
+            raise
+
     def _open(self, placeholder: str, path: str) -> WeightFile:
         if placeholder not in self.files:
-            try:
+            with self._noting_failure():
                 self.files[placeholder] = WeightFile(path, self._options)
-            except CheckpointError as error:
-                self._failure = error
-                raise
         return self.files[placeholder]
 
-    def add_weights(self, folder: Folder, staged: str) -> None:
+    def add_weights(self, folder: Folder, staged: str, *, with_pickled_classes: bool) -> None:
+        """Only PyTorch can rebuild a pickled class of tensors, so it gets a checked copy of such a file."""
         os.makedirs(staged, exist_ok=True)
         for name in filter(_WEIGHTS.fullmatch, folder.files):
             Path(placeholder := os.path.join(staged, name)).touch()
-            self.openers[placeholder] = functools.partial(self._open, placeholder, folder.place(name))
+            if with_pickled_classes and name.endswith(".bin"):
+                self.copiers[placeholder] = functools.partial(self._copy_pickle, folder.place(name), staged)
+            else:
+                self.openers[placeholder] = functools.partial(self._open, placeholder, folder.place(name))
+
+    def _copy_pickle(self, path: str, staged: str) -> None:
+        with self._noting_failure():
+            copy = os.path.join(staged, self.add_copy(path, staged))
+            if self._options.verify and zipfile.is_zipfile(copy):
+                with zipfile.ZipFile(copy) as archive:
+                    # PyTorch can be told to leave every checksum at zero.
+                    if any(each.CRC for each in archive.infolist()) and (name := archive.testzip()):
+                        raise CorruptCheckpointError(f"its record {name!r} fails its checksum.", path=path)
 
     def read_ahead(self, forecasts: Mapping[str, Forecast], place: str, *, stays_on_host: bool) -> None:
         """Start on the files of these placeholders, which come from `place`."""
@@ -68,18 +90,27 @@ class Staging:
             file.read_ahead(forecast, rate and rate * max(1, file.nbytes) / total)
 
     def add_configs(self, folder: Folder, staged: str, *, with_processors: bool) -> None:
+        """Copy the usual files now. Any other, except code, is copied if Transformers asks for it."""
+
         def copy(name: str) -> None:
             # A cache may lack the index of a variant that is not wanted.
-            with contextlib.suppress(*[HubUnreachableError] if _INDEX.fullmatch(name) else []):
+            spared = [HubUnreachableError] if _INDEX.fullmatch(name) else []
+            with self._noting_failure(), contextlib.suppress(*spared):
                 Path(staged, name).write_bytes(folder.read(name))
 
         patterns = [_INDEX, _PROCESSOR_FILES] if with_processors else [_INDEX]
         names = [x for x in folder.files if x in _MODEL_FILES or any(each.fullmatch(x) for each in patterns)]
         storage.overlapped(folder.path, copy, names)
+        others = [x for x in folder.files if not (x in names or x.endswith(".py") or _WEIGHTS.fullmatch(x))]
+        self.copiers |= {os.path.join(staged, name): functools.partial(copy, name) for name in others}
+        if with_processors and _TEMPLATES in folder.folders:
+            os.mkdir(templates := os.path.join(staged, _TEMPLATES))
+            self.add_configs(folder.child(_TEMPLATES), templates, with_processors=True)
 
     def add_copy(self, path: str, staged: str) -> str:
-        """For a GGUF file, which the library parses and maps by itself. Returns the name of the copy."""
+        """For a file that the library parses by itself, such as a GGUF. Returns the name of the copy."""
         name, open_file = storage.split(path)[1], vouching.open_file
+        self.copiers.pop(os.path.join(staged, name), None)
         with (
             contextlib.closing((open_file if self._options.verify else storage.open_file)(path)) as file,
             open(os.path.join(staged, name), "wb") as copy,

@@ -78,11 +78,17 @@ def _described(error):
 
 
 def _save_versions(model, directory):
-    """The noise makes every bias and norm differ from every other."""
+    """The noise makes every bias and norm differ from every other.
+
+    It spares padding rows, as training does: the library zeroes some of those after it has loaded them.
+    """
     for version in ("old", "new"):
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data += torch.randn_like(parameter) * 0.02
+        for module in model.modules():
+            if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
+                module.weight.data[module.padding_idx] = 0
         model.save_pretrained(directory / version)
 
 

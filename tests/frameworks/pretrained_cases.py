@@ -5,6 +5,7 @@ import gc
 import hashlib
 import json
 import os
+import pickle
 import tempfile
 import types
 import weakref
@@ -19,6 +20,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from torch.testing._internal.two_tensor import TwoTensor
 from transformers import AutoModelForCausalLM
 
 import savedmodel
@@ -82,7 +84,7 @@ def loopback_hub():
 
 def test_a_sample_of_the_sweep():
     for name in ("mixtral", "deepseek_v3", "gptj", "marian", "llava", "mamba", "wav2vec2"):
-        result = model_sweep.check(name, ["from_pretrained"])
+        result = model_sweep.check(name)
         assert result["has_outputs"] and set(result["verdicts"].values()) == {"exact"}, result
 
 
@@ -136,6 +138,36 @@ def test_quantized_codes_get_their_scales():
     safetensors.torch.save_file(state, "model/model.safetensors", {"format": "pt"})
     assert_same_model(model := from_pretrained("model"), AutoModelForCausalLM.from_pretrained("model"))
     torch.testing.assert_close(model(IDS).logits.float(), source(IDS).logits, atol=0.05, rtol=0)
+
+
+def test_pytorch_rebuilds_the_pickles_of_torchao():
+    class Quantized:
+        """Stands for a model of torchao's, which the tests do not install."""
+
+        def from_pretrained(path, weights_only=True, **keywords):
+            return torch.load(f"{path}/pytorch_model.bin", weights_only=weights_only)
+
+    llama("model")
+    edit_config("model/config.json", quantization_config={"quant_method": "torchao"})
+    os.unlink("model/model.safetensors")
+    torch.save({"w": TwoTensor(codes := torch.randn(4096), -codes)}, "model/pytorch_model.bin")
+    with pytest.raises(pickle.UnpicklingError):
+        from_pretrained("model", Quantized, weights_only=False)
+    with torch.serialization.safe_globals([TwoTensor]):
+        assert_same(from_pretrained("model", Quantized)["w"].b, -codes)
+        with damaged("model/pytorch_model.bin"), pytest.raises(savedmodel.CorruptCheckpointError):
+            from_pretrained("model", Quantized)
+
+
+def test_any_other_file_that_transformers_asks_for():
+    text = transformers.Qwen2Config(vocab_size=64, num_key_value_heads=2, **SIZES)
+    source = transformers.JevForDecision(transformers.JevConfig(hidden_size=32, text_config=text))
+    source.decision_config.temperature, source.decision_config.chat_template = {"noul": 1.5}, "{{ state }}"
+    source.save_pretrained("model")
+    vouch("model")
+    assert from_pretrained("model").decision_config == source.decision_config
+    with damaged("model/decision.json"), pytest.raises(savedmodel.CorruptCheckpointError):
+        from_pretrained("model")
 
 
 def test_a_gguf_file():
@@ -193,6 +225,11 @@ def test_adapters():
     os.unlink("base/adapter_config.json")
     model = from_pretrained("lora", "AutoPeftModel")
     assert_same_model(model, peft.AutoPeftModel.from_pretrained("lora"))
+    llama("prompt", seed=1)  # which PEFT passes over, for the model that the adapter names
+    assert_same_model(from_pretrained("prompt"), peft.AutoPeftModelForCausalLM.from_pretrained("prompt"))
+    vouch("base")
+    with damaged("base/model.safetensors"), pytest.raises(savedmodel.CorruptCheckpointError):
+        from_pretrained("prompt")
     vouch("lora")
     with damaged("lora/adapter_model.safetensors"), pytest.raises(savedmodel.CorruptCheckpointError):
         from_pretrained("lora")
@@ -265,8 +302,36 @@ def test_a_pipeline_from_the_hub():
             from_pretrained("pipeline")
 
 
+def test_a_pipeline_gets_every_model_of_a_group_and_every_template():
+    parts = stable_diffusion().components
+    parts["tokenizer"].chat_template = {"default": "a", "tools": "b"}
+    widths = {"conditioning_embedding_out_channels": (8,)}
+    group = [diffusers.ControlNetModel.from_unet(parts["unet"], **widths) for _ in range(3)]
+    source = diffusers.StableDiffusionControlNetPipeline(**parts, controlnet=group)
+    source.save_pretrained("pipeline")
+    pipeline = from_pretrained("pipeline")
+    assert pipeline.tokenizer.chat_template == {"default": "a", "tools": "b"}
+    for found in pipeline.controlnet, from_pretrained("pipeline/controlnet", "MultiControlNetModel"):
+        assert_same(found.state_dict(), source.controlnet.state_dict())
+
+
+def test_a_pipeline_with_its_files_at_the_top():
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "norm_num_groups": 2}
+    unet = diffusers.UNet2DModel(block_out_channels=[8], **blocks)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(7)).save_pretrained("pipeline")
+    for path in list(Path("pipeline").glob("*/*")):
+        path.rename(Path("pipeline", path.name))
+        with contextlib.suppress(OSError):
+            path.parent.rmdir()
+    pipeline = from_pretrained("pipeline")
+    assert_same(pipeline.unet.state_dict(), unet.state_dict())
+    assert len(pipeline.scheduler) == 7
+
+
 def test_revisions_and_outages_of_the_hub():
     old, new = llama("old"), llama("new", seed=1, max_shard_size="40KB")
+    os.unlink("old/model.safetensors")
+    torch.save(old.state_dict(), "old/pytorch_model.bin")
     with loopback_hub() as hub:
         hub.push(Path("old"), "v/1")
         hub.push(Path("new"))
