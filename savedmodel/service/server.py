@@ -69,7 +69,7 @@ class _Service:
         self._manager = manager = Manager(settings, metrics, pool)
         self._poller = poller = Poller(settings, metrics, manager)
         self._configurator = Configurator(settings, metrics, manager, poller)
-        self._keeper = Keeper(manager, poller.last_live)
+        self._keeper = Keeper(manager)
         self._certificates = Certificates(settings)
         self._active = active = Activity()
         self._connections = Connections(self._stall_seconds, most_connections(settings))

@@ -70,7 +70,7 @@ class Configurator:
         while not all(model.default and (model.is_full or model.is_settled) for model in models):
             for model in models:
                 will_retry = any(each.retry_at < math.inf for each in model.refusals.values())
-                has_given_up = model.is_settled and not (model.default or will_retry)
+                has_given_up = model.is_settled and not (model.default or will_retry or model.is_from_cache)
                 if has_given_up and (model.errors or self._poller.is_off):
                     raise ServiceError(f"cannot start: {self._why_not(model)}")
             await self._manager.changed()

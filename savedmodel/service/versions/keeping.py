@@ -16,15 +16,15 @@ _RETRY_SECONDS = 30.0
 
 
 class Keeper:
-    def __init__(self, manager: Manager, last_live: LastLive | None) -> None:
-        self._manager, self._last_live = manager, last_live
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
         self._followers: dict[Source, asyncio.Task[None]] = {}
         self.errors: dict[Source, CheckpointError] = {}
 
     async def run(self) -> None:
         """Each model has a task, so that one bucket holds up no other's."""
         async with asyncio.TaskGroup() as tasks:
-            while last_live := self._last_live:
+            while last_live := self._manager.last_live:
                 for model in self._manager.models.values():
                     source = Source(model.name, directory := model.config.directory)
                     is_in_bucket = storage.is_url(directory) and not storage.is_on_hub(directory)

@@ -5,10 +5,10 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
-from formats.errors import CheckpointError, LimitError, size_text
+from formats.errors import CheckpointError, LimitError, StorageError, size_text
 from restore.interface import Restore, available_bytes, detached, in_background, off_loop
 from savedmodel.service.inference.pool import Pool
 from savedmodel.service.logs import log
@@ -16,11 +16,13 @@ from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import checks, policy, warm_up
 from savedmodel.service.versions.delta_bases import DeltaBases
+from savedmodel.service.versions.last_live import LastLive, Source
 from savedmodel.service.versions.models import Load, Model, NoRoomError, Refusal, Status
 from savedmodel.service.versions.scanning import Found, default_poll, poll_delay, scan_version
 from savedmodel.service.versions.servable import Servable
 
 _MOST_REASON_CHARACTERS = 4000
+_STALL_SECONDS = 10.0  # without progress, after which a start turns to the cache
 
 
 class Manager:
@@ -29,6 +31,7 @@ class Manager:
         self.models: dict[str, Model] = {}
         self.loads: dict[str, Load] = {}
         """By name, all that are in memory."""
+        self.last_live = LastLive(settings.cache) if settings.cache else None
         self.is_closed = False
         self._has_been_ready = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -83,13 +86,25 @@ class Manager:
                 if isinstance(refusal.error, kind):
                     model.refusals[number] = refusal._replace(retry_at=0)
 
-    def fall_back(self, model: Model, copies: Sequence[Found]) -> None:
-        """Serve the cache's copies until a scan succeeds."""
-        self._abandon(model)
-        model.see_copies(copies)
-        notice = "%s cannot be scanned, so what was last live is loaded from the cache"
-        log.warning(notice, model.name, extra={"event": "from-cache", "model": model.name})
-        self.reconsider(model)
+    def fall_back(self, model: Model) -> None:
+        """After a fault of its storage, serve the cache's copies of a model that has nothing live."""
+        if not self.last_live or model.live or model.is_from_cache:
+            return
+        if copies := model.usable_copies(self.last_live.versions(Source(model.name, model.config.directory))):
+            self._abandon(model)
+            model.see_copies(copies)
+            notice = "the bucket of %s cannot be read, so what was last live is loaded from the cache"
+            log.warning(notice, model.name, extra={"event": "from-cache", "model": model.name})
+            self.reconsider(model)
+
+    async def _fall_back_if_stalled(self, model: Model, load: Load) -> None:
+        """A request that gets no answer takes minutes to fail."""
+        before = None
+        while model.loading is load and not load.servable.is_complete:
+            if (progress := load.servable.tensors.progress) == before:
+                return self.fall_back(model)
+            before = progress
+            await asyncio.sleep(_STALL_SECONDS)
 
     def remove(self, model: Model) -> None:
         self._abandon(model)
@@ -144,6 +159,8 @@ class Manager:
         model.loading = load = Load(model.name, found.version, servable, action.is_for_comparison)
         self.loads[load.name] = load
         self._spawn(self._load(model, load, found))
+        if self.last_live and not model.live:
+            self._spawn(self._fall_back_if_stalled(model, load))
 
     def _unload(self, model: Model, number: int) -> None:
         model.unloaded.append(number)
@@ -179,6 +196,8 @@ class Manager:
                 log.exception("loading %s met an unexpected error", _title(load))
             if not load.is_abandoned:
                 self._refuse(model, load, detached(error, found.path))
+                if isinstance(error, StorageError):
+                    self.fall_back(model)
         if is_sound := model.loading is load:
             model.loading, model.examined[load.version] = None, load.servable.contents
             model.refusals.pop(load.version.number, None)

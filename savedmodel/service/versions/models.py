@@ -104,20 +104,36 @@ class Model:
         self.scan_error: CheckpointError | None = None
         self.is_from_cache = False
         """Whether its sightings are of the cache's copies, since its bucket is down."""
+        self._has_tried_copies = False
 
     def configure(self, config: ModelConfig) -> None:
         if config.directory != self.config.directory:
             self.sightings, self.refusals, self.objections, self.scan_error = {}, {}, {}, None
-            self.is_from_cache = False
+            self.is_from_cache = self._has_tried_copies = False
         self.config, self.is_scanned = config, False
+
+    def usable_copies(self, copies: Sequence[Found]) -> Sequence[Found]:
+        """All of them if the bucket cannot be listed. Otherwise those that it still holds, and only once.
+
+        So a version that was withdrawn does not come back, and a bad copy cannot interrupt every slow load.
+        """
+        if self.scan_error:
+            return copies
+        stored = {each.found.version for each in self.sightings.values()}
+        return [each for each in copies if each.version in stored and not self._has_tried_copies]
 
     def see_copies(self, copies: Iterable[Found]) -> None:
         self.sightings = {each.version.number: Sighting(each, 0, is_unchanged=True) for each in copies}
-        self.refusals, self.objections, self.is_from_cache = {}, {}, True
+        self.refusals, self.objections = {}, {}
+        self.is_from_cache = self._has_tried_copies = True
 
     def see(self, scan: ModelScan, started: float, ended: float, interval: float) -> None:
         """A version is unchanged once two scans that are `interval` apart have seen the same files."""
         if self.is_from_cache:
+            # A bucket that lists may still refuse reads, so the copies of what it holds are loaded first.
+            pending = {self.sightings[number].found.version for number in self.waiting}
+            if pending and pending <= {each.version for each in scan.found.values()}:
+                return
             self.sightings, self.refusals, self.objections, self.is_from_cache = {}, {}, {}, False
         before, self.sightings, self.is_scanned = self.sightings, {}, True
         for number, found in scan.found.items():

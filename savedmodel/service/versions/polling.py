@@ -18,7 +18,6 @@ from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import ModelConfig, Settings, VersionPolicy
 from savedmodel.service.versions import scanning
-from savedmodel.service.versions.last_live import LastLive, Source
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.models import Model
 from savedmodel.service.versions.scanning import LAYOUT, ModelScan
@@ -155,19 +154,18 @@ class _ModelWatcher(_Watcher[ModelScan]):
         self._model = model
 
     def _needs_scan(self) -> bool:
-        """With polling off, only a version that was found in the middle of its copy is looked at again."""
-        return super()._needs_scan() or not all(each.is_unchanged for each in self._model.sightings.values())
+        """With polling off, scans go on only until the bucket has answered and the files hold still."""
+        is_changing = not all(each.is_unchanged for each in self._model.sightings.values())
+        return super()._needs_scan() or is_changing or self._model.is_from_cache
 
     def _reader(self) -> Callable[[], ModelScan]:
         live = {load.version for load in self._model.live.values()}
         return functools.partial(scanning.scan_model, self._model.config, live)
 
     def _set_error(self, error: CheckpointError | None) -> None:
-        model, last_live = self._model, self._poller.last_live
-        model.scan_error = error
-        needs_copies = error and not model.live and not model.is_from_cache
-        if needs_copies and last_live and (copies := last_live.versions(Source(model.name, self._directory))):
-            self._manager.fall_back(model, copies)
+        self._model.scan_error = error
+        if error:
+            self._manager.fall_back(self._model)
 
     def _apply(self, scan: ModelScan, started: float, interval: float) -> Iterable[str]:
         model = self._model
@@ -183,7 +181,7 @@ class _RootWatcher(_Watcher[list[str]]):
     def __init__(self, poller: "Poller", root: str) -> None:
         super().__init__(poller, root)
         self._absent_since: dict[str, float] = {}
-        for name, directory in poller.last_live.sources() if poller.last_live else ():
+        for name, directory in self._manager.last_live.sources() if self._manager.last_live else ():
             if directory == storage.join(root, name):  # in case the root cannot be listed
                 self._add(name)
 
@@ -220,7 +218,6 @@ class _RootWatcher(_Watcher[list[str]]):
 class Poller:
     def __init__(self, settings: Settings, metrics: Metrics, manager: Manager) -> None:
         self.settings, self.metrics, self.manager = settings, metrics, manager
-        self.last_live = LastLive(settings.cache) if settings.cache else None
         self.is_off = settings.poll == math.inf
         self.root_error: CheckpointError | None = None
         self.tasks = asyncio.TaskGroup()

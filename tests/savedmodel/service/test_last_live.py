@@ -1,5 +1,7 @@
 """A start at which the bucket is down."""
 
+import asyncio
+import contextlib
 import hashlib
 import shutil
 import threading
@@ -13,11 +15,12 @@ import savedmodel
 from formats.errors import StorageError
 from savedmodel.cli import status
 from savedmodel.service.config.models import read_models
-from savedmodel.service.settings import ModelConfig
+from savedmodel.service.settings import ModelConfig, Requirement
+from savedmodel.service.versions import manager as managing
 from savedmodel.service.versions.last_live import LastLive, Source
 from savedmodel.service.versions.scanning import scan_model
 from tests.savedmodel.service.drop_in.harness import ModelServer, config_text, entry
-from tests.savedmodel.service.harness import PATIENCE, Line, Server, flip_bit, until
+from tests.savedmodel.service.harness import PATIENCE, Line, Server, flip_bit, in_process, until
 
 
 def table(step):
@@ -88,6 +91,37 @@ def test_a_restart_without_the_bucket_serves_what_was_last_live(bucket, tmp_path
 def keep_newest(last_live, source):
     found = scan_model(ModelConfig(source.directory), ()).found
     last_live.keep(source, [found[max(found)]])
+
+
+@pytest.mark.parametrize("fault", ["refused", "silent"])
+async def test_a_start_at_a_bucket_that_lists_but_cannot_be_read(bucket, tmp_path, monkeypatch, fault):
+    def spoil_reads(request):
+        if "list-type" not in request.target and not recovered.wait(PATIENCE if fault == "silent" else 0):
+            return 403
+
+    for model in ("kept", "withdrawn"):
+        for number in (1, 2):
+            formats.write(bucket / f"{model}/{number}/weights", table(number))
+        keep_newest(LastLive(str(tmp_path)), Source(model, bucket / model))
+    formats.write(bucket / "kept/3/weights", table(3))
+    bucket.store.delete([each["path"] for each in bucket.store.list("withdrawn/2").collect()])
+    if fault == "silent":  # its load would hold up readiness
+        bucket.store.delete([each["path"] for each in bucket.store.list("withdrawn").collect()])
+        monkeypatch.setattr(managing, "_STALL_SECONDS", 0.1)
+    recovered, bucket.proxy.rule = threading.Event(), spoil_reads
+    options = {"cache": str(tmp_path), "required": [Requirement.SAME_TENSORS]}  # which would need version 1
+    async with asyncio.timeout(PATIENCE), in_process(bucket.url, **options) as (manager, poller, _):
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(recovered.set)
+            assert {name: list(each.live) for name, each in manager.models.items() if each.live} == {
+                "kept": [2]
+            }
+            np.testing.assert_equal(manager.models["kept"].default.servable.tensors.result(), table(2))
+        await poller.rescan()
+        while 3 not in manager.models["kept"].live:
+            manager.retry()
+            manager.reconsider()
+            await manager.changed()
 
 
 def test_a_delta_is_kept_with_its_bases_and_each_object_is_copied_once(memory_bucket, tmp_path):
