@@ -11,6 +11,7 @@ from benchmarks import report
 SECTIONS = (
     "loading",
     "latency",
+    "interfaces",
     "files",
     "slices",
     "digests",

@@ -141,9 +141,7 @@ def _set_up(contender: Contender) -> None:
 
 
 def _run_once(wants_digest: bool) -> _Run:
-    # Every run starts with fresh memory, whatever the allocator would like to keep.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_allocator()
     touch_free_memory()
     Path("/proc/self/clear_refs").write_text("5")
     before = status_bytes("VmRSS")
@@ -156,6 +154,12 @@ def _run_once(wants_digest: bool) -> _Run:
     arrays = {name: np.asarray(value) for name, value in result.items()}
     digest = _digest(arrays) if wants_digest else None
     return _Run(seconds, grown - sum(array.nbytes for array in arrays.values()), digest)
+
+
+def trim_allocator() -> None:
+    """Make the next run take fresh memory, as a process's first load does."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def touch_free_memory() -> None:

@@ -36,6 +36,18 @@ def many(count: int = 20_000) -> Arrays:
     return _random({f"layer{number:06d}.weight": (32, 32) for number in range(count)})
 
 
+def ragged(count: int, most_elements: int) -> Arrays:
+    """Tensors of one to three odd dimensions, in float32 and float16, with log-uniform sizes."""
+    random, arrays = np.random.default_rng(0), {}
+    for number in range(count):
+        rank = number % 3 + 1
+        side = most_elements ** (random.uniform(0.3, 1) / rank)
+        shape = [int(side * random.uniform(0.8, 1.25)) | 1 for _ in range(rank)]
+        dtype = np.float16 if number % 5 == 0 else np.float32
+        arrays[f"tensor{number}"] = random.random(shape, np.float32).astype(dtype)
+    return arrays
+
+
 def gpt2() -> Arrays:
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
