@@ -48,7 +48,7 @@ from restore.runtime.future import Future, Spec
 from restore.runtime.lending import Borrower, Lender, Remappable
 from restore.runtime.promise import Interest
 from restore.runtime.tensors import Progress
-from restore.runtime.threads import uninterrupted
+from restore.runtime.threads import holds_lock, start_thread, uninterrupted
 from restore.runtime.trace import Trace
 from restore.variables.cells import Cell
 from restore.variables.live import live_arrays
@@ -120,6 +120,7 @@ __all__ = [
     "find_reuse",
     "framework_call",
     "from_items",
+    "holds_lock",
     "in_background",
     "is_dtensor",
     "is_jax",
@@ -140,6 +141,7 @@ __all__ = [
     "rename_all",
     "reraisable",
     "shards_of",
+    "start_thread",
     "stored_spellings",
     "to_torch",
     "uninterrupted",

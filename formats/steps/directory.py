@@ -154,8 +154,12 @@ class StepDirectory:
         overwrite: bool = False,
         max_shard_bytes: int | None = None,
         metrics: Mapping[str, SupportsFloat] | None = None,
+        claim: Callable[[bool], None] | None = None,
     ) -> str:
-        """Make this the latest step, and only then remove the oldest. Returns its prefix."""
+        """Make this the latest step, and only then remove the oldest. Returns its prefix.
+
+        `claim` is told under the directory's lock whether the step exists, and may refuse the save.
+        """
 
         def write(prefix: str, base: Base | None, replaces: bool) -> None:
             if base:
@@ -170,7 +174,7 @@ class StepDirectory:
                 max_shard_bytes=max_shard_bytes,
             )
 
-        return self._save(step, write, overwrite, metrics, may_be_delta=True)
+        return self._save(step, write, overwrite, metrics, claim, may_be_delta=True)
 
     def save_parts(
         self,
@@ -194,6 +198,7 @@ class StepDirectory:
         write: Callable[[str, Base | None, bool], None],
         overwrite: bool,
         metrics: Mapping[str, SupportsFloat] | None,
+        claim: Callable[[bool], None] | None = None,
         *,
         may_be_delta: bool,
     ) -> str:
@@ -204,6 +209,8 @@ class StepDirectory:
             before, stuck = self._prepare(data)
             old, name = before.steps.get(number), self._new_name(number, before)
             prefix = storage.join(self.path, name)
+            if claim:
+                claim(old is not None)
             replaces = self._check_existing(number, prefix, old, overwrite, before)
             base = None if replaces or old or not may_be_delta else self._open_base(before, files)
             after = before.copy()

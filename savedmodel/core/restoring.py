@@ -63,6 +63,11 @@ class Restorer:
         check_if_exists(if_exists)
         return self._install(self._prepare(source, ignored), if_exists)
 
+    def verify(self, source: Source, ignored: Container[str] = ()) -> None:
+        """Read all that `start` would, and change nothing."""
+        with self._prepare(source, ignored).start() as tensors:
+            tensors.result()
+
     async def start_async(self, source: Source, if_exists: IfExists, ignored: Container[str] = ()) -> Tensors:
         check_if_exists(if_exists)
         restore = await off_loop(lambda: self._prepare(source, ignored), discard=Restore.abandon)

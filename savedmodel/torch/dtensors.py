@@ -8,8 +8,10 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from formats.dtypes import DType, Shape
 from formats.layout.boxes import Box, as_slices
 from restore.interface import is_dtensor, local_boxes, to_torch
 
@@ -33,9 +35,29 @@ def fill(tensor: Any, result: Any) -> None:
 
 def like(tensor: Any, whole: torch.Tensor) -> Any:
     """A new DTensor with its placements, and this rank's part of values that every rank has."""
-    made = _around(torch.empty_like(tensor._local_tensor, requires_grad=False), tensor)
+    made = around(torch.empty_like(tensor._local_tensor, requires_grad=False), tensor)
     fill(made, {box: whole[as_slices(box)] for box in local_boxes(tensor)})
     return made
+
+
+def as_local(tensor: Any, result: Any, dtype: DType) -> Any:
+    """What a leaf with its `local_boxes` has read, as a new local tensor."""
+    if not isinstance(result, dict):
+        return to_torch(result)
+    local = np.empty(tensor._local_tensor.shape, dtype)
+    for box, place in local_boxes(tensor).items():
+        local[as_slices(place)] = result[box]
+    return to_torch(local)
+
+
+def state_like(parameter: Any, shape: Shape) -> Any:
+    """The layout of an optimizer's tensor: its parameter's, or for another shape a replica on each rank."""
+    if shape == parameter.shape:
+        return parameter
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = parameter.device_mesh
+    return DTensor.from_local(parameter._local_tensor.new_empty(shape), mesh, [Replicate()] * mesh.ndim)
 
 
 def give_memory(tied: Sequence[Any], dtype: torch.dtype, device: torch.device, result: Any = None) -> None:
@@ -47,14 +69,19 @@ def give_memory(tied: Sequence[Any], dtype: torch.dtype, device: torch.device, r
     fits = isinstance(result, torch.Tensor) and (result.shape, result.device) == (shape, device)
     local = result if fits else torch.empty(shape, dtype=dtype, device=device)
     for tensor in tied:
-        made = _around(local, tensor)
+        made = around(local, tensor)
         tensor._local_tensor, tensor._spec = made._local_tensor, made._spec
         torch._C._swap_tensor_impl(tensor, made.requires_grad_(tensor.requires_grad))
 
 
-def _around(local: torch.Tensor, tensor: Any) -> Any:
-    """`from_local` would move it to the mesh's device, which a model that is offloaded does not want."""
-    spec = dataclasses.replace(tensor._spec, tensor_meta=tensor._spec.tensor_meta._replace(dtype=local.dtype))
+def around(local: torch.Tensor, tensor: Any) -> Any:
+    """A DTensor in the layout of `tensor`.
+
+    `from_local` would move it to the mesh's device, which a model that is offloaded does not want.
+    """
+    spec = tensor._spec
+    if local.dtype != tensor.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
     return type(tensor)(local, spec, requires_grad=False)
 
 

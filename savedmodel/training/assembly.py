@@ -13,12 +13,15 @@ import numpy as np
 
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY, decode_name
 from formats.dtypes import Array, DType, as_dtype, is_integer
-from formats.errors import MismatchError, located
+from formats.errors import MismatchError, UnsupportedError, located
 from restore.interface import (
     Catalogue,
     JaxForm,
     JaxSpec,
+    is_dtensor,
     is_jax,
+    is_sharded,
+    local_boxes,
     stored_spellings,
     to_torch,
 )
@@ -27,6 +30,7 @@ from savedmodel.training import tags
 from savedmodel.training.choices import Choices
 from savedmodel.training.notes import StoredLeaf, read_state
 from savedmodel.training.renaming import viewed
+from savedmodel.training.shares import Share, hide_others
 from savedmodel.training.trees import Node, is_array, is_jax_node, is_plain
 from savedmodel.training.wanted import Build, Wanted
 from savedmodel.values.nest import IndexPath, dotted
@@ -41,15 +45,21 @@ class Assembly:
     With no template, tensors are NumPy arrays.
     """
 
-    def __init__(self, catalogue: Catalogue, template: Node | None, choices: Choices) -> None:
+    def __init__(self, catalogue: Catalogue, template: Node | None, choices: Choices, share: Share) -> None:
         self._catalogue, self._choices, self._wanted = catalogue, choices, Wanted(catalogue, choices)
         self._has_template = template is not None
         examples = [(node.tag, node.value) for node in template.nodes() if node.tag] if template else ()
         self._types = tags.Types(examples, is_strict=self._has_template)
         with located(catalogue.path):
             objects = read_objects(catalogue.checkpoint, verify=choices.options.verify)
-            stored, self._has_tags = read_state(objects, catalogue, self._types)
-            self._build = self._plan(viewed(stored, choices.subtree, choices.rename, template), template)
+            stored, self._has_tags, self._saved_ranks = read_state(objects, catalogue, self._types, share.job)
+            stored = viewed(stored, choices.subtree, choices.rename, template)
+            self._hidden_keys = set[str]()
+            if share.elsewhere or self._saved_ranks > 1:
+                is_lenient = choices.policy.allow_missing and not template
+                self._hidden_keys = hide_others(stored, template, share.elsewhere, and_variants=is_lenient)
+            self._stored, self._is_alone = stored, share.job.store is None
+            self._build = self._plan(stored, template)
         self._wanted.read()
 
     def build(self) -> Any:
@@ -66,6 +76,8 @@ class Assembly:
 
     def _fit(self, stored: Node, live: Node, path: IndexPath) -> Build:
         """The value that takes the place of `live`."""
+        if stored.form == "ranks":
+            return self._of_other_ranks(stored, live, path)
         if live.kind == tags.SPARSE:
             return self._sparse_tensor(stored, live, path)
         if is_array(live):
@@ -89,6 +101,16 @@ class Assembly:
             for key, child in live.children.items()
         }
         return lambda: self._container(live, {key: build() for key, build in builds.items()})
+
+    def _of_other_ranks(self, stored: Node, live: Node | None, path: IndexPath) -> Build:
+        """For a value that each rank saved for itself, where none is this one's."""
+        if live and self._choices.policy.allow_missing:
+            return lambda: live.held
+        count = self._saved_ranks
+        advice = ", or pass allow_missing=True to do without it" if live or not self._has_template else ""
+        return self._misfit(
+            path, f"differs between the {count} ranks that saved it. Resume on {count}{advice}"
+        )
 
     def _container(self, live: Node, items: dict[Any, Any]) -> Any:
         return live.with_items(items)
@@ -116,10 +138,36 @@ class Assembly:
     def _array(self, stored: StoredLeaf, like: Any, path: IndexPath) -> Build:
         if is_jax(like):
             return self._jax_array(stored, JaxSpec.of(like), path)
+        if is_dtensor(like):
+            return self._dtensor(stored, like, path, as_dtype(like.dtype))
         read = self._read(stored, path, as_dtype(like.dtype), tuple(like.shape))
         if isinstance(like, np.ndarray):
             return read
         return lambda: to_torch(read(), None if like.is_meta else like.device)
+
+    def _dtensor(self, stored: StoredLeaf, like: Any, path: IndexPath, dtype: DType) -> Build:
+        from savedmodel.torch import dtensors
+
+        read = self._local_tensor(stored, like, path, dtype)
+        device = like.device_mesh.device_type if like.is_meta else like.device
+        return lambda: dtensors.around(read().to(device), like)
+
+    def _local_tensor(self, stored: StoredLeaf, like: Any, path: IndexPath, dtype: DType) -> Build:
+        """This rank's part of a DTensor."""
+        from savedmodel.torch import dtensors
+
+        shape, boxes = tuple(like.shape), tuple(local_boxes(like))
+        self._check_distributed(like, path)
+        read = self._read(stored, path, dtype, shape, tie=(stored.key, dtype, shape, boxes), boxes=boxes)
+        return lambda: dtensors.as_local(like, read(), dtype)
+
+    def _check_distributed(self, tensor: Any, path: IndexPath) -> None:
+        """Ranks that restore on their own might each choose another step."""
+        if self._is_alone and tensor._local_tensor.shape != tensor.shape:
+            raise UnsupportedError(
+                f"other ranks hold parts of {describe(path)}. Pass distributed=True to CheckpointManager, "
+                "and restore on every rank."
+            )
 
     def _jax_array(self, stored: StoredLeaf, spec: JaxSpec, path: IndexPath) -> Build:
         if stored.library == "jax":  # the template may not know that a value has lost its weak type
@@ -148,13 +196,18 @@ class Assembly:
     def _as_saved(
         self, stored: Node, live: Node | None, path: IndexPath, dtypes: Mapping[Any, DType] | None = None
     ) -> Build:
-        """The saved value. `live` only lends it classes. `dtypes` are for tensors among its children."""
+        """The saved value. `live` only lends it classes and shardings.
+
+        `dtypes` are for tensors among its children.
+        """
+        if stored.form == "ranks":
+            return self._of_other_ranks(stored, live, path)
         if stored.form == "leaf":
-            plain = self._saved_leaf(stored.data, path)
+            plain = self._saved_leaf(stored.data, live, path)
         else:
             others = live.children if live else {}
             builds = [
-                self._saved_leaf(child.data, (*path, key), dtypes[key])
+                self._saved_leaf(child.data, others.get(key), (*path, key), dtypes[key])
                 if dtypes and key in dtypes
                 else self._as_saved(child, others.get(key), (*path, key))
                 for key, child in stored.children.items()
@@ -164,11 +217,18 @@ class Assembly:
             return plain
         return functools.partial(_typed, self._types, self._has_tags, stored, live, path, plain)
 
-    def _saved_leaf(self, stored: StoredLeaf, path: IndexPath, dtype: DType | None = None) -> Build:
+    def _saved_leaf(
+        self, stored: StoredLeaf, live: Node | None, path: IndexPath, dtype: DType | None = None
+    ) -> Build:
+        if live and is_dtensor(live.data):
+            saved = self._catalogue[stored.key].type.dtype
+            return self._dtensor(stored, live.data, path, saved if dtype is None else dtype)
         library = stored.library if self._has_template else None
         if library == "jax":
-            saved = self._catalogue[stored.key]
-            spec = JaxSpec(saved.type.dtype, saved.shape, JaxForm(*stored.details))
+            info = self._catalogue[stored.key]
+            spec = JaxSpec(info.type.dtype, info.shape, JaxForm(*stored.details))
+            if live and is_sharded(live.data):
+                spec = JaxSpec.of(live.data)
             return self._jax_array(stored, spec, path)
         make = to_torch if library == "torch" else stored.value
         if dtype is not None:

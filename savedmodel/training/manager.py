@@ -4,21 +4,23 @@ import contextlib
 import functools
 import operator
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, Self, SupportsFloat, Unpack
 
 from formats import storage
-from formats.errors import CheckpointError, CorruptCheckpointError, bulleted
-from formats.steps.directory import DAMAGE, Step, StepDirectory, check_metrics, check_step
+from formats.steps.directory import Step, StepDirectory, check_metrics, check_step
 from formats.storage import PathLike
 from restore.interface import off_loop
 from savedmodel.core.module import Module
 from savedmodel.errors import DeclarationError
 from savedmodel.training.assembly import Assembly
-from savedmodel.training.background import SaveFuture, SaveQueue
+from savedmodel.training.background import SaveFuture, SaveQueue, Write
 from savedmodel.training.choices import Choices, ResumeOptions
+from savedmodel.training.joint_save import save_jointly
+from savedmodel.training.ranks import Job, Meeting, claim_step, find_job
 from savedmodel.training.resumption import Resumption, changes_in_place
+from savedmodel.training.search import Search
+from savedmodel.training.shares import Share
 from savedmodel.training.snapshots import Snapshot, take_snapshot
 from savedmodel.training.trees import has_only_variables, variables_in, walk
 
@@ -29,6 +31,9 @@ class CheckpointManager:
     It also keeps each multiple of `keep_every`, and the best step by `keep_best`, such as ("loss", "min").
     At most `max_pending` saves are under way, each with its snapshot; one more waits for room.
     With `full_every`, the steps between whole ones are deltas, and a base stays while a kept step needs it.
+
+    `distributed` is True for the running PyTorch or JAX job, or a process group. Every rank then makes the
+    same saves and restores, and waits at most `timeout` seconds for another.
     """
 
     def __init__(
@@ -41,7 +46,17 @@ class CheckpointManager:
         full_every: int = 1,
         max_pending: int = 2,
         max_shard_bytes: int | None = None,
+        distributed: Any = False,
+        timeout: float = 600,
     ) -> None:
+        self._is_distributed = distributed is not False
+        if self._is_distributed and (full_every != 1 or max_shard_bytes is not None):
+            raise ValueError(
+                "with distributed, each rank writes one whole file: drop full_every and max_shard_bytes"
+            )
+        if not timeout > 0:
+            raise ValueError(f"timeout must be more than 0 seconds, not {timeout}")
+        self._job, self._timeout = find_job(distributed) if self._is_distributed else Job(), timeout
         if operator.index(max_pending) < 1 or (max_shard_bytes is not None and max_shard_bytes < 1):
             raise ValueError("max_pending and max_shard_bytes must be at least 1")
         path = storage.normalize(directory)
@@ -79,18 +94,29 @@ class CheckpointManager:
         and of arrays. If an earlier save failed and nobody has seen that, its error is raised here and
         nothing is saved.
         """
-        number, metrics = check_step(step), check_metrics(metrics)
-        return self._queue.submit(
-            number, lambda: functools.partial(self._write, take_snapshot(source), number, overwrite, metrics)
+        meeting = self._meeting(number := check_step(step))
+
+        def prepare(metrics: Mapping[str, float]) -> Write:
+            snapshot = take_snapshot(source, is_distributed=self._is_distributed)
+            if self._is_distributed:
+                return functools.partial(
+                    save_jointly, meeting, self._steps, snapshot, number, overwrite, metrics
+                )
+            claim = claim_step(self.directory, number)
+            return functools.partial(
+                self._write, snapshot, number, overwrite=overwrite, metrics=metrics, claim=claim
+            )
+
+        with meeting.sharing_errors():
+            return self._queue.submit(number, functools.partial(prepare, check_metrics(metrics)))
+
+    def _write(self, snapshot: Snapshot, step: int, **options: Any) -> str:
+        return self._steps.save(
+            step, *snapshot.tensors(step), max_shard_bytes=self._max_shard_bytes, **options
         )
 
-    def _write(
-        self, snapshot: Snapshot, step: int, overwrite: bool, metrics: Mapping[str, SupportsFloat]
-    ) -> str:
-        infos, arrays = snapshot.tensors(step)
-        return self._steps.save(
-            step, infos, arrays, overwrite=overwrite, max_shard_bytes=self._max_shard_bytes, metrics=metrics
-        )
+    def _meeting(self, step: int | None = None) -> Meeting:
+        return Meeting(self._job, self.directory, self._timeout, step)
 
     def restore(self, module: Any, step: int | None = None, **options: Unpack[ResumeOptions]) -> int | None:
         """Verify a step and put it in. Returns its number, or None if there is no step yet.
@@ -98,40 +124,50 @@ class CheckpointManager:
         `module` is a `Module`, a stateful object, or a dict of those and of values to replace.
         With no `step`, damaged ones are passed over with a warning. An error changes nothing.
         """
-        target = _Target(module, Choices.of(options))
-        self._queue.drain()
-        search = _Search(self._steps, step)
-        while found := search.next_step():
-            with search.passing_over_damage(found):
-                target.prepare(found.prefix)()
-                return found.number
+        with (meeting := self._meeting()).attending():
+            target = _Target(module, Choices.of(options), meeting)
+            self._queue.drain()
+            search = Search(self._steps, step, meeting, target.live)
+            while found := search.next_step():
+                with search.passing_over_damage(found):
+                    search.verify(target.prepare, found)()
+                    return found.number
         return None
 
     async def restore_async(
         self, module: Any, step: int | None = None, **options: Unpack[ResumeOptions]
     ) -> int | None:
         """`restore`, without blocking the loop. If it is cancelled before the swap, nothing changes."""
-        choices = Choices.of(options)
-        target = await off_loop(lambda: _Target(module, choices), may_block=True)
-        await self._queue.drain_async()
-        search = _Search(self._steps, step)
-        while found := await off_loop(search.next_step):
-            with search.passing_over_damage(found):
-                await target.restore_async(found.prefix)
-                return found.number
-        return None
+        with (meeting := self._meeting()).sharing_errors():
+            choices = Choices.of(options)
+            target = await off_loop(lambda: _Target(module, choices, meeting), may_block=True)
+            await self._queue.drain_async()
+            search = Search(self._steps, step, meeting, target.live)
+            while found := await off_loop(search.next_step, may_block=self._is_distributed):
+                with search.passing_over_damage(found):
+                    await target.restore_async(search, found)
+                    break
+        if self._is_distributed:
+            await off_loop(meeting.part, may_block=True)
+        return found.number if found else None
 
     def load(self, step: int | None = None, *, like: Any = None, **options: Unpack[ResumeOptions]) -> Any:
         """The step that `restore` would choose, with writable NumPy arrays for its tensors; or None.
 
         With `like`, a pytree of the same structure, it has that one's types, dtypes, devices and shardings.
         """
-        choices, template = Choices.of(options), None if like is None else walk(like)
-        self._queue.drain()
-        search = _Search(self._steps, step)
-        while found := search.next_step():
-            with search.passing_over_damage(found), choices.open(found.prefix) as catalogue:
-                return Assembly(catalogue, template, choices).build()
+
+        def read(prefix: str, share: Share) -> Any:
+            with choices.open(prefix) as catalogue:
+                return Assembly(catalogue, template, choices, share).build()
+
+        with (meeting := self._meeting()).attending():
+            choices, template = Choices.of(options), None if like is None else walk(like)
+            self._queue.drain()
+            search = Search(self._steps, step, meeting, template)
+            while found := search.next_step():
+                with search.passing_over_damage(found):
+                    return search.verify(read, found)
         return None
 
     def wait(self, timeout: float | None = None) -> None:
@@ -165,66 +201,38 @@ class CheckpointManager:
 class _Target:
     """What `restore` fills: our own variables, which are swapped in, and any other state."""
 
-    def __init__(self, value: Any, choices: Choices) -> None:
-        self._choices, self._live = choices, walk(value)
-        variables = value if isinstance(value, Module) else variables_in(self._live)
+    def __init__(self, value: Any, choices: Choices, meeting: Meeting) -> None:
+        self._choices, self._meeting, self.live = choices, meeting, walk(value)
+        variables = value if isinstance(value, Module) else variables_in(self.live)
         self._restorer = choices.restorer(variables) if isinstance(value, Module) or variables else None
-        self._has_state = not has_only_variables(self._live)
-        if self._has_state and not changes_in_place(self._live):
+        self._has_state = not has_only_variables(self.live)
+        if self._has_state and not changes_in_place(self.live):
             raise DeclarationError(f"a {type(value).__name__} cannot be changed. Pass a dict, or use `load`.")
 
-    def prepare(self, prefix: str) -> Callable[[], None]:
+    def prepare(self, prefix: str, share: Share) -> Callable[[], None]:
         """Verify the state's part of a step. The result puts the whole step in."""
         resumption = None
         if self._has_state:
             with self._choices.open(prefix) as catalogue:
                 resumption = Resumption(
-                    catalogue, self._live, self._choices, has_restorer=bool(self._restorer)
+                    catalogue, self.live, self._choices, share, has_restorer=bool(self._restorer)
                 )
-        return functools.partial(self._install, prefix, resumption)
+        ignored = resumption.keys if resumption and self._restorer else ()
+        if self._restorer and share.job.size > 1:  # a swap verifies too, but would not wait for other ranks
+            self._restorer.verify(prefix, ignored)
+        return functools.partial(self._install, prefix, resumption, ignored)
 
-    def _install(self, prefix: str, resumption: Resumption | None) -> None:
+    def _install(self, prefix: str, resumption: Resumption | None, ignored: Container[str]) -> None:
         with resumption.applying() if resumption else contextlib.nullcontext():
+            self._meeting.barrier()  # no object on any rank has refused its state
             if self._restorer:
-                ignored = resumption.keys if resumption else ()
                 with self._restorer.start(prefix, "swap", ignored) as tensors:
                     tensors.result()
 
-    async def restore_async(self, prefix: str) -> None:
-        if self._restorer and not self._has_state:
-            with await self._restorer.start_async(prefix, "swap") as tensors:
+    async def restore_async(self, search: Search, step: Step) -> None:
+        if self._restorer and not self._has_state and self._meeting.job.size == 1:
+            with await self._restorer.start_async(step.prefix, "swap") as tensors:
                 await tensors
         else:
-            await off_loop(await off_loop(lambda: self.prepare(prefix), may_block=True), may_block=True)
-
-
-class _Search:
-    """Offers the step that was asked for, or else each step from the latest back."""
-
-    def __init__(self, directory: StepDirectory, wanted: int | None) -> None:
-        self._directory, self._wanted = directory, wanted
-        self._damage: dict[Step, CheckpointError] = {}
-
-    def next_step(self) -> Step | None:
-        if self._wanted is not None:
-            return self._directory.find(self._wanted)
-        # Listed anew each time, because another process may be saving and pruning.
-        untried = [each for each in self._directory.steps() if each not in self._damage]
-        if untried:
-            return untried[-1]
-        if self._damage:
-            reasons = bulleted([f"step {each.number}: {error}" for each, error in self._damage.items()])
-            raise CorruptCheckpointError(f"no step is whole:{reasons}", path=self._directory.path)
-        self._directory.check_unused()
-        return None
-
-    @contextlib.contextmanager
-    def passing_over_damage(self, step: Step) -> Iterator[None]:
-        try:
-            yield
-        except DAMAGE as error:
-            if self._wanted is not None:
-                raise
-            self._damage[step] = error.with_traceback(None)
-            message = f"passing over step {step.number}, which is incomplete or damaged: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            install = await off_loop(lambda: search.verify(self.prepare, step), may_block=True)
+            await off_loop(install, may_block=True)

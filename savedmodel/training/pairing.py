@@ -89,6 +89,7 @@ class _Parameter:
     key: str | None = None  # the step's tensor that it was saved as, or is filled from
     dtype: DType | None = None
     shape: Shape | None = None
+    tensor: Any = None
     identity: Hashable = None
     place: _Place | None = None
 
@@ -118,6 +119,7 @@ class Entry(NamedTuple):
     saved_number: Any
     dtypes: Mapping[Any, DType]
     """By key, for tensors that had their parameter's dtype and must follow it, since that has changed."""
+    parameter: Any = None
 
 
 class OptimizerMatch:
@@ -141,6 +143,7 @@ class OptimizerMatch:
         held = [each for group in self._optimizer.param_groups for each in group["params"]]
         for own, tensor in zip(self._live, held, strict=True):
             own.identity, own.dtype, own.shape = identity_of(tensor), as_dtype(tensor.dtype), shape_of(tensor)
+            own.tensor = tensor
             own.place = places.by_identity.get(own.identity)
             own.key = own.place.key if own.place else None
         for saved, (key, dtype, shape) in zip(self._saved, self._recorded("parameters") or (), strict=False):
@@ -153,7 +156,7 @@ class OptimizerMatch:
         self.problems += self._positional_state()
         paired = set(self._pairs.values())
         self.missing = [] if self.problems else [str(each) for each in self._live if each not in self._pairs]
-        self.extra = [] if self.problems else [str(each) for each in self._saved if each not in paired]
+        self.extra = [] if self.problems else [(str(x), x.key) for x in self._saved if x not in paired]
 
     def _recorded(self, field: str) -> Any:
         return (self._stored.record or {}).get(field)
@@ -245,7 +248,7 @@ class OptimizerMatch:
     def entries(self) -> Iterator[Entry]:
         for own, saved in self._pairs.items():
             if saved.number in self._states:
-                yield Entry(own.number, saved.number, self._changed_dtypes(own, saved))
+                yield Entry(own.number, saved.number, self._changed_dtypes(own, saved), own.tensor)
         for number in self._states.keys() - {each.number for each in self._saved}:
             yield Entry(number, number, {})  # which belongs to no parameter
 

@@ -16,11 +16,12 @@ from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.devices.pytorch import is_wrapper
 from formats.dtypes import as_dtype
 from formats.errors import CheckpointError, MismatchError, bulleted, located
-from restore.interface import Catalogue, to_torch
+from restore.interface import Catalogue, is_dtensor, to_torch
 from savedmodel.training import optimizers, tags
 from savedmodel.training.assembly import Assembly, describe
 from savedmodel.training.choices import Choices
 from savedmodel.training.pairing import OptimizerMatch, Places
+from savedmodel.training.shares import Share, join_stages, parameter_keys, stages_of
 from savedmodel.training.trees import (
     Node,
     are_equal,
@@ -45,7 +46,9 @@ class Resumption(Assembly):
     Our own variables are left to a `Restorer`, which then also reports the extra tensors.
     """
 
-    def __init__(self, catalogue: Catalogue, live: Node, choices: Choices, *, has_restorer: bool) -> None:
+    def __init__(
+        self, catalogue: Catalogue, live: Node, choices: Choices, share: Share, *, has_restorer: bool
+    ) -> None:
         self._has_restorer = has_restorer
         self._loads: list[Load] = []  # these may yet be refused
         self._changes: list[Callable[[], object]] = []  # these cannot
@@ -56,7 +59,7 @@ class Resumption(Assembly):
         self._optimizer_states: dict[IndexPath, Build] = {}
         self._keys_read_ahead: set[str] = set()
         self._is_in_object = False
-        super().__init__(catalogue, live, choices)
+        super().__init__(catalogue, live, choices, share)
         if self.build() is not live.held:
             problem = f"this {type(live.held).__name__} cannot take what was saved. Put it into a dict."
             raise MismatchError(problem, path=catalogue.path)
@@ -64,8 +67,10 @@ class Resumption(Assembly):
 
     @property
     def keys(self) -> set[str]:
-        """Of the stored tensors that it has seen to."""
-        return self._keys_read_ahead | self._wanted.stored_keys()
+        """Of the stored tensors that it has seen to, or that are other ranks'."""
+        own = {node.data.key for node in self._stored.nodes() if node.form == "leaf"}
+        others = self._catalogue.keys() - own if self._saved_ranks > 1 else ()
+        return {*others, *self._keys_read_ahead, *self._wanted.stored_keys()}
 
     @contextlib.contextmanager
     def applying(self) -> Iterator[None]:
@@ -90,11 +95,18 @@ class Resumption(Assembly):
     def _fit(self, stored: Node, live: Node, path: IndexPath) -> Build:
         if has_only_variables(live):
             return lambda: live.value
+        if stored.form == "ranks":
+            return self._of_other_ranks(stored, live, path)
         if live.stateful:
             return self._object(stored, live, path)
         if dlpack.is_torch(live.value) and (stored.form == "leaf" or live.kind == tags.SPARSE):
             return self._tensor(stored, live, path)
         return super()._fit(stored, live, path)
+
+    def _of_other_ranks(self, stored: Node, live: Node | None, path: IndexPath) -> Build:
+        if live and optimizers.unwrapped(live.held) and stages_of(stored):
+            return self._object(stored, live, path)
+        return super()._of_other_ranks(stored, live, path)
 
     def _container(self, live: Node, items: dict[Any, Any]) -> Any:
         if all(items[key] is child.held for key, child in live.children.items()):
@@ -120,6 +132,8 @@ class Resumption(Assembly):
         return (may_grow and was_container) or super()._is_replaced(stored, live, path)
 
     def _as_saved(self, stored: Node, live: Node | None, path: IndexPath, dtypes: Any = None) -> Build:
+        if stored.form == "ranks":
+            return self._of_other_ranks(stored, live, path)
         if live and live.stateful and stored.form != "none":
             return self._object(stored, live, path)
         if self._is_in_object and stored.record is not None and (live is None or live.form == "none"):
@@ -142,18 +156,22 @@ class Resumption(Assembly):
     # ---- Tensors
 
     def _tensor(self, stored: Node, live: Node, path: IndexPath) -> Build:
-        tensor = live.value
-        if tensor.is_meta or is_wrapper(tensor.detach()):
+        tensor = target = live.value
+        if is_dtensor(tensor):
+            target = tensor._local_tensor
+        if target.is_meta or (is_wrapper(target) and is_wrapper(target.detach())):
             return self._misfit(path, "has no memory of its own to fill. Use `load`")
         if live.kind == tags.SPARSE or stored.tag:
             read = super()._fit(stored, live, path)
+        elif target is not tensor:
+            read = self._local_tensor(stored.data, tensor, path, as_dtype(tensor.dtype))
         else:
             read = self._read(stored.data, path, as_dtype(tensor.dtype), tuple(tensor.shape))
 
         def build() -> Any:
             values = to_torch(read())
-            self._writes.append((dotted(path), tensor, values))
-            self._changes.append(functools.partial(_overwrite, tensor, values))
+            self._writes.append((dotted(path), target, values))
+            self._changes.append(functools.partial(_overwrite, target, values))
             return tensor
 
         return build
@@ -172,9 +190,10 @@ class Resumption(Assembly):
 
     def _object(self, stored: Node, live: Node, path: IndexPath) -> Build:
         was_in_object, self._is_in_object = self._is_in_object, True
+        saved = stored.variants if stored.form == "ranks" else [stored]
         if is_torch_module(live.held):
             load = self._module(stored, live, path)
-        elif optimizers.unwrapped(live.held) and all(map(optimizers.has_usual_layout, (stored, live))):
+        elif optimizers.unwrapped(live.held) and all(map(optimizers.has_usual_layout, (live, *saved))):
             self._optimizers.append((stored, live, path))
             load = functools.partial(_optimizer_load, live, self._optimizer_states, path)
         else:
@@ -190,6 +209,7 @@ class Resumption(Assembly):
 
     def _module(self, stored: Node, live: Node, path: IndexPath) -> Callable[[], Load]:
         """By the leaves and the rules of `savedmodel.torch.load`."""
+        from savedmodel.torch import dtensors
         from savedmodel.torch.installing import Installation
         from savedmodel.torch.leaves import ModuleLeaves, Settings
         from savedmodel.torch.names import plain_stored_names
@@ -197,6 +217,11 @@ class Resumption(Assembly):
         wanted, saved = self._wanted, {str(key): child for key, child in stored.children.items()}
         if stored.form != "dict":
             return self._misfit(path, "is a module, but was not saved as one")
+        for name, child in live.children.items():
+            if self._is_alone and is_dtensor(child.data):
+                self._check_distributed(child.data, (*path, name))
+            if name in saved and saved[name].form == "ranks":
+                self._of_other_ranks(saved.pop(name), child, (*path, name))
         prefix = wanted.prefix(path, [*saved, *live.children])
         leaves = ModuleLeaves(live.held, saved, Settings(in_place=True), prefix)
         stored.children = dict(
@@ -228,7 +253,11 @@ class Resumption(Assembly):
                 for name in (*leaves.weights, *leaves.own_inputs)
                 if name in reads
             }
-            self._writes += [(name, each.tensors[0], values[name]) for name, each in leaves.weights.items()]
+            self._writes += [
+                (name, dtensors.local_part(each.tensors[0]), values[name])
+                for name, each in leaves.weights.items()
+                if not isinstance(values[name], dict)
+            ]
 
             def load(undo: contextlib.ExitStack) -> None:
                 if leaves.runs_own_code:
@@ -242,7 +271,15 @@ class Resumption(Assembly):
         return build
 
     def _optimizer_state(self, stored: Node, live: Node, path: IndexPath, places: Places) -> Build:
-        groups = self._read_ahead(stored.children["param_groups"], (*path, "param_groups"))
+        def groups_of(saved: Node) -> Any:
+            return self._read_ahead(saved.children["param_groups"], (*path, "param_groups"))
+
+        stages = stages_of(stored)
+        others = (key for each in stages if each is not stored for key in parameter_keys(each))
+        if stored.form == "ranks" or not places.filled.keys().isdisjoint(others):  # the stages have changed
+            stored, groups = join_stages(stages, list(map(groups_of, stages)))
+        else:
+            groups = groups_of(stored)
         with _as_refusal(path):
             found = OptimizerMatch(live, stored, groups, places, self._catalogue.checkpoint.tensors)
         self._matches.append(found)
@@ -250,19 +287,34 @@ class Resumption(Assembly):
             self._misfit(path, problem)
         for parameter in found.missing:
             self._keep(live, (*path, "state", parameter))
-        for parameter in found.extra:
-            self._note_extra(Node("none"), (*path, "state", parameter))
+        for parameter, key in found.extra:
+            if key not in self._hidden_keys:
+                self._note_extra(Node("none"), (*path, "state", parameter))
         saved, own = stored.children["state"].children, live.children["state"].children
-        entries = {
-            number: self._as_saved(saved[saved_number], own.get(number), (*path, "state", number), dtypes)
-            for number, saved_number, dtypes in found.entries()
-        }
-        others = {
+        entries = {}
+        for number, saved_number, dtypes, parameter in found.entries():
+            entry, like = saved[saved_number], own.get(number)
+            if is_dtensor(parameter):
+                like = self._sharded_like(parameter, entry, like)
+            entries[number] = self._as_saved(entry, like, (*path, "state", number), dtypes)
+        rest = {
             key: self._as_saved(child, live.children.get(key), (*path, key))
             for key, child in stored.children.items()
             if key not in ("state", "param_groups")
         }
-        return lambda: _built(others) | found.state_dict(_built(entries))
+        return lambda: _built(rest) | found.state_dict(_built(entries))
+
+    def _sharded_like(self, parameter: Any, stored: Node, live: Node | None) -> Node:
+        """The template for a DTensor's state, of which a fresh optimizer has none. A counter stays plain."""
+        from savedmodel.torch import dtensors
+
+        children = {
+            key: Node("leaf", dtensors.state_like(parameter, shape))
+            for key, child in stored.children.items()
+            if child.form == "leaf" and child.data.library == "torch" and key != "step"
+            if (shape := self._catalogue[child.data.key].shape) or not parameter.ndim
+        }
+        return Node(stored.form, {}, children | dict(live.children if live else {}))
 
     def _read_ahead(self, stored: Node, path: IndexPath) -> Any:
         """A small value that the plan depends on."""

@@ -19,7 +19,8 @@ from savedmodel.core.state import snapshot
 from savedmodel.core.targets import is_transient, variable_tree
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
-from savedmodel.training.notes import Flat
+from savedmodel.training.flattening import Flat
+from savedmodel.training.notes import Outline
 from savedmodel.training.trees import is_plain, variables_in, walk
 from savedmodel.values.object_graph import ObjectGraph
 from savedmodel.values.tree import Tree
@@ -31,11 +32,12 @@ class Snapshot(NamedTuple):
     declared: Mapping[int, DType]  # of loaded variables, which may be held narrower
     tables: StoredTables
     entries: Mapping[Any, Future[Any]]
-    flat: Flat | None = None  # unless the source is a module
+    outline: Outline | None = None  # unless the source is a module
+    flat: Flat | None = None
 
-    def tensors(self, step: int) -> tuple[list[TensorInfo], Iterable[Array]]:
-        """This waits for values that are still being restored."""
-        keys = {node: self.graph.checkpoint_key(node) for node in self.values}
+    def tensors(self, step: int, elsewhere: Iterable[int] = ()) -> tuple[list[TensorInfo], Iterable[Array]]:
+        """This waits for values that are still being restored. The nodes `elsewhere` have tensors too."""
+        keys = {node: self.graph.checkpoint_key(node) for node in (*self.values, *elsewhere)}
         tensors = {
             keys[node]: value.result() if isinstance(value, TensorFuture) else value
             for node, value in self.values.items()
@@ -43,13 +45,13 @@ class Snapshot(NamedTuple):
         if SAVE_COUNTER not in self.graph.children[0]:
             # TensorFlow's manager numbers its next save from this, and so goes on after ours.
             tensors[SAVE_COUNTER_KEY] = np.array(step, np.int64)
-        if self.flat:
-            keys |= {node: keys[first] for node, first in self.flat.ties.items()}
+        if self.outline:
+            keys |= {node: keys[first] for node, first in self.outline.ties.items()}
         encoded = self.graph.to_checkpoint(keys, save_counter=True).item()
         if self.tables:
             tensors.update(self.tables.tensors(self.entries))
             encoded = self.tables.add_attributes(encoded)
-        tensors[OBJECT_GRAPH_KEY] = np.array(encoded + (self.flat.note() if self.flat else b""), OBJECT)
+        tensors[OBJECT_GRAPH_KEY] = np.array(encoded + (self.outline.note() if self.outline else b""), OBJECT)
         declared = {keys[node]: dtype for node, dtype in self.declared.items()}
         infos = [describe(key, array, declared.get(key)) for key, array in tensors.items()]
         arrays = (tensors[info.name].astype(info.dtype, copy=False) for info in infos)
@@ -58,7 +60,7 @@ class Snapshot(NamedTuple):
         return infos, arrays if is_widened else list(arrays)
 
 
-def take_snapshot(source: Any) -> Snapshot:
+def take_snapshot(source: Any, *, is_distributed: bool = False) -> Snapshot:
     """A snapshot keeps variables from changing, so only a state's own arrays are copied. Nothing waits."""
     if isinstance(source, Module):
         return _of_variables(variable_tree(source), StoredTables(source))
@@ -68,12 +70,17 @@ def take_snapshot(source: Any) -> Snapshot:
         raise DeclarationError(
             f"expected a module, a mapping or a pytree of arrays, got {type(source).__name__}."
         )
-    flat = Flat(root)
+    flat = Flat(root, is_distributed=is_distributed)
+    if not (is_distributed or flat.arrays or flat.with_variables):
+        raise DeclarationError(
+            "the state holds no value to save. If other ranks hold them, pass distributed=True to "
+            "CheckpointManager, or save only on the rank that has them."
+        )
     tables = StoredTables(variables_in(root) if flat.with_variables else {})
     if not flat.with_variables:
-        return Snapshot(flat.graph, flat.arrays, {}, tables, {}, flat)
+        return Snapshot(flat.graph, flat.arrays, {}, tables, {}, flat.outline, flat)
     taken = _of_variables(_grafted(flat), tables)
-    return taken._replace(values={**flat.arrays, **taken.values}, flat=flat)
+    return taken._replace(values={**flat.arrays, **taken.values}, outline=flat.outline, flat=flat)
 
 
 def _grafted(flat: Flat) -> Tree:

@@ -4,7 +4,7 @@ import copy
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -21,7 +21,8 @@ from savedmodel.training.tags import Tag
 from savedmodel.values.nest import unique
 from savedmodel.values.object_graph import Label
 
-Form: TypeAlias = Literal["leaf", "none", "list", "tuple", "dict"]
+Form: TypeAlias = Literal["leaf", "none", "list", "tuple", "dict", "ranks"]
+"""Only a stored tree has "ranks": a value that differs between the ranks that saved it, none of them this."""
 
 _PLAIN_LEAVES = frozenset([np.ndarray, int, float, bool, str, bytes])
 _OWN_TYPES = (Module, Variable)
@@ -39,7 +40,7 @@ class Stateful(NamedTuple):
 class Node:
     """A value in a live state, or in a stored one. A stateful object stands for its state."""
 
-    __slots__ = ("children", "data", "form", "record", "stateful", "tag", "value")
+    __slots__ = ("children", "data", "form", "is_foreign", "record", "stateful", "tag", "value", "variants")
 
     def __init__(
         self, form: Form, data: Any = None, children: Mapping[Any, "Node"] = _NO_CHILDREN, tag: Tag = ()
@@ -52,6 +53,10 @@ class Node:
         self.stateful: Stateful | None = None
         self.record: Mapping[str, Any] | None = None
         """In a stored tree, what the save noted of a stateful object besides its state."""
+        self.is_foreign = False
+        """In a stored tree, whether only other ranks saved this entry."""
+        self.variants: Sequence[Node] = ()
+        """In a stored tree, each value that any rank saved here, if they differed."""
 
     @property
     def kind(self) -> str | None:

@@ -1,0 +1,139 @@
+"""Two ranks save and resume, beside PyTorch's DCP and Orbax. A time is that of the slower rank."""
+
+import gc
+import itertools
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import savedmodel
+from benchmarks.harness import Row, Timings, ratios, touch_free_memory, warm
+from tests.frameworks.job import Job
+
+_LARGE, _SMALL = (
+    (32, (2048, 2048)),
+    (2000, (64, 64)),
+)  # how many tensors, of which shape; the first is 512 MiB
+_Times = dict[str, list[float]]
+
+
+def run(directory: Path, repeats: int) -> list[Row]:
+    with Job(2) as job:
+        by_rank = job(_pytorch, directory, repeats)
+    with Job(2, "jax") as job:
+        by_rank = [x | y for x, y in zip(by_rank, job(_jax, directory, repeats), strict=True)]
+    times = {name: Timings(list(map(max, *(each[name] for each in by_rank)))) for name in by_rank[0]}
+
+    def row(case: str, top: str, bottom: str, **bound: Any) -> Row:
+        note = f"{times[top].note}, {times[bottom].note}"
+        return Row(f"2 ranks, {case}", ratios(times[top].seconds, times[bottom].seconds), note=note, **bound)
+
+    return [
+        row("a save's pause for 512 MiB, over `dcp.async_save`'s", "pause", "DCP pause", at_most=0.5),
+        row("saving 2,000 small tensors: speed over DCP", "DCP small", "small", at_least=2),
+        row("resuming 512 MiB in the same layout: speed over DCP", "DCP rows", "rows", at_least=2),
+        row("resuming its rows as columns: speed over DCP", "DCP columns", "columns", at_least=2),
+        row("resuming 512 MiB in JAX: speed over Orbax", "Orbax", "jax", at_least=2),
+    ]
+
+
+def _race(
+    contenders: Mapping[str, Callable[[], Any]],
+    repeats: int,
+    barrier: Callable[[], object],
+    before: Callable[[], object],
+) -> _Times:
+    """The first round is discarded. A result that is a future is waited for after the clock has stopped."""
+    times: _Times = {name: [] for name in contenders}
+    for _, (name, contender) in itertools.product(range(repeats + 1), contenders.items()):
+        barrier()
+        before()
+        gc.collect()
+        barrier()
+        started = time.perf_counter()
+        result = contender()
+        times[name].append(time.perf_counter() - started)
+        getattr(result, "result", dict)()
+        del result
+    return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def _pytorch(directory: Path, repeats: int) -> _Times:
+    import torch
+    import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh, ours, theirs = init_device_mesh("cpu", (2,)), directory / "ours", directory / "dcp"
+    manager, steps = savedmodel.CheckpointManager(ours, keep=1, distributed=True), itertools.count()
+
+    def state(count: int, shape: tuple[int, int], axis: int, scale: int) -> dict[str, Any]:
+        table = torch.arange(shape[0] * shape[1], dtype=torch.float32).view(shape)
+        return {
+            f"layer{at}": distribute_tensor((table + at) * scale, mesh, [Shard(axis)], src_data_rank=None)
+            for at in range(count)
+        }
+
+    def before_saves() -> None:
+        if dist.get_rank() == 0:
+            shutil.rmtree(theirs, ignore_errors=True)
+            os.sync()
+            touch_free_memory()
+
+    def before_resumes() -> None:
+        if dist.get_rank() == 0:
+            warm(directory)
+            touch_free_memory()
+
+    small, large = state(*_SMALL, 0, 1), state(*_LARGE, 0, 1)
+    saves: dict[str, Callable[[], Any]] = {
+        "small": lambda: manager.save(small, next(steps)).result(),
+        "DCP small": lambda: dcp.save(small, checkpoint_id=theirs),
+        "pause": lambda: manager.save(large, next(steps)),
+        "DCP pause": lambda: dcp.async_save(large, checkpoint_id=theirs),
+    }
+    times = _race(saves, repeats, dist.barrier, before_saves)
+    for axis, layout in enumerate(["rows", "columns"]):
+        live, peers = state(*_LARGE, axis, 0), state(*_LARGE, axis, 0)
+        resumes: dict[str, Callable[[], Any]] = {
+            layout: lambda live=live: manager.restore(live),  # type: ignore[misc]
+            f"DCP {layout}": lambda peers=peers: dcp.load(peers, checkpoint_id=theirs),  # type: ignore[misc]
+        }
+        times |= _race(resumes, repeats, dist.barrier, before_resumes)
+        assert all(torch.equal(live[name].to_local(), peers[name].to_local()) for name in live)
+    return times
+
+
+def _jax(directory: Path, repeats: int) -> _Times:
+    import jax
+    import orbax.checkpoint as ocp
+    from jax.experimental.multihost_utils import sync_global_devices
+
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows"))  # type: ignore[arg-type]
+    count, shape = _LARGE
+    make = jax.jit(lambda seed: jax.random.uniform(jax.random.key(seed), shape), out_shardings=rows)
+    state, directory = {f"layer{at}": make(at) for at in range(count)}, directory / "jax"
+    like = {name: jax.ShapeDtypeStruct(shape, "float32", sharding=rows) for name in state}
+    manager, orbax = (
+        savedmodel.CheckpointManager(directory / "ours", distributed=True),
+        ocp.StandardCheckpointer(),
+    )
+    manager.save(state, 1).result()
+    orbax.save(directory / "orbax", state)
+    orbax.wait_until_finished()
+    resumes: dict[str, Callable[[], Any]] = {
+        "jax": lambda: jax.block_until_ready(manager.load(like=like)),
+        "Orbax": lambda: jax.block_until_ready(orbax.restore(directory / "orbax", like)),
+    }
+    for resume in resumes.values():
+        assert jax.tree.all(jax.tree.map(lambda x, y: (x == y).all(), resume(), state))
+
+    def before() -> None:
+        if jax.process_index() == 0:
+            warm(directory)
+            touch_free_memory()
+
+    return _race(resumes, repeats, lambda: sync_global_devices("race"), before)
