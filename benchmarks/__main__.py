@@ -19,6 +19,7 @@ SECTIONS = (
     "pretrained",
     "saving",
     "deltas",
+    "ranks",
     "calls",
     "service",
     "cloud",

@@ -102,3 +102,13 @@ def resume_in_pytorch(directory):
 
 def test_a_pytorch_step_resumes(deltas, oracle):
     oracle(resume_in_pytorch, deltas)
+
+
+def test_a_step_of_four_ranks_opens_in_one_process():
+    manager = savedmodel.CheckpointManager(DIRECTORY.with_name("released-ranks"))
+    with pytest.raises(formats.MismatchError, match="'position' differs between the 4 ranks"):
+        manager.load()
+    table = np.arange(12, dtype=np.float32).reshape(4, 3)
+    expected = {"table": table, "epoch": 3, "stage0": np.arange(1), "stage1": np.arange(2)}
+    assert repr(manager.load(allow_missing=True)) == repr(expected)
+    assert restore.load(manager.directory, subtree="position").result() == {"rank0": 0, "rank1": 1, "rank2": 2}

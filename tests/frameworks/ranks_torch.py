@@ -217,6 +217,20 @@ def test_values_that_differ_are_stored_for_each_rank():
     assert CheckpointManager("run").load(allow_missing=True) == {"loader": {"epoch": 3}}
 
 
+def released_state():
+    """What tests/data/released-ranks holds, with version 4 of the note. Never rewrite that."""
+    rank = dist.get_rank()
+    table = distribute_tensor(torch.arange(12.0).view(4, 3), first(4), [Shard(0)])
+    return {"table": table, "epoch": 3, "position": rank % 3, f"stage{rank // 2}": np.arange(rank // 2 + 1)}
+
+
+def test_a_released_step_resumes():
+    like = released_state() | {"table": released_state()["table"] * 0, "position": -1}
+    found = manager_on(directory=Path(__file__).parents[1] / "data" / "released-ranks").load(like=like)
+    assert_same(whole(found.pop("table")), torch.arange(12.0).view(4, 3))
+    assert repr(found) == repr({key: x for key, x in released_state().items() if key != "table"})
+
+
 def test_replicas_that_have_drifted_each_come_back():
     local = torch.full([2], float(dist.get_rank() % 3))
     state = {"w": DTensor.from_local(local.clone(), square(), [Replicate(), Shard(0)])}
