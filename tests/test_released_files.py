@@ -111,4 +111,8 @@ def test_a_step_of_four_ranks_opens_in_one_process():
     table = np.arange(12, dtype=np.float32).reshape(4, 3)
     expected = {"table": table, "epoch": 3, "stage0": np.arange(1), "stage1": np.arange(2)}
     assert repr(manager.load(allow_missing=True)) == repr(expected)
-    assert restore.load(manager.directory, subtree="position").result() == {"rank0": 0, "rank1": 1, "rank2": 2}
+    assert restore.load(manager.directory, subtree="position").result() == {
+        "rank0": 0,
+        "rank1": 1,
+        "rank2": 2,
+    }

@@ -42,7 +42,8 @@ def test_arrays_and_keys_resume_in_other_shardings():
     for step, (saved, wanted) in enumerate(zip(specs, specs[1:] + specs[:1], strict=True), 1):
         manager.save(state(saved, step), step)
         assert_same(manager.load(like=state(wanted, 0)), state(wanted, step))
-    assert manager.restore(live := state(specs[2], 0), step=1) == 1
+    live = state(specs[2], 0)
+    assert manager.restore(live, step=1) == 1
     assert_same(live, state(specs[2], 1))
     alone = CheckpointManager("run")
     with pytest.raises(formats.MismatchError, match="'local' differs between the 2 ranks"):

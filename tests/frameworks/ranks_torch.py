@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
@@ -42,7 +43,7 @@ def manager_on(mesh=None, directory="run", **options):
 def whole(value):
     if isinstance(value, dict):
         return {key: whole(each) for key, each in value.items()}
-    return value.full_tensor() if isinstance(value, DTensor) else value.clone()
+    return (value.full_tensor() if isinstance(value, DTensor) else value).clone()
 
 
 def assert_same(found, expected):
@@ -156,9 +157,18 @@ def test_every_layout_resumes_as_itself_and_on_three_ranks():
         check_resume("rows on 3", step, saved)
 
 
+class Factored(torch.optim.SGD):
+    """Keeps a sum for each column, as Adafactor does, which PyTorch cannot run on DTensors."""
+
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            sums = each.grad.sum(0, keepdim=True).redistribute(placements=[Replicate()])
+            self.state[each]["columns"] = self.state[each].get("columns", 0) + sums
+
+
 def test_an_optimizer_whose_state_has_other_shapes():
-    saved, later = save_trained("rows on 2", 1, optimizer=torch.optim.Adafactor)
-    check_resume("rows on 2", 1, saved, later, optimizer=torch.optim.Adafactor)
+    saved, later = save_trained("rows on 2", 1, optimizer=Factored)
+    check_resume("rows on 2", 1, saved, later, optimizer=Factored)
 
 
 def test_load_gives_the_layout_of_its_template():
@@ -204,7 +214,8 @@ def draws(state):
 def test_values_that_differ_are_stored_for_each_rank():
     rank, manager = dist.get_rank(), manager_on()
     manager.save(state := own_values(rank), 1)
-    assert manager.restore(resumed := own_values(20)) == 1
+    resumed = own_values(20)
+    assert manager.restore(resumed) == 1
     assert draws(resumed) == draws(state)
     assert manager.load()["loader"] == {"epoch": 3, "position": rank}
     if mesh := first(3):
@@ -250,7 +261,7 @@ def test_the_buffers_of_ddp_are_those_of_rank_0():
 
 def stage(names, seed, mesh=None):
     torch.manual_seed(seed)
-    model = nn.ModuleDict({name: nn.Linear(2, 3) for name in names})
+    model = nn.Sequential(OrderedDict((name, nn.Linear(2, 3)) for name in names))
     optimizer = torch.optim.Adam((fully_shard(model, mesh=mesh) if mesh else model).parameters())
     for parameter in model.parameters() if seed < 99 else ():
         parameter.grad = parameter.detach() * 2
@@ -270,7 +281,8 @@ def test_pipeline_stages_hold_different_keys():
     dist.all_gather_object(stages := [None] * 4, by_name(state))
     saved = stages[0] | stages[2]
     for layout, own_mesh in (names, mesh), (["ab", "c"][rank // 2], mesh), (["a", "b", "c", "a"][rank], None):
-        assert manager.restore(resumed := stage(layout, 99, own_mesh)) == 1
+        resumed = stage(layout, 99, own_mesh)
+        assert manager.restore(resumed) == 1
         assert_same(by_name(resumed), {name: x for name, x in saved.items() if name[0] in layout})
     CheckpointManager("run").restore(resumed := stage("cab", 99))
     assert_same(by_name(resumed), saved)
@@ -323,7 +335,7 @@ def test_all_pass_over_damage_that_one_finds():
         flip(Path("run/ckpt-2.data-00002-of-00004"), np.full(4096, 22, np.float32).tobytes())
     dist.barrier()
     state = rows(0.0)
-    with pytest.raises(formats.ChecksumError):
+    with pytest.raises(formats.CorruptCheckpointError):
         manager.restore(state, step=2)
     assert_same(whole(state), whole(rows(0.0)))
     with pytest.warns(RuntimeWarning, match="passing over step 2"):
@@ -367,7 +379,8 @@ def test_a_failure_on_one_rank_reaches_all_and_the_last_step_stays():
         manager_on(directory=f"run{rank}").save(rows(20.0), 2).result()
     with pytest.raises(formats.UnsupportedError, match="Redistribute"):
         manager.save({"w": DTensor.from_local(torch.ones(1), first(4), [Partial()])}, 2)
-    assert manager.restore(state := rows(0.0)) == 1
+    state = rows(0.0)
+    assert manager.restore(state) == 1
     assert_same(whole(state), whole(rows(10.0)))
     manager.save(rows(30.0), 1, overwrite=True).result()
     manager.save(rows(20.0), 2).result()
@@ -400,7 +413,8 @@ def test_saves_leave_the_training_group_alone_and_keep_milestones():
 def test_restore_async():
     import asyncio
 
-    assert asyncio.run(manager_on().restore_async(state := rows(0.0))) is None
+    state = rows(0.0)
+    assert asyncio.run(manager_on().restore_async(state)) is None
     manager_on().save(rows(10.0), 1).result()
     assert asyncio.run(manager_on().restore_async(state)) == 1
     assert_same(whole(state), whole(rows(10.0)))
@@ -438,6 +452,7 @@ def resume_from_a_bucket(url, environment):
     with mock.patch.dict(os.environ, environment), manager_on(directory=url, keep=1) as manager:
         manager.save(rows(10.0), 1)
         manager.save(rows(20.0) | {"position": dist.get_rank()}, 2)
-        assert manager.restore(state := rows(0.0) | {"position": -1}) == 2
+        state = rows(0.0) | {"position": -1}
+        assert manager.restore(state) == 2
     assert state.pop("position") == dist.get_rank()
     assert_same(whole(state), whole(rows(20.0)))

@@ -98,7 +98,8 @@ port = listener.getsockname()[1]
 store = torch.distributed.TCPStore(
     "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
 )
-torch.distributed.run.main(f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} train.py".split())
+arguments = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} train.py"
+torch.distributed.run.main(arguments.split())
 """
 
 

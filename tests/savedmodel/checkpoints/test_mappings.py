@@ -77,6 +77,7 @@ def test_random_structures_come_back(tmp_path):
     @settings(max_examples=30)
     @given(st.dictionaries(keys, nested, max_size=3))
     def check(mapping):
+        mapping["value"] = 0  # a state without any is refused
         manager.save(mapping, step=next(steps))
         assert spelled(manager.load()) == spelled(mapping)
 
