@@ -22,7 +22,7 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Send the bearer token in this file.")
     ] = None,
     ca_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Trust this PEM certificate for https://.")
+        Path | None, typer.Option(metavar="FILE", help="Use TLS, and trust this PEM certificate.")
     ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Send the token to another host without TLS.")
@@ -34,7 +34,7 @@ def command(
     from savedmodel.client.client import Client
 
     if re.fullmatch(r"([\w.-]+|\[[\w:.]+\]):\d+", address) and not os.path.exists(address):
-        address = f"http://{address}"
+        address = f"{'https' if ca_file else 'http'}://{address}"
     with Client(address, read_token(token_file), timeout, ca_file=ca_file, insecure=insecure) as client:
         overview = client.overview()
     if as_json:
