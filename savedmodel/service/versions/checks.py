@@ -15,6 +15,8 @@ from restore.interface import Request
 from savedmodel.loading.parsed import ParsedModel
 from savedmodel.service.settings import Requirement, Settings
 
+_WRITE_SUMS = "find . -type f ! -name SHA256SUMS -exec sha256sum {} + > SHA256SUMS"
+
 
 class Contents(NamedTuple):
     """What the checks look at. It holds no weights, so it may outlive its version."""
@@ -61,8 +63,9 @@ def check_checksums(
     files = [name for name, found in digests.items() if not found]
     if (tensors or files) and Requirement.CHECKSUMS in settings.required:
         raise MismatchError(
-            f"--require {Requirement.CHECKSUMS} refuses it. List its files in a SHA256SUMS beside them, "
-            f"since nothing vouches for:{bulleted([*map(repr, files), *tensors])}"
+            f"--require {Requirement.CHECKSUMS} refuses it. Run `{_WRITE_SUMS}` in the directory that it "
+            f"was saved to, and publish that file with it. Nothing vouches for:"
+            f"{bulleted([*map(repr, files), *tensors])}"
         )
     sources = [*checkpoint.vouched_by, *(each.source for found in digests.values() for each in found)]
     gaps = {
@@ -95,8 +98,11 @@ def _describe(info: Message) -> str:
     return f"{dtype} {'of any shape' if shape is None else list(shape)}"
 
 
-def check_alone(new: Contents, settings: Settings) -> None:
+def check_alone(new: Contents, settings: Settings, *, is_step: bool) -> None:
     """Raises unless a version is fit to go live, whatever came before it."""
+    # A run that has diverged soon prunes its last good step, so no predecessor can be relied on.
+    if is_step and not settings.allow_nan and (counts := _new_nans(new, Contents())):
+        raise MismatchError(f"it is a step that has NaN (--allow-nan accepts that):{bulleted(counts)}")
     if settings.needs_signatures and not new.runnable:
         raise new.why_nothing_runs() or UnsupportedError("it has no signatures, so it could answer no call.")
     if Requirement.FINITE in settings.required and new.non_finite:
@@ -120,8 +126,10 @@ def depends_on_predecessor(new: Contents, settings: Settings, *, may_run: bool) 
 def check_succession(new: Contents, old: Contents, settings: Settings) -> None:
     """Raises unless `new` may follow `old`."""
     _check_signatures_run(new, old)
-    if not settings.allow_nan:
-        _check_no_new_nan(new, old)
+    if not settings.allow_nan and (counts := _new_nans(new, old)):
+        raise MismatchError(
+            f"it has NaN where version {old.number} has none (--allow-nan accepts that):{bulleted(counts)}"
+        )
     if Requirement.SAME_TENSORS in settings.required:
         _check_same(Requirement.SAME_TENSORS, new.tensors, old.tensors, "tensor {!r}", old.number)
     if Requirement.SAME_SIGNATURES in settings.required:
@@ -142,16 +150,12 @@ def _check_signatures_run(new: Contents, old: Contents) -> None:
         )
 
 
-def _check_no_new_nan(new: Contents, old: Contents) -> None:
-    counts = [
+def _new_nans(new: Contents, old: Contents) -> list[str]:
+    return [
         f"{name!r}: {nans:,} NaN"
         for name, (nans, _) in new.non_finite.items()
         if nans and not old.non_finite.get(name, (0, 0))[0]
     ]
-    if counts:
-        raise MismatchError(
-            f"it has NaN where version {old.number} has none (--allow-nan accepts that):{bulleted(counts)}"
-        )
 
 
 def _check_same(

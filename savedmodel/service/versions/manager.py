@@ -240,7 +240,7 @@ class Manager:
                 log.warning(
                     "%s: signature %r cannot run, for lack of: %s", found.path, name, ", ".join(lacks)
                 )
-        checks.check_alone(servable.contents, self._settings)
+        checks.check_alone(servable.contents, self._settings, is_step=found.is_step)
         if servable.image:
             await warm_up.run(self._pool, servable.image, load.version.number, self._settings)
         if found.is_step or found.check_copy:

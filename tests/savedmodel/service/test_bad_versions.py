@@ -34,7 +34,7 @@ def test_allow_nan_does_not_lift_finite():
     with_nan = Contents(non_finite={"w": (1, 0)})
     check_succession(with_nan, Contents(), Settings(allow_nan=True))
     with pytest.raises(CheckpointError, match="1 NaN"):
-        check_alone(with_nan, Settings(allow_nan=True, required=[Requirement.FINITE]))
+        check_alone(with_nan, Settings(allow_nan=True, required=[Requirement.FINITE]), is_step=False)
 
 
 class Wider(Line):

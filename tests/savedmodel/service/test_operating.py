@@ -1,5 +1,6 @@
 """What an operator sees, and what the server keeps to itself."""
 
+import contextlib
 import hashlib
 import http.client
 import json
@@ -19,6 +20,8 @@ from formats.errors import ChecksumError
 from savedmodel.client.client import Client as Unconnected
 from savedmodel.service.settings import Grpc, Requirement, Settings, TlsFiles
 from savedmodel.service.transport.access import check_token_has_tls
+from savedmodel.service.versions.scanning import scan_version
+from savedmodel.service.versions.servable import Servable
 from tests.savedmodel.service.drop_in.harness import (
     Client,
     ConfiguredServer,
@@ -96,6 +99,20 @@ async def test_what_vouches_for_tensors_graphs_and_assets(tmp_path, required):
         ("asset", "nothing for assets", "'assets.extra/words.txt'"),
     ]:
         assert unlisted in str(found[name].error) if required else found[name].verified_by[-1] == gap
+
+
+async def test_the_command_that_a_refusal_for_checksums_names_lifts_it(tmp_path):
+    publish(tmp_path, "other", 1, {"w": np.ones(1)})
+    version = publish(tmp_path, "m", 1, Line(1))
+    (version / "assets.extra").mkdir()
+    (version / "assets.extra/two words.txt").write_text("text")
+    async with in_process(tmp_path, required=[Requirement.CHECKSUMS]) as (manager, *_):
+        command = str(manager.models["m"].errors[1]).split("`")[1]
+    subprocess.run(command, shell=True, cwd=version, check=True)
+    servable = Servable(scan_version(1, str(version)), Settings(required=[Requirement.CHECKSUMS]))
+    with contextlib.closing(servable):
+        servable.open(None)
+        assert f"{version}/SHA256SUMS" in servable.verified_by
 
 
 def test_a_removed_model_leaves_no_series(server, name):
@@ -183,7 +200,7 @@ def test_tls_and_the_renewal_of_certificates(tmp_path):
         server.process.send_signal(signal.SIGHUP)
         until(lambda: server.logged("bad-certificate"))
         assert is_trusted(old) == [True, True]
-        assert "certificates: " in status(server.url, "--ca-file", cert).stdout
+        assert "certificates: " in status(server.url.removeprefix("https://"), "--ca-file", cert).stdout
         make_certificate(tmp_path)
         server.process.send_signal(signal.SIGHUP)
         until(lambda: is_trusted(cert.read_bytes()) == [True, True])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import savedmodel
-from tests.savedmodel.service.harness import PATIENCE, Server, until
+from tests.savedmodel.service.harness import PATIENCE, Server, in_process, publish, until
 
 
 def state(step):
@@ -27,6 +27,17 @@ def test_a_run_is_served_as_it_trains(server, name):
         assert client.tensors(name)["model.table"].result().sum() == 60 * 64
         run.save(state(1) | {"optimizer": {"moment": np.full(1, np.nan)}}, step=8).result()
         assert "NaN" in server.failure(name, 8)
+
+
+@pytest.mark.parametrize(("allow_nan", "live"), [(False, []), (True, [4])])
+async def test_a_start_refuses_a_diverged_run_that_has_pruned_its_good_steps(tmp_path, allow_nan, live):
+    publish(tmp_path, "other", 1, {"w": np.ones(1)})
+    with savedmodel.CheckpointManager(tmp_path / "run", keep=2) as run:
+        for step, value in enumerate([1, np.nan, np.nan, np.nan], 1):
+            run.save({"w": np.float32([value])}, step=step)
+    async with in_process(tmp_path, allow_nan=allow_nan) as (manager, *_):
+        model = manager.models["run"]
+        assert list(model.live) == live and (allow_nan or "'w': 1 NaN" in str(model.errors[4]))
 
 
 @pytest.mark.heavy
