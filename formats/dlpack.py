@@ -110,7 +110,12 @@ def to_host(tensor: Any) -> Array:
 
 def view(tensor: Any) -> Array:
     """The memory of a tensor on the host. It is read-only if the producer says so."""
-    return _from_capsule(_export(tensor.detach() if is_torch(tensor) else tensor))
+    if not is_torch(tensor):
+        return _from_capsule(_export(tensor))
+    if (name := str(tensor.dtype).removeprefix("torch.")).startswith("float8") and name in dtypes.BY_NAME:
+        bits = tensor.detach().view(sys.modules["torch"].uint8)  # early releases export no 8-bit floats
+        return view(bits).view(dtypes.BY_NAME[name].dtype)
+    return _from_capsule(_export(tensor.detach()))
 
 
 def _export(tensor: Any, **options: Any) -> object:

@@ -159,16 +159,24 @@ class _Gate:
             _gate_compiled_wrappers()
         self.opened.set_result(None)
 
+    def guards(self, module: torch.nn.Module) -> bool:
+        """The model's modules, and any compiled one around them, whose code uses them with no call."""
+        if id(inner := uncompiled(module)) in self.modules:
+            return True
+        return inner is not module and not self.modules.isdisjoint(self._parts_of(inner))
+
+    def _parts_of(self, module: torch.nn.Module) -> set[int]:
+        if id(module) not in self._parts:
+            self._parts[id(module)] = module_ids(module) - {id(module)}
+        return self._parts[id(module)]
+
     def holds_back(self, module: torch.nn.Module, caller: types.FrameType | None) -> bool:
         """Whether a call is a new one, which must wait. If so, its thread no longer counts as in a call."""
         if threading.get_ident() == self._changer or self.is_in_call(caller) or _are_held(self.modules):
             return False
         # A call may hand its parts to a thread pool. So the gate closes from the outermost module inwards.
-        for each in self._calls_under_way():
-            if id(each) not in self._parts:
-                self._parts[id(each)] = module_ids(each) - {id(each)}
-            if id(module) in self._parts[id(each)]:
-                return False
+        if any(id(module) in self._parts_of(each) for each in self._calls_under_way()):
+            return False
         self._waiting.add(threading.get_ident())
         return True
 
@@ -185,22 +193,21 @@ class _Gate:
         return [module for thread in threads for module in self._called_from(stacks[thread])]
 
     def _called_from(self, frame: types.FrameType | None) -> Iterator[torch.nn.Module]:
-        """The model's modules that have a call in this frame or in its callers."""
+        """The modules that it guards and that have a call in this frame or in its callers."""
         while frame:
             if frame.f_code.co_name in _CALL_FRAMES:
                 module = frame.f_locals.get("self")
-                if isinstance(module, torch.nn.Module) and id(uncompiled(module)) in self.modules:
+                if isinstance(module, torch.nn.Module) and self.guards(module):
                     yield uncompiled(module)
             frame = frame.f_back
 
 
 def _wait_if_new(module: torch.nn.Module, caller: types.FrameType | None) -> None:
-    module = uncompiled(module)
-    with LOCK:
-        gate = next((each for each in _gates if id(module) in each.modules), None)
-        if gate is None or not gate.holds_back(module, caller):
-            return
-    gate.opened.result()
+    for gate in _gates[:]:  # a compiled module may meet those of several parts
+        with LOCK:
+            is_new = gate.guards(module) and gate.holds_back(uncompiled(module), caller)
+        if is_new:
+            gate.opened.result()
 
 
 def _gated_call(module: torch.nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -209,7 +216,6 @@ def _gated_call(module: torch.nn.Module, compiled: Any, /, *args: Any, **kwargs:
     return (compiled or module._call_impl)(*args, **kwargs)
 
 
-@functools.cache
 def _gated_generate(kind: Any) -> Callable[..., Any]:
     @functools.wraps(kind.generate)
     def generate(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

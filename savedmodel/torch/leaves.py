@@ -184,7 +184,8 @@ class ModuleLeaves:
             more, problems = conventions.sources(group, catalogue)
             sources += more
             self.problems += problems
-        found, unclaimed = {name: source for name, source in sources if name == source in self.state}, {}
+        found: dict[str, Expression] = {name: x for name, x in sources if name == x in self.state}
+        unclaimed: dict[str, str] = {}
         for name, source in sources:
             if name not in self.state or found.setdefault(name, source) is not source:
                 unclaimed |= dict.fromkeys(names_in(source), name)

@@ -11,8 +11,9 @@ import pytest
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.nn.utils import prune
 
-from savedmodel.torch import calls, own_code, stale
+from savedmodel.torch import calls, own_code, sharing, stale
 
 
 def test_contents_swap_though_others_refer_to_the_tensor():
@@ -69,6 +70,12 @@ def test_a_module_keeps_its_tensors_and_hooks_where_we_look():
     for kind in "load_state_dict_pre", "load_state_dict_post", "state_dict_pre", "state_dict_post":
         with getattr(module, f"register_{kind}_hook")(hook := lambda *_: None):
             assert own_code.code_of(module, is_root=True) == [hook]
+
+
+def test_hooks_name_the_attributes_that_they_derive_at_each_call():
+    for derive in nn.utils.spectral_norm, prune.identity:
+        derive(layer := nn.Linear(2, 2), "weight")
+        assert sharing._renewed_attributes(layer) == {"weight"} and "weight" in vars(layer)
 
 
 def test_a_call_passes_through_the_gates_attribute_and_a_copy_drops_it():

@@ -126,9 +126,9 @@ def test_a_compiled_model_swaps_and_frees_its_old_weights():
     assert_same(compiled(x), versions[1](x))
 
 
-def test_a_swap_waits_for_a_compiled_call():
+def swap_during_a_compiled_call(path):
     versions, x = [nn.Sequential(nn.Linear(2, 2)) for _ in range(2)], torch.ones(2)
-    formats.write("new", versions[1].state_dict())
+    formats.write("new", versions[1].get_submodule(path).state_dict())
     model, started, go_on = copy.deepcopy(versions[0]), threading.Event(), threading.Event()
 
     def pausing_backend(graph, _):
@@ -138,13 +138,22 @@ def test_a_swap_waits_for_a_compiled_call():
     with ThreadPoolExecutor() as pool, gates() as busy:
         early = pool.submit(compiled, x)
         assert started.wait(PATIENCE)
-        swapping = swap(model, "new")
+        swapping = swap(model.get_submodule(path), "new")
         until(lambda: busy or swapping.done())
         late = pool.submit(compiled, x)
         until(lambda: swapping.done() or busy[-1]._waiting)
         go_on.set()
         assert_same(early.result(), versions[0](x))
         assert_same(late.result(), versions[1](x))
+    assert getattr(type(compiled), calls._CALL_ATTRIBUTE) is None
+
+
+def test_a_swap_waits_for_a_compiled_call():
+    swap_during_a_compiled_call("")
+
+
+def test_a_swap_of_a_part_waits_for_the_compiled_model_around_it():
+    swap_during_a_compiled_call("0")
 
 
 def test_a_child_forked_during_a_swap_keeps_the_old_weights():
@@ -211,14 +220,19 @@ def test_autocast_forgets_the_old_weights_in_every_thread():
 
 
 def test_a_frozen_model_is_refused():
-    from torch._inductor import config
+    from functorch.compile import make_boxed_func
+    from torch._inductor import compile_fx, config
+
+    def without_a_compiler(graph, inputs):
+        """Inductor's freezing, but not its C++, which would take most of a minute."""
+        return compile_fx.compile_fx(graph, inputs, inner_compile=lambda x, *_, **__: make_boxed_func(x))
 
     formats.write("new", scaling(3).state_dict())
     model = scaling(2)
     with held(scaling(3).state_dict()) as source:
         earlier = swap(model, source)
         with torch.no_grad(), config.patch(freezing=True, compile_threads=1):
-            assert torch.compile(model)(torch.ones(1, 1)) == 2
+            assert torch.compile(model, backend=without_a_compiler)(torch.ones(1, 1)) == 2
         source.release()
         assert "compiled with freezing" in str(earlier.exception(PATIENCE))
     for fill in load, swap:
