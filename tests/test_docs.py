@@ -1,14 +1,20 @@
 """Each page's `python` blocks run in order, as one program. A `py` block needs a server, and is left out."""
 
 import re
+import struct
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
+import restore
+from formats.codecs import table
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 
 
 def examples(page):
@@ -51,4 +57,14 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text())) == {page.name for page in PAGES[1:]}
+    assert set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text())) == {page.name for page in MANUAL}
+
+
+def test_the_contributors_reader_is_a_format(tmp_path, monkeypatch):
+    reader = types.ModuleType("vector")
+    exec(re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text())[0], vars(reader))
+    monkeypatch.setitem(sys.modules, "vector", reader)
+    row = table.Format("vector", lambda sample: sample.starts(rb"VEC1"), "vector")
+    monkeypatch.setattr(table, "FORMATS", (row, *table.FORMATS))
+    (tmp_path / "v").write_bytes(struct.pack("<4sI3f", b"VEC1", 3, 1, 2, 3))
+    assert restore.load(tmp_path / "v", slices={"values": slice(1, 3)}).result()["values"].tolist() == [2, 3]
