@@ -20,8 +20,8 @@ class Pattern(NamedTuple):
     first: int  # of the stored bytes that it spans
     end: int
     start: int  # in the result's bytes
-    table: Array | None
-    """A `Pattern` of workers.c. None if one run of stored bytes is one run of the result."""
+    table: Array  # a `Pattern` of workers.c
+    is_run: bool  # whether one run of stored bytes is one run of the result, which needs no table
 
 
 @functools.lru_cache(maxsize=4096)  # most tensors are cut as others are
@@ -51,7 +51,9 @@ def find_pattern(
         spans.append(spans[-1] + (count - 1) * stride)
     dense = next((at for at, axis in enumerate(axes) if axis[1] - spans[at] >= least_gap), len(axes))
     head = len(axes), len(axes) - dense, spans[dense], spans[0], run * result_size
-    table = np.array([*head, *(each for axis in axes[::-1] for each in axis)], np.int64) if axes else None
+    table = np.array([*head, *(each for axis in axes[::-1] for each in axis)], np.int64)
     first = boxes.flat_span(in_piece, piece_shape).start * stored_size
     start = boxes.flat_span(in_result, result_shape).start * result_size
-    return Pattern(piece_shape, in_piece, result_shape, in_result, first, first + spans[-1], start, table)
+    return Pattern(
+        piece_shape, in_piece, result_shape, in_result, first, first + spans[-1], start, table, not axes
+    )

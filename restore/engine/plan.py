@@ -32,6 +32,7 @@ from restore.request.options import Options
 
 RATE_SLICES_PER_SECOND = 50
 _MOST_SEATS = 16
+_LEAST_SLICED_BYTES = 128 << 10  # a smaller tensor takes less time to read than a unit of its own does
 _MOST_SMALL_SLABS = 512
 _ONLY_IN_PYTHON = -1  # in place of a CAST_ or FLOAT_ constant
 
@@ -115,16 +116,20 @@ class _Planner:
 
         can_have_rows = column([not x.dequantize and not x.source.is_object for x in recipes], bool)
         can_have_rows &= ~is_lazy
-        is_plain = column([x.box is None for x in recipes], bool) & (index.file_ids[request.rows] != NO_FILE)
+        is_plain = index.file_ids[request.rows] != NO_FILE
         if options.verify and index.blocks:  # only blocks can vouch for a tensor with no checksum of its own
             has_blocks = np.array([file in index.blocks for file in index.files])[
                 index.file_ids[request.rows]
             ]
             is_plain &= ~has_blocks | (index.checksums[request.rows] != NO_CHECKSUM)
-        self.is_whole = can_have_rows & is_plain
         # Only the native workers are quick at following a pattern.
         self.can_gather = (self.modes <= Mode.COPY) & ~self.is_staged & bool(native.workers)
         self.can_gather &= (self.casts != _ONLY_IN_PYTHON) & (self.float_types == 0)
+        self.picks = np.zeros((len(request.names), 2), np.int64)  # the pattern and `skipped` of a whole row
+        if (is_sliced := column([x.box is not None for x in recipes], bool)).any():
+            is_eligible = is_sliced & is_plain & can_have_rows & self.can_gather
+            is_plain &= ~is_sliced | self._pick_from_wholes(is_eligible)
+        self.is_whole = can_have_rows & is_plain
         self.runs = {
             slot: runs
             for slot in np.flatnonzero(can_have_rows & ~is_plain).tolist()
@@ -147,6 +152,27 @@ class _Planner:
             self.context.files.append(file)
         return self.file_ids[file]
 
+    def _address_of(self, pattern: Pattern) -> int:
+        self.context.patterns[address := address_of(pattern.table)] = pattern
+        return address
+
+    def _pick_from_wholes(self, is_eligible: Array) -> Array:
+        """Slices of small tensors are picked out of the whole, which then shares a read with its neighbours."""
+        index, request = self.index, self.request
+        slots = np.flatnonzero(is_eligible & (index.lengths[request.rows] < _LEAST_SLICED_BYTES))
+        is_picked, patterns = np.zeros(len(is_eligible), bool), dict[int, tuple[int, int]]()
+        files = index.file_ids[request.rows[slots]].tolist()
+        is_native = {file: natively(index.files[file]) for file in set(files)}
+        for slot, file, number in zip(slots.tolist(), files, request.recipe_ids[slots].tolist(), strict=True):
+            if is_native[file] and (recipe := request.recipe(slot)).box and recipe.result_bytes:
+                if number not in patterns:
+                    whole, shape = index.kind(request.rows.item(slot)).shape, boxes.box_shape(recipe.box)
+                    sizes, all_of = (recipe.source.itemsize, recipe.type.itemsize), boxes.box_at(None, shape)
+                    pattern = find_pattern(whole, recipe.box, shape, all_of, sizes, _LEAST_SLICED_BYTES)
+                    patterns[number] = self._address_of(pattern), -pattern.first
+                is_picked[slot], self.picks[slot] = True, patterns[number]
+        return is_picked
+
     def _find_runs(self, slot: int) -> list[tuple[int, ...]]:
         """The rows of a slice or of a tensor in pieces. None if it needs a `PieceUnit`."""
         row, recipe = self.request.rows.item(slot), self.request.recipe(slot)
@@ -161,7 +187,7 @@ class _Planner:
                     return []
                 gap = piece.file.read_sizes.gap_bytes
                 pattern = find_pattern(piece.shape, in_piece, shape, in_result, itemsizes, gap)
-                if pattern.table is not None and not (self.can_gather[slot] and natively(piece.file)):
+                if not pattern.is_run and not (self.can_gather[slot] and natively(piece.file)):
                     return []
                 runs += self._cut(piece, number, pattern)
         return runs
@@ -171,9 +197,8 @@ class _Planner:
 
         Verifying also reads the rest of the checksummed range that holds the wanted bytes.
         """
-        first, end, table, file = pattern.first, pattern.end, 0, self._file_id(piece.file)
-        if pattern.table is not None:
-            self.context.patterns[table := address_of(pattern.table)] = pattern
+        first, end, file = pattern.first, pattern.end, self._file_id(piece.file)
+        table = 0 if pattern.is_run else self._address_of(pattern)
         checked = self.index.checked_range(piece, first, end) if self.options.verify else None
         expected = (checked.checksum or 0) if checked else NO_CHECKSUM
         before = checked.offset - piece.offset if checked else first
@@ -273,6 +298,7 @@ class _Planner:
             self.request.rows[slots], axis=0
         ).T
         rows["expected"] = checksums if self.options.verify else NO_CHECKSUM
+        rows["pattern"], rows["skipped"] = self.picks[slots].T
         self._direct(rows, slots)
         parts = [(rows, self.numbers[slots])]
         if self.runs:
@@ -325,7 +351,7 @@ class _Planner:
         source_size, result_size = itemsizes[examples[units]].T
         rows["offset"] += skipped
         rows["length"] = np.minimum(rows["length"] - skipped, size)
-        rows["skipped"] = skipped
+        rows["skipped"] += skipped
         for column in ("address", "start"):
             rows[column] += np.where(rows["pattern"], 0, skipped // source_size * result_size)
         return rows, units

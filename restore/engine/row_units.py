@@ -136,7 +136,12 @@ class RowUnit(Unit):
         context = self.context
         recipes = map(context.request.distinct_recipes.__getitem__, set(self._recipe_ids().tolist()))
         is_unusual = self.outputs or context.options.count_non_finite or not context.keeps_results
-        if is_unusual or rows["done"].any() or any(recipe.is_cast for recipe in recipes):
+        if (
+            is_unusual
+            or rows["done"].any()
+            or rows["pattern"].any()
+            or any(recipe.is_cast for recipe in recipes)
+        ):
             return False
         stored, slab, update = span.data, self._memory().data, context.index.algorithm.update
         starts = rows["offset"] - rows["offset"][0]

@@ -12,7 +12,7 @@ ROW = np.dtype(
         ("address", "i8"),  # of its place in the result
         ("expected", "i8"),  # the checksum of all its piece's rows together, or NO_CHECKSUM
         ("pattern", "i8"),  # the address of a `Pattern`'s table, if only some of its bytes are wanted
-        ("skipped", "i8"),  # how far into that pattern it begins; `address` is then the pattern's own
+        ("skipped", "i8"),  # how far after that pattern's start it begins; `address` is the pattern's own
         ("file", "i4"),
         ("mode", "i1"),
         ("cast", "i1"),  # a CAST_ constant of kernels.h

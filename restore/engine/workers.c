@@ -256,6 +256,20 @@ static bool populate(Worker *worker, int descriptor, const Row *first, const Row
 
 static char *place_of(const Row *row) { return (char *)row->address + as_result_bytes(row->cast, row->done); }
 
+static const Pattern *pattern_of(const Row *row) { return (const Pattern *)row->pattern; }
+
+/* `consume`, for a row of which a pattern picks some bytes. */
+static void consume_some(Worker *worker, Row *row, const char *data, int64_t length) {
+    if (row->expected != NO_CHECKSUM)
+        row->checksum = core->checksum_update(worker->queue->algorithm, row->checksum, data, (size_t)length);
+    Gathering chunk = {pattern_of(row), row->cast, data, length, worker->scratch + CHUNK_BYTES};
+    gather(&chunk, 0, (char *)row->address, -(row->skipped + row->done));
+    cast_packed(&chunk);
+    row->overflows += (uint32_t)chunk.overflows;
+    row->done += length;
+    worker->spent += length;
+}
+
 /* Checksum the row's next `length` stored bytes, which are at `data`, and put them in their place. */
 static void consume(Worker *worker, Row *row, const char *data, int64_t length) {
     int algorithm = row->expected == NO_CHECKSUM ? CHECKSUM_NONE : worker->queue->algorithm;
@@ -277,8 +291,6 @@ static void consume(Worker *worker, Row *row, const char *data, int64_t length) 
     worker->spent += length;
 }
 
-static const Pattern *pattern_of(const Row *row) { return (const Pattern *)row->pattern; }
-
 /* Whether the row's gaps are long, and no checksum needs their bytes. */
 static bool is_sparse(const Row *row) { return row->pattern && row->expected == NO_CHECKSUM && pattern_of(row)->sparse_rank; }
 
@@ -291,49 +303,30 @@ static bool read_chunk(Worker *worker, const Row *row, char *buffer, int64_t len
                                       : read_all(descriptor_of(worker, row), buffer, length, offset);
 }
 
-/* Runs a chunk of a row of which a pattern picks some bytes. */
-static bool gather_chunk(Worker *worker, Row *row) {
-    const Pattern *pattern = pattern_of(row);
-    int64_t end = row->length, allowed = LEAST(worker->budget - worker->spent, CHUNK_BYTES);
-    if (is_sparse(row)) {
-        int64_t block = next_block(pattern, 0, row->skipped + row->done) - row->skipped;
-        row->done = LEAST(Py_MAX(row->done, block), end);
-        end = LEAST(block + pattern->block_bytes, end);
-    }
-    int64_t length = LEAST(end - row->done, allowed + (-allowed & 63));
-    if (!length) return true;
-    if (!read_chunk(worker, row, worker->scratch, length, row->offset + row->done)) return false;
-    if (row->expected != NO_CHECKSUM)
-        row->checksum = core->checksum_update(worker->queue->algorithm, row->checksum, worker->scratch, (size_t)length);
-    Gathering chunk = {pattern, row->cast, worker->scratch, length, worker->scratch + CHUNK_BYTES};
-    gather(&chunk, 0, (char *)row->address, -(row->skipped + row->done));
-    cast_packed(&chunk);
-    row->overflows += (uint32_t)chunk.overflows;
-    row->done += length;
-    worker->spent += length;
-    return true;
+/* Moves a sparse row on to its next wanted byte, and returns how many can be read from there. */
+static int64_t skip_gap(Row *row) {
+    int64_t block = next_block(pattern_of(row), 0, row->skipped + row->done) - row->skipped;
+    row->done = LEAST(Py_MAX(row->done, block), row->length);
+    return LEAST(block + pattern_of(row)->block_bytes, row->length) - row->done;
 }
 
 /* Runs a chunk of one row, or as many small rows as one read of a chunk spans. */
 static bool run_chunk(Worker *worker, Step *step) {
     Row *rows = worker->queue->rows.buf, *row = rows + step->next_row, *last = row, *end = rows + step->end_row;
-    if (row->pattern) {
-        if (!gather_chunk(worker, row)) return false;
-        step->next_row += row->done == row->length;
-        return true;
-    }
+    int64_t most = is_sparse(row) ? skip_gap(row) : CHUNK_BYTES;
     int64_t offset = row->offset + row->done;
     while (!row->done && last + 1 < end && last[1].offset + last[1].length - offset <= CHUNK_BYTES) last++;
     int64_t length = last->offset + last->length - offset;
     if (last == row) {
         int64_t allowed = LEAST(worker->budget - worker->spent, CHUNK_BYTES);
-        length = LEAST(length, allowed + (-allowed & 63)); /* whole elements */
+        length = LEAST(LEAST(length, most), allowed + (-allowed & 63)); /* whole elements */
     }
     char *data = worker->scratch;
-    if (row->mode == MAPPED || (row->mode == FRESH && !row->cast && last == row)) data = place_of(row);
+    if (row->mode == MAPPED || (row->mode == FRESH && !row->cast && !row->pattern && last == row)) data = place_of(row);
     if (row->mode != MAPPED && !read_chunk(worker, row, data, length, offset)) return false;
     for (Row *each = row; each <= last; each++) {
-        consume(worker, each, data + (each->offset + each->done - offset), last == row ? length : each->length);
+        const char *own = data + (each->offset + each->done - offset);
+        (each->pattern ? consume_some : consume)(worker, each, own, last == row ? length : each->length);
         step->next_row += each->done == each->length;
     }
     return true;

@@ -75,6 +75,7 @@ class Request:
     targets: dict[str, Any] = field(default_factory=dict)  # arrays, or else `DeviceTarget`s
     lazy: set[int] = field(default_factory=set)
     blocks: dict[str, tuple[Box, ...]] = field(default_factory=dict)
+    _numbers: dict[Hashable, int] = field(default_factory=dict)  # of recipes, by what they are made from
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -86,6 +87,15 @@ class Request:
     def add_recipe(self, recipe: Recipe) -> int:
         self.distinct_recipes.append(recipe)
         return len(self.distinct_recipes) - 1
+
+    def recipe_for(self, index: Index, row: int, item: Item) -> int:
+        """The number of an item's recipe. Equal slices of tensors of one kind share one."""
+        kind = index.kind_ids.item(row)
+        own_row = row if index.kinds[kind].stored.is_object or index.is_quantized(row) else None
+        form = own_row, kind, item.dtype, item.truncate, item.shape_and_slice, repr(item.index)
+        if form not in self._numbers:
+            self._numbers[form] = self.add_recipe(make_recipe(index, row, item))
+        return self._numbers[form]
 
     def without(self, names: Container[str]) -> "Request":
         return self.take(np.flatnonzero([name not in names for name in self.names]))
@@ -135,8 +145,8 @@ def fill_slot(request: Request, slot: int, item: Item, index: Index, report: Rep
             MismatchError(f"it is stored as {stored.name}, not as {dtype_name(item.stored_dtype)}.")
         )
     try:
-        recipe = make_recipe(index, row, item)
-        request.recipe_ids[slot] = request.add_recipe(recipe)
+        request.recipe_ids[slot] = request.recipe_for(index, row, item)
+        recipe = request.recipe(slot)
         if item.shape is not None and item.shape != recipe.shape:
             found = "its shape is" if recipe.box is None else "the slice has shape"
             faults.append(MismatchError(f"{found} {recipe.shape}, but {item.name!r} has shape {item.shape}."))

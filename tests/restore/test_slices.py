@@ -98,6 +98,24 @@ def test_any_slice_is_what_numpy_gives(tmp_path, monkeypatch, runner, shape, sto
         assert_identical(found["w"].result(), expected.copy())
 
 
+@pytest.mark.parametrize("runner", ["native", "python"])
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_slices_of_small_neighbours_share_a_read_and_fail_alone(tmp_path, monkeypatch, runner, dtype):
+    rng = random.Random(1)
+    arrays = {f"w{n}": values(rng.choice([(9, 31), (200, 150), (5, 6, 7), (40,)])) + n for n in range(60)}
+    slices = {name: random_index(rng, array.shape) for name, array in arrays.items() if name != "w7"}
+    formats.write(tmp_path / "m", arrays)
+    flip_bit(tmp_path / "m.data-00000-of-00001", 0)
+    if runner == "python":
+        monkeypatch.setattr("restore.engine.files.natively", lambda file: None)
+    found = dict(restore.load(tmp_path / "m", dtype=dtype, slices=slices))
+    assert isinstance(found.pop("w0").exception(), ChecksumError)
+    assert native.workers is None or len({each._promise for each in found.values()}) < 10
+    for name, each in found.items():
+        expected = restore.cast(arrays[name], dtype or "f4")[(*slices.get(name, ()), ...)]
+        assert_identical(each.result(), expected.copy())
+
+
 def test_columns_fail_for_damage_and_for_their_own_overflows_only(tmp_path):
     array = values((600, 600))
     array[5, 0] = 1e30
