@@ -4,16 +4,36 @@
 
 #include "core.h"
 
+#if defined(__x86_64__)
+#include <tmmintrin.h>
+#define SHUFFLING __attribute__((target("ssse3")))
+#define CAN_SHUFFLE __builtin_cpu_supports("ssse3")
+#define SHUFFLE(out, data, picks) \
+    _mm_storeu_si128((void *)(out), _mm_shuffle_epi8(_mm_loadu_si128((void *)(data)), _mm_loadu_si128((void *)(picks))))
+#else
+#define SHUFFLING
+#define CAN_SHUFFLE 0
+#define SHUFFLE(out, data, picks)
+#endif
+
 typedef struct {
     int64_t count, stride, pitch; /* the last two in bytes: as stored, and in the result */
 } Axis;
+
+/* The wanted bytes among some 16, which one instruction packs together. */
+typedef struct {
+    int64_t start, kept;
+    uint8_t picks[16];
+} Window;
 
 /* Equal runs of bytes, repeated along each axis. Positions count stored bytes from the first run's start. */
 typedef struct {
     int64_t rank;
     int64_t sparse_rank, block_bytes; /* so many axes have long gaps, between blocks of this size */
     int64_t width, result_width;      /* of a run */
-    Axis axes[];                      /* the outermost first */
+    /* Short runs are copied by the tile: so many steps of one axis, which keep so many bytes, through these windows. */
+    int64_t tiled_level, tile_steps, tile_bytes, window_count;
+    Axis axes[]; /* the outermost first, and after them the windows */
 } Pattern;
 
 typedef struct {
@@ -78,6 +98,29 @@ static inline void put_runs(Gathering *chunk, char *out, int64_t at, int64_t wid
     }
 }
 
+SHUFFLING static void copy_tiles(char *restrict out, const char *data, const Pattern *pattern, int64_t count) {
+    const Window *first = (const Window *)(pattern->axes + pattern->rank), *end = first + pattern->window_count;
+    int64_t stride = pattern->tile_steps * pattern->axes[pattern->tiled_level].stride;
+    for (; count; count--, data += stride)
+        for (const Window *each = first; each < end; out += each->kept, each++) SHUFFLE(out, data + each->start, each->picks);
+}
+
+/* Puts in most of `steps` along the tiled axis, and returns how many. A window moves 16 bytes however few it keeps,
+ * so the last steps are left to cover what it spills. */
+static int64_t put_tiles(Gathering *chunk, char *out, int64_t at, int64_t steps) {
+    const Pattern *pattern = chunk->pattern;
+    int64_t count = steps / pattern->tile_steps - (15 + pattern->tile_bytes) / pattern->tile_bytes;
+    if (count <= 0 || !CAN_SHUFFLE) return 0;
+    if (chunk->cast) {
+        if (out != chunk->next_out) cast_packed(chunk), chunk->packed_out = out;
+        chunk->next_out = out + count * pattern->tile_steps * pattern->axes[pattern->tiled_level].pitch;
+        out = chunk->packed + chunk->packed_bytes;
+        chunk->packed_bytes += count * pattern->tile_bytes;
+    }
+    copy_tiles(out, chunk->data + at, pattern, count);
+    return count * pattern->tile_steps;
+}
+
 static int64_t as_result_bytes(int cast, int64_t bytes) {
     return cast ? bytes / (int64_t)cast_source_size(cast) * (int64_t)cast_target_size(cast) : bytes;
 }
@@ -96,6 +139,8 @@ static void gather(Gathering *chunk, int64_t level, char *out, int64_t at) {
     int64_t n = 0, whole_end = axis.count; /* those before it end within the chunk */
     if (at + axis.count * axis.stride > chunk->length) whole_end = (chunk->length - at) / axis.stride;
     if (at < 0 && (n = -at / axis.stride) < whole_end) gather(chunk, level + 1, out + n * axis.pitch, at + n * axis.stride), n++;
+    if (level == pattern->tiled_level && n < whole_end)
+        n += put_tiles(chunk, out + n * axis.pitch, at + n * axis.stride, whole_end - n);
     if (level + 1 == pattern->rank && n < whole_end) {
         put_runs(chunk, out + n * axis.pitch, at + n * axis.stride, pattern->width, pattern->result_width,
                  (Axis){whole_end - n, axis.stride, axis.pitch});

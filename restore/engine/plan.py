@@ -157,20 +157,27 @@ class _Planner:
         return address
 
     def _pick_from_wholes(self, is_eligible: Array) -> Array:
-        """Slices of small tensors are picked out of the whole, which then shares a read with its neighbours."""
+        """Which slices are picked out of a read of their whole tensor, which small neighbours can share."""
         index, request = self.index, self.request
-        slots = np.flatnonzero(is_eligible & (index.lengths[request.rows] < _LEAST_SLICED_BYTES))
-        is_picked, patterns = np.zeros(len(is_eligible), bool), dict[int, tuple[int, int]]()
-        files = index.file_ids[request.rows[slots]].tolist()
-        is_native = {file: natively(index.files[file]) for file in set(files)}
-        for slot, file, number in zip(slots.tolist(), files, request.recipe_ids[slots].tolist(), strict=True):
-            if is_native[file] and (recipe := request.recipe(slot)).box and recipe.result_bytes:
-                if number not in patterns:
-                    whole, shape = index.kind(request.rows.item(slot)).shape, boxes.box_shape(recipe.box)
-                    sizes, all_of = (recipe.source.itemsize, recipe.type.itemsize), boxes.box_at(None, shape)
-                    pattern = find_pattern(whole, recipe.box, shape, all_of, sizes, _LEAST_SLICED_BYTES)
-                    patterns[number] = self._address_of(pattern), -pattern.first
-                is_picked[slot], self.picks[slot] = True, patterns[number]
+        slots = np.flatnonzero(is_eligible)
+        files = index.file_ids[request.rows[slots]]
+        is_native = np.zeros(len(index.files), bool)
+        for file in set(files.tolist()):  # asking a file may open it
+            is_native[file] = bool(natively(index.files[file]))
+        slots = slots[is_native[files]]
+        picks = np.zeros((len(request.distinct_recipes), 2), np.int64)
+        for number, row in dict(np.c_[request.recipe_ids[slots], request.rows[slots]].tolist()).items():
+            recipe, kind = request.distinct_recipes[number], index.kind(row)
+            if recipe.box and recipe.result_bytes:
+                shape, sizes = boxes.box_shape(recipe.box), (recipe.source.itemsize, recipe.type.itemsize)
+                all_of, is_small = boxes.box_at(None, shape), kind.nbytes < _LEAST_SLICED_BYTES
+                gap = _LEAST_SLICED_BYTES if is_small else LOCAL_READ_SIZES.gap_bytes
+                pattern = find_pattern(kind.shape, recipe.box, shape, all_of, sizes, gap)
+                spans_most = kind.nbytes - (pattern.end - pattern.first) < kind.nbytes // 16
+                if is_small or (spans_most and not pattern.is_sparse and not pattern.is_run):
+                    picks[number] = self._address_of(pattern), -pattern.first
+        self.picks[slots] = picks[request.recipe_ids[slots]]
+        is_picked: Array = self.picks[:, 0] != 0
         return is_picked
 
     def _find_runs(self, slot: int) -> list[tuple[int, ...]]:

@@ -78,7 +78,7 @@ class Selection:
                     )
 
     def _fill(self, request: Request, keys: list[str], index: Index, report: Report) -> None:
-        """Tensors of one kind share a recipe. Only those that an option names get their own."""
+        """Tensors of one kind and slice share a recipe. Those that another option names get their own."""
         by_name: Mapping[str, Any] = self.dtype if isinstance(self.dtype, Mapping) else {}
         common = None if self.dtype is None or isinstance(self.dtype, Mapping) else _as_type(self.dtype)
         slices, into = self.slices or {}, self.into or {}
@@ -95,22 +95,23 @@ class Selection:
         unusual = np.zeros(len(index.names), bool)
         unusual[[*index.irregular, *index.quantized_rows]] = True
         is_special = unusual[request.rows]
-        if by_name or slices or into:
+        if by_name or into:
             pairs = zip(keys, request.names, strict=True)
-            is_special |= np.array(
-                [key in by_name or key in slices or name in into for key, name in pairs], bool
-            )
-        kind_ids, usual = index.kind_ids[request.rows], np.flatnonzero(~is_special)
-        examples = np.full(len(index.kinds), -1)
-        examples[kind_ids[usual]] = usual
-        shared = np.full(len(index.kinds), -1)
-        for kind_id, slot in enumerate(examples.tolist()):
+            is_special |= np.array([key in by_name or name in into for key, name in pairs], bool)
+        form_ids, usual = index.kind_ids[request.rows], np.flatnonzero(~is_special)
+        forms: dict[tuple[int, str], int] = {}
+        if slices:
+            each_form = zip(form_ids.tolist(), map(repr, map(slices.get, keys)), strict=True)
+            form_ids = np.array([forms.setdefault(form, len(forms)) for form in each_form], np.int64)
+        examples, shared = np.full((2, max(len(index.kinds), len(forms))), -1)
+        examples[form_ids[usual]] = usual
+        for form_id, slot in enumerate(examples.tolist()):
             if slot >= 0:
                 with contextlib.suppress(CheckpointError):  # then each of them is reported, below
-                    shared[kind_id] = request.add_recipe(
+                    shared[form_id] = request.add_recipe(
                         make_recipe(index, request.rows.item(slot), item(slot))
                     )
-        request.recipe_ids = shared[kind_ids]
+        request.recipe_ids = shared[form_ids]
         is_special |= request.recipe_ids < 0
         for slot in np.flatnonzero(is_special).tolist():
             fill_slot(request, slot, item(slot), index, report)

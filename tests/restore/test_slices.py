@@ -98,6 +98,23 @@ def test_any_slice_is_what_numpy_gives(tmp_path, monkeypatch, runner, shape, sto
         assert_identical(found["w"].result(), expected.copy())
 
 
+@pytest.mark.parametrize(("stored", "cast"), [("i1", None), ("f2", None), ("f2", "f4"), ("f4", "bfloat16")])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_short_runs_fill_their_target_and_nothing_beside_it(tmp_path, stored, cast, ranks):
+    rng = random.Random(2)
+    shapes = [(rng.choice([3, 40, 700]), *rng.choices(range(2, 20), k=rng.randint(1, 3))) for _ in range(60)]
+    arrays = {f"w{n}": values(shape, stored) for n, shape in enumerate([*shapes, (99_001, 7)])}
+    save_by_ranks(tmp_path / "m", arrays, ranks, axis=1)
+    slices = {name: (slice(None), *random_index(rng, x.shape[1:])) for name, x in arrays.items()}
+    expected = {name: restore.cast(x, cast or stored)[slices[name]].copy() for name, x in arrays.items()}
+    padded = {name: np.full(x.size + 16, 7, x.dtype) for name, x in expected.items()}
+    into = {name: padded[name][:-16].reshape(x.shape) for name, x in expected.items()}
+    restore.load(tmp_path / "m", dtype=cast, slices=slices, into=into).result()
+    for name, array in expected.items():
+        assert_identical(into[name], array)
+        assert (padded[name][-16:] == 7).all()
+
+
 @pytest.mark.parametrize("runner", ["native", "python"])
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_slices_of_small_neighbours_share_a_read_and_fail_alone(tmp_path, monkeypatch, runner, dtype):
