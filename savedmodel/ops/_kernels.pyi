@@ -21,3 +21,9 @@ def convolve_depthwise(
 
 def multiply_matrices(threads: int, out: Buffer, a: Buffer, b: Buffer, /) -> bool:
     """Multiply (*batch, *rows, *depth) by (*batch, depth, columns). Also False on a CPU without AVX2."""
+
+def resize_bilinear(threads: int, out: Buffer, rows: Buffer, columns: Buffer, x: Buffer, /) -> bool:
+    """Sample contiguous NHWC images, which may also be uint8, at these positions. Also False without AVX2."""
+
+def fingerprint_words(out: Buffer, texts: list[bytes], /) -> None:
+    """Write each one's FarmHash fingerprint as a uint64, or 0 if it is longer than 32 bytes."""

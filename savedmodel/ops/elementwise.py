@@ -1,6 +1,7 @@
 """Unary, binary, comparison, logical and bitwise ops, selection and casts."""
 
 import functools
+import operator
 
 import numpy as np
 
@@ -22,7 +23,16 @@ def _binary(function: Kernel, ignores: str = "T") -> Op:
 def _add(*, T: DType | None = None) -> Kernel:
     if T == OBJECT:
         return lambda x, y: np.asarray(np.add(x, y), OBJECT)
-    return along_rows(np.add)
+    add = along_rows(np.add)
+    if T is not None and T.kind == "i":  # a loop's counter, for which a ufunc is ten times as slow
+        return lambda x, y: add(x, y) if x.ndim or y.ndim else x + int(y)
+    return add
+
+
+def _less(x: Value, y: Value) -> Value:
+    if x.ndim or y.ndim or not x.dtype.kind == y.dtype.kind == "i":
+        return np.less(x, y)
+    return np.True_ if int(x) < int(y) else np.False_
 
 
 def _bounding(ufunc: np.ufunc, side: str) -> Op:
@@ -156,7 +166,7 @@ OPS = {
     "Tan": _unary(np.tan),
     "Tanh": _unary(np.tanh),
     "Add": row(_add, "z", ""),
-    "AddV2": plain(along_rows(np.add), "z"),
+    "AddV2": row(_add, "z", ""),
     "AddN": plain(lambda *terms: functools.reduce(np.add, terms), "sum", "N T"),
     "Atan2": _binary(np.arctan2),
     "Div": _binary(_refusing_zero(_divide)),
@@ -183,9 +193,9 @@ OPS = {
     "NotEqual": _equality(np.not_equal, True),
     "Greater": _binary(np.greater),
     "GreaterEqual": _binary(np.greater_equal),
-    "Less": _binary(np.less),
+    "Less": plain(_less, "z"),
     "LessEqual": _binary(np.less_equal),
-    "LogicalAnd": _binary(np.logical_and, ""),
+    "LogicalAnd": _binary(operator.and_, ""),
     "LogicalOr": _binary(np.logical_or, ""),
     "BitwiseAnd": _binary(np.bitwise_and),
     "BitwiseOr": _binary(np.bitwise_or),

@@ -27,6 +27,8 @@ static PyMethodDef methods[] = {
     {"run_elementwise", (PyCFunction)(void (*)(void))run_elementwise, METH_FASTCALL, NULL},
     {"convolve_depthwise", convolve_depthwise, METH_VARARGS, NULL},
     {"multiply_matrices", multiply_matrices, METH_VARARGS, NULL},
+    {"resize_bilinear", resize_bilinear, METH_VARARGS, NULL},
+    {"fingerprint_words", fingerprint_words, METH_VARARGS, NULL},
     {NULL},
 };
 

@@ -12,6 +12,8 @@
 PyObject *run_elementwise(PyObject *module, PyObject *const *args, Py_ssize_t count); /* fused.c */
 PyObject *convolve_depthwise(PyObject *module, PyObject *args);                       /* depthwise.c */
 PyObject *multiply_matrices(PyObject *module, PyObject *args);                        /* products.c */
+PyObject *resize_bilinear(PyObject *module, PyObject *args);                          /* bilinear.c */
+PyObject *fingerprint_words(PyObject *module, PyObject *args);                        /* fingerprints.c */
 
 /* tasks.c: runs task(context, 0) to task(context, count - 1) on at most `threads` threads. Call it with the GIL. */
 typedef void Task(const void *context, Py_ssize_t index);

@@ -14,34 +14,36 @@ SPARSE_OUTPUTS = "output_indices output_values output_shape"
 def splits_of(lengths: Value, dtype: DType = INT64) -> Value:
     """Where each row starts, and where the last one ends."""
     splits = np.zeros(len(lengths) + 1, dtype)
-    splits[1:] = np.cumsum(lengths)
+    splits[1:] = np.asarray(lengths).cumsum()
     return splits
 
 
 def lengths_of(splits: Value, count: int) -> Value:
     """The rows' lengths, once `splits` is seen to cover `count` values."""
-    if splits.ndim != 1 or not len(splits) or splits[0] or splits[-1] != count or (np.diff(splits) < 0).any():
+    is_whole = splits.ndim == 1 and len(splits) and not splits[0] and splits[-1] == count
+    if not is_whole or (lengths := splits[1:] - splits[:-1]).min(initial=0) < 0:
         raise ValueError(f"the row splits do not cover {count} values in order")
-    return np.diff(splits)
+    return lengths
 
 
 def rows_of(lengths: Value) -> Value:
     """Each value's row."""
-    return np.repeat(np.arange(len(lengths), dtype=INT64), lengths)
+    return np.arange(len(lengths), dtype=INT64).repeat(lengths)
 
 
 def columns_of(lengths: Value) -> Value:
     """Each value's place within its row."""
     splits = splits_of(lengths)
-    return np.arange(splits[-1], dtype=INT64) - np.repeat(splits[:-1], lengths)
+    return np.arange(splits[-1], dtype=INT64) - splits[:-1].repeat(lengths)
 
 
 def from_rows(rows: Sequence[Sequence[Value]], dtype: DType) -> tuple[Value, Value, Value]:
     """Rows of unequal length as a sparse matrix."""
-    lengths = np.array([len(each) for each in rows], INT64)
-    values = np.array(list(itertools.chain.from_iterable(rows)), dtype)
-    indices = np.stack([rows_of(lengths), columns_of(lengths)], 1)
-    return indices, values, np.array([len(rows), lengths.max(initial=0)], INT64)
+    counts = list(map(len, rows))
+    lengths, indices = np.array(counts, INT64), np.empty((sum(counts), 2), INT64)
+    values = np.fromiter(itertools.chain.from_iterable(rows), dtype, len(indices))
+    indices[:, 0], indices[:, 1] = rows_of(lengths), columns_of(lengths)
+    return indices, values, np.array([len(rows), max(counts, default=0)], INT64)
 
 
 def offsets_of(indices: Value, shape: list[int]) -> Value:

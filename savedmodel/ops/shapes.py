@@ -1,10 +1,11 @@
 """Ops that report shapes, make tensors, or join, split and rearrange them."""
 
+import functools
 import itertools
 
 import numpy as np
 
-from formats.dtypes import DType
+from formats.dtypes import DType, Shape
 from savedmodel.ops.common import INT32, Value, axis_of, check_indices, choose, integers, zeros
 from savedmodel.ops.op import Kernel, plain, row
 
@@ -75,27 +76,29 @@ def _unpack(*, num: int, axis: int = 0) -> Kernel:
     return run
 
 
-def _pieces(x: Value, sizes: list[int], axis: int) -> list[Value]:
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
-        raise ValueError(f"cannot split axis {axis} of shape {x.shape} into sizes {sizes}")
+def _pieces(shape: Shape, sizes: list[int], axis: int) -> list[tuple[slice, ...]]:
+    """The index of each."""
+    if sum(sizes) != shape[axis] or min(sizes) < 0:
+        raise ValueError(f"cannot split axis {axis} of shape {shape} into sizes {sizes}")
     before = (slice(None),) * axis
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x[(*before, slice(start, stop))] for start, stop in edges]
+    return [(*before, slice(start, stop)) for start, stop in edges]
 
 
 def _split(*, num_split: int) -> Kernel:
-    def run(axis: Value, x: Value) -> Value:
-        axis = axis_of(axis, x.ndim)
-        return _pieces(x, [x.shape[axis] // max(num_split, 1)] * num_split, axis)
+    @functools.lru_cache(maxsize=16)  # a recurrent layer splits its gates at every step
+    def pieces(shape: Shape, axis: int) -> list[tuple[slice, ...]]:
+        axis = axis_of(axis, len(shape))
+        return _pieces(shape, [shape[axis] // max(num_split, 1)] * num_split, axis)
 
-    return run
+    return lambda axis, x: [x[index] for index in pieces(x.shape, axis.item())]
 
 
 def _split_v(x: Value, size_splits: Value, axis: Value) -> Value:
     axis, sizes = axis_of(axis, x.ndim), integers(size_splits)
     if -1 in sizes:
         sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
-    return _pieces(x, sizes, axis)
+    return [x[index] for index in _pieces(x.shape, sizes, axis)]
 
 
 def _tile(x: Value, multiples: Value) -> Value:

@@ -1,5 +1,6 @@
 """TensorFlow's lists of tensors, which loops use to read and collect a sequence."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
@@ -53,6 +54,7 @@ def _partial(shape: Value) -> _PartialShape:
     return tuple(shape.tolist()) if shape.ndim else None
 
 
+@functools.lru_cache(maxsize=256)  # a loop checks each item that it sets
 def _merge(first: _PartialShape, second: _PartialShape) -> _PartialShape:
     if first is None or second is None:
         return second if first is None else first

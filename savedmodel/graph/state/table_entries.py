@@ -40,6 +40,10 @@ class _Run(NamedTuple):
         keys.flags.writeable = values.flags.writeable = False
         return cls(keys, values, present, rows)
 
+    def rows_of(self, keys: Array) -> Array:
+        """-1 for a key that it lacks."""
+        return np.fromiter(map(self.rows.get, _hashable(keys), itertools.repeat(-1)), np.intp, len(keys))
+
 
 def _merge(runs: Sequence[_Run], *, is_bottom: bool) -> _Run:
     merged = _Run.of(*(np.concatenate([run[part] for run in runs]) for part in range(3)))
@@ -71,10 +75,14 @@ class Entries:
 
     def find(self, keys: Array, out: Array) -> int:
         """Write each key's value to its row of `out`, leave the other rows, and count the keys found."""
+        if len(self._runs) == 1 and self._count:  # every table that has not changed
+            rows = self._runs[0].rows_of(keys)
+            known = rows >= 0
+            np.copyto(out.T, self._runs[0].values.take(rows, 0).T, where=known)
+            return int(np.count_nonzero(known))
         waiting, found = np.arange(len(keys)), 0
         for run in reversed(self._runs):
-            listed = map(run.rows.get, _hashable(keys), itertools.repeat(-1))
-            rows = np.fromiter(listed, np.intp, len(keys))
+            rows = run.rows_of(keys)
             known = rows >= 0
             (hits,) = known.nonzero()
             if len(hits):

@@ -11,7 +11,7 @@ import numpy as np
 from formats.dtypes import OBJECT, Array, DType
 from formats.errors import LimitError, UnsupportedError
 from savedmodel.ops.common import FLOAT32, INT32, Value, choose
-from savedmodel.ops.images.jpeg import JpegOptions, decode_jpeg, read_header
+from savedmodel.ops.images.jpeg import JpegOptions, decode_jpeg, read_header, simplejpeg
 from savedmodel.ops.images.pillow import check_size, pillow
 from savedmodel.ops.images.png import decode_png
 from savedmodel.ops.op import Kernel, Op, row
@@ -166,11 +166,10 @@ def _jpeg(*, crops: bool) -> Op:
     def bind(
         *, channels: int = 0, ratio: int = 1, fancy_upscaling: bool = True, dct_method: bytes = b""
     ) -> Kernel:
+        simplejpeg()
         if ratio not in (1, 2, 4, 8):
             raise UnsupportedError(f"a JPEG image cannot be reduced by {ratio}.")
         options = JpegOptions(ratio, fancy_upscaling, choose("dct_method", dct_method, _IS_ACCURATE))
-        if options.accurate and not options.smooth:  # Pillow ties the upsampling to the DCT
-            raise UnsupportedError("INTEGER_ACCURATE is supported only with fancy_upscaling.")
         decode = _still(_decoder(("JPEG",) if crops else _INTERCHANGEABLE, channels, jpeg=options))
         return (lambda contents, window: _cropped(decode(contents), window)) if crops else decode
 

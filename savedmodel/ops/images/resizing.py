@@ -6,6 +6,7 @@ import operator
 import numpy as np
 
 from savedmodel.ops.common import FLOAT32, Value, choose
+from savedmodel.ops.native import kernels, threads_for
 from savedmodel.ops.op import Kernel, Op, row
 
 _CUBIC_STEPS = 1024  # TensorFlow rounds a bicubic sample's position to a table of this many weights
@@ -72,16 +73,21 @@ def _resize(sample: Kernel) -> Op:
     def bind(*, align_corners: bool = False, half_pixel_centers: bool = False) -> Kernel:
         def run(x: Value, size: Value) -> Value:
             _check(x, size)
-            for axis in (1, 2) if size[0] < x.shape[1] // 2 else (2, 1):  # dropping rows is the cheapest step
-                count = int(size[axis - 1])
-                centres = np.arange(count, dtype=FLOAT32) + 0.5 * half_pixel_centers
-                x = sample(
-                    x,
-                    axis,
-                    centres * _step(x.shape[axis], count, align_corners),
-                    align_corners,
-                    half_pixel_centers,
-                )
+            height, width = size.tolist()
+            centres = {
+                axis: (np.arange(count, dtype=FLOAT32) + 0.5 * half_pixel_centers)
+                * _step(x.shape[axis], count, align_corners)
+                for axis, count in ((1, height), (2, width))
+            }
+            if sample is _linear and kernels is not None and x.dtype in (np.uint8, FLOAT32):
+                out = np.empty((len(x), height, width, x.shape[3]), FLOAT32)
+                rows, columns = (each - 0.5 * half_pixel_centers for each in centres.values())
+                if kernels.resize_bilinear(
+                    threads_for(out.size), out, rows, columns, np.ascontiguousarray(x)
+                ):
+                    return out
+            for axis in (1, 2) if height < x.shape[1] // 2 else (2, 1):  # dropping rows is the cheapest step
+                x = sample(x, axis, centres[axis], align_corners, half_pixel_centers)
             return x
 
         return run

@@ -20,12 +20,17 @@ def _nested_lengths(nested_splits: Sequence[Value], values: Value) -> list[Value
     return [lengths_of(splits, count) for splits, count in zip(nested_splits, counts, strict=False)]
 
 
-def _coordinates(nested_lengths: Sequence[Value]) -> tuple[list[Value], list[int]]:
-    """For each axis, every value's coordinate; and the least shape that holds them all."""
+def _coordinates(nested_lengths: Sequence[Value]) -> list[Value]:
+    """For each axis, every value's coordinate."""
     coordinates = [np.arange(len(nested_lengths[0]), dtype=INT64)]
     for lengths in nested_lengths:
         coordinates = [*(np.repeat(outer, lengths) for outer in coordinates), columns_of(lengths)]
-    return coordinates, [len(nested_lengths[0]), *(int(each.max(initial=0)) for each in nested_lengths)]
+    return coordinates
+
+
+def _bounds(nested_lengths: Sequence[Value]) -> list[int]:
+    """The least shape that holds every row."""
+    return [len(nested_lengths[0]), *(int(each.max(initial=0)) for each in nested_lengths)]
 
 
 def _to_dense(*, row_partition_types: tuple[bytes, ...]) -> Kernel:
@@ -45,7 +50,7 @@ def _to_dense(*, row_partition_types: tuple[bytes, ...]) -> Kernel:
                 lengths = lengths_of(partition, partition[-1])
             else:
                 check_indices(partition, count, "row")
-                if (np.diff(partition) < 0).any():
+                if (partition[1:] < partition[:-1]).any():
                     raise ValueError("the row ids of a ragged tensor are out of order")
                 lengths = np.bincount(partition, minlength=count)
             nested.append(lengths)
@@ -53,14 +58,18 @@ def _to_dense(*, row_partition_types: tuple[bytes, ...]) -> Kernel:
         return nested
 
     def run(shape: Value, values: Value, default: Value, *partitions: Value) -> Value:
-        coordinates, bounds = _coordinates(partition_lengths(partitions))
-        if len(coordinates[0]) != len(values):
+        nested = partition_lengths(partitions)
+        if nested[-1].sum() != len(values):
             raise ValueError(f"the rows of a ragged tensor do not cover its {len(values)} values")
-        natural = [*bounds, *values.shape[1:]]
+        natural = [*_bounds(nested), *values.shape[1:]]
         wanted = shape.tolist() if shape.ndim else natural
         sizes = [own if size < 0 else size for size, own in zip(wanted, natural, strict=True)]
-        kept = np.logical_and.reduce([each < size for each, size in zip(coordinates, sizes, strict=False)])
         result = np.full(sizes, default, values.dtype)
+        if len(nested) == values.ndim == 1 and sizes[0] == natural[0] and sizes[1] >= natural[1]:
+            result[np.arange(sizes[1]) < nested[0][:, None]] = values  # rows that are only padded
+            return result
+        coordinates = _coordinates(nested)
+        kept = np.logical_and.reduce([each < size for each, size in zip(coordinates, sizes, strict=False)])
         result[tuple(each[kept] for each in coordinates)] = values[kept]
         return result
 
@@ -69,7 +78,8 @@ def _to_dense(*, row_partition_types: tuple[bytes, ...]) -> Kernel:
 
 def _to_sparse(*inputs: Value) -> Value:
     *nested_splits, values = inputs
-    coordinates, bounds = _coordinates(_nested_lengths(nested_splits, values))
+    nested = _nested_lengths(nested_splits, values)
+    coordinates, bounds = _coordinates(nested), _bounds(nested)
     inner = coordinates_of(np.arange(np.prod(values.shape[1:], dtype=int)), values.shape[1:])
     indices = np.hstack([np.stack(coordinates, 1).repeat(len(inner), 0), np.tile(inner, (len(values), 1))])
     return indices, values.reshape(-1), np.array([*bounds, *values.shape[1:]], INT64)

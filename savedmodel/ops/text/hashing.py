@@ -1,5 +1,6 @@
 """Ops that hash strings into buckets, and TensorFlow's hash functions other than FarmHash."""
 
+import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ import numpy as np
 
 from formats.dtypes import OBJECT
 from savedmodel.ops.common import INT64, Value, for_each
+from savedmodel.ops.native import kernels
 from savedmodel.ops.op import Kernel, Op, plain, row
 from savedmodel.ops.text.fingerprint import fingerprint
 
@@ -68,9 +70,16 @@ def salted(salt: Sequence[int]) -> Callable[[bytes], int]:
 
 def _into_buckets(function: Callable[[bytes], int], count: int) -> Kernel:
     def run(texts: Value) -> Value:
-        # Words and categories repeat, and looking one up costs far less than hashing it.
-        buckets = {text: function(text) % count for text in set(texts.ravel().tolist())}
-        return for_each(buckets.__getitem__, INT64)(texts)
+        hashes = np.zeros(texts.size, np.uint64)
+        if function is fingerprint and kernels is not None:
+            kernels.fingerprint_words(hashes, texts.ravel().tolist())
+        if not hashes.all():
+            left = hashes == 0
+            # Words and categories repeat, and looking one up costs far less than hashing it.
+            hashes[left] = list(map(functools.cache(function), texts.ravel()[left].tolist()))
+        if count < 1 and texts.size:
+            raise ValueError(f"strings cannot be put into {count} buckets")
+        return (hashes - hashes // count * count).view(INT64).reshape(texts.shape)  # NumPy's % is slower
 
     return run
 

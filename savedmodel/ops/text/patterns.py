@@ -5,6 +5,7 @@ and cannot backtrack, so it needs no extra. Every other pattern runs on RE2 itse
 """
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -53,6 +54,13 @@ def _for_python(atom: str) -> str:
     return "".join(spelling.get(part, part) for part in re.findall(r"\\?.", atom, re.DOTALL))
 
 
+def _ascii_class(pattern: bytes, simple: re.Pattern[str]) -> bytes:
+    """The characters that a pattern matches, if it is one class and has only ASCII ones."""
+    if not pattern.isascii() or not _ATOM.fullmatch(pattern.decode()) or simple.match("é"):
+        return b""
+    return bytes(code for code in range(128) if simple.match(chr(code)))
+
+
 def _re2() -> Any:
     return require("re2", "text", "a regular expression")
 
@@ -99,6 +107,9 @@ def _expanded(parts: Sequence[bytes | int], found: Any) -> bytes:
 
 def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
     if b"\\" not in rewrite and (simple := _compile_simple(pattern)):
+        if everywhere and len(rewrite) < 2 and (members := _ascii_class(pattern, simple)):
+            table = bytes.maketrans(members, rewrite * len(members)) if rewrite else None
+            return operator.methodcaller("translate", table, b"" if rewrite else members)
         replace = functools.partial(simple.sub, _as_text(rewrite), count=0 if everywhere else 1)
         return lambda text: replace(_as_text(text)).encode(errors="surrogateescape")
     compiled, (parts, is_whole) = compile_re2(pattern), _parse_rewrite(rewrite)

@@ -1,7 +1,11 @@
 """Ops that split strings into tokens, and join tokens into n-grams."""
 
+import functools
 import itertools
+import operator
 import re
+
+import numpy as np
 
 from formats.dtypes import OBJECT
 from formats.errors import UnsupportedError
@@ -19,7 +23,7 @@ def _characters(text: bytes) -> list[bytes]:
 def _split_each(texts: Value, split: Kernel) -> Value:
     if texts.ndim != 1:
         raise ValueError(f"expected a vector of strings, found shape {texts.shape}")
-    return from_rows([split(text) for text in texts.tolist()], OBJECT)
+    return from_rows(list(map(split, texts.tolist())), OBJECT)
 
 
 def _split(*, skip_empty: bool = True) -> Kernel:
@@ -40,7 +44,12 @@ def _split_v2(*, maxsplit: int = -1) -> Kernel:
         # After its last split on white space, TensorFlow keeps the remainder even if it is empty.
         return [*parts, b""] if not separator and len(parts) == maxsplit else parts
 
-    return lambda texts, separator: _split_each(texts, lambda text: split(text, separator.item()))
+    def run(texts: Value, separator: Value) -> Value:
+        if maxsplit < 0:
+            return _split_each(texts, operator.methodcaller("split", separator.item() or None))
+        return _split_each(texts, functools.partial(split, separator=separator.item()))
+
+    return run
 
 
 def _ngrams(
@@ -58,10 +67,13 @@ def _ngrams(
     def grams(tokens: list[bytes], width: int) -> list[bytes]:
         padding = width - 1 if pad_width < 0 else min(pad_width, width - 1)
         padded = [left_pad] * padding + tokens + [right_pad] * padding
-        return [separator.join(padded[start : start + width]) for start in range(len(padded) - width + 1)]
+        count = len(padded) - width + 1
+        if width == 1 or count < 1:
+            return padded if width == 1 else []
+        return list(map(separator.join, zip(*[padded[at : at + count] for at in range(width)], strict=True)))
 
     def all_grams(tokens: list[bytes]) -> list[bytes]:
-        found = [gram for width in ngram_widths for gram in grams(tokens, width)]
+        found = functools.reduce(operator.iadd, [grams(tokens, width) for width in ngram_widths], [])
         if tokens and not found and preserve_short_sequences:
             return grams(tokens, len(tokens) + 2 * min(max(pad_width, 0), _WIDEST))
         return found
@@ -70,8 +82,10 @@ def _ngrams(
         if data.ndim != 1:
             raise ValueError(f"expected a vector of tokens, found shape {data.shape}")
         lengths_of(splits, len(data))
-        rows = [all_grams(data[start:stop].tolist()) for start, stop in itertools.pairwise(splits)]
-        return from_rows(rows, OBJECT)[1], splits_of(list(map(len, rows)), splits.dtype)
+        rows = [all_grams(data[start:stop].tolist()) for start, stop in itertools.pairwise(splits.tolist())]
+        return np.fromiter(itertools.chain.from_iterable(rows), OBJECT), splits_of(
+            list(map(len, rows)), splits.dtype
+        )
 
     return run
 

@@ -1,6 +1,7 @@
 """Ops that convert between encoded text and code points."""
 
 import codecs
+import functools
 import itertools
 
 import numpy as np
@@ -67,8 +68,19 @@ def _decoder(encoding: bytes, errors: bytes, replacement: int, replace_controls:
     return decode
 
 
+@functools.cache
+def _ascii_in(codec: str) -> Value:
+    return np.array([chr(point).encode(codec) for point in range(128)], OBJECT)
+
+
 def _encoded(points: Value, splits: Value, codec: str) -> Value:
     text = points.astype("<u4").tobytes().decode("utf-32-le")
+    if len(splits) == len(text) + 1 and (splits[1:] > splits[:-1]).all():  # a split into characters
+        characters, is_wide = _ascii_in(codec).take(points, mode="clip"), points > 127
+        characters[is_wide] = np.array(
+            [chr(point).encode(codec) for point in points[is_wide].tolist()], OBJECT
+        )
+        return characters
     rows = itertools.pairwise(splits.tolist())
     return np.array([text[start:stop].encode(codec) for start, stop in rows], OBJECT)
 

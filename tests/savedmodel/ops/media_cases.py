@@ -55,13 +55,23 @@ def jpeg_files():
         yield from (
             case("DecodeJpeg", file, fancy_upscaling=False),
             case("DecodeJpeg", file, dct_method=b"INTEGER_ACCURATE"),
+            case("DecodeJpeg", file, dct_method=b"INTEGER_ACCURATE", fancy_upscaling=False),
+            case("DecodeJpeg", file[:-2] + bytes(range(1, 40)) + file[-2:]),
+            case("DecodeJpeg", file.replace(b"\xff\xda", b"stray\xff\xda", 1)),
+            case("DecodeJpeg", file.replace(b"JFIF\0\1", b"JFIF\0\3", 1)),
         )
         yield from (case("DecodeAndCropJpeg", file, window) for window in ([0, 0, 21, 35], [3, 17, 9, 8]))
     # Pillow writes neither 4:4:0 nor 4:1:1, but at this size they have as many blocks as these.
     for name, old, new in (("4:2:2", b"\x21", b"\x12"), ("4:2:0", b"\x22", b"\x41")):
         file = encoded("JPEG", size=(32, 32), subsampling=name).replace(b"\3\1" + old, b"\3\1" + new, 1)
         yield from (case("DecodeJpeg", file, ratio=ratio) for ratio in (1, 2))
-    yield case("DecodeJpeg", files[2] + b"trailer")
+    rare = encoded("JPEG", size=(8, 8), subsampling="4:2:2").replace(b"\3\1\x21", b"\3\1\x31", 1)
+    yield from (case("DecodeJpeg", file) for file in (rare, files[2] + b"trailer"))
+    yield case("DecodeJpeg", b"\xff\xd8\xff\xe2\0\x14ICC_PROFILE\0\5\2flaw" + files[2][2:])
+    for size, ratio, name in itertools.product(
+        ((3, 3), (7, 6), (2, 8), (9, 9)), (2, 4, 8), ("4:2:2", "4:2:0")
+    ):
+        yield case("DecodeJpeg", encoded("JPEG", size=size, subsampling=name), ratio=ratio)
     for size in ((1, 1), (2, 4), (5, 5), (16, 32), (300, 201)):
         yield case("DecodeJpeg", encoded("JPEG", size=size))
     for file in (encoded("JPEG", "CMYK"), encoded("JPEG", progressive=True), encoded("JPEG", keep_rgb=True)):
@@ -130,6 +140,9 @@ def image_files():
 
 
 def resizes():
+    for channels, dtype, size in itertools.product((1, 2, 4, 5), ("uint8", F32), ([19, 7], [2, 1])):
+        images = sample(2, 3, 4, channels, high=200).astype(dtype)
+        yield case("ResizeBilinear", images, size, half_pixel_centers=True)
     x = sample(2, 9, 14, 3, high=200)
     for images, size in itertools.product((x, x.astype("uint8")[:1]), ([20, 5], [1, 14], [4, 33])):
         yield from (case("ResizeArea", images, size, align_corners=each) for each in BOTH)

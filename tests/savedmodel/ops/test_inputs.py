@@ -103,6 +103,7 @@ def hide(monkeypatch, package):
     ("op", "attributes", "package", "extra"),
     [
         ("DecodeJpeg", {}, "PIL", "images"),
+        ("DecodeJpeg", {}, "simplejpeg", "images"),
         ("EncodePng", {}, "PIL", "images"),
         ("StaticRegexReplace", {"pattern": b"<[^>]*>", "rewrite": b""}, "re2", "text"),
         ("UnicodeScript", {}, "re2", "text"),

@@ -156,8 +156,3 @@ def test_a_surplus_input_is_not_overwritten():
 def test_the_buckets_of_boosted_trees_put_a_boundary_in_the_lower_one():
     (buckets,) = run("BoostedTreesBucketize", *tensor(([0.0, 1.0, 1.5, 9.0, np.nan], [1.0, 2.0, 3.0])))
     assert buckets.tolist() == [0, 0, 1, 2, 0]
-
-
-def test_a_jpeg_is_not_decoded_to_other_pixels_than_were_asked_for():
-    with pytest.raises(UnsupportedError, match="only with fancy_upscaling"):
-        OPS["DecodeJpeg"].bind(dct_method=b"INTEGER_ACCURATE", fancy_upscaling=False)

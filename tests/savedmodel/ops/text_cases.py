@@ -17,6 +17,7 @@ MESSY = [b"", b"abbc", "Héllo, wörld! 42".encode(), b"a\n<b>c</b>", b"x\xff\xc
 def patterns():
     expressions = [b"", b"b*", b"^", b"$", rb"\b", b".", b"[^a-]+", b"(a+)+b", b"<[^>]*>", rb"\pL+", b"a|ab"]
     expressions += [rb"(?i)(h)(x)?", b"[[:punct:]]", rb"(?s).*?", rb"\p{Han}", rb"\x{e9}", b"[]a]", b"a{2}"]
+    expressions += [rb"[a-h\s]", b"[^a]", "[aé]".encode()]
     for pattern in expressions:
         yield from (
             case("StaticRegexFullMatch", MESSY, pattern=pattern),
@@ -32,6 +33,8 @@ def patterns():
 
 
 def unicode():
+    for encoding in (b"UTF-8", b"UTF-16-BE"):  # one character in each string
+        yield case("UnicodeEncode", [0, 127, 128, 0x1F600, -1], np.arange(6), output_encoding=encoding)
     valid = "a\x01é€😀\ufffd\uffff"
     encoded = {
         b"UTF-8": [*MESSY, valid.encode(), b"\xe2\x82", b"\xed\xa0\x80a", b"\xf4\x90\x80\x80", b"\xc0\x80"],
@@ -65,7 +68,7 @@ def unicode():
 def hashes():
     noise = np.random.default_rng(0).bytes(300)
     texts, most = [noise[:size] for size in (*range(40), 255, 256, 300)], 2**62 - 57
-    yield case("StringToHashBucket", texts, num_buckets=most)
+    yield from (case(op, texts, num_buckets=most) for op in ("StringToHashBucket", "StringToHashBucketFast"))
     yield from (
         case("StringToHashBucketStrong", texts, num_buckets=most, key=key)
         for key in ((1, 2), (-5, 2**63 - 1))
