@@ -1,4 +1,4 @@
-"""Slices of one tensor, each over restoring all of it in the same way; and the bytes that slices read."""
+"""Slices of tensors, each over restoring all of them in the same way; and the bytes that slices read."""
 
 import time
 from pathlib import Path
@@ -12,11 +12,13 @@ from benchmarks.harness import Row, ratios, warm
 from formats.layout.boxes import select
 from formats.writing import describe, parts
 
-_TENSORS: dict[str, tuple[tuple[int, ...], str]] = {
-    "matrix": ((5003, 6151), "float32"),
-    "narrow": ((1_000_003, 48), "float16"),
-    "cube": ((61, 517, 1031), "int8"),
-    "small": ((509, 1021), "float32"),
+_TENSORS: dict[str, tuple[tuple[int, ...], str, int]] = {  # with how many there are
+    "matrix": ((5003, 6151), "float32", 1),
+    "narrow": ((1_000_003, 48), "float16", 1),
+    "cube": ((61, 517, 1031), "int8", 1),
+    "records": ((3_000_017, 29), "int8", 1),
+    "small": ((509, 1021), "float32", 1),
+    "many": ((43, 37), "float32", 3000),
 }
 _SLICES = {
     "half the columns": lambda size: np.s_[..., size // 2 :],
@@ -31,17 +33,19 @@ _SLICES = {
 
 def run(directory: Path, repeats: int) -> list[Row]:
     found: dict[tuple[str, bool], list[Row]] = {}
-    for name, (shape, dtype) in _TENSORS.items():
+    for name, (shape, dtype, count) in _TENSORS.items():
         path = directory / f"{name}.safetensors"
-        formats.write(path, {"w": np.random.default_rng(0).integers(-99, 99, shape, np.int8).astype(dtype)})
+        array = np.random.default_rng(0).integers(-99, 99, shape, np.int8).astype(dtype)
+        formats.write(path, arrays := {f"w{number}": array for number in range(count)})
         warm(directory)
         for cast in (None, "bfloat16") if name == "matrix" else (None,):
             for verify in (True, False):
-                slices = {"whole": None} | {case: make(shape[-1]) for case, make in _SLICES.items()}
+                cuts = {case: dict.fromkeys(arrays, make(shape[-1])) for case, make in _SLICES.items()}
+                slices = {"whole": None} | cuts
                 seconds: dict[str, list[float]] = {case: [] for case in slices}
                 for _ in range(repeats + 1):
-                    for case, index in slices.items():
-                        seconds[case].append(_time(path, index, dtype=cast, verify=verify))
+                    for case, cut in slices.items():
+                        seconds[case].append(_time(path, slices=cut, dtype=cast, verify=verify))
                 for case in _SLICES:
                     note = f"{name}{' cast' if cast else ''}, {dtype} {shape}"
                     samples = ratios(seconds[case][1:], seconds["whole"][1:])
@@ -93,9 +97,9 @@ def _bytes_read() -> int:
     return int(Path("/proc/self/io").read_text().split()[1])
 
 
-def _time(path: Path, index: Any, **options: Any) -> float:
+def _time(path: Path, **options: Any) -> float:
     started = time.perf_counter()
-    result = restore.load(path, slices=None if index is None else {"w": index}, **options).result()
+    result = restore.load(path, **options).result()
     seconds = time.perf_counter() - started
     del result
     return seconds

@@ -33,6 +33,7 @@ from restore.request.options import Options
 RATE_SLICES_PER_SECOND = 50
 _MOST_SEATS = 16
 _LEAST_SLICED_BYTES = 128 << 10  # a smaller tensor takes less time to read than a unit of its own does
+_LEAST_CHECKED_BYTES = 256 << 10  # less than a worker's own buffer, and quicker to read than to ask about
 _MOST_SMALL_SLABS = 512
 _ONLY_IN_PYTHON = -1  # in place of a CAST_ or FLOAT_ constant
 
@@ -62,6 +63,8 @@ def make_plan(index: Index, request: Request, options: Options, destination: Des
 
 
 def check_memory(needed: int, limit: int | None, path: str) -> None:
+    if limit is None and needed < _LEAST_CHECKED_BYTES:
+        return
     allowed = headroom.available_bytes() if limit is None else limit
     if needed > allowed:
         bound = "the memory that is free" if limit is None else "memory_limit"

@@ -116,8 +116,9 @@ def test_the_memory_limit_counts_results_and_not_targets(prefix, monkeypatch):
     assert restore.load(prefix, dtype="float16", memory_limit=48).exception() is None
     assert restore.load(prefix, into={"a": np.zeros((2, 3), "f4")}, memory_limit=0).exception() is None
     monkeypatch.setattr(headroom, "available_bytes", lambda: 50)
+    formats.write(large := f"{prefix}-large", {"a": np.zeros(1 << 20, "u1")})
     with pytest.raises(restore.LimitError, match="free is 50 bytes"):
-        restore.load(prefix)
+        restore.load(large)
 
 
 @pytest.mark.parametrize(
