@@ -34,6 +34,8 @@ from restore.interface import (
     to_torch,
 )
 
+Sources = tuple[list[tuple[str, Expression]], list[str]]
+"""Each of the model's names with its source, and the problems."""
 _Inputs = list[tuple[str, str]]  # the converter's pattern that each stored name matched, and that name
 
 
@@ -47,13 +49,8 @@ class ConversionTable:
         self._renamings = [each for each in table if isinstance(each, self._library.WeightRenaming)]
         self._converters = [each for each in table if isinstance(each, self._library.WeightConverter)]
 
-    def sources(
-        self, stored: Mapping[str, str], catalogue: Catalogue | None
-    ) -> tuple[list[tuple[str, Expression]], list[str]]:
-        """Each of the model's names with its source, and the problems.
-
-        `stored` gives each stored name as the library would see it. With no catalogue, it only renames.
-        """
+    def sources(self, stored: Mapping[str, str], catalogue: Catalogue | None) -> Sources:
+        """`stored` gives each stored name as the library would see it. With no catalogue, it only renames."""
         sources: list[tuple[str, Expression]] = []
         groups, problems, prefix = defaultdict[str, _Inputs](list), [], self._model.base_model_prefix
         converters = self._converters if catalogue else []

@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 from formats import storage
+from formats.dtypes import as_stored_type
 from formats.errors import CorruptCheckpointError, MismatchError
-from restore.interface import Catalogue, Expression
-from savedmodel.torch.conversions import ConversionTable
+from restore.interface import Catalogue, Computed, describe
+from savedmodel.torch.conversions import ConversionTable, Sources
 from savedmodel.torch.empty import empty_parameters
 from savedmodel.torch.garbage import was_emptied
 from savedmodel.torch.names import unwrapped
@@ -57,10 +58,8 @@ class Conventions:
     def record_tie(self, name: str, origin: str | None) -> None:
         """Note in the model that a declared tie is made again, or with None that it is cut."""
 
-    def sources(
-        self, stored: Mapping[str, str], catalogue: Catalogue | None
-    ) -> tuple[list[tuple[str, Expression]], list[str]]:
-        """Each of the model's names with its source, and the problems. `stored` has each plain name."""
+    def sources(self, stored: Mapping[str, str], catalogue: Catalogue | None) -> Sources:
+        """`stored` gives each stored name's plain form."""
         return [(name, key) for key, name in stored.items()], []
 
     def may_be_missing(self, name: str) -> bool:
@@ -74,8 +73,8 @@ class Conventions:
         return any(re.search(each, name.removeprefix(self.prefix)) for each in patterns)
 
     def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
-        """The dtype in which to load a floating weight."""
-        return self._asked or tensor.dtype
+        """The dtype in which to load a weight."""
+        return self._asked if self._asked and tensor.is_floating_point() else tensor.dtype
 
     def recomputed(self, name: str, buffer: torch.Tensor) -> torch.Tensor | None:
         """The library's values for a floating buffer that no checkpoint holds. None if they are its own."""
@@ -116,9 +115,7 @@ class Conventions:
 
 
 class _Diffusers(Conventions):
-    def sources(
-        self, stored: Mapping[str, str], catalogue: Catalogue | None
-    ) -> tuple[list[tuple[str, Expression]], list[str]]:
+    def sources(self, stored: Mapping[str, str], catalogue: Catalogue | None) -> Sources:
         keys = {name.removeprefix(self.prefix): key for key, name in stored.items()}
         if len(keys) < len(stored):
             return super().sources(stored, catalogue)
@@ -128,7 +125,7 @@ class _Diffusers(Conventions):
     def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         parts = name.removeprefix(self.prefix).split(".")
         is_kept = self._asked and any(each in parts for each in self.model._keep_in_fp32_modules or ())
-        return torch.float32 if is_kept else super().dtype_of(name, tensor)
+        return torch.float32 if is_kept and tensor.is_floating_point() else super().dtype_of(name, tensor)
 
     def _build(self, dtype: torch.dtype) -> Any:
         if not type(self.model).__module__.startswith("diffusers.") or dtype.itemsize == 1:
@@ -148,31 +145,31 @@ class _Transformers(Conventions):
         return {self.prefix + name: self.prefix + origin for name, origin in declared.items()}
 
     def record_tie(self, name: str, origin: str | None) -> None:
+        declared, name = self.model.all_tied_weights_keys, name.removeprefix(self.prefix)
         if origin:
-            self.model.all_tied_weights_keys[name.removeprefix(self.prefix)] = origin.removeprefix(
-                self.prefix
-            )
+            declared[name] = origin.removeprefix(self.prefix)
         else:
-            del self.model.all_tied_weights_keys[name.removeprefix(self.prefix)]
+            del declared[name]
 
-    def sources(
-        self, stored: Mapping[str, str], catalogue: Catalogue | None
-    ) -> tuple[list[tuple[str, Expression]], list[str]]:
+    def sources(self, stored: Mapping[str, str], catalogue: Catalogue | None) -> Sources:
+        sources, problems = self._converted(stored, catalogue)
+        for position, (name, source) in enumerate(sources):
+            if catalogue and self._is_float_counter(name):
+                kind = as_stored_type("float32"), describe(source, catalogue).shape
+                sources[position] = name, Computed([source], lambda parts: parts[0].astype("float32"), *kind)
+        return sources, problems
+
+    def _converted(self, stored: Mapping[str, str], catalogue: Catalogue | None) -> Sources:
         prefix, base = self.prefix, f"{self.model.base_model_prefix}."
-        if (
-            catalogue
-            and catalogue.index.format == "gguf"
-            and any(".attn_" in x for x in catalogue.index.names)
-        ):
+        is_gguf = catalogue and catalogue.index.format == "gguf"
+        if catalogue and is_gguf and any(".attn_" in name for name in catalogue.index.names):
             raise MismatchError(
                 "llama.cpp permutes or shifts some weights as it writes a GGUF file, and only Transformers' "
                 "from_pretrained(gguf_file=...) undoes that.",
                 path=catalogue.path,
             )
         if all(name in self._state for name in stored.values()) and self._shapes_fit(stored, catalogue):
-            return super().sources(
-                stored, catalogue
-            )  # the model's own state dict, which is converted already
+            return super().sources(stored, catalogue)  # the model's own state dict, converted already
         names = {key: name.removeprefix(prefix) for key, name in stored.items()}
         self._has_other_head = self.model.base_model is self.model and any(
             name.startswith(base) for name in names.values()
@@ -193,8 +190,7 @@ class _Transformers(Conventions):
 
     def _outline(self, name: str) -> torch.Tensor:
         tensor = self._state[self.prefix + name]
-        dtype = self.dtype_of(self.prefix + name, tensor) if tensor.is_floating_point() else tensor.dtype
-        return torch.empty(tensor.shape, dtype=dtype, device="meta")
+        return torch.empty(tensor.shape, dtype=self.dtype_of(self.prefix + name, tensor), device="meta")
 
     def may_be_extra(self, name: str) -> bool:
         if re.search(r"rotary_emb\.inv_freq|(^|\.)position_ids$|\.masked_bias$", name):  # of earlier releases
@@ -209,18 +205,29 @@ class _Transformers(Conventions):
         return dtype if any(each.dtype == dtype for each in self.model.parameters()) else torch.float32
 
     def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
+        if not tensor.is_floating_point():
+            return torch.float32 if self._is_float_counter(name) else tensor.dtype
         dtype = self._asked or tensor.dtype
-        if dtype in _HALVES and (self._asked or dtype == self._built_dtype):
-            kept = [*(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ())]
-            kept += (self.model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
-            if any(re.search(each.replace("*", ".*"), name.removeprefix(self.prefix)) for each in kept):
-                return torch.float32
+        if dtype in _HALVES and (self._asked or dtype == self._built_dtype) and self._is_kept(name):
+            return torch.float32
         if dtype == tensor.dtype:
             return dtype
         if name.endswith(("weight", "bias")) and not any(map(_names_a_dtype, map(type, self._owners(name)))):
             return dtype  # which spares the usual model a second build
         built = self._built(name, tensor, dtype)
         return dtype if built is None else built.dtype
+
+    def _is_kept(self, name: str) -> bool:
+        """Whether it is in a layer that stays in float32 in a model of half precision."""
+        if (dtype := self._asked or self._built_dtype) not in _HALVES:
+            return False
+        kept = [*(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ())]
+        kept += (self.model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+        return any(re.search(each.replace("*", ".*"), name.removeprefix(self.prefix)) for each in kept)
+
+    def _is_float_counter(self, name: str) -> bool:
+        """In such a layer, the library casts even a batch norm's integer."""
+        return name.endswith("num_batches_tracked") and self._is_kept(name)
 
     def recomputed(self, name: str, buffer: torch.Tensor) -> torch.Tensor | None:
         """`from_pretrained` computes tables in float32, and a constructor in the model's dtype."""
@@ -278,11 +285,10 @@ def find_conventions(
     found: list[Conventions] = []
     for path, module in modules.items():
         if not (found and path.startswith(found[-1].prefix)):
-            kind = (
-                _Transformers if is_transformers_model(module) else _is_diffusers_model(module) and _Diffusers
-            )
-            if kind:
-                found.append(kind(module, f"{path}." if path else "", state, dtype))
+            for kind, is_its in (_Transformers, is_transformers_model), (_Diffusers, _is_diffusers_model):
+                if is_its(module):
+                    found.append(kind(module, f"{path}." if path else "", state, dtype))
+                    break
     return [*found, Conventions(modules[""], "", state, dtype)]
 
 

@@ -261,8 +261,7 @@ class ModuleLeaves:
             self.problems.append(f"{name!r} cannot be filled: {error.message.removesuffix('.')}")
 
     def _dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
-        is_fixed = self.settings.in_place or not tensor.is_floating_point()
-        return tensor.dtype if is_fixed else self.conventions(name).dtype_of(name, tensor)
+        return tensor.dtype if self.settings.in_place else self.conventions(name).dtype_of(name, tensor)
 
     def _device_of(self, tensor: torch.Tensor) -> torch.device:
         return self.settings.device or (_CPU if tensor.is_meta else tensor.device)

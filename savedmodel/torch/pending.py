@@ -163,9 +163,7 @@ def _pass_gradients_on(stand_in: Any, owner: Any) -> None:
 
 
 def _set_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    if (
-        tensor.is_meta or values.is_meta or tensor.is_inference()
-    ):  # `.data` cannot change what kind of tensor it is
+    if tensor.is_meta or values.is_meta or tensor.is_inference():  # kinds that `.data` cannot change
         _swap_contents(tensor, values.detach().requires_grad_(tensor.requires_grad))
         return
     if (tensor.dtype, tensor.device) != (values.dtype, values.device):

@@ -113,6 +113,20 @@ def test_float32_layers_and_tables_are_the_librarys():
         assert_same(everything(nested.inner), expected)
 
 
+def test_a_batch_norms_counter_follows_its_float32_layer():
+    saved = small_models.build("granite_speech5_encoder")[0]
+    for name, buffer in saved.named_buffers():
+        buffer += 3 * name.endswith("num_batches_tracked")
+    saved.save_pretrained("model")
+    expected = everything(served := type(saved).from_pretrained("model", dtype=torch.bfloat16))
+    expected = {name: each.clone() for name, each in expected.items()}
+    assert expected["layers.0.conv.norm.num_batches_tracked"].dtype == torch.float32
+    load(model := empty_like(saved), "model", torch.bfloat16).result()
+    swap(served, "model").result()
+    assert_same(everything(model), expected)
+    assert_same(everything(served), expected)
+
+
 def test_a_table_that_the_user_has_changed_is_kept():
     (saved := small_models.build("gptj")[0]).save_pretrained("model")
     model = empty_like(saved, dtype=torch.float16)

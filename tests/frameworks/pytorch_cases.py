@@ -89,14 +89,14 @@ def test_a_route_that_cannot_wait_raises():
     layer, other = nn.Linear(3, 3, bias=False), torch.zeros(3, 3)
     with held({"weight": torch.ones(3, 3)}) as source:
         load(layer, source)
-        for route in (
-            lambda: setattr(other, "data", layer.weight),
-            lambda: torch.utils.dlpack.to_dlpack(layer.weight),
-            lambda: torch.jit.trace(layer, other),
-        ):
+        for route in lambda: setattr(other, "data", layer.weight), lambda: torch.jit.trace(layer, other):
             with pytest.raises(RuntimeError):
                 route()
     assert layer.weight.sum() == 9
+    with held({"weight": torch.ones(3, 3)}) as source:
+        load(layer, source).cancel()
+        with pytest.raises((RuntimeError, restore.RestoreCancelledError)):  # early releases wait here
+            torch.utils.dlpack.to_dlpack(layer.weight)
 
 
 def test_a_use_waits_for_its_parameter_alone():
