@@ -31,7 +31,7 @@ from formats.limits import MAX_DELTA_CHAIN, MAX_STATE_BYTES
 from formats.steps import retention
 from formats.steps.history import History, Record, make_history, make_record, recover_history
 from formats.steps.journal import Journal
-from formats.storage import PathLike, Stage
+from formats.storage import PathLike, Stage, sums
 from formats.writing import parts, write_stream
 
 DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError)
@@ -301,7 +301,8 @@ class StepDirectory:
         if len(data) > MAX_STATE_BYTES:
             problem = "the state file cannot list more steps. Set keep, or use a new directory."
             raise LimitError(problem, path=self._state_path)
-        storage.commit_bytes(stage, STATE_FILE, data)
+        with sums.withdrawn([self._state_path]):
+            storage.commit_bytes(stage, STATE_FILE, data)
         latest = next(reversed(history.records.values())).name
         self._last_written = state_file.just_written(self._state_path, data, latest, highest), history
         self._chosen = None

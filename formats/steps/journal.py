@@ -102,7 +102,8 @@ def _delete_strays(prefix: str) -> None:
     """A bundle may have taken the place of a delta, or have been on the way to it."""
     if storage.stat(prefix + INDEX_SUFFIX):
         writer.delete_stray_shards(prefix)
-        storage.delete(prefix + DELTA_SUFFIX)
+        with sums.withdrawn([prefix + DELTA_SUFFIX]):
+            storage.delete(prefix + DELTA_SUFFIX)
     elif storage.stat(prefix + DELTA_SUFFIX):
         writer.delete_shards(prefix)
 

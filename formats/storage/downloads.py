@@ -26,7 +26,7 @@ _HEAD_BYTES = 64 << 10
 _HASHED_BYTES = 16 << 20  # at once, since each call may have to wait for the GIL afterwards
 _POLL_SECONDS = 0.05
 _MOST_RUNNING, _MOST_RUNNING_IF_AWAITED = 4, 8
-_ATTEMPTS = 2
+ATTEMPTS = 2
 _DEAD_SECONDS = 10  # of no write to a partial file; some file systems have no locks
 _SECONDS_BETWEEN_LINES = 5
 
@@ -192,7 +192,7 @@ class HubFile:
                 hashing.catch_up(LocalFile(self.partial_file), least_bytes=1 << 20)
 
     def _download_until_right(self) -> LocalFile:
-        for _ in range(_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             self.downloaded_bytes = 0
             self._note_arrival(0)
             download = Background(lambda: self._origin.download(self._note_arrival))
@@ -213,10 +213,15 @@ class HubFile:
                 return file
             file.close()
             self._origin.evict()
-        raise ChecksumError(
-            f"checksum mismatch: the Hub has the SHA-256 {self._sha256}, but {_ATTEMPTS} downloads had "
-            f"others, the last {found}. They were not kept. Check any proxy or mirror, and try again."
-        )
+        raise bad_downloads(f"SHA-256 {self._sha256}", found, self.path)
+
+
+def bad_downloads(expected: str, found: str, path: str) -> ChecksumError:
+    return ChecksumError(
+        f"checksum mismatch: the Hub has the {expected}, but {ATTEMPTS} downloads had others, the last "
+        f"{found}. They were not kept. Check any proxy or mirror, and try again.",
+        path=path,
+    )
 
 
 class _Hashing:

@@ -2,21 +2,23 @@
 
 import contextlib
 import glob
+import hashlib
 import json
 import logging
 import os
 import posixpath
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
+from formats import storage
 from formats.errors import CheckpointError, CheckpointNotFoundError, StorageError, UnsupportedError
 from formats.extras import require
 from formats.storage import download_process
-from formats.storage.downloads import HubFile
+from formats.storage.downloads import ATTEMPTS, HubFile, bad_downloads
 from formats.storage.local import LocalFile
 from formats.storage.seam import AccessDeniedError, Entry, File
 from formats.storage.threads import Background
@@ -67,6 +69,7 @@ class Location(NamedTuple):
 class _Listing(NamedTuple):
     files: dict[str, tuple[int, str | None]]  # by path: the size, or 0 if unknown, and the SHA-256
     outage: HubUnreachableError | None = None  # why it has only the files that happen to be cached
+    git_ids: Mapping[str, str] = {}  # by path: Git's SHA-1, of the small files that it holds itself
 
 
 # By commit, which never changes.
@@ -184,7 +187,7 @@ class HubStorage:
                 return remote
             file = remote.wait()
         else:
-            file = LocalFile(origin.download(lambda count: None))
+            file = LocalFile(origin.download_small())
         file.path, file.version = path, str(place.revision)
         return file
 
@@ -269,7 +272,25 @@ def _fetch_listing(commit: Location, *, is_hurried: bool) -> _Listing:
         staged = (path := _listing_path(commit)).with_suffix(f".{os.urandom(8).hex()}")
         staged.write_text(json.dumps({"version": _LISTING_VERSION, "files": files}))
         staged.replace(path)
-    return _Listing(files)
+    git_ids = {file.rfilename: file.blob_id for file in siblings if file.blob_id and not file.lfs}
+    _link_cached_blobs(commit, git_ids | {name: sha256 for name, (_, sha256) in files.items() if sha256})
+    return _Listing(files, git_ids=git_ids)
+
+
+def _link_cached_blobs(commit: Location, blobs: Mapping[str, str]) -> None:
+    """Add to a commit's snapshot the files that the cache has from other commits. `blobs` is by path.
+
+    The branch now leads here. Without these, a push to a README would leave no model for the next outage.
+    """
+    hub = require("huggingface_hub", "hub", "an hf:// URL")
+    folder = Path(hub.constants.HF_HUB_CACHE, f"models--{commit.repository.replace('/', '--')}").expanduser()
+    cached = {blob.name: blob for blob in folder.glob("blobs/*")}
+    for name, blob in blobs.items():
+        if blob in cached and storage.is_inside(name):
+            with contextlib.suppress(OSError):  # as when it is there already
+                link = folder / "snapshots" / str(commit.revision) / name
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(os.path.relpath(cached[blob], link.parent))
 
 
 def _listing_path(commit: Location) -> Path:
@@ -352,6 +373,22 @@ class _Origin:
         download = download_process.download if is_large else download_process.download_here
         with _translating_errors(self._place.url) as hub:
             return download(hub, {"repo_id": repository, "filename": file, "revision": commit}, on_bytes)
+
+    def download_small(self) -> str:
+        """Git's SHA-1 checks only the download: people edit the configs in their caches."""
+        expected = _listing(self._place).git_ids.get(self._place.file)
+        for _ in range(ATTEMPTS):
+            path = self.download(lambda count: None)
+            # A mirror may make up its ids. It counts if the file's ETag, which names its blob, agrees.
+            if expected not in map(os.path.basename, _links_from(path)):
+                return path
+            with contextlib.closing(LocalFile(path)) as file:
+                data = storage.read_bytes(file, 0, file.size)
+            found = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest()
+            if found == expected:
+                return path
+            self.evict()
+        raise bad_downloads(f"Git id {expected}", found, self._place.url)
 
     def partial_files(self) -> list[str]:
         """The client does not tell this. If the guess fails, the file is hashed after its download."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import posixpath
 import re
@@ -22,10 +23,8 @@ THE_HUB = "the Hub's SHA-256"
 _MOST_BYTES = 256 << 20
 _LEVELS_UP = 2  # a SavedModel's variables lie one level down, and a version's two
 _LINES = (
-    re.compile(r"\s*(?P<escaped>\\)?(?P<digest>[0-9a-f]{64})[ \t][ *]?(?P<name>.+)", re.IGNORECASE),
-    re.compile(
-        r"\s*(?P<escaped>\\)?SHA2?-?256 ?\((?P<name>.+)\) ?= ?(?P<digest>[0-9a-f]{64})\s*", re.IGNORECASE
-    ),
+    re.compile(r"(?is)\s*(?P<escaped>\\)?(?P<digest>[0-9a-f]{64})[ \t][ *]?(?P<name>.+)"),
+    re.compile(r"(?is)\s*(?P<escaped>\\)?SHA2?-?256 ?\((?P<name>.+)\) ?= ?(?P<digest>[0-9a-f]{64})\s*"),
 )
 # Comments, other algorithms' tagged lines, and the frame that `gpg --clearsign` puts around the text.
 _OTHER_LINE = re.compile(
@@ -59,15 +58,22 @@ class Digests:
     def find(self, path: str) -> list[Digest]:
         """All that is said of a file. A link also has the digests of its target."""
         found = [Digest(sha256, THE_HUB)] if (sha256 := hub.sha256_of(path)) else []
-        is_link = not storage.is_url(path) and os.path.islink(path)
-        for place in (_absolute(path), *([os.path.realpath(path)] if is_link else ())):
-            directories = list(dict.fromkeys([*_above(place), *filter(None, [self._root])]))
-            unread = [each for each in directories if each not in self._listed]
-            self._listed |= zip(unread, storage.overlapped(place, _read_digests, unread), strict=True)
-            for directory in directories:
-                listed = self._listed[directory]
-                found += [Digest(each, storage.join(directory, NAME)) for each in listed.get(place, ())]
-                _check_invalid_lines(directory, listed.get("", ()), place)
+        found += (listed := self._listed_for(_absolute(path)))
+        # Through a link to its folder, a SHA256SUMS that was found would be found again under another name.
+        may_have_more = not storage.is_url(path) and (os.path.islink(path) or not listed)
+        if may_have_more and (real := os.path.realpath(path)) != _absolute(path):
+            found += self._listed_for(real)
+        return found
+
+    def _listed_for(self, path: str) -> list[Digest]:
+        directories = list(dict.fromkeys([*_near(path), *filter(None, [self._root])]))
+        unread = [each for each in directories if each not in self._listed]
+        self._listed |= zip(unread, storage.overlapped(path, _read_digests, unread), strict=True)
+        found = []
+        for directory in directories:
+            listed = self._listed[directory]
+            found += [Digest(each, storage.join(directory, NAME)) for each in listed.get(path, ())]
+            _check_invalid_lines(directory, listed.get("", ()), path)
         return found
 
 
@@ -87,7 +93,7 @@ def finding_bare(path: str) -> Iterator[list[str]]:
     looks = []
     if storage.is_url(path) and not storage.is_on_hub(path):
         with contextlib.suppress(RuntimeError):  # no more threads can be had
-            looks = [Background(functools.partial(look, each)) for each in _above(path)]
+            looks = [Background(functools.partial(look, each)) for each in _near(path)]
     try:
         yield bare
     finally:
@@ -110,10 +116,17 @@ def _absolute(path: str) -> str:
 
 
 def _above(path: str) -> Iterator[str]:
-    for _ in range(1 + _LEVELS_UP):
-        path, name = storage.split(path)
-        if name:
-            yield path
+    while (parts := storage.split(path))[1]:
+        yield (path := parts[0])
+
+
+def _near(path: str) -> Iterator[str]:
+    """The directories whose SHA256SUMS a read looks for."""
+    return itertools.islice(_above(path), 1 + _LEVELS_UP)
+
+
+def _real(directory: str) -> str:
+    return directory if storage.is_url(directory) else os.path.realpath(directory)
 
 
 def _read_digests(directory: str) -> dict[str, list[str]]:
@@ -140,8 +153,31 @@ def _read_lines(directory: str) -> list[_Line]:
         data = storage.read_whole(file, _MOST_BYTES)
     is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell redirects a command's output
     text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
-    lines = re.findall(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text.partition(_SIGNATURE)[0])
-    return [_parse(directory, each) for each in lines]
+    is_zero_ended = text.endswith("\0") and not text.endswith(("\0\0", "\n\0"))  # by `sha256sum -z`
+    pattern = r"[^\0]*\0" if is_zero_ended else r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+"
+    lines = [_parse(directory, each) for each in re.findall(pattern, text.partition(_SIGNATURE)[0])]
+    if origin := _other_name(directory, [line.path for line in lines if line.path]):
+        return [x._replace(path=x.path and directory + x.path.removeprefix(origin)) for x in lines]
+    return lines
+
+
+def _other_name(directory: str, paths: list[str]) -> str | None:
+    """The folder in which all these paths lie, if it is `directory` as seen from where the list was made.
+
+    `sha256sum m/* > m/SHA256SUMS` leads to `m/m`, and full paths lead to where `m` was copied from.
+    """
+    name = storage.split(directory)[1]
+    shared = os.path.commonprefix(paths)  # noqa: RUF071, since `commonpath` would spoil a URL
+    parent, found, _ = shared.rpartition(f"/{name}/")
+    origin = f"{parent}/{name}"
+    if not (name and found) or f"{directory}/".startswith(f"{origin}/"):
+        return None
+    if not origin.startswith(f"{directory}/"):
+        return origin
+    with contextlib.suppress(AccessDeniedError):
+        if directory.endswith(origin.removeprefix(directory)) and storage.stat(origin) is None:
+            return origin
+    return None
 
 
 def _is_anothers(directory: str) -> bool:
@@ -150,14 +186,14 @@ def _is_anothers(directory: str) -> bool:
 
 
 def _parse(directory: str, text: str) -> _Line:
-    bare = text.rstrip("\r\n").lstrip("\ufeff")
+    bare = text.rstrip("\r\n\0").lstrip("\ufeff")
     found = next(filter(None, (pattern.fullmatch(bare) for pattern in _LINES)), None)
     if found is None:
         return _Line(text, is_invalid=not _OTHER_LINE.fullmatch(bare))
     name = found["name"].strip(" \t")
     if found["escaped"]:
         name = re.sub(r"\\[\\nr]", lambda escape: _ESCAPES[escape[0]], name)
-    else:  # `sha256sum` would have escaped a backslash, so this is a path of Windows
+    elif not text.endswith("\0"):  # `sha256sum` would have escaped a backslash, so this is a path of Windows
         name = name.replace("\\", "/")
     if not storage.is_url(directory):  # as this locale would list the same bytes
         name = os.fsdecode(name.encode("utf-8", "surrogateescape"))
@@ -176,13 +212,25 @@ def withdrawn(paths: Iterable[str], *, are_prefixes: bool = False) -> Iterator[N
     So no reader, and no crash, meets a new file with an old digest. If the change fails and has left the
     files as they were, the lines come back. A checkpoint's prefix stands for each of its files.
     """
-    changing = set(map(_absolute, paths))
-    directories = sorted({directory for path in changing for directory in _above(path)})
+    real = functools.cache(_real)
+
+    def in_real_directory(path: str) -> str:
+        directory, name = storage.split(path)
+        return storage.join(real(directory), name) if name else path
+
+    given = set(map(_absolute, paths))
+    changing = set(map(in_real_directory, given))
+    directories = sorted({real(directory) for path in given | changing for directory in _above(path)})
     below = tuple(f"{path}/" for path in changing)
 
-    def is_changing(path: str) -> bool:
-        return (_CHECKPOINT_SUFFIX.sub("", path) if are_prefixes else path) in changing or path.startswith(
-            below
+    def is_changing(listed: str) -> bool:
+        """A link's line has the digest of its target."""
+        if "\0" in listed:  # a damaged line, which the system would refuse to look up
+            return False
+        targets = [os.path.realpath(listed)] if os.path.islink(listed) else []
+        return any(
+            (_CHECKPOINT_SUFFIX.sub("", path) if are_prefixes else path) in changing or path.startswith(below)
+            for path in (in_real_directory(listed), *targets)
         )
 
     undo: dict[str, tuple[list[_Line], dict[str, object]]] = {}
@@ -208,7 +256,7 @@ def _rewrite(directory: str, *, without: Iterable[str] = (), adding: Iterable[_L
     with storage.stage(path) as stage:
         lines = [line for line in (*_read_lines(directory), *adding) if line.path not in dropped]
         if any(line.path for line in lines):
-            text = "".join(x.text if x.text.endswith(("\n", "\r")) else f"{x.text}\n" for x in lines)
+            text = "".join(x.text if x.text.endswith(("\n", "\r", "\0")) else f"{x.text}\n" for x in lines)
             storage.commit_bytes(stage, NAME, text.encode("utf-8", "surrogateescape"))
         else:  # `sha256sum -c` refuses a file that lists nothing
             storage.delete(path)

@@ -18,6 +18,7 @@ from formats.dtypes import Array
 from formats.errors import MismatchError, located
 from formats.layout.boxes import Box, box_at, box_shape
 from formats.layout.index import TensorInfo
+from formats.storage import sums
 from formats.writing import check_replaceable, check_tensors
 
 
@@ -58,7 +59,8 @@ def save(prefix: str, ranks: int, gather: Gather, *, overwrite: bool = False) ->
         for padding in range(ranks, count):
             storage.create_file(stage, shard_path(name, padding, count), b"")
         writer.write_index(stage, name, count, records)
-        stage.commit(overwrite=overwrite)
+        with sums.withdrawn([prefix], are_prefixes=True):
+            stage.commit(overwrite=overwrite)
         writer.delete_shards(prefix, but_of=count)
 
 

@@ -217,14 +217,46 @@ def test_each_spelling_vouches(model, spell):
         read_all(model.parent)
 
 
-@pytest.mark.parametrize("options", [[], ["--tag"]])
+@pytest.mark.parametrize("options", [[], ["--tag"], ["-z"], ["--tag", "-z"]])
 def test_names_that_sha256sum_escapes(model, options):
     odd = model.rename(model.with_name("a\\b\n c.safetensors"))
-    sums = subprocess.check_output(["sha256sum", *options, odd.name], cwd=odd.parent)
+    sums = subprocess.check_output(["sha256sum", *options, "SHA256SUMS", odd.name], cwd=odd.parent)
     (odd.parent / "SHA256SUMS").write_bytes(sums)
+    assert_same(read_all(odd), TENSORS)
     flip_tensor(odd, "e")
     with pytest.raises(ChecksumError):
         read_all(odd)
+
+
+@pytest.mark.parametrize("folder", ["m", "./m", "{parent}/m", "/build/m"])
+def test_a_list_that_was_made_from_elsewhere_vouches(model, folder, memory_bucket):
+    sums = model.parent / "SHA256SUMS"
+    folder = folder.format(parent=model.parents[1].name)
+    sums.write_text(f"{sha256(model)}  {folder}/{model.name}\n")
+    assert_same(read_all(model), TENSORS)
+    flip_tensor(model, "e")
+    for path in (model.parent, memory_bucket.upload(model.parent, f"{model.parents[1].name}/m")):
+        with pytest.raises(ChecksumError):
+            read_all(path)
+    formats.write(model, {"new": 1}, overwrite=True)
+    assert not sums.exists()
+
+
+@pytest.mark.parametrize("folder", ["m", "fp16", "old/m", "/build/fp16"])
+def test_a_line_of_another_folder_is_not_taken_for_its_namesake(model, folder):
+    if folder == "m":
+        (model.parent / "m").mkdir()
+    (model.parent / "SHA256SUMS").write_text(f"{'0' * 64}  {folder}/{model.name}\n")
+    assert_same(read_all(model), TENSORS)
+
+
+def test_a_list_above_a_linked_folder_vouches(model, tmp_path):
+    (model.parent / "SHA256SUMS").unlink()
+    write_sums(tmp_path)
+    (tmp_path / "latest").symlink_to("m")
+    flip_tensor(model, "e")
+    with pytest.raises(ChecksumError):
+        read_all(tmp_path / "latest")
 
 
 def test_a_damaged_or_contradicting_line_is_refused(model):
@@ -288,6 +320,31 @@ def test_a_save_leaves_no_line_stale(format, tmp_path):
     formats.write(tmp_path / "m", {"new": 1}, format=format, overwrite=True)
     assert read_all(tmp_path / "m") == {"new": 1}
     assert (tmp_path / "SHA256SUMS").read_text() == f"{sha256(tmp_path / 'other')}  other\n"
+
+
+@pytest.mark.parametrize("folder", ["a/b/c", "latest"])
+def test_a_save_withdraws_its_lines_at_any_depth_and_through_links(folder, tmp_path):
+    formats.write(tmp_path / "a/b/c/m.npz", {"w": 1})
+    (tmp_path / "latest").symlink_to("a/b/c")
+    (tmp_path / "best.npz").symlink_to("a/b/c/m.npz")
+    (tmp_path / "other").write_text("kept")
+    sums = subprocess.check_output(
+        ["sha256sum", "-z", "a/b/c/m.npz", "latest/m.npz", "best.npz", "other"], cwd=tmp_path
+    )
+    (tmp_path / "SHA256SUMS").write_bytes(sums)
+    formats.write(tmp_path / folder / "m.npz", {"w": 2}, overwrite=True)
+    assert (tmp_path / "SHA256SUMS").read_text() == f"{sha256(tmp_path / 'other')}  other\0"
+
+
+def test_a_new_step_leaves_no_line_stale(tmp_path):
+    import savedmodel
+
+    manager = savedmodel.CheckpointManager(tmp_path, keep=2)
+    for step in range(3):
+        write_sums(tmp_path)
+        manager.save({"w": np.full(3, step)}, step=step).result()
+    checked = subprocess.check_output(["sha256sum", "-c", "SHA256SUMS"], cwd=tmp_path, text=True)
+    assert "ckpt-1.index" in checked
 
 
 def test_a_bucket_is_checked_with_one_fetch_of_each_byte(model, any_bucket, hashed):

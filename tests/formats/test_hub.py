@@ -35,6 +35,10 @@ URL = "hf://org/name"
 TENSORS = {name: np.full(64, number, np.float32) for number, name in enumerate("ab")}
 
 
+def git_id(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
 class Hub:
     """One repository, with the two kinds of answer that the client asks for."""
 
@@ -46,7 +50,8 @@ class Hub:
         if name.startswith(("t1", "vae")):
             return {"rfilename": name}
         large = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
-        return {"rfilename": name, "size": len(data), "lfs": large if name.endswith(".safetensors") else None}
+        lfs = large if name.endswith(".safetensors") else None
+        return {"rfilename": name, "size": len(data), "blobId": git_id(data), "lfs": lfs}
 
     def deliver(self, name, data):
         """Tests replace this, to delay or to damage a download."""
@@ -69,7 +74,8 @@ class Hub:
         if found := re.fullmatch(r"/org/name/resolve/(\w+)/(.+)", target):
             commit = self.refs.get(found[1], found[1])
             data = self.commits[commit][name := unquote(found[2])]
-            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
+            tag = git_id(data) if name.endswith(".json") else hashlib.sha256(data).hexdigest()
+            headers = {"X-Repo-Commit": commit, "ETag": tag}
             if wanted := request.range:
                 return 206, data[wanted.start : wanted.stop], headers
             if request.method == "GET":
@@ -262,7 +268,33 @@ def test_a_bad_download_is_fetched_again_or_refused_and_never_kept(hub, cache, t
     with pytest.raises(ChecksumError, match="not kept"):
         loading["t1"].result()
     blobs = list(cache.glob("*/blobs/*"))
-    assert len(blobs) == 2 and all(hashlib.sha256(x.read_bytes()).hexdigest() == x.name for x in blobs)
+    contents = {x.name: x.read_bytes() for x in blobs}
+    assert len(blobs) == 2
+    assert all(name in (hashlib.sha256(x).hexdigest(), git_id(x)) for name, x in contents.items())
+
+
+def test_a_bad_download_of_a_small_file_is_fetched_again_or_refused_and_never_kept(hub, cache, tmp_path):
+    formats.write(tmp_path / "m", TENSORS, format="huggingface", max_shard_bytes=256)
+    hub.push(tmp_path / "m")
+    hub.deliver = lambda name, data: data.replace(b"total", b"tutal") if len(hub.downloads) <= 3 else data
+    with pytest.raises(ChecksumError, match="index.json.*not kept"):
+        restore.load(URL)
+    assert not list(cache.glob("*/blobs/*"))
+    assert_same(restore.load(URL).result(), TENSORS)
+    assert hub.downloads.count("model.safetensors.index.json") == 4
+
+
+def test_a_push_that_changes_no_weights_leaves_the_model_cached(hub, tmp_path, monkeypatch):
+    formats.write(tmp_path / "m" / "sub", TENSORS, format="huggingface", max_shard_bytes=256)
+    hub.push(tmp_path / "m")
+    restore.load(f"{URL}/sub").result()
+    (tmp_path / "m" / "README.md").write_text("new")
+    hub.push(tmp_path / "m")
+    hub.server.rule = lambda request: hub.answer(request) if request.target.startswith("/api/") else 429
+    for is_offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+        forget_listings()
+        assert_same(restore.load(f"{URL}/sub").result(), TENSORS)
 
 
 def test_damage_in_the_cache_is_caught_by_url_and_by_path(hub, cache, tmp_path):
@@ -293,6 +325,7 @@ def test_in_an_outage_a_cached_model_opens_and_nothing_in_its_place(hub, fault, 
     for name in ("model", "vae"):
         formats.write(tmp_path / f"{name}.safetensors", {name: 1})
     hub.push(tmp_path, "v1")
+    formats.write(tmp_path / "model.safetensors", {"model": 2}, overwrite=True)
     hub.push(tmp_path)
     read_all(f"{URL}@v1"), read_all(f"{URL}/vae.safetensors")
     monkeypatch.setattr(hub_storage, "_SECONDS_IF_CACHED", 0.1)
