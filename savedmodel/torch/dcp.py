@@ -64,6 +64,10 @@ class VerifiedReader(dcp.StorageReader):  # type: ignore[misc]
     def read_data(self, load_plan: Any, planner: Any) -> Any:
         tensors = {str(n): x for n, x in enumerate(load_plan.items) if x.type != LoadItemType.BYTE_IO}
         with self._catalogue as catalogue:
+            index = catalogue.index
+            if self._rank and isinstance(index, DistributedIndex) and index.is_first_rank_alone:
+                problem = f"each rank saved its own files, and those of rank {self._rank} are missing."
+                raise CheckpointNotFoundError(problem, path=index.path)
             values = [(x, self._read_value(x)) for x in load_plan.items if x.type == LoadItemType.BYTE_IO]
             results = {}
             if tensors:

@@ -1,12 +1,14 @@
 """What each of two processes, with two devices each, runs for `test_sharded.py`."""
 
 import itertools
+import shutil
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from jax.experimental.multihost_utils import process_allgather, sync_global_devices
 
 import formats
@@ -80,3 +82,9 @@ def test_what_orbax_wrote_from_two_processes():
         checkpointer.save(Path("orbax").resolve(), tree)
     assert Path("orbax/ocdbt.process_1").exists()
     assert_loads("orbax", specs)
+    sync_global_devices("loaded")
+    if jax.process_index() == 0:
+        shutil.rmtree("orbax/ocdbt.process_1")
+    sync_global_devices("removed")
+    with pytest.raises(formats.CheckpointError, match="process_1"):
+        assert_loads("orbax", specs)

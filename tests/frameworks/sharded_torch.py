@@ -221,3 +221,19 @@ def test_each_rank_gets_its_own_value_of_a_save_without_collectives():
     dist.barrier()
     dcp.load(state := {"position": 0}, storage_reader=savedmodel.torch.VerifiedReader("dcp"))
     assert state == {"position": dist.get_rank() + 10}
+
+
+def test_a_dcp_that_lacks_its_last_rank_is_refused():
+    def remove(pattern):
+        for path in Path().glob(pattern):
+            path.unlink()
+
+    for name, collectives in (("together", True), ("apart", False)):
+        dcp.save(trained(1, "fsdp")[2], checkpoint_id=name, use_collectives=collectives)
+        by_rank_0(remove, f"{name}/__{dist.get_world_size() - 1}*")
+        with pytest.raises((dcp.CheckpointException, formats.CheckpointError), match="missing|no such file"):
+            savedmodel.torch.VerifiedReader(name).read_metadata()
+    dcp.save({"position": dist.get_rank()}, checkpoint_id="own", use_collectives=False)
+    by_rank_0(remove, "own/__[1-9]*")
+    with pytest.raises(dcp.CheckpointException, match="rank 3 are missing"):
+        dcp.load({"position": -1}, storage_reader=savedmodel.torch.VerifiedReader("own"))

@@ -78,6 +78,8 @@ class DistributedIndex(Index):
     """The type's name and the shape of each tensor that the metadata lists."""
     values: dict[str, dict[int, Window]] = dataclasses.field(default_factory=dict)
     """Each is a `torch.save`. Only a save without collectives keeps one for each rank."""
+    is_first_rank_alone: bool = False
+    """Whether it has only what rank 0 saved without collectives. Nothing says if there were others."""
 
     def read_value(self, name: str, rank: int) -> bytes:
         """A rank's own, or else the one that all have, with its CRCs checked."""
@@ -108,7 +110,8 @@ def _checked_members(save: bytes) -> tuple[bytes, ...]:
 def read_index(file: File, resources: ExitStack) -> Index:
     builder = IndexBuilder("pytorch-dcp", file.path)
     with located(file.path):
-        found, values, places = _read_metadata([file, *_other_ranks(file, resources)])
+        others = list(_other_ranks(file, resources))
+        found, values, places = _read_metadata([file, *others])
         files = open_siblings(file, {place.file_name for place, _ in places}, resources)
         _check_places(places)
     saves = zipped.TensorReader()
@@ -140,6 +143,7 @@ def read_index(file: File, resources: ExitStack) -> Index:
             name: {rank: Window(files[x.file_name], x.offset, x.length) for rank, x in held.items()}
             for name, held in values.items()
         },
+        is_first_rank_alone=not others and bool(_RANK_METADATA.fullmatch(storage.split(file.path)[1])),
     )
 
 
