@@ -22,6 +22,7 @@ from tests.proxy import Proxy
 from tests.savedmodel.service.harness import Server, until
 
 _CHAIN = 10
+_STEP = 5e-5  # of a tensor's deviation
 _MOST_SLOW_ROUNDS = 3
 _LATENCY_SECONDS = 0.03
 _BUCKET = "benchmark"
@@ -33,34 +34,48 @@ def run(directory: Path, repeats: int) -> list[Row]:
     rows = _writing_and_restoring(directory / "rows", repeats)
     shutil.rmtree(directory / "rows")
     with Process() as process:
-        size = process(_write_chain, directory / "elements", "bfloat16", False)
-    rows.append(
-        Row("a delta of large in bfloat16 with 1% of the elements changed: size", [size], "%", at_most=2.5)
-    )
+        _, size = process(_write_chain, directory / "elements", "bfloat16", _step_elements)
+    name = "a delta of large in bfloat16, 1% to 2% moved by a small step: bytes for each changed element"
+    rows.append(Row(name, [size], " B", at_most=1.6))
     rows.append(_chain(directory / "elements", repeats, "bfloat16 deltas by elements"))
     shutil.rmtree(directory / "elements")
     return rows + _swaps(directory, min(repeats, _MOST_SLOW_ROUNDS))
 
 
-def _change(arrays: Arrays, seed: int, *, by_rows: bool) -> None:
-    """Flip the lowest bit in 1% of each tensor's rows, or of its elements."""
-    random = np.random.default_rng(seed)
+def _change_rows(arrays: Arrays, seed: int) -> int:
+    """Flip the lowest bit in 1% of each tensor's rows. Returns how many elements have changed."""
+    random, count = np.random.default_rng(seed), 0
     for array in arrays.values():
-        bits = array.view(f"u{array.itemsize}")
-        units = bits if by_rows else bits.reshape(-1)
-        units[random.choice(len(units), round(len(units) / 100), replace=False, shuffle=False)] ^= 1
+        rows = random.choice(len(array), round(len(array) / 100), replace=False, shuffle=False)
+        array.view(f"u{array.itemsize}")[rows] ^= 1
+        count += array[rows].size
+    return count
 
 
-def _write_chain(directory: Path, dtype: str, by_rows: bool) -> float:
-    """Returns the first delta's size, as a percentage of the whole."""
-    arrays = {name: restore.cast(array, dtype) for name, array in workloads.large().items()}
+def _step_elements(arrays: Arrays, seed: int) -> int:
+    """Add a step to every weight, so small that rounding undoes it in all but 1% to 2%. Returns how many."""
+    largest, count = max(each.size for each in arrays.values()), 0
+    steps = np.random.default_rng(seed).standard_normal(largest, np.float32) * _STEP
+    for name, old in arrays.items():
+        exact = restore.cast(old, "float32")
+        scale = exact.reshape(-1)[:4096].std()
+        arrays[name] = restore.cast(exact + scale * steps[: old.size].reshape(old.shape), "bfloat16")
+        count += np.count_nonzero(arrays[name].view("u2") != old.view("u2"))
+    assert 0.01 < count / sum(each.size for each in arrays.values()) < 0.02
+    return count
+
+
+def _write_chain(directory: Path, dtype: str, change: Callable[[Arrays, int], int]) -> tuple[float, float]:
+    """Returns the first delta's size, as a percentage of the whole and in bytes for each changed element."""
+    arrays, counts = {name: restore.cast(array, dtype) for name, array in workloads.large().items()}, []
     formats.write(base := directory / _BASE, arrays)
     for number in range(1, _CHAIN + 1):
-        _change(arrays, number, by_rows=by_rows)
+        counts.append(change(arrays, number))
         formats.write(path := directory / f"{number}.delta", arrays, base=base)
         base = path
     formats.write(directory / "whole.safetensors", arrays)
-    return 100 * (directory / "1.delta").stat().st_size / (directory / _BASE).stat().st_size
+    size = (directory / "1.delta").stat().st_size
+    return 100 * size / (directory / _BASE).stat().st_size, size / counts[0]
 
 
 def _restoring(path: Path) -> Callable[[], Any]:
@@ -84,13 +99,13 @@ def _chain(directory: Path, repeats: int, deltas: str) -> Row:
 
 def _saving(path: Path, base: Path | None) -> Callable[[], Any]:
     arrays = workloads.large()
-    _change(arrays, 1, by_rows=True)
+    _change_rows(arrays, 1)
     return lambda: formats.write(path, arrays, base=base)
 
 
 def _writing_and_restoring(directory: Path, repeats: int) -> list[Row]:
     with Process() as process:
-        size = process(_write_chain, directory, "float32", True)
+        size, _ = process(_write_chain, directory, "float32", _change_rows)
     chain = _chain(directory, repeats, "such deltas")
     (directory / "whole.safetensors").unlink()
     out = directory / "out"
@@ -123,7 +138,7 @@ def _write_versions(count: int) -> int:
     arrays = workloads.large() | table
     formats.write(base := "versions/1/model.safetensors", arrays)
     for number in range(2, count + 2):
-        _change(table, number, by_rows=True)
+        _change_rows(table, number)
         formats.write(path := f"versions/{number}/model.delta", arrays, base=base)
         base = path
     return table["table"].nbytes

@@ -31,15 +31,25 @@ def write_pieces(
     """
 
 def apply_changes(
-    out: Buffer, records: Buffer, bounds: Buffer, unit: int, segment_units: int, skipped: int, /
+    out: Buffer,
+    records: Buffer,
+    bounds: Buffer,
+    unit: int,
+    segment_units: int,
+    coded: bool,
+    skipped: int,
+    /,
 ) -> None:
     """`formats.codecs.delta.patches.apply_changes`."""
+
+def code_changes(marks: Buffer, new: Buffer, old: Buffer, size: int, per_segment: int, /) -> list[bytes]:
+    """`formats.codecs.delta.coding.code_changes`."""
 
 def link_patches(descriptor: int, offset: int, kept: int, patches: tuple[Any, ...], /) -> object:
     """A `PatchedFile`, for `read_patched` and `Queue`. The caller keeps the descriptors open."""
 
 def read_patched(chain: object, out: Buffer, start: int, /) -> bool:
-    """False if a read fails."""
+    """False if a read fails, a patch is malformed, or the range cuts a coded element."""
 
 # differences.c
 def mark_differences(marks: Buffer, new: Buffer, old: Buffer, size: int, /) -> tuple[int, int, int]:

@@ -142,6 +142,7 @@ static PyMethodDef methods[] = {
     {"write_pieces", write_pieces, METH_VARARGS, NULL},
     {"apply_changes", apply_changes, METH_VARARGS, NULL},
     {"mark_differences", mark_differences, METH_VARARGS, NULL},
+    {"code_changes", code_changes, METH_VARARGS, NULL},
     {"link_patches", link_patches, METH_VARARGS, NULL},
     {"read_patched", read_patched, METH_VARARGS, NULL},
     {NULL},

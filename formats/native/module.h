@@ -8,4 +8,5 @@ PyObject *write_pieces(PyObject *module, PyObject *args); /* output.c */
 PyObject *apply_changes(PyObject *module, PyObject *args); /* patches.c */
 PyObject *link_patches(PyObject *module, PyObject *args);  /* patches.c */
 PyObject *read_patched(PyObject *module, PyObject *args);  /* patches.c */
+PyObject *code_changes(PyObject *module, PyObject *args);  /* coding.c */
 PyObject *mark_differences(PyObject *module, PyObject *args); /* differences.c */

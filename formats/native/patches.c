@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "coding.h"
 #include "system_calls.h"
 
 #define POSITION_BYTES 2
@@ -11,6 +12,7 @@
 /* These keep the arithmetic far from overflow. */
 #define MOST_BYTES ((int64_t)1 << 24) /* of a segment */
 #define MOST_RECORDS ((int64_t)1 << 38)
+#define MOST_CODE_BYTES (1 << 20) /* of a segment */
 
 /* `origin` is where the segment starts in `out`, and may lie before it. Inlined, so that a constant `unit`
  * makes each copy one store. */
@@ -35,6 +37,7 @@ struct Patch {
     Py_buffer bounds;
     long long offset, kept, nbytes;
     int descriptor, unit, segment_units;
+    int is_coded;           /* then each byte of its code counts as a record */
     const uint8_t *records; /* from the segment `first_segment` on */
     int64_t first_segment;
 };
@@ -50,7 +53,7 @@ struct PatchChain {
 static int64_t bound(const Patch *patch, int64_t segment) { return ((const int64_t *)patch->bounds.buf)[segment]; }
 static int64_t segment_count(const Patch *patch) { return patch->bounds.len / (int64_t)sizeof(int64_t) - 1; }
 static int64_t segment_bytes(const Patch *patch) { return (int64_t)patch->unit * patch->segment_units; }
-static int64_t record_bytes(const Patch *patch) { return (int64_t)POSITION_BYTES + patch->unit; }
+static int64_t record_bytes(const Patch *patch) { return patch->is_coded ? 1 : (int64_t)POSITION_BYTES + patch->unit; }
 
 /* The first segment that starts at or after this byte. */
 static int64_t segment_from(const Patch *patch, int64_t position) {
@@ -67,7 +70,7 @@ static int64_t select_segments(Patch *patch, int64_t start, int64_t end) {
     int64_t first = least(segment_count(patch), start / segment_bytes(patch)), stop = segment_from(patch, end);
     for (int64_t i = first; i < stop; i++)
         if (!is_count(bound(patch, i)) || bound(patch, i) > bound(patch, i + 1) ||
-            bound(patch, i + 1) - bound(patch, i) > patch->segment_units)
+            bound(patch, i + 1) - bound(patch, i) > (patch->is_coded ? MOST_CODE_BYTES : patch->segment_units))
             return -1;
     if (!is_count(bound(patch, first)) || !is_count(bound(patch, segment_count(patch)))) return -1;
     patch->first_segment = first;
@@ -75,34 +78,38 @@ static int64_t select_segments(Patch *patch, int64_t start, int64_t end) {
 }
 
 /* `out` has the tensor's bytes from `start` on, and lies within the selected segments. */
-static void apply_patch(const Patch *patch, uint8_t *out, int64_t start, int64_t size) {
+static bool apply_patch(const Patch *patch, uint8_t *out, int64_t start, int64_t size) {
+    int unit = patch->unit;
+    if (patch->is_coded && (start % unit || size % unit)) return false;
     for (int64_t i = start / segment_bytes(patch), stop = segment_from(patch, start + size); i < stop; i++) {
         int64_t origin = i * segment_bytes(patch) - start, count = bound(patch, i + 1) - bound(patch, i);
         const uint8_t *first =
             patch->records + (bound(patch, i) - bound(patch, patch->first_segment)) * record_bytes(patch);
-        if (patch->unit == 2) apply_segment(out, size, origin, first, count, 2);
-        else if (patch->unit == 4) apply_segment(out, size, origin, first, count, 4);
-        else apply_segment(out, size, origin, first, count, patch->unit);
+        if (patch->is_coded) {
+            if (!add_steps(out, size / unit, origin / unit, first, count, unit)) return false;
+        } else if (unit == 2) apply_segment(out, size, origin, first, count, 2);
+        else if (unit == 4) apply_segment(out, size, origin, first, count, 4);
+        else apply_segment(out, size, origin, first, count, unit);
     }
+    return true;
 }
 
 PyObject *apply_changes(PyObject *module, PyObject *args) {
     Py_buffer out, records;
     Patch patch;
     int skipped;
-    if (!PyArg_ParseTuple(args, "w*y*y*iii", &out, &records, &patch.bounds, &patch.unit, &patch.segment_units,
-                          &skipped))
+    if (!PyArg_ParseTuple(args, "w*y*y*iipi", &out, &records, &patch.bounds, &patch.unit, &patch.segment_units,
+                          &patch.is_coded, &skipped))
         return NULL;
     int64_t needed = select_segments(&patch, skipped, skipped + out.len);
-    bool is_valid = needed >= 0 && needed <= records.len;
+    bool is_valid = needed >= 0 && needed + OVERREAD_BYTES <= records.len;
     if (is_valid) {
         PyThreadState *state = PyEval_SaveThread();
         patch.records = records.buf;
-        apply_patch(&patch, out.buf, skipped, out.len);
+        is_valid = apply_patch(&patch, out.buf, skipped, out.len);
         PyEval_RestoreThread(state);
-    } else {
-        PyErr_SetString(PyExc_ValueError, "the bounds do not fit the records");
     }
+    if (!is_valid) PyErr_SetString(PyExc_ValueError, "the records are malformed");
     PyBuffer_Release(&out);
     PyBuffer_Release(&records);
     PyBuffer_Release(&patch.bounds);
@@ -114,7 +121,7 @@ static _Thread_local uint8_t usual_room[2 << 20];
 
 /* Reads every patch's records for a range. They lie in `usual_room`, or else in `*allocated`. */
 static bool read_records(Patch *patches, Py_ssize_t count, int64_t start, int64_t end, uint8_t **allocated) {
-    int64_t total = 0;
+    int64_t total = OVERREAD_BYTES;
     PyMem_RawFree(*allocated);
     *allocated = NULL;
     for (Patch *patch = patches; patch < patches + count; patch++) {
@@ -160,10 +167,8 @@ bool rebuild(Rebuilding *state, const PatchChain *chain, char *out, int64_t size
         bool has_records = state->chain == chain && state->start <= at && at + length <= state->end;
         if (!has_records && !move_window(state, chain, at, least(at + WINDOW_BYTES, until))) return false;
         if (!read_all(chain->descriptor, chunk, least(length, chain->kept - at), chain->offset + at)) return false;
-        for (const Patch *patch = state->patches; patch < state->patches + chain->count; patch++) {
-            apply_patch(patch, chunk, at, length);
-            if (!read_tail(patch, chunk, at, length)) return false;
-        }
+        for (const Patch *patch = state->patches; patch < state->patches + chain->count; patch++)
+            if (!apply_patch(patch, chunk, at, length) || !read_tail(patch, chunk, at, length)) return false;
     }
     return true;
 }
@@ -195,8 +200,8 @@ PyObject *link_patches(PyObject *module, PyObject *args) {
     if (!chain) return PyErr_NoMemory();
     chain->descriptor = descriptor, chain->offset = offset, chain->kept = kept;
     for (Patch *p = chain->patches; chain->count < count; p++, chain->count++)
-        if (!PyArg_Parse(PyTuple_GET_ITEM(list, chain->count), "(iLLLiiy*)", &p->descriptor, &p->offset, &p->kept,
-                         &p->nbytes, &p->unit, &p->segment_units, &p->bounds))
+        if (!PyArg_Parse(PyTuple_GET_ITEM(list, chain->count), "(iLLLiipy*)", &p->descriptor, &p->offset, &p->kept,
+                         &p->nbytes, &p->unit, &p->segment_units, &p->is_coded, &p->bounds))
             break;
     PyObject *capsule = chain->count == count ? PyCapsule_New(chain, CAPSULE_NAME, free_capsule) : NULL;
     if (!capsule) free_chain(chain);

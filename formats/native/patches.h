@@ -19,6 +19,6 @@ typedef struct {
 /* What a `link_patches` result holds, or NULL with an exception set. */
 const PatchChain *patch_chain_of(PyObject *capsule);
 /* Fills `out` with the tensor's bytes from `start` on, and reads records ahead, at most as far as `until`.
- * False if a read fails or a patch is malformed. */
+ * False if a read fails, a patch is malformed, or the range cuts a coded element. */
 bool rebuild(Rebuilding *state, const PatchChain *chain, char *out, int64_t size, int64_t start, int64_t until);
 void end_rebuilding(Rebuilding *state);

@@ -1,9 +1,12 @@
 """Deltas: what they store, what they rebuild, and what is refused."""
 
+import contextlib
 import itertools
 import json
+import os
 import shutil
 import zlib
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -14,8 +17,9 @@ from hypothesis import strategies as st
 import formats
 import restore
 from formats.checksums import CRC32C
-from formats.codecs.delta import bases, comparing, manifest, patches, writer
+from formats.codecs.delta import bases, coding, comparing, manifest, patches, writer
 from formats.errors import ChecksumError
+from tests.formats.native.builds import in_the_extension
 
 DTYPES = [np.float32, ml_dtypes.bfloat16, np.int8, np.complex128, np.int64]
 
@@ -128,27 +132,26 @@ CHANGES = st.sampled_from(
 )
 
 
-@pytest.fixture
-def forget_segment_sizes():
-    yield
-    patches.segment_units.cache_clear()
+@pytest.fixture(params=["native", "plain C patches", "numpy"])
+def each_reader(request, monkeypatch):
+    for module in (patches, comparing, coding) if request.param == "numpy" else ():
+        monkeypatch.setattr(module, "native", None)
+    with contextlib.ExitStack() as stack:
+        if request.param == "plain C patches":  # read as from a bucket, and decoded without vectors
+            monkeypatch.setattr(patches, "natively", lambda file: None)
+            stack.enter_context(in_the_extension("plain C"))
+        yield
 
 
-@pytest.mark.parametrize("reader", ["native", "native patches", "numpy"])
-@pytest.mark.usefixtures("forget_segment_sizes")
+@pytest.mark.usefixtures("each_reader")
 @settings(max_examples=25)
 @given(st.integers(0, 1 << 30), st.lists(st.tuples(CHANGES, CHANGES, CHANGES), min_size=1, max_size=5))
-def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, reader, seed, steps):
+def test_random_chains_rebuild_bit_for_bit(tmp_path_factory, seed, steps):
     directory, random = tmp_path_factory.mktemp("chain"), np.random.default_rng(seed)
     with pytest.MonkeyPatch.context() as patch:
         # Small segments and bands, so that small tensors have many.
-        patch.setattr(patches, "_SEGMENT_BYTES", 200)
-        patches.segment_units.cache_clear()
-        patch.setattr(comparing, "_LOCAL_BAND_BYTES", 1 << 15)
-        patch.setattr(patches, "native", None if reader == "numpy" else patches.native)
-        patch.setattr(comparing, "native", patches.native)
-        if reader == "native patches":  # as for a bucket
-            patch.setattr(patches, "natively", lambda file: None)
+        patch.setattr(patches, "SEGMENT_BYTES", 224)
+        patch.setattr(comparing, "_LOCAL_BAND_BYTES", 2000)
         patch.setattr("os.fsync", lambda descriptor: None)
         tensors = {name: mutate(None, "new", random) for name in "abc"}
         formats.write(path := directory / "0", tensors)
@@ -179,6 +182,102 @@ def test_the_native_comparison_agrees_with_numpy(size, monkeypatch):
     found = [comparing._mark_differences(new, old, size) for new, old in pairs]
     monkeypatch.setattr(comparing, "native", None)
     np.testing.assert_equal(found, [comparing._mark_differences(new, old, size) for new, old in pairs])
+
+
+@pytest.mark.parametrize("share", [0.01, 0.017])
+@pytest.mark.parametrize("update", ["of the weights", "of a float32 copy", "to a neighbour"])
+def test_small_steps_in_bfloat16_take_little_more_than_a_byte(tmp_path, share, update):
+    random = np.random.default_rng(0)
+    exact, step = random.standard_normal((2, 500, 1024), np.float32)
+    old = (exact := exact * 0.02).astype(ml_dtypes.bfloat16)
+    if update == "to a neighbour":
+        moves = (random.random(old.shape) < share) * np.sign(step).astype(np.int16)
+        new = (old.view(np.int16) + moves).view(old.dtype)
+    elif update == "of the weights":
+        new = (old.astype(np.float32) + step * share * 9e-5).astype(old.dtype)
+    else:
+        new = (exact + step * share * 2.4e-5).astype(old.dtype)
+    count = np.count_nonzero(new.view(np.int16) != old.view(np.int16))
+    assert count / old.size == pytest.approx(share, rel=0.2)
+    formats.write(tmp_path / "base", {"w": old})
+    formats.write(tmp_path / "new.delta", {"w": new}, base=tmp_path / "base")
+    assert (tmp_path / "new.delta").stat().st_size < 1.6 * count
+    assert_holds(tmp_path / "new.delta", {"w": new})
+
+
+@pytest.mark.usefixtures("each_reader")
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32])
+def test_the_widest_steps_and_gaps(tmp_path, dtype):
+    limits, per_segment = np.iinfo(dtype), patches.SEGMENT_BYTES // np.dtype(dtype).itemsize
+    values = [limits.min, limits.min + 1, -1, 0, 1, 2, limits.max]
+    old, new = np.zeros((2, 3 * per_segment + 1), dtype)
+    old[:4900:100], new[:4900:100] = zip(*itertools.product(values, values), strict=True)
+    new[[2 * per_segment - 1, -1]] = limits.min
+    formats.write(tmp_path / "base", {"w": old})
+    formats.write(tmp_path / "new.delta", {"w": new}, base=tmp_path / "base")
+    assert encodings(tmp_path / "new.delta") == {"w": "elements"}
+    assert_holds(tmp_path / "new.delta", {"w": new})
+
+
+@pytest.mark.skipif(coding.native is None, reason="needs the C extension")
+@pytest.mark.parametrize("size", coding.CODED_SIZES)
+def test_the_native_code_is_numpys(size, monkeypatch):
+    cases = []
+    for count, step in itertools.product([0, 1, 63, 64, 9_003], [1, 3, 997]):
+        new = changed(old := noise(count * size + 1, np.uint8)[1:], np.s_[::step])
+        cases.append((comparing._mark_differences(new, old, size)[0], new, old, size, 4096))
+    found = [coding.code_changes(*case) for case in cases]
+    monkeypatch.setattr(coding, "native", None)
+    assert found == [coding.code_changes(*case) for case in cases]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_dense_band_among_sparse_ones(tmp_path, monkeypatch, is_replaced):
+    """Its steps come from a second read of the base, which must find what the first did."""
+    monkeypatch.setattr(comparing, "_LOCAL_BAND_BYTES", patches.SEGMENT_BYTES)
+    old = noise((1000, 333))
+    new = changed(changed(old, np.s_[190:400]), np.s_[:, ::50])
+    np.save(base := tmp_path / "w.npy", old)
+    [name], code_late = restore.load(base), comparing.Comparison._code_late
+
+    def replacing(*arguments):
+        np.save(base, new)
+        return code_late(*arguments)
+
+    if is_replaced:
+        monkeypatch.setattr(comparing.Comparison, "_code_late", replacing)
+        with pytest.raises(formats.StorageError, match="changed while"):
+            formats.write(tmp_path / "new.delta", {name: new}, base=base)
+    else:
+        formats.write(tmp_path / "new.delta", {name: new}, base=base)
+        assert encodings(tmp_path / "new.delta") == {name: "elements"}
+        assert_holds(tmp_path / "new.delta", {name: new})
+
+
+def stored_versions():
+    """What tests/data/written/delta-v2/steps.delta holds, and its base."""
+    old = {f"int{bits}": np.arange(120).astype(f"int{bits}") for bits in (8, 16, 32, 64)}
+    new = {name: array.copy() for name, array in old.items()}
+    for array in new.values():
+        array[[0, 3, 50, 51, 119]] += np.array([1, -1, -100, 5, -1], array.dtype)
+    return old, new
+
+
+@pytest.mark.usefixtures("each_reader")
+def test_stored_steps_open_and_no_flipped_bit_of_them_gives_wrong_values(tmp_path):
+    directory = shutil.copytree(Path(__file__).parents[1] / "data/written/delta-v2", tmp_path / "v")
+    path, (_, new) = directory / "steps.delta", stored_versions()
+    assert_holds(path, new)
+    good = path.read_bytes()
+    with formats.open(path) as checkpoint:
+        entry = checkpoint.index.delta.entries["int16"]
+    assert entry.is_coded
+    with formats.open(path) as checkpoint, open(path, "r+b", buffering=0) as file:
+        for at, bit in itertools.product(range(entry.offset, entry.offset + entry.stored_bytes), range(8)):
+            os.pwrite(file.fileno(), bytes([good[at] ^ 1 << bit]), at)
+            with contextlib.suppress(formats.CorruptCheckpointError):  # a bit of padding does no harm
+                assert bits(checkpoint.read("int16", verify=False)) == bits(new["int16"])
+            os.pwrite(file.fileno(), good[at : at + 1], at)
 
 
 @pytest.mark.parametrize("step", [3, 1001], ids=["dense", "sparse"])
@@ -290,12 +389,12 @@ def test_no_flipped_bit_and_no_cut_gives_wrong_values(pair):
 
 def rewrite_manifest(path, change):
     data = path.read_bytes()
-    *_, offset, _ = manifest.HEADER.unpack_from(data)
+    *_, offset, _ = manifest.HEADER.unpack(data[-manifest.HEADER.size :])
     document = json.loads(zlib.decompress(data[offset:]))
     change(document)
     packed = zlib.compress(json.dumps(document).encode())
-    header = manifest.HEADER.pack(manifest.MAGIC, 1, CRC32C.update(packed, 0), offset, len(packed))
-    path.write_bytes(header + data[len(header) : offset] + packed)
+    header = manifest.HEADER.pack(manifest.MAGIC, 2, CRC32C.update(packed, 0), offset, len(packed))
+    path.write_bytes(data[:offset] + packed + header)
 
 
 @pytest.mark.parametrize("field", range(len(manifest.Entry._fields)))
@@ -320,7 +419,7 @@ def test_a_base_is_a_relative_path_and_no_cycle(pair, name, problem):
 
 def test_a_later_version_is_refused(pair):
     _, delta, _ = pair
-    delta.write_bytes(delta.read_bytes().replace(manifest.MAGIC + b"\1", manifest.MAGIC + b"\4", 1))
+    delta.write_bytes(delta.read_bytes().replace(manifest.MAGIC + b"\2", manifest.MAGIC + b"\4", 1))
     with pytest.raises(formats.UnsupportedError, match="version 4"):
         formats.open(delta)
 

@@ -11,9 +11,12 @@ import numpy as np
 from formats.cgroups import usable_cores
 from formats.checkpoint import Checkpoint
 from formats.checksums import CRC32C
+from formats.codecs.delta import patches
+from formats.codecs.delta.coding import CODED_SIZES, code_changes
 from formats.codecs.delta.contents import ArrayFile, Span, bytes_of
-from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, record_type, segment_units
+from formats.codecs.delta.patches import MOST_UNIT_BYTES, record_bytes, record_type, segment_units
 from formats.dtypes import OBJECT, Array
+from formats.errors import StorageError
 from formats.layout.buffers import scratch
 from formats.layout.index import Piece, TensorInfo
 from formats.layout.reading import checksum_error
@@ -35,7 +38,8 @@ class _Band(NamedTuple):
     kept: int
     checksum: int
     counts: dict[int, int]  # of changed units, by the unit's size; empty if nothing has changed
-    marks: dict[int, Array]  # a bit for each unit, likewise
+    marks: dict[int, Array]  # likewise, a bit for each unit that it meets; a row may span two bands
+    codes: list[bytes] | None  # by segment; None if it seemed that they would not be wanted
 
 
 class Comparison:
@@ -48,16 +52,12 @@ class Comparison:
         self.base_bytes = piece.length
         self.kept = min(len(data), piece.length) // self._units[-1] * self._units[-1]
         read_sizes = piece.file.read_sizes
-        step = (
-            (read_sizes.chunk_bytes if read_sizes.remote else _LOCAL_BAND_BYTES)
-            // self._units[-1]
-            * self._units[-1]
-        )
-        self._bands = map_concurrently(
-            functools.partial(self._compare, Span(piece.file, piece.offset), step),
-            range(0, piece.length, step),
-            REMOTE_THREADS if read_sizes.remote else math.ceil(share * LOCAL_THREADS),
-        )
+        step = read_sizes.chunk_bytes if read_sizes.remote else _LOCAL_BAND_BYTES
+        step += -step % patches.SEGMENT_BYTES
+        span = Span(piece.file, piece.offset)
+        threads = REMOTE_THREADS if read_sizes.remote else math.ceil(share * LOCAL_THREADS)
+        compare = functools.partial(self._compare, span, step)
+        self._bands = map_concurrently(compare, range(0, piece.length, step), threads)
         self.base_checksum = checksum = 0
         for band in self._bands:
             self.base_checksum = CRC32C.combine(self.base_checksum, band.base_checksum, band.base_bytes)
@@ -65,12 +65,31 @@ class Comparison:
         if piece.checksum not in (None, self.base_checksum):
             raise checksum_error(piece, self.base_checksum, base.index.damage_advice)
         self.checksum = CRC32C.update(data[self.kept :].data, checksum)
-        sizes = {
-            unit: (POSITION_BYTES + unit) * sum(band.counts.get(unit, 0) for band in self._bands)
-            for unit in self._units
-        }
-        self.unit = min(sizes, key=sizes.__getitem__)
-        self.patch_bytes = sizes[self.unit]
+        counts = {unit: sum(band.counts.get(unit, 0) for band in self._bands) for unit in self._units}
+        self.unit, self.patch_bytes = _least(counts)
+        self.codes: list[bytes] = []  # by segment, if the patch is coded
+        if self._wants_codes(counts, self.kept):
+            missing = [band for band in self._bands if band.codes is None]
+            late = iter(map_concurrently(functools.partial(self._code_late, span), missing, threads))
+            for band in self._bands:
+                self.codes += next(late) if band.codes is None else band.codes
+
+    def _wants_codes(self, counts: dict[int, int], kept: int) -> bool:
+        """Judged by the size of plain records: where rows or the whole beat that, they restore faster."""
+        unit, patch_bytes = _least(counts)
+        return unit == self._units[0] and unit in CODED_SIZES and 0 < patch_bytes < kept
+
+    def _code(self, marks: Array, start: int, old: Array) -> list[bytes]:
+        size = self._units[0]
+        return code_changes(marks, self._data[start : start + len(old)], old, size, segment_units(size, True))
+
+    def _code_late(self, base: Span, band: _Band) -> list[bytes]:
+        """For a band that is unlike the rest of its tensor. The steps need the base's bytes again."""
+        old = scratch(band.base_bytes)
+        base.file.read_into(old.data, base.offset + band.start)
+        if CRC32C.update(old.data, 0) != band.base_checksum:
+            raise StorageError("it changed while a delta was written over it.", path=base.file.path)
+        return self._code(band.marks[self._units[0]], band.start, old[: band.kept])
 
     def _compare(self, base: Span, step: int, start: int) -> _Band:
         old = scratch(min(step, self.base_bytes - start))
@@ -82,23 +101,52 @@ class Comparison:
         counts, marks = {}, {}
         for unit in self._units if count else ():
             if (width := unit // size) > 1:
-                flags = bits if width % 8 == 0 else _unpack(bits, len(new) // size)
-                changed = flags.reshape(len(new) // unit, -1).max(axis=1)
-                bits, count = np.packbits(changed, bitorder="little"), int(np.count_nonzero(changed))
+                bits = _mark_rows(bits, _units_met(start, len(new), size), width)
+                count = int(np.bitwise_count(bits).sum())
             counts[unit], marks[unit], size = count, bits, unit
-        return _Band(start, len(old), base_checksum, len(new), checksum, counts, marks)
+        codes = None if count else [b""] * -(-len(new) // patches.SEGMENT_BYTES)
+        if count and self._wants_codes(counts, len(new)):
+            codes = self._code(marks[self._units[0]], start, old[: len(new)])
+        return _Band(start, len(old), base_checksum, len(new), checksum, counts, marks, codes)
 
     def records(self) -> Iterator[tuple[Array, Array]]:
         """The patch in parts: some records, and the segment of each."""
         unit, per_segment = self.unit, segment_units(self.unit)
         dtype = record_type(unit)
         values = self._data[: self.kept].view(dtype["value"])
+        done = 0
         for band in self._bands:
-            if band.marks:
-                changed = np.flatnonzero(_unpack(band.marks[unit], band.kept // unit)) + band.start // unit
+            if not band.marks:
+                continue
+            met = _units_met(band.start, band.kept, unit)
+            changed = np.flatnonzero(_unpack(band.marks[unit], len(met))) + met.start
+            if len(changed := changed[np.searchsorted(changed, done) :]):
                 records, segments = np.empty(len(changed), dtype), changed // per_segment
                 records["position"], records["value"] = changed - segments * per_segment, values.take(changed)
+                done = changed[-1] + 1
                 yield records, segments
+
+
+def _least(counts: dict[int, int]) -> tuple[int, int]:
+    """The unit whose records take the fewest bytes, and how many they take."""
+    nbytes, unit = min((record_bytes(unit) * count, unit) for unit, count in counts.items())
+    return unit, nbytes
+
+
+def _units_met(start: int, nbytes: int, unit: int) -> range:
+    return range(start // unit, -(-(start + nbytes) // unit))
+
+
+def _mark_rows(bits: Array, marked: range, width: int) -> Array:
+    """From a bit for each unit of `marked`, a bit for each row of `width` units that meets them."""
+    before = marked.start % width
+    if width % 8 or before % 8:
+        bits = _unpack(bits, len(marked))
+    else:
+        before, width = before // 8, width // 8
+    rows = np.zeros((-(-(before + len(bits)) // width), width), bits.dtype)
+    rows.reshape(-1)[before : before + len(bits)] = bits
+    return np.packbits(rows.max(axis=1), bitorder="little")
 
 
 def _mark_differences(new: Array, old: Array, size: int) -> tuple[Array, int, int, int]:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats.checksums import CRC32C
-from formats.codecs.delta.patches import MOST_UNIT_BYTES, POSITION_BYTES, Patch, segment_units
+from formats.codecs.delta.coding import CODED_SIZES
+from formats.codecs.delta.patches import MOST_UNIT_BYTES, Patch, record_bytes, segment_units
 from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.dtypes import BY_NAME, Shape
 from formats.errors import (
@@ -34,9 +35,9 @@ from formats.storage.streams import Stream
 
 SUFFIX = ".delta"
 MAGIC = b"\x89SMDELTA"
-VERSION = 1
-STREAMED_VERSION = 2  # for a sink that cannot go back: the header is blank, and comes again at the end
+VERSION = 2
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, and the manifest's CRC-32C, offset and length
+BLANK_HEADER = HEADER.pack(MAGIC, VERSION, 0, 0, 0)  # a bucket cannot go back, so the full one ends the file
 _PEEKED_BYTES = 8192
 _NO_RECORDS = array.array("q", [0])
 
@@ -58,16 +59,17 @@ class Entry(NamedTuple):
     base_checksum: int = 0
     unit: int = 0  # the bytes that one record replaces: an element, or a row
     bounds: Sequence[int] = ()  # how many records lie before each segment, and then how many there are
+    is_coded: bool = False  # then `bounds` counts bytes
 
     @property
     def stored_bytes(self) -> int:
-        return (
-            (self.bounds[-1] if self.bounds else 0) * (POSITION_BYTES + self.unit) + self.nbytes - self.kept
-        )
+        records = self.bounds[-1] if self.bounds else 0
+        return records * record_bytes(self.unit, self.is_coded) + self.nbytes - self.kept
 
     def patch(self, file: File) -> Patch:
         unit, bounds = self.unit or 1, self.bounds or _NO_RECORDS
-        return Patch(file, self.offset, self.kept, self.nbytes, unit, segment_units(unit), bounds)
+        per_segment = segment_units(unit, self.is_coded)
+        return Patch(file, self.offset, self.kept, self.nbytes, unit, per_segment, self.is_coded, bounds)
 
     @property
     def encoding(self) -> str:
@@ -85,16 +87,12 @@ class Manifest(NamedTuple):
     tensors: list[Entry]
 
 
-def blank_header(version: int) -> bytes:
-    return HEADER.pack(MAGIC, version, 0, 0, 0)
-
-
-def encode(manifest: Manifest, offset: int, version: int) -> tuple[bytes, bytes]:
-    """The header, and the bytes that go at `offset`."""
+def encode(manifest: Manifest, offset: int) -> bytes:
+    """The end of the file, from `offset` on."""
     text = json.dumps(manifest._asdict(), separators=(",", ":")).encode()
     check_written_index(len(text))
     data = zlib.compress(text)
-    return HEADER.pack(MAGIC, version, CRC32C.update(data, 0), offset, len(data)), data
+    return data + HEADER.pack(MAGIC, VERSION, CRC32C.update(data, 0), offset, len(data))
 
 
 def _read_stored(file: File, most_bytes: int = MAX_INDEX_BYTES) -> tuple[bytes, int]:
@@ -102,7 +100,7 @@ def _read_stored(file: File, most_bytes: int = MAX_INDEX_BYTES) -> tuple[bytes, 
     if not (head := read_head(file)).startswith(MAGIC):
         raise explain_impostor(file.path, head) or corrupt("it does not start as a delta does")
     read_at: Callable[[int, int], bytes] = functools.partial(read_bytes, file)
-    header, known = read_at(0, HEADER.size), (VERSION, STREAMED_VERSION)
+    header, known = read_at(0, HEADER.size), (1, VERSION)
     if (version := HEADER.unpack(header)[1]) not in known:
         if any((version ^ each).bit_count() == 1 for each in known):  # no version is one bit from another
             raise corrupt("a bit of the delta's version is flipped")
@@ -110,10 +108,10 @@ def _read_stored(file: File, most_bytes: int = MAX_INDEX_BYTES) -> tuple[bytes, 
             f"it is a delta of version {version}, and this release reads up to version {max(known)}. "
             "Upgrade savedmodel; or else the file is damaged."
         )
-    if version == STREAMED_VERSION:
+    if version > 1:
         read_at = Stream(file).read_at  # which mostly brings the manifest in the same request
         blank, header = header, read_at(file.size - HEADER.size, HEADER.size)
-        if blank != blank_header(version) or HEADER.unpack(header)[:2] != (MAGIC, version):
+        if blank != BLANK_HEADER or HEADER.unpack(header)[:2] != (MAGIC, version):
             raise corrupt("it does not end as it begins, so it may be truncated")
     *_, checksum, offset, length = HEADER.unpack(header)
     check_range(file, offset, length)
@@ -128,7 +126,7 @@ def read(file: File) -> Manifest:
         raise corrupt("the delta's list of tensors fails its checksum")
     try:
         manifest = _parse(json.loads(_inflate(data)))
-    except (zlib.error, ValueError, OverflowError, TypeError, KeyError, AttributeError, RecursionError):
+    except (zlib.error, ValueError, OverflowError, TypeError, LookupError, AttributeError, RecursionError):
         raise corrupt("the delta's list of tensors cannot be decoded") from None
     for entry in manifest.tensors:
         _check(entry, file)
@@ -168,11 +166,11 @@ def _inflate(data: bytes) -> bytes:
 def _parse(document: Any) -> Manifest:
     base, metadata, rows = (document[field] for field in Manifest._fields)
     entries = [
-        Entry._make((name, type, tuple(shape), *sizes, array.array("q", bounds)))
-        for name, type, shape, *sizes, bounds in rows
+        Entry(row[0], row[1], tuple(row[2]), *row[3:10], array.array("q", row[10]), *row[11:])  # type: ignore[call-arg]
+        for row in rows
     ]
     texts = [base, *metadata.values(), *(each.name for each in entries), *(each.type for each in entries)]
-    numbers = array.array("q", itertools.chain.from_iterable(each.shape + each[3:-1] for each in entries))
+    numbers = array.array("q", itertools.chain.from_iterable(each.shape + each[3:-2] for each in entries))
     if set(map(type, texts)) != {str} or np.frombuffer(numbers, np.int64).min(initial=0) < 0:
         raise ValueError
     return Manifest(base, metadata, entries)
@@ -183,9 +181,13 @@ def _check(entry: Entry, file: File) -> None:
         raise UnsupportedError(f"its type {entry.type!r} is unknown to this release.", tensor=entry.name)
     stored, count = BY_NAME[entry.type], math.prod(entry.shape)
     fits = count <= entry.nbytes < 1 << 59 if stored.is_object else entry.nbytes == count * stored.itemsize
+    if entry.is_coded is not False:
+        element = 1 if stored.is_object else stored.itemsize
+        fits &= entry.is_coded is True and entry.unit == element and element in CODED_SIZES
     if entry.bounds:
         fits &= 0 < entry.unit <= MOST_UNIT_BYTES and entry.kept % entry.unit == 0
-        fits = fits and len(entry.bounds) - 1 == -(-entry.kept // entry.unit // segment_units(entry.unit))
+        per_segment = segment_units(entry.unit or 1, entry.is_coded)
+        fits = fits and len(entry.bounds) - 1 == -(-entry.kept // entry.unit // per_segment)
     if not fits or entry.checksum >> 32 or entry.kept > min(entry.nbytes, entry.base_bytes):
         raise corrupt("its sizes do not fit one another", entry.name)
     check_range(file, entry.offset, entry.stored_bytes, entry.name)

@@ -1,6 +1,7 @@
 """Writes a delta, a few tensors at a time."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -51,8 +52,7 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     most_bytes = _REMOTE_BATCH_BYTES if is_remote else _IN_MEMORY_BATCH_BYTES * feed.is_in_memory
     entries: list[Entry] = []
     with stage.create(request.name, size=feed.nbytes, in_order=True) as sink, Output(sink) as output:
-        version = manifest.VERSION if sink.seekable() else manifest.STREAMED_VERSION
-        output.write(manifest.blank_header(version))
+        output.write(manifest.BLANK_HEADER)
         for batch in _batches(feed.infos, feed.arrays(), most_bytes):
             compare = functools.partial(_compare, base, sum(len(data) for _, data in batch))
             comparisons = map_concurrently(compare, batch, REMOTE_THREADS if is_remote else LOCAL_THREADS)
@@ -61,9 +61,7 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
             ]
             del batch, comparisons  # or they would stay alive while the next are read
         listed = Manifest(base_name, dict(request.metadata), entries)
-        header, data = manifest.encode(listed, output.position, version)
-        output.write(data)
-        output.overwrite(0 if sink.seekable() else output.position, header)
+        output.write(manifest.encode(listed, output.position))
     return ()
 
 
@@ -109,7 +107,12 @@ def _append(output: Output, info: TensorInfo, data: Array, found: Comparison | N
         base_bytes=found.base_bytes,
         base_checksum=found.base_checksum,
     )
-    if found.patch_bytes:
+    if found.codes:
+        for code in found.codes:
+            output.write(code)
+        bounds = [0, *itertools.accumulate(map(len, found.codes))]
+        entry = entry._replace(unit=found.unit, bounds=bounds, is_coded=True)
+    elif found.patch_bytes:
         counts = np.zeros(-(-found.kept // found.unit // segment_units(found.unit)), np.int64)
         for records, segments in found.records():
             output.write(records.view(np.uint8).data)
