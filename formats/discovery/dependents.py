@@ -13,7 +13,7 @@ from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import bases, manifest
 from formats.codecs.delta.contents import bytes_of
 from formats.codecs.delta.manifest import SUFFIX
-from formats.codecs.writer import Reading
+from formats.codecs.writer import Feed, Reading
 from formats.discovery.locate import VARIABLES_PREFIX
 from formats.discovery.nearby import list_children
 from formats.discovery.state_file import STATE_FILE, save_exists
@@ -53,15 +53,16 @@ def protect_bases(
     if not old or old != {info.name: (info.stored_type, info.shape) for info in infos}:
         raise refusal
 
-    def unchanged() -> Iterator[Array]:
-        for info, array in zip(
-            infos, arrays(range(len(infos))) if callable(arrays) else arrays, strict=False
-        ):
-            if CRC32C.update(bytes_of(array).data, 0) != entries[info.name].checksum:
+    feed = Feed.of(infos, arrays)
+
+    def unchanged(rows: Iterable[int]) -> Iterator[Array]:
+        rows = list(rows)
+        for row, array in zip(rows, feed.read(rows), strict=False):
+            if CRC32C.update(bytes_of(array).data, 0) != entries[infos[row].name].checksum:
                 raise refusal
             yield array
 
-    return unchanged()
+    return unchanged if feed.is_repeatable else unchanged(range(len(infos)))
 
 
 def _delta_entries(path: str) -> list[manifest.Entry]:

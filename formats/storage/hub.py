@@ -32,6 +32,7 @@ _URL = re.compile(
 )
 _SHA256, _COMMIT = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{40}")
 _BLOB = re.compile(r"(?:\A|/)(?:model|dataset|space)s--[^/]+/blobs/([0-9a-f]{64})\Z")
+_GIT_BLOB = re.compile(r"/blobs/([0-9a-f]{40})\Z")
 _READ_WHOLE = re.compile(r"(\.(index|json|pb|pbtxt|txt|metadata)|SHA256SUMS)\Z")
 # What Transformers and Diffusers load, each in its order of preference.
 _FIRST_CHOICES = (
@@ -376,19 +377,18 @@ class _Origin:
 
     def download_small(self) -> str:
         """Git's SHA-1 checks only the download: people edit the configs in their caches."""
-        expected = _listing(self._place).git_ids.get(self._place.file)
+        listed, found = _listing(self._place).git_ids.get(self._place.file), ""
         for _ in range(ATTEMPTS):
             path = self.download(lambda count: None)
-            # A mirror may make up its ids. It counts if the file's ETag, which names its blob, agrees.
-            if expected not in map(os.path.basename, _links_from(path)):
+            named = next((match[1] for each in _links_from(path) if (match := _GIT_BLOB.search(each))), None)
+            if named is None:
                 return path
-            with contextlib.closing(LocalFile(path)) as file:
-                data = storage.read_bytes(file, 0, file.size)
-            found = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest()
-            if found == expected:
+            earlier, found = found, _git_id(path)
+            # A mirror may make up the ETag that names a blob. Unless it lists that id, two must agree.
+            if found == named or (found == earlier and named != listed):
                 return path
             self.evict()
-        raise bad_downloads(f"Git id {expected}", found, self._place.url)
+        raise bad_downloads(f"Git id {named}", found, self._place.url)
 
     def partial_files(self) -> list[str]:
         """The client does not tell this. If the guess fails, the file is hashed after its download."""
@@ -405,6 +405,12 @@ class _Origin:
                 os.unlink(path)
             return bool(links)
         return False
+
+
+def _git_id(path: str) -> str:
+    with _translating_errors(path), open(path, "rb") as file:
+        header = b"blob %d\0" % os.fstat(file.fileno()).st_size
+        return hashlib.file_digest(file, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()
 
 
 def _ask(url: str, question: Callable[[Any], _Answer], *, is_hurried: bool) -> _Answer:

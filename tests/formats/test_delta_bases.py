@@ -72,6 +72,17 @@ def test_a_step_stays_while_another_delta_needs_it(tmp_path):
     assert versions(run) == {5: 5}
 
 
+def test_making_a_base_whole_in_a_bucket_needs_no_temporary_file(memory_bucket, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    write(memory_bucket / "v1.safetensors", 1)
+    write(memory_bucket / "v2.delta", 2, base=memory_bucket / "v1.safetensors")
+    write(memory_bucket / "v3.delta", 3, base=memory_bucket / "v2.delta")
+    with refused():
+        write(memory_bucket / "v2.delta", 4, format="safetensors", overwrite=True)
+    write(memory_bucket / "v2.delta", 2, format="safetensors", overwrite=True)
+    assert version_at(memory_bucket / "v3.delta") == 3
+
+
 def test_a_bucket_is_listed_once_however_many_directories_it_has(any_bucket):
     for version in range(20):
         write(any_bucket / f"{version}/model.npz", version)

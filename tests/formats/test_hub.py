@@ -284,6 +284,16 @@ def test_a_bad_download_of_a_small_file_is_fetched_again_or_refused_and_never_ke
     assert hub.downloads.count("model.safetensors.index.json") == 4
 
 
+@pytest.mark.parametrize("bad_downloads", [1, 2])
+def test_of_a_mirror_that_lists_no_ids_a_small_file_is_right_or_came_twice(hub, tmp_path, bad_downloads):
+    (tmp_path / "config.json").write_text("[1]")
+    hub.push(tmp_path)
+    hub.describe = lambda name, data: {"rfilename": name}
+    hub.deliver = lambda name, data: b"[2]" if len(hub.downloads) <= bad_downloads else data
+    assert Path(hub_storage.fetch(f"{URL}/config.json")).read_text() == f"[{bad_downloads}]"
+    assert len(hub.downloads) == 2
+
+
 def test_a_push_that_changes_no_weights_leaves_the_model_cached(hub, tmp_path, monkeypatch):
     formats.write(tmp_path / "m" / "sub", TENSORS, format="huggingface", max_shard_bytes=256)
     hub.push(tmp_path / "m")
