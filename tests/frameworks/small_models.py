@@ -45,6 +45,25 @@ _PLANS = (
     _VOCABULARIES | _DEPTHS,
     {},
 )
+_HUNYUAN, _SERIES = {"head_dim": 16}, {"prediction_length": 4}
+_CODEC = {"num_filters": 4, "codebook_size": 16, "codebook_dim": 32}
+# What a type's default config leaves open, or what no plan gets right.
+_SETTINGS = {
+    "autoformer": _SERIES,
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 48}},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "encodec": _CODEC,
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 2},
+    "falcon_h1": {"mamba_d_head": 16},
+    "hunyuan_v1_dense": _HUNYUAN,
+    "hunyuan_v1_moe": _HUNYUAN | {"num_experts": 4},
+    "hunyuan_vl_text": _HUNYUAN,
+    "informer": _SERIES,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 4},
+    "mimi": _CODEC | {"upsample_groups": 32, "vector_quantization_hidden_dimension": 32},
+    "time_series_transformer": _SERIES,
+}
 
 
 def model_types():
@@ -78,7 +97,7 @@ def _shrunk(config, plan):
             changes[name] = [min(each, small[-1]) for each in value]
         elif small and value is None and name == "num_key_value_heads":
             changes[name] = 2
-    return type(config)(**changes)
+    return type(config)(**changes | _SETTINGS.get(config.model_type, {}))
 
 
 def build(model_type):
