@@ -1,6 +1,7 @@
 """The loader behind vLLM's `--load-format savedmodel`. vLLM finds `register` by its entry point."""
 
 import copy
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,6 +45,7 @@ class VerifiedLoader(DefaultModelLoader):  # type: ignore[misc]
             raise UnsupportedError("this model needs vLLM's own reader. Leave out --load-format savedmodel.")
         paths = [("", self._source or self._path(model_config.model, model_config.revision))]
         paths += [(x.prefix, self._path(x.model_or_path, x.revision, x.subfolder)) for x in others]
+        self.counter_before_loading_weights = time.perf_counter()  # for the duration that vLLM logs
         for prefix, path in paths:
             for name, tensor in restore.stream(path, framework="torch", **self._options):
                 yield prefix + name, tensor
