@@ -17,6 +17,10 @@ def export(name: str, path: Path) -> None:
     elif name == "scatter":
         module = tf.Module()
         tf.saved_model.save(module, str(path), _scatter(tf, module))
+    elif name == "gru":
+        tokens = keras.Input((100,), dtype="int32", name="tokens")
+        states = keras.layers.GRU(128)(keras.layers.Embedding(1000, 64)(tokens))
+        keras.Model(tokens, keras.layers.Dense(2)(states)).export(str(path), verbose=False)
     else:
         model = _encoder(keras) if name == "BERT-base" else getattr(keras.applications, name)(weights=None)
         model.export(str(path), verbose=False)

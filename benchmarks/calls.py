@@ -39,7 +39,12 @@ class Case(NamedTuple):
 CASES = [
     Case("mlp", 1, 200, 1),
     *(Case("recommender", batch, 200, 1) for batch in (1, 64)),
-    *(Case(model, 32, 5, 3) for model in ("resnet", "mobilenet", "transformer", "lstm")),
+    *(Case(model, 32, 5, 3) for model in ("resnet", "mobilenet", "transformer")),
+    *(
+        Case(model, batch, 20 if batch < 256 else 3, 1.25)
+        for model in ("lstm", "gru")
+        for batch in (1, 32, 256)
+    ),
     *(Case("MobileNetV2", batch, max(4 // batch, 1), 1.25) for batch in (1, 8)),
     *(Case(model, batch, 1, 1.25) for model in ("ResNet50", "BERT-base") for batch in (1, 8)),
     Case("scatter", 100, 200, 3, "100 rows scattered into a 501000x128 variable"),

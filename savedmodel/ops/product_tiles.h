@@ -22,11 +22,11 @@ TARGET static void NAMED(pack)(const Block *block, float *panels) {
 }
 
 /* One tile of the output, whose sums stay in registers. Its rows lie `step` floats apart. */
-TARGET __attribute__((noinline)) static void NAMED(multiply_tile)(const Block *block, const float *const *rows, const float *panel, float *out, Py_ssize_t step) {
+TARGET __attribute__((noinline)) static void NAMED(multiply_tile)(const Block *block, const float *const *rows, const float *panel, Py_ssize_t panel_step, float *out, Py_ssize_t step) {
     Vector sums[ROWS][2] = {0};
     bool adds = block->adds;
     for (int n = 0; n < ROWS; n++) __builtin_prefetch(out + n * step + WIDTH - 1, 1);
-    for (const Py_ssize_t *at = block->offsets, *end = at + block->depth; at < end; panel += WIDTH) {
+    for (const Py_ssize_t *at = block->offsets, *end = at + block->depth; at < end; panel += panel_step) {
         Py_ssize_t offset = *at++;
         Vector left = ((const Vector *)panel)[0], right = ((const Vector *)panel)[1];
         _Pragma("GCC unroll 8") for (int n = 0; n < ROWS; n++) {
@@ -47,14 +47,16 @@ TARGET __attribute__((noinline)) static void NAMED(multiply_tile)(const Block *b
 
 TARGET static void NAMED(multiply_block)(const Block *block) {
     _Alignas(64) float panels[BLOCK_DEPTH * BLOCK_COLUMNS], edge[ROWS][WIDTH] = {0};
-    NAMED(pack)(block, panels);
+    bool packs = block->packs || block->columns % WIDTH;
+    if (packs) NAMED(pack)(block, panels);
     for (int row = 0; row < block->row_count; row += ROWS) {
         for (int column = 0; column < block->columns; column += WIDTH) {
             int height = Py_MIN(ROWS, block->row_count - row), width = Py_MIN(WIDTH, block->columns - column);
             float *out = block->out + row * block->out_step + column;
             bool is_whole = height == ROWS && width == WIDTH; /* or else it goes through `edge` */
             for (int n = 0; !is_whole && block->adds && n < height; n++) memcpy(edge[n], out + n * block->out_step, width * sizeof *out);
-            NAMED(multiply_tile)(block, block->rows + row, panels + column * BLOCK_DEPTH, is_whole ? out : *edge, is_whole ? block->out_step : WIDTH);
+            NAMED(multiply_tile)(block, block->rows + row, packs ? panels + column * BLOCK_DEPTH : block->b + column, packs ? WIDTH : block->b_row_step,
+                                 is_whole ? out : *edge, is_whole ? block->out_step : WIDTH);
             for (int n = 0; !is_whole && n < height; n++) memcpy(out + n * block->out_step, edge[n], width * sizeof *out);
         }
     }

@@ -9,6 +9,9 @@
 #define BLOCK_ROWS 288 /* a multiple of each ROWS */
 #define BLOCK_DEPTH 256
 #define BLOCK_COLUMNS 64
+/* Packing a `b` that is in the cache does not pay for a few rows, as in a recurrent layer's step. */
+#define FEW_ROWS 32
+#define CACHED_FLOATS (1 << 18)
 
 typedef struct {
     const float *rows[BLOCK_ROWS];   /* where each row of `a` starts; the last one is repeated to the end */
@@ -18,6 +21,7 @@ typedef struct {
     Py_ssize_t b_row_step, b_column_step, out_step;
     int row_count, depth, columns;
     bool adds; /* the output holds the sums of earlier blocks */
+    bool packs; /* or else `b` is read where it lies */
 } Block;
 
 typedef void MultiplyBlock(const Block *block);
@@ -82,6 +86,7 @@ static void multiply_part(const void *context, Py_ssize_t index) {
     Py_ssize_t top = index / p->tasks_across % p->tasks_down * p->task_rows, matrix = index / p->tasks_across / p->tasks_down;
     Block block = {.b_row_step = p->b_row_step, .b_column_step = p->b_column_step, .out_step = p->columns};
     block.row_count = Py_MIN(p->task_rows, p->rows.size - top);
+    block.packs = p->b_column_step != 1 || p->rows.size > FEW_ROWS || p->depth.size * p->columns > CACHED_FLOATS;
 
     Py_ssize_t a_start, b_start, row_starts[BLOCK_ROWS];
     find_offsets(&p->a_batch, matrix, 1, &a_start);

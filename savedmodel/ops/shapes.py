@@ -104,7 +104,8 @@ def _split_v(x: Value, size_splits: Value, axis: Value) -> Value:
 def _tile(x: Value, multiples: Value) -> Value:
     if multiples.shape != (x.ndim,):
         raise ValueError(f"multiples {multiples.tolist()} do not fit shape {x.shape}")
-    return np.tile(x, multiples.tolist())
+    counts = multiples.tolist()
+    return x if counts.count(1) == x.ndim else np.tile(x, counts)
 
 
 def _widths(x: Value, paddings: Value) -> list[list[int]]:

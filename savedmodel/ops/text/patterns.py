@@ -5,7 +5,6 @@ and cannot backtrack, so it needs no extra. Every other pattern runs on RE2 itse
 """
 
 import functools
-import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from savedmodel.ops.op import Kernel, row
 
 _ESCAPE = r"\\[dwstnrf !-/:-@\[-`{-~]"
 _ATOM = re.compile(rf"\[\^?+(?:{_ESCAPE}|[^\\\[\]])++\]|{_ESCAPE}|[^\\\[\](){{}}|*+?^$]")
+_CLASS = re.compile(rb"\\[pP](?:\w|\{\^?\w+\})|\\[dswDSW]|\[\^?+(?:\[:\^?\w+:\]|\\.|[^\\\[\]])++\]")
 _SPACES = r"\t\n\f\r "  # Python's \s also has the vertical tab
 _NOT_UTF8 = "\udc80-\udcff"  # how `surrogateescape` decodes stray bytes, which RE2 never matches
 _REWRITE_PART = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|.", re.DOTALL)
@@ -52,13 +52,6 @@ def _for_python(atom: str) -> str:
     # Python reserves doubled &, | and ~ in a class for set operations.
     spelling = {r"\s": _SPACES, "&": r"\&", "|": r"\|", "~": r"\~"}
     return "".join(spelling.get(part, part) for part in re.findall(r"\\?.", atom, re.DOTALL))
-
-
-def _ascii_class(pattern: bytes, simple: re.Pattern[str]) -> bytes:
-    """The characters that a pattern matches, if it is one class and has only ASCII ones."""
-    if not pattern.isascii() or not _ATOM.fullmatch(pattern.decode()) or simple.match("é"):
-        return b""
-    return bytes(code for code in range(128) if simple.match(chr(code)))
 
 
 def _re2() -> Any:
@@ -105,11 +98,8 @@ def _expanded(parts: Sequence[bytes | int], found: Any) -> bytes:
     return b"".join((found[part] or b"") if isinstance(part, int) else part for part in parts)
 
 
-def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
+def _searching_replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
     if b"\\" not in rewrite and (simple := _compile_simple(pattern)):
-        if everywhere and len(rewrite) < 2 and (members := _ascii_class(pattern, simple)):
-            table = bytes.maketrans(members, rewrite * len(members)) if rewrite else None
-            return operator.methodcaller("translate", table, b"" if rewrite else members)
         replace = functools.partial(simple.sub, _as_text(rewrite), count=0 if everywhere else 1)
         return lambda text: replace(_as_text(text)).encode(errors="surrogateescape")
     compiled, (parts, is_whole) = compile_re2(pattern), _parse_rewrite(rewrite)
@@ -135,6 +125,21 @@ def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[byt
     return run
 
 
+def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
+    """A pattern of one class, such as punctuation, is a table of bytes wherever it meets only ASCII."""
+    search = _searching_replacer(pattern, rewrite, everywhere)
+    if not everywhere or len(rewrite) > 1 or not _CLASS.fullmatch(pattern):
+        return search
+    images = [search(bytes([code])) for code in range(128)]
+    table = b"".join(image or b" " for image in images) + bytes(range(128, 256))
+    deleted = bytes(code for code, image in enumerate(images) if not image)
+    if (
+        pattern.isascii() and not pattern.startswith(b"[^") and _compile_simple(pattern)
+    ):  # it matches no other
+        return lambda text: text.translate(table, deleted)
+    return lambda text: text.translate(table, deleted) if text.isascii() else search(text)
+
+
 def _static_replace(*, pattern: bytes, rewrite: bytes, replace_global: bool = True) -> Kernel:
     return for_each(_replacer(pattern, rewrite, replace_global))
 
@@ -150,7 +155,7 @@ def _replace(*, replace_global: bool = True) -> Kernel:
     _re2()  # the pattern is not known until the call
 
     def run(texts: Value, pattern: Value, rewrite: Value) -> Value:
-        return for_each(_replacer(pattern.item(), rewrite.item(), replace_global))(texts)
+        return for_each(_searching_replacer(pattern.item(), rewrite.item(), replace_global))(texts)
 
     return run
 

@@ -124,7 +124,7 @@ def test_native_products_are_exact_for_any_size_and_layout(each_instruction_set)
     random = np.random.default_rng(0)
     for _ in range(40):
         batch = random.integers(1, 3, random.integers(3))
-        rows, depth, columns = (random.choice([1, 7, 24, 65, 130, 300]) for _ in range(3))
+        rows, depth, columns = (random.choice([1, 7, 32, 65, 130, 300]) for _ in range(3))
         a, b = (
             whole_numbers(random, *batch, rows, 2, depth, 2),
             whole_numbers(random, *batch, depth * 2, columns),

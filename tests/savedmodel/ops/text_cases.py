@@ -17,17 +17,18 @@ MESSY = [b"", b"abbc", "Héllo, wörld! 42".encode(), b"a\n<b>c</b>", b"x\xff\xc
 def patterns():
     expressions = [b"", b"b*", b"^", b"$", rb"\b", b".", b"[^a-]+", b"(a+)+b", b"<[^>]*>", rb"\pL+", b"a|ab"]
     expressions += [rb"(?i)(h)(x)?", b"[[:punct:]]", rb"(?s).*?", rb"\p{Han}", rb"\x{e9}", b"[]a]", b"a{2}"]
-    expressions += [rb"[a-h\s]", b"[^a]", "[aé]".encode()]
+    expressions += [rb"[a-h\s]", b"[^a]", "[aé]".encode(), rb"\pP", rb"\W", rb"[^\p{Lu}\d]"]
     for pattern in expressions:
         yield from (
             case("StaticRegexFullMatch", MESSY, pattern=pattern),
             case("RegexFullMatch", MESSY, pattern),
         )
-        for rewrite, everywhere in itertools.product((b"-", rb"<\0\\>", rb"\2\1", rb"a\nb"), BOTH):
+        for rewrite, everywhere in itertools.product((b"", b"-", rb"<\0\\>", rb"\2\1", rb"a\nb"), BOTH):
             yield case(
                 "StaticRegexReplace", MESSY, pattern=pattern, rewrite=rewrite, replace_global=everywhere
             )
         yield case("RegexReplace", MESSY, pattern, b"_")
+        yield case("StaticRegexReplace", [bytes(range(128))], pattern=pattern, rewrite=b"")
     for pattern in (b"(", b"[z-a]", rb"(a)\1", b"(?=a)"):
         yield from (failing("RegexFullMatch", MESSY, pattern), failing("RegexReplace", MESSY, pattern, b""))
 
