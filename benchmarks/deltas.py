@@ -22,7 +22,7 @@ from tests.proxy import Proxy
 from tests.savedmodel.service.harness import Server, until
 
 _CHAIN = 10
-_STEP = 5e-5  # of a tensor's deviation
+_STEP = 1.75e-4  # of a tensor's deviation
 _MOST_SLOW_ROUNDS = 3
 _LATENCY_SECONDS = 0.03
 _BUCKET = "benchmark"
