@@ -29,7 +29,8 @@ _MOST_PIECES = 4096
 _CHUNK_BYTES = 1 << 20
 _WRITEBACK_BYTES = 16 << 20
 _LEAST_DIRECT_BYTES = 128 << 20
-_STRIPE_BYTES = 32 << 20
+_DIRECT_CHUNK_BYTES = 4 << 20  # as in output.c
+_MOST_STRIPE_BYTES = 256 << 20
 _DIRECT_THREADS = 4
 
 
@@ -159,11 +160,13 @@ def _write_in_stripes(
     write: Callable[[tuple[_Piece, ...]], list[int]], pieces: Sequence[_Piece]
 ) -> list[int]:
     """A direct write waits for the disk, so several threads each take a stripe of the file at a time."""
+    share = -(-sum(len(data) for _, data in pieces) // _DIRECT_THREADS)
+    size = min(share + -share % _DIRECT_CHUNK_BYTES, _MOST_STRIPE_BYTES)
     stripes: dict[int, list[tuple[int, _Piece]]] = {}
     for number, (offset, data) in enumerate(pieces):
         while data:
-            room = _STRIPE_BYTES - offset % _STRIPE_BYTES
-            stripes.setdefault(offset // _STRIPE_BYTES, []).append((number, (offset, data[:room])))
+            room = size - offset % size
+            stripes.setdefault(offset // size, []).append((number, (offset, data[:room])))
             offset, data = offset + room, data[room:]
     in_order = [stripes[key] for key in sorted(stripes)]
     found = map_concurrently(lambda stripe: write(tuple(cut for _, cut in stripe)), in_order, _DIRECT_THREADS)

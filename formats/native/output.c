@@ -14,6 +14,8 @@ enum {
      * Linux can keep it as one huge page, which a mapping takes with one fault. */
     CHUNK_BYTES = 2 << 20,
     CHUNK_PARTS = 512,
+    DIRECT_CHUNK_BYTES = 4 << 20, /* each such write waits for the disk, so they are fewer */
+    COPY_BYTES = 256 << 10,       /* stays in cache from its copy to its checksum */
     WRITEBACK_BYTES = 16 << 20,
     NO_FILE = -1, /* the pieces are only summed */
 };
@@ -40,44 +42,43 @@ typedef struct {
     char *bounce; /* aligned memory for one chunk, which a direct write needs */
 } Target;
 
+/* Adds the piece's next `size` bytes to its checksum, and to `copy` unless that is NULL. */
+static void sum(Piece *piece, size_t size, char *copy) {
+    for (size_t at = 0, length; at < size; at += length, piece->summed += length) {
+        const char *data = (char *)piece->data.buf + piece->summed;
+        length = Py_MIN(size - at, COPY_BYTES);
+        if (copy) data = memcpy(copy + at, data, length);
+        piece->checksum = checksum_update(CHECKSUM_CRC32C, piece->checksum, data, length);
+    }
+}
+
 /* Fills an empty chunk from the pieces, and returns the first piece that has more to give. */
-static Piece *gather(Chunk *chunk, Piece *piece, const Piece *end) {
-    size_t size = 0;
+static Piece *gather(const Target *target, Chunk *chunk, Piece *piece, const Piece *end) {
+    size_t size = 0, whole = target->bounce ? DIRECT_CHUNK_BYTES : CHUNK_BYTES;
     chunk->offset = piece->offset + (off_t)piece->summed;
     chunk->first = chunk->end = 0;
-    size_t room = CHUNK_BYTES - (size_t)chunk->offset % CHUNK_BYTES;
+    size_t room = whole - (size_t)chunk->offset % whole;
     while (piece < end && size < room && chunk->end < CHUNK_PARTS &&
            piece->offset + (off_t)piece->summed == chunk->offset + (off_t)size) {
         struct iovec part = {(char *)piece->data.buf + piece->summed,
                              Py_MIN((size_t)piece->data.len - piece->summed, room - size)};
-        piece->checksum = checksum_update(CHECKSUM_CRC32C, piece->checksum, part.iov_base, part.iov_len);
-        if (part.iov_len) chunk->parts[chunk->end++] = part;
+        sum(piece, part.iov_len, target->bounce ? target->bounce + size : NULL);
+        if (part.iov_len && !target->bounce) chunk->parts[chunk->end++] = part;
         size += part.iov_len;
-        piece->summed += part.iov_len;
         if (piece->summed == (size_t)piece->data.len) piece++;
     }
-    return piece;
-}
-
-/* Only a whole chunk is aligned in the file, and so can go past the page cache. */
-static void choose_descriptor(const Target *target, Chunk *chunk) {
-    size_t size = 0;
-    for (int i = 0; i < chunk->end; i++) size += chunk->parts[i].iov_len;
-    chunk->descriptor = target->bounce && size == CHUNK_BYTES ? target->direct : target->buffered;
+    if (size && target->bounce) chunk->parts[chunk->end++] = (struct iovec){target->bounce, size};
+    /* Only a whole chunk is aligned in the file, and so can go past the page cache. */
+    chunk->descriptor = target->bounce && size == whole ? target->direct : target->buffered;
     if (chunk->descriptor == NO_FILE) chunk->end = 0;
-    if (chunk->descriptor == target->buffered) return;
-    char *next = target->bounce;
-    for (int i = 0; i < chunk->end; next += chunk->parts[i++].iov_len)
-        memcpy(next, chunk->parts[i].iov_base, chunk->parts[i].iov_len);
-    chunk->parts[0] = (struct iovec){target->bounce, size};
-    chunk->end = 1;
+    return piece;
 }
 
 static char *allocate_bounce(void) {
     void *memory;
-    if (posix_memalign(&memory, CHUNK_BYTES, CHUNK_BYTES)) return NULL;
+    if (posix_memalign(&memory, CHUNK_BYTES, DIRECT_CHUNK_BYTES)) return NULL;
 #ifdef MADV_HUGEPAGE
-    madvise(memory, CHUNK_BYTES, MADV_HUGEPAGE);
+    madvise(memory, DIRECT_CHUNK_BYTES, MADV_HUGEPAGE);
 #endif
     return memory;
 }
@@ -125,8 +126,7 @@ static bool write_all(const Target *target, Piece *piece, const Piece *end) {
                 continue;
             }
             if (piece == end) break;
-            piece = gather(&chunk, piece, end);
-            choose_descriptor(target, &chunk);
+            piece = gather(target, &chunk, piece, end);
         }
         PyEval_RestoreThread(state);
         if (error && error != EINTR) {

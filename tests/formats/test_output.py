@@ -50,7 +50,7 @@ def test_each_array_is_written_and_summed(tmp_path, keep_arrays):
 
 def test_a_large_batch_is_written_directly_and_in_stripes(tmp_path, monkeypatch):
     monkeypatch.setattr(output_module, "_LEAST_DIRECT_BYTES", 1 << 20)
-    monkeypatch.setattr(output_module, "_STRIPE_BYTES", 4 << 20)
+    monkeypatch.setattr(output_module, "_MOST_STRIPE_BYTES", 4 << 20)
     monkeypatch.setattr(os, "major", lambda device: 1)
     arrays, checksums = [DATA[:7], np.tile(DATA, 4), DATA[:0], DATA[1:], DATA[2:], DATA[:9]], []
     with opened(tmp_path / "file", keep_arrays=True) as output:

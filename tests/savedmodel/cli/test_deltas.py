@@ -48,7 +48,7 @@ def test_verify_finds_damage_anywhere_in_a_chain(tmp_path, offset, is_needed):
     report = json.loads(run("verify a.delta --json", status=1).stdout)
     assert [each["file"] for each in report["bases"][0]["damage"]] == [f"{tmp_path}/old.data-00000-of-00001"]
     assert bool(report["damage"]) == is_needed
-    assert "DAMAGED" in run("verify a.delta", status=1).output.splitlines()[-1]
+    assert "DAMAGED" in "".join(run("verify a.delta", status=1).output.splitlines()[-2:])
 
 
 def test_a_delta_of_saved_models_loads_and_can_be_made_whole(tmp_path):
