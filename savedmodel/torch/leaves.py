@@ -24,7 +24,7 @@ from savedmodel.torch import own_code, pending, sharing, stale
 from savedmodel.torch.adapters import find_adapter
 from savedmodel.torch.dtensors import local_part
 from savedmodel.torch.empty import as_emptied
-from savedmodel.torch.garbage import is_garbage
+from savedmodel.torch.garbage import is_garbage, was_emptied
 from savedmodel.torch.huggingface import Conventions, find_conventions
 from savedmodel.torch.names import plain_names, plain_stored_names, unwrapped
 from savedmodel.torch.sharing import Kept
@@ -370,7 +370,10 @@ class ModuleLeaves:
 
     def _list_unsaved(self) -> None:
         """Buffers that no checkpoint holds go to the device, and are computed again if they are empty."""
+        had_weights = not any(each.is_meta for each in self._saved.values())
         for kept in self._kept:
+            if had_weights and not (kept.is_buffer or was_emptied(self.owner(kept.name))):
+                continue  # a complete model does without it, as `from_pretrained` may leave one empty
             name, tensor, conventions = kept.name, kept.value, self.conventions(kept.name)
             may_change = kept.is_buffer and tensor.is_floating_point() and not self.settings.in_place
             rebuilt = conventions.recomputed(name, tensor) if may_change else None

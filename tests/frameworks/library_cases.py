@@ -127,6 +127,15 @@ def test_a_batch_norms_counter_follows_its_float32_layer():
     assert_same(everything(served), expected)
 
 
+def test_an_attribute_that_the_library_leaves_empty_does_not_stop_a_swap():
+    (saved := llama()).save_pretrained("model")
+    (model := llama()).model.norm.padding = torch.empty((), device="meta")  # as in Mimi's convolutions
+    swap(model, "model").result()
+    assert_same(model(IDS).logits, saved(IDS).logits)
+    for empty in copy.deepcopy(model).to("meta"), model.to_empty(device="cpu"):
+        assert_refused(load, empty, "padding' is empty", source="model")
+
+
 def test_a_table_that_the_user_has_changed_is_kept():
     (saved := small_models.build("gptj")[0]).save_pretrained("model")
     model = empty_like(saved, dtype=torch.float16)

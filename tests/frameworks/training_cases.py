@@ -284,7 +284,7 @@ def test_each_optimizer_takes_its_own_state_and_no_others():
         "ASGD",
         "Rprop",
         "Adafactor",
-        "Muon",
+        *({"Muon"} & vars(torch.optim).keys()),  # which came in release 2.9
     ]
     with CheckpointManager("run", keep=1) as manager:
         for step, (name, has_record) in enumerate(itertools.product(names, (True, False))):
