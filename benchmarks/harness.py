@@ -181,6 +181,10 @@ def status_bytes(name: str, pid: int | str = "self", file: str = "status") -> in
     return int(kibibytes) << 10
 
 
+def bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
 def warm(directory: Path) -> None:
     """Bring every file below a directory into the page cache, which may have dropped some since."""
     buffer = bytearray(MIB)

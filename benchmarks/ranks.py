@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import savedmodel
-from benchmarks.harness import Row, Timings, ratios, touch_free_memory, warm
+from benchmarks.harness import Row, Timings, bytes_read, ratios, touch_free_memory, warm
 from tests.frameworks.job import Job
 
-_LARGE, _SMALL = (
-    (32, (2048, 2048)),
-    (2000, (64, 64)),
-)  # how many tensors, of which shape; the first is 512 MiB
+# How many tensors, of which shape. The first is 512 MiB.
+_LARGE, _SMALL = (32, (2048, 2048)), (2000, (64, 64))
 _Times = dict[str, list[float]]
 
 
 def run(directory: Path, repeats: int) -> list[Row]:
     with Job(2) as job:
         by_rank = job(_pytorch, directory, repeats)
+    with Job(3) as job:
+        read = sum(job(_bytes_read_in_resume, directory / "ours"))
+    stored = sum(path.stat().st_size for path in (directory / "ours").iterdir())
     with Job(2, "jax") as job:
         by_rank = [x | y for x, y in zip(by_rank, job(_jax, directory, repeats), strict=True)]
     times = {name: Timings(list(map(max, *(each[name] for each in by_rank)))) for name in by_rank[0]}
@@ -37,6 +38,7 @@ def run(directory: Path, repeats: int) -> list[Row]:
         row("resuming 512 MiB in the same layout: speed over DCP", "DCP rows", "rows", at_least=2),
         row("resuming its rows as columns: speed over DCP", "DCP columns", "columns", at_least=2),
         row("resuming 512 MiB in JAX: speed over Orbax", "Orbax", "jax", at_least=2),
+        Row("2 ranks' rows resumed on 3: bytes that all read over the step", [read / stored], at_most=1.25),
     ]
 
 
@@ -61,21 +63,33 @@ def _race(
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
+def _state(count: int, shape: tuple[int, int], axis: int, scale: int) -> dict[str, Any]:
+    import torch
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+    mesh = DeviceMesh("cpu", list(range(torch.distributed.get_world_size())))
+    table = torch.arange(shape[0] * shape[1], dtype=torch.float32).view(shape)
+    return {
+        f"layer{at}": distribute_tensor((table + at) * scale, mesh, [Shard(axis)], src_data_rank=None)
+        for at in range(count)
+    }
+
+
+def _bytes_read_in_resume(directory: Path) -> int:
+    manager, live = savedmodel.CheckpointManager(directory, distributed=True), _state(*_LARGE, 0, 0)
+    manager.restore(live)  # which also reads the modules that it imports
+    before = bytes_read()
+    manager.restore(live)
+    return bytes_read() - before
+
+
 def _pytorch(directory: Path, repeats: int) -> _Times:
     import torch
     import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-    mesh, ours, theirs = init_device_mesh("cpu", (2,)), directory / "ours", directory / "dcp"
+    ours, theirs = directory / "ours", directory / "dcp"
     manager, steps = savedmodel.CheckpointManager(ours, keep=1, distributed=True), itertools.count()
-
-    def state(count: int, shape: tuple[int, int], axis: int, scale: int) -> dict[str, Any]:
-        table = torch.arange(shape[0] * shape[1], dtype=torch.float32).view(shape)
-        return {
-            f"layer{at}": distribute_tensor((table + at) * scale, mesh, [Shard(axis)], src_data_rank=None)
-            for at in range(count)
-        }
 
     def before_saves() -> None:
         if dist.get_rank() == 0:
@@ -88,7 +102,7 @@ def _pytorch(directory: Path, repeats: int) -> _Times:
             warm(directory)
             touch_free_memory()
 
-    small, large = state(*_SMALL, 0, 1), state(*_LARGE, 0, 1)
+    small, large = _state(*_SMALL, 0, 1), _state(*_LARGE, 0, 1)
     saves: dict[str, Callable[[], Any]] = {
         "small": lambda: manager.save(small, next(steps)).result(),
         "DCP small": lambda: dcp.save(small, checkpoint_id=theirs),
@@ -97,7 +111,7 @@ def _pytorch(directory: Path, repeats: int) -> _Times:
     }
     times = _race(saves, repeats, dist.barrier, before_saves)
     for axis, layout in enumerate(["rows", "columns"]):
-        live, peers = state(*_LARGE, axis, 0), state(*_LARGE, axis, 0)
+        live, peers = _state(*_LARGE, axis, 0), _state(*_LARGE, axis, 0)
         resumes: dict[str, Callable[[], Any]] = {
             layout: lambda live=live: manager.restore(live),  # type: ignore[misc]
             f"DCP {layout}": lambda peers=peers: dcp.load(peers, checkpoint_id=theirs),  # type: ignore[misc]
@@ -128,8 +142,10 @@ def _jax(directory: Path, repeats: int) -> _Times:
         "jax": lambda: jax.block_until_ready(manager.load(like=like)),
         "Orbax": lambda: jax.block_until_ready(orbax.restore(directory / "orbax", like)),
     }
-    for resume in resumes.values():
-        assert jax.tree.all(jax.tree.map(lambda x, y: (x == y).all(), resume(), state))
+    for resume in resumes.values():  # by local shards, since overlapping collectives can deadlock on CPUs
+        for name, array in resume().items():
+            pairs = zip(array.addressable_shards, state[name].addressable_shards, strict=True)
+            assert all((x.data == y.data).all() for x, y in pairs)
 
     def before() -> None:
         if jax.process_index() == 0:

@@ -8,7 +8,7 @@ import numpy as np
 
 import formats
 import restore
-from benchmarks.harness import Row, ratios, warm
+from benchmarks.harness import Row, bytes_read, ratios, warm
 from formats.layout.boxes import select
 from formats.writing import describe, parts
 
@@ -71,9 +71,9 @@ def _count_reads(directory: Path) -> list[Row]:
         return parts.write_part(ticket, rank, infos, [x[cuts[name]] for name, x in arrays.items()], boxes)
 
     def read(name: str, rank: int, ranks: int) -> int:
-        before = _bytes_read()
+        before = bytes_read()
         restore.load(directory / name, slices=rows_of(rank, ranks)).result()
-        return _bytes_read() - before
+        return bytes_read() - before
 
     formats.write(directory / "m.safetensors", arrays)
     parts.save(str(directory / "step"), 2, lambda ticket: [write(ticket, 0), write(ticket, 1)])
@@ -91,10 +91,6 @@ def _count_reads(directory: Path) -> list[Row]:
             at_most=1.25,
         ),
     ]
-
-
-def _bytes_read() -> int:
-    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def _time(path: Path, **options: Any) -> float:

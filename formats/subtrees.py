@@ -40,8 +40,8 @@ def subtree_keys(checkpoint: Checkpoint, subtree: str, *, verify: bool = True) -
     nodes, keys = read_object_graph(checkpoint, verify=verify)[0], checkpoint.index.names
     if not (nodes or subtree):
         return None
-    tree = _ObjectTree(nodes, keys) if nodes else _NameTree(keys)
     with located(checkpoint.path):
+        tree = _ObjectTree(nodes, keys) if nodes else _NameTree(keys)
         members = [each for each in tree.below(subtree.rstrip("./")) if each.name]
         if subtree and not members:
             raise _unknown_subtree(tree, subtree.rstrip("./"))
@@ -76,6 +76,10 @@ class _ObjectTree:
     def __init__(self, nodes: Sequence[Message], keys: Sequence[str]) -> None:
         self._nodes = nodes
         self._edges = [[(each.local_name, each.node_id) for each in node.children] for node in nodes]
+        mentioned = [child for edges in self._edges for _, child in edges]
+        mentioned += [each.slot_variable_node_id for node in nodes for each in node.slot_variables]
+        if not all(0 <= number < len(nodes) for number in mentioned):
+            raise CorruptCheckpointError("the object graph is damaged: it refers to an object that it lacks.")
         self._keys_by_owner: dict[str, list[str]] = defaultdict(list)
         for key in keys:
             if _ATTRIBUTES in key and not is_bookkeeping(key):
@@ -150,16 +154,10 @@ def read_object_graph(checkpoint: Checkpoint, *, verify: bool) -> tuple[Sequence
     from formats.protos.saved_model import TrackableObjectGraph
 
     encoded = checkpoint.read(OBJECT_GRAPH_KEY, verify=verify).item()
-    damaged = CorruptCheckpointError("the object graph is damaged.", path=checkpoint.path)
     try:
-        nodes = TrackableObjectGraph.FromString(encoded).nodes
+        return TrackableObjectGraph.FromString(encoded).nodes, encoded
     except DecodeError:
-        raise damaged from None
-    mentioned = [each.node_id for node in nodes for each in node.children]
-    mentioned += [each.slot_variable_node_id for node in nodes for each in node.slot_variables]
-    if not all(0 <= number < len(nodes) for number in mentioned):
-        raise damaged
-    return nodes, encoded
+        raise CorruptCheckpointError("the object graph is damaged.", path=checkpoint.path) from None
 
 
 def is_bookkeeping(key: str) -> bool:

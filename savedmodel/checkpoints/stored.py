@@ -27,10 +27,11 @@ def read_objects(checkpoint: Checkpoint, *, verify: bool) -> StoredObjects | Non
     nodes, encoded = read_object_graph(checkpoint, verify=verify)
     with located(checkpoint.path):
         graph = ObjectGraph.from_messages(nodes)
+    stored = checkpoint.index.rows
     keys = {
-        number: each.checkpoint_key
+        number: key
         for number, node in enumerate(nodes)
         for each in node.attributes
-        if each.name == VALUE_ATTRIBUTE and each.checkpoint_key in checkpoint.tensors
+        if each.name == VALUE_ATTRIBUTE and (key := each.checkpoint_key) in stored
     }
     return StoredObjects(graph, keys, encoded) if nodes else None

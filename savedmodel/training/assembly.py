@@ -68,7 +68,20 @@ class Assembly:
             return vars(self).pop("_build")()
 
     def _plan(self, stored: Node, template: Node | None) -> Build:
-        return self._fit(stored, template, ()) if template else self._as_saved(stored, None, ())
+        if template:
+            return self._fit(stored, template, ())
+        if self._saved_ranks > 1:
+            return self._as_saved(stored, None, ())
+        self._wanted.as_stored = {node.data.key: None for node in stored.nodes() if node.form == "leaf"}
+        return functools.partial(self._unpaired, stored, ())
+
+    def _unpaired(self, stored: Node, path: IndexPath) -> Any:
+        """What `_as_saved` builds where there is no template, without a function for each node."""
+        if stored.form == "leaf":
+            data = stored.data.value(self._wanted.as_stored[stored.data.key])
+        else:
+            data = stored.plain([self._unpaired(x, (*path, key)) for key, x in stored.children.items()])
+        return _typed(self._types, True, stored, None, path, lambda: data) if stored.tag else data
 
     def _misfit(self, path: IndexPath, problem: str) -> Build:
         self._wanted.problems.append(f"{describe(path)} {problem}")

@@ -149,18 +149,18 @@ def _from_forms(objects: StoredObjects, note: Mapping[str, Any], types: tags.Typ
     libraries, tagged, records, variants, holders = (
         note.get(field, {}) for field in ("libraries", "tags", "objects", "variants", "holders")
     )
-    rank, recorded = job.rank if note.get("ranks") == job.size else None, []
-    for number, form in reversed(list(enumerate(forms))):  # children come after their parent
-        name = str(number)
+    rank, recorded, count = job.rank if note.get("ranks") == job.size else None, [], len(forms)
+    for number in reversed(range(count)):  # children come after their parent
+        name, form = str(number), forms[number]
         if isinstance(form, str) and form in _LEAF_FORMS:
-            library, *details = libraries.get(name, [None])
-            node = Node("leaf", StoredLeaf(keys[number], form, library, tuple(details)))
+            of_library = (noted[0], tuple(noted[1:])) if (noted := libraries.get(name)) else ()
+            node = Node("leaf", StoredLeaf(keys[number], form, *of_library))
         else:
-            edges = dict(objects.graph.children[number])
+            edges = objects.graph.children[number]
             if number == 0 and not (isinstance(form, list) and SAVE_COUNTER in form):
-                edges.pop(SAVE_COUNTER, None)
+                edges = {label: child for label, child in edges.items() if label != SAVE_COUNTER}
             items = [
-                built.pop(child) if child < len(forms) else _by_paths(objects, child, {}) or Node("dict")
+                built.pop(child) if child < count else _by_paths(objects, child, {}) or Node("dict")
                 for child in edges.values()
             ]
             if form != "ranks":

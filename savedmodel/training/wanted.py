@@ -61,6 +61,9 @@ class Wanted:
     def read(self) -> None:
         """Raises one `MismatchError`, or else waits until every tensor is verified."""
         catalogue, choices, plain = self._catalogue, self._choices, list(self.as_stored)
+        if plain and not (self._leaves or self.keys or self.problems or choices.subtree):  # nothing to match
+            self._read_by_name(plain, 0)
+            return
         # `match` has to see that something is filled, and whether codes come with their scales.
         matched = plain if catalogue.scales or len(plain) <= _MOST_MATCHED else plain[:1]
         reads = {key: self.add(self.name((key,), key)) for key in matched}
@@ -70,9 +73,11 @@ class Wanted:
             self._values.update(tensors.result())
         self.as_stored.update({key: read() for key, read in reads.items()})
         if rest := plain[len(matched) :]:
-            options = choices.given.copy()
-            if limit := choices.options.memory_limit:
-                used = sum(math.prod(fill.shape) * fill.type.itemsize for fill in found.fills.values())
-                options["memory_limit"] = max(0, limit - used)
-            with restore.load(catalogue.checkpoint, rest, writable=True, **options) as tensors:
-                self.as_stored.update(tensors.result())
+            self._read_by_name(rest, sum(math.prod(x.shape) * x.type.itemsize for x in found.fills.values()))
+
+    def _read_by_name(self, keys: list[str], used_bytes: int) -> None:
+        options = self._choices.given.copy()
+        if limit := self._choices.options.memory_limit:
+            options["memory_limit"] = max(0, limit - used_bytes)
+        with restore.load(self._catalogue.checkpoint, keys, writable=True, **options) as tensors:
+            self.as_stored.update(tensors.result())

@@ -59,7 +59,7 @@ class ObjectGraph:
                 graph.slots[each.slot_variable_node_id] = slot
         mentioned = [child for edges in graph.children for child in edges.values()]
         mentioned += [*graph.slots, *(slot.variable for slot in graph.slots.values())]
-        if not all(0 <= number < len(nodes) for number in mentioned):
+        if mentioned and not 0 <= min(mentioned) <= max(mentioned) < len(nodes):
             raise CorruptCheckpointError("the object graph is damaged: it refers to an object that it lacks.")
         return graph
 
