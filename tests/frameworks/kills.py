@@ -3,6 +3,7 @@
 python -m tests.frameworks.kills [ROUNDS] [SEED]
 """
 
+import gc
 import multiprocessing
 import os
 import random
@@ -12,6 +13,7 @@ import time
 import warnings
 
 import torch
+import torch._dynamo  # which each rank would import anew
 import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
@@ -32,7 +34,7 @@ def state_at(step, mesh):
     }
 
 
-def run_rank(rank, count, directory, store, resumed, saved):
+def run_rank(rank, count, directory, store, resumed, saved, seconds):
     """Checks the latest step, and saves until a save fails."""
     warnings.simplefilter("error")  # such as that for passing over a damaged step
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count)
@@ -44,9 +46,11 @@ def run_rank(rank, count, directory, store, resumed, saved):
     assert torch.equal(state["rows"].to_local(), expected["rows"].to_local())
     assert torch.equal(state["shared"], expected["shared"])
     assert state["own"] == (expected["own"] if state["ranks"] == count else rank)
+    started = time.monotonic()
     manager.save(state_at(step + 1, mesh), step + 1).result()
+    seconds.value = time.monotonic() - started
     resumed.release()
-    manager = CheckpointManager(directory, keep=1, distributed=True, timeout=0.25)
+    manager = CheckpointManager(directory, keep=1, distributed=True, timeout=0.1 + 2 * seconds.value)
     for number in range(step + 2, sys.maxsize):
         if error := manager.save(state_at(number, mesh), number).exception():
             assert isinstance(error, formats.StorageError), error
@@ -59,10 +63,15 @@ def kill_in_saves(rounds, seed):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     choices, saved = random.Random(seed), _FORK.Value("q", 0, lock=False)
+    seconds = _FORK.Value("d", 0, lock=False)  # of one save
     with tempfile.TemporaryDirectory() as root:
+        with CheckpointManager(f"{root}/warm") as manager:  # for the imports, too
+            manager.save(state := {"a": torch.ones(1), "b": torch.ones(1)}, 0)
+            manager.restore(state)
+        gc.freeze()
         for number in range(rounds + 1):  # the last one checks what the one before has left
             count, resumed = choices.choice([2, 2, 3]), _FORK.Semaphore(0)
-            arguments = count, f"{root}/run", f"{root}/store{number}", resumed, saved
+            arguments = count, f"{root}/run", f"{root}/store{number}", resumed, saved, seconds
             ranks = [_FORK.Process(target=run_rank, args=(rank, *arguments)) for rank in range(count)]
             try:
                 for each in ranks:
@@ -70,7 +79,7 @@ def kill_in_saves(rounds, seed):
                 assert all(resumed.acquire(timeout=_PATIENCE) for _ in ranks), (
                     f"round {number} did not resume"
                 )
-                time.sleep(choices.uniform(0, 0.1))
+                time.sleep(choices.uniform(0, 2) * seconds.value)
                 (victim := choices.choice(ranks)).kill()
                 for each in ranks:
                     each.join(_PATIENCE)

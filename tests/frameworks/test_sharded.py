@@ -74,6 +74,20 @@ def read_in_tensorflow(directory, names):
     return [getattr(found, name).numpy().tolist() for name in names], int(found.position.rank2)
 
 
+def read_columns_in_tensorflow(prefix, name):
+    """It cannot join boxes of this dtype, even its own."""
+    import tensorflow as tf
+
+    key, boxes = f"{name}/.ATTRIBUTES/VARIABLE_VALUE", [f"2 4 0,2:{at},1" for at in range(4)]
+    columns = tf.raw_ops.RestoreV2(
+        prefix=prefix, tensor_names=[key] * 4, shape_and_slices=boxes, dtypes=[name] * 4
+    )
+    tf.raw_ops.SaveV2(prefix=f"{prefix}-own", tensor_names=[key] * 4, shape_and_slices=boxes, tensors=columns)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not supported"):
+        tf.raw_ops.RestoreV2(prefix=f"{prefix}-own", tensor_names=[key], shape_and_slices=[""], dtypes=[name])
+    return tf.concat(columns, 1).numpy().tolist()
+
+
 def test_tensorflow_reads_a_step_of_many_ranks_whole(torch_job, oracle, tmp_path):
     names = ["float32", "float64", "bfloat16", "int64", "int32", "uint8", "complex64", "float16", "uint16"]
     torch_job(call, "ranks_torch", "save_columns", str(tmp_path), names)
@@ -81,6 +95,8 @@ def test_tensorflow_reads_a_step_of_many_ranks_whole(torch_job, oracle, tmp_path
     loaded = CheckpointManager(tmp_path).load(allow_missing=True)
     assert [loaded[name].tolist() for name in names] == expected
     assert oracle(read_in_tensorflow, str(tmp_path), names[:-2]) == (expected[:-2], 2)
+    for name in names[-2:]:
+        assert oracle(read_columns_in_tensorflow, str(tmp_path / "ckpt-1"), name) == expected[0]
 
 
 def test_a_kill_of_any_rank_leaves_a_step_that_restores():
