@@ -21,7 +21,7 @@ _VIEWS = frozenset({"ExpandDims", "Reshape", "Squeeze"})
 # These give a new array, and keep no view of an input.
 _ALLOCATING = frozenset(
     {"BatchMatMul", "BatchMatMulV2", "MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative"}
-    | {"ConcatV2", "GatherV2", "Mean", "Shape", "Softmax", "Sum"}
+    | {"Cast", "ConcatV2", "GatherV2", "Mean", "ResizeBilinear", "Shape", "Softmax", "Sum"}
 )
 
 

@@ -73,7 +73,9 @@ def _ngrams(
         return list(map(separator.join, zip(*[padded[at : at + count] for at in range(width)], strict=True)))
 
     def all_grams(tokens: list[bytes]) -> list[bytes]:
-        found = functools.reduce(operator.iadd, [grams(tokens, width) for width in ngram_widths], [])
+        found: list[bytes] = []
+        for width in ngram_widths:
+            found += grams(tokens, width)
         if tokens and not found and preserve_short_sequences:
             return grams(tokens, len(tokens) + 2 * min(max(pad_width, 0), _WIDEST))
         return found
