@@ -27,7 +27,7 @@ from savedmodel.torch.sharing import are_identical
 
 _INITIALIZED = "_is_hf_initialized"
 _HALVES = (torch.float16, torch.bfloat16)
-_DTYPE_WORDS = frozenset(["float", "float16", "float32", "float64", "bfloat16", "half", "double"])
+_DTYPE_WORDS = re.compile(r"b?float\d*|half|double|(Float|BFloat16|Half|Double)Tensor")
 _MOST_CONFIG_BYTES = 16 << 20
 
 
@@ -319,7 +319,7 @@ def _names_a_dtype(kind: type) -> bool:
     """Whether a class's constructor may make a layer in a dtype of its own choice."""
     constructors = (vars(each).get("__init__") for each in kind.__mro__ if each.__module__[:6] != "torch.")
     codes = (getattr(inspect.unwrap(each), "__code__", None) for each in constructors if each)
-    return any(code and not _DTYPE_WORDS.isdisjoint(code.co_names) for code in codes)
+    return any(code and any(map(_DTYPE_WORDS.fullmatch, code.co_names)) for code in codes)
 
 
 def _owners(model: torch.nn.Module, path: str) -> list[Any]:

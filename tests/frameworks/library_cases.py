@@ -103,7 +103,8 @@ def test_experts_load_from_either_layout_also_in_a_nested_model():
 
 
 def test_float32_layers_and_tables_are_the_librarys():
-    for model_type, dtype in ("t5", torch.float16), ("gptj", torch.float16), ("marian", torch.bfloat16):
+    dtypes = {"t5": torch.float16, "gptj": torch.float16, "marian": torch.bfloat16, "xlnet": torch.bfloat16}
+    for model_type, dtype in dtypes.items():
         (saved := small_models.build(model_type)[0]).save_pretrained(model_type)
         expected = everything(type(saved).from_pretrained(model_type, dtype=dtype))
         load(built_so := empty_like(saved, dtype=dtype), model_type).result()
