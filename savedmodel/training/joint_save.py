@@ -49,7 +49,8 @@ def save_jointly(
         offer = make_offer(flat, portions) if flat else None
         entries = meeting.gather(_Entry(steps.path, metrics, offer, _digest_variables(snapshot)))
         if not meeting.is_leader:
-            ticket, tasks = meeting.scatter()
+            given: tuple[parts.Ticket, list[_Task]] = meeting.scatter()
+            ticket, tasks = given
             meeting.gather(_write(ticket, meeting.job.rank, portions, tasks))
             return meeting.broadcast("")
         _check_alike(entries)

@@ -165,7 +165,7 @@ class Merge:
                     break
             else:
                 versions.append(([member], dict(digests)))
-        variants = defaultdict(list)
+        variants: dict[frozenset[tuple[Box | None, Hashable]], list[Member]] = defaultdict(list)
         for versions in teams.values():
             for members, known in versions:
                 variants[frozenset((versions[0][1] | known).items())] += members
