@@ -83,7 +83,7 @@ AVX2 INLINE Lanes running_sums(Lanes lanes) {
 
 /* `add_group`, eight elements at a time, for fields of up to 32 bits. Eight fields fill whole bytes. */
 AVX2 INLINE const uint8_t *add_in_lanes(Target target, Group group, int size) {
-    enum { BATCH = 512, SPARE = 64 };
+    enum { BATCH = 1024, SPARE = 64, LAG = 32 };
     uint32_t bits[BATCH + SPARE], positions[BATCH], all_steps[BATCH];
     uint32_t found = 0, width = (uint32_t)(group.low_bits + group.step_bits);
     uint32_t low_mask = (uint32_t)ones(group.low_bits), step_mask = (uint32_t)ones(group.step_bits);
@@ -99,7 +99,8 @@ AVX2 INLINE const uint8_t *add_in_lanes(Target target, Group group, int size) {
                 found += (uint32_t)__builtin_popcount(byte);
             }
         }
-        for (uint32_t at = 0; at < count; at += 8, group.fields += width) {
+        size_t done = 0;
+        for (size_t at = 0; at < count; at += 8, group.fields += width) {
             Lanes words = (Lanes)_mm256_loadu_si256((const __m256i *)group.fields);
             Lanes fields = pick(words, starts / 32) >> starts % 32 |
                            (Lanes)_mm256_sllv_epi32((__m256i)pick(words, starts / 32 + 1), (__m256i)(32 - starts % 32));
@@ -108,9 +109,11 @@ AVX2 INLINE const uint8_t *add_in_lanes(Target target, Group group, int size) {
             *(Lanes *)(positions + at) = origin - taken + (*(Lanes *)(bits + at) << group.low_bits);
             *(Lanes *)(all_steps + at) = steps;
             origin -= pick(taken, zeros + 7);
+            /* Earlier elements wait for memory while these are decoded. */
+            for (int i = 0; at >= LAG && i < 8; i++) add_step(target, positions[done + i], all_steps[done + i], size);
+            done += at >= LAG ? 8 : 0;
         }
-#pragma GCC unroll 4
-        for (uint32_t i = 0; i < count; i++) add_step(target, positions[i], all_steps[i], size);
+        for (; done < count; done++) add_step(target, positions[done], all_steps[done], size);
         if (!(group.count -= count)) return group.unary + bits[count - 1] / 8 + 1;
     }
 }
