@@ -6,6 +6,10 @@
 
 enum { HEADER_BYTES = 4, COUNT_BITS = 20, MOST_LOW_BITS = 18, MOST_STEP_BITS = 32 };
 
+/* Calls an inlined function with a constant for its last argument, `size`. */
+#define BY_SIZE(function, ...) \
+    (size == 1 ? function(__VA_ARGS__, 1) : size == 2 ? function(__VA_ARGS__, 2) : function(__VA_ARGS__, 4))
+
 INLINE uint32_t load_element(const uint8_t *at, int size) {
     uint32_t value = 0;
     memcpy(&value, at, (size_t)size);
@@ -60,75 +64,57 @@ INLINE const uint8_t *add_group(Target target, Group group, int size) {
 
 #ifdef __x86_64__
 #include <immintrin.h>
-#define AVX2 __attribute__((target("avx2,popcnt")))
 
-typedef uint32_t Lanes __attribute__((vector_size(32), aligned(4), may_alias));
-static Lanes set_bits[256] __attribute__((aligned(32))); /* the numbers of each byte's set bits */
+#define LANES 8
+#define TARGET __attribute__((target("avx2,popcnt")))
+#define WIDE(name) name##8
+typedef uint32_t Lanes8 __attribute__((vector_size(32), aligned(1), may_alias));
+static uint32_t bits_of_byte[256][8] __attribute__((aligned(32)));
 
-__attribute__((constructor)) static void fill_set_bits(void) {
+__attribute__((constructor)) static void fill_bits_of_byte(void) {
     for (int byte = 0; byte < 256; byte++)
         for (int bit = 0, count = 0; bit < 8; bit++)
-            if (byte >> bit & 1) set_bits[byte][count++] = (uint32_t)bit;
+            if (byte >> bit & 1) bits_of_byte[byte][count++] = (uint32_t)bit;
 }
 
-AVX2 INLINE Lanes pick(Lanes lanes, Lanes which) {
-    return (Lanes)_mm256_permutevar8x32_epi32((__m256i)lanes, (__m256i)which);
+TARGET INLINE Lanes8 set_bits8(uint32_t mask) { return *(Lanes8 *)bits_of_byte[mask]; }
+TARGET INLINE Lanes8 pick8(Lanes8 lanes, Lanes8 which) {
+    return (Lanes8)_mm256_permutevar8x32_epi32((__m256i)lanes, (__m256i)which);
 }
+TARGET INLINE Lanes8 running_sums8(Lanes8 lanes) {
+    lanes += (Lanes8)_mm256_slli_si256((__m256i)lanes, 4);
+    lanes += (Lanes8)_mm256_slli_si256((__m256i)lanes, 8);
+    return lanes + (pick8(lanes, (Lanes8){0} + 3) & (Lanes8){0, 0, 0, 0, ~0u, ~0u, ~0u, ~0u});
+}
+#include "coding_lanes.h"
 
-AVX2 INLINE Lanes running_sums(Lanes lanes) {
-    lanes += (Lanes)_mm256_slli_si256((__m256i)lanes, 4);
-    lanes += (Lanes)_mm256_slli_si256((__m256i)lanes, 8);
-    return lanes + (pick(lanes, (Lanes){0} + 3) & (Lanes){0, 0, 0, 0, ~0u, ~0u, ~0u, ~0u});
-}
+#define LANES 16
+#define TARGET __attribute__((target("avx512f,popcnt")))
+#define WIDE(name) name##16
+#define MOVED_UP(lanes, by) (Lanes16) _mm512_alignr_epi32((__m512i)lanes, _mm512_setzero_si512(), 16 - by)
+typedef uint32_t Lanes16 __attribute__((vector_size(64), aligned(1), may_alias));
 
-/* `add_group`, eight elements at a time, for fields of up to 32 bits. Eight fields fill whole bytes. */
-AVX2 INLINE const uint8_t *add_in_lanes(Target target, Group group, int size) {
-    enum { BATCH = 1024, SPARE = 64, LAG = 32 };
-    uint32_t bits[BATCH + SPARE], positions[BATCH], all_steps[BATCH];
-    uint32_t found = 0, width = (uint32_t)(group.low_bits + group.step_bits);
-    uint32_t low_mask = (uint32_t)ones(group.low_bits), step_mask = (uint32_t)ones(group.step_bits);
-    Lanes zeros = {0}, starts = (Lanes){0, 1, 2, 3, 4, 5, 6, 7} * width, first_bit = zeros;
-    Lanes origin = zeros + (low_mask - target.skipped);
-    for (const uint8_t *unary = group.unary;; found -= BATCH, memcpy(bits, bits + BATCH, SPARE * sizeof *bits)) {
-        uint32_t count = Py_MIN(group.count, BATCH);
-        while (found < count) {
-            if (unary >= group.end) return NULL;
-            for (int i = 0; i < 8; i++, first_bit += 8) {
-                uint8_t byte = *unary++;
-                *(Lanes *)(bits + found) = set_bits[byte] + first_bit;
-                found += (uint32_t)__builtin_popcount(byte);
-            }
-        }
-        size_t done = 0;
-        for (size_t at = 0; at < count; at += 8, group.fields += width) {
-            Lanes words = (Lanes)_mm256_loadu_si256((const __m256i *)group.fields);
-            Lanes fields = pick(words, starts / 32) >> starts % 32 |
-                           (Lanes)_mm256_sllv_epi32((__m256i)pick(words, starts / 32 + 1), (__m256i)(32 - starts % 32));
-            Lanes steps = fields & step_mask, taken = running_sums(~(fields >> group.step_bits) & low_mask);
-            steps -= step_mask & ((steps >> (group.step_bits - 1)) - 1);
-            *(Lanes *)(positions + at) = origin - taken + (*(Lanes *)(bits + at) << group.low_bits);
-            *(Lanes *)(all_steps + at) = steps;
-            origin -= pick(taken, zeros + 7);
-            /* Earlier elements wait for memory while these are decoded. */
-            for (int i = 0; at >= LAG && i < 8; i++) add_step(target, positions[done + i], all_steps[done + i], size);
-            done += at >= LAG ? 8 : 0;
-        }
-        for (; done < count; done++) add_step(target, positions[done], all_steps[done], size);
-        if (!(group.count -= count)) return group.unary + bits[count - 1] / 8 + 1;
-    }
+TARGET INLINE Lanes16 set_bits16(uint32_t mask) {
+    __m512i numbers = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    return (Lanes16)_mm512_mask_compress_epi32(numbers, (__mmask16)mask, numbers);
 }
-
-AVX2 static const uint8_t *add_group_with_avx2(Target target, Group group, int size) {
-    return size == 1 ? add_in_lanes(target, group, 1) : size == 2 ? add_in_lanes(target, group, 2) : add_in_lanes(target, group, 4);
+TARGET INLINE Lanes16 pick16(Lanes16 lanes, Lanes16 which) {
+    return (Lanes16)_mm512_permutexvar_epi32((__m512i)which, (__m512i)lanes);
 }
+TARGET INLINE Lanes16 running_sums16(Lanes16 lanes) {
+    lanes += MOVED_UP(lanes, 1), lanes += MOVED_UP(lanes, 2), lanes += MOVED_UP(lanes, 4);
+    return lanes + MOVED_UP(lanes, 8);
+}
+#include "coding_lanes.h"
 #endif
 
 static const uint8_t *add_any_group(Target target, Group group, int size) {
 #ifdef __x86_64__
-    if (group.low_bits + group.step_bits <= 32 && group.step_bits < 32 && !strncmp(kernels_in_use(), "AVX", 3))
-        return add_group_with_avx2(target, group, size);
+    const char *kernels = kernels_in_use(); /* "AVX-512", "AVX2..." or another */
+    if (group.low_bits + group.step_bits < 32 && !memcmp(kernels, "AVX", 3))
+        return kernels[3] == '2' ? add_group8(target, group, size) : add_group16(target, group, size);
 #endif
-    return size == 1 ? add_group(target, group, 1) : size == 2 ? add_group(target, group, 2) : add_group(target, group, 4);
+    return BY_SIZE(add_group, target, group);
 }
 
 bool add_steps(uint8_t *out, int64_t count, int64_t origin, const uint8_t *code, int64_t code_bytes, int size) {
@@ -235,9 +221,7 @@ PyObject *code_changes(PyObject *module, PyObject *args) {
     uint8_t *code = NULL;
     for (size_t capacity = 0; changes && bounds && done < segments; bounds[++done] = used) {
         size_t start = done * step, end = Py_MIN(start + step, total);
-        uint32_t count = size == 1   ? list_changes(changes, &marks, new.buf, old.buf, start, end, 1)
-                         : size == 2 ? list_changes(changes, &marks, new.buf, old.buf, start, end, 2)
-                                     : list_changes(changes, &marks, new.buf, old.buf, start, end, 4);
+        uint32_t count = BY_SIZE(list_changes, changes, &marks, new.buf, old.buf, start, end);
         size_t most = most_code_bytes(count, size);
         if (used + most > capacity) {
             uint8_t *larger = PyMem_RawRealloc(code, capacity = 2 * (used + most));

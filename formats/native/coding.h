@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define OVERREAD_BYTES 32 /* that must be readable after a segment's code */
+#define OVERREAD_BYTES 64 /* that must be readable after a segment's code */
 
 /* Adds the steps that `code` holds to `out`, which has `count` elements of `size` bytes. The segment starts at
  * element `origin` of it, which may be negative, and what falls outside is left out. False if it is malformed. */

@@ -1,6 +1,7 @@
 """Deltas: what they store, what they rebuild, and what is refused."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -229,6 +230,25 @@ def test_the_native_code_is_numpys(size, monkeypatch):
     found = [coding.code_changes(*case) for case in cases]
     monkeypatch.setattr(coding, "native", None)
     assert found == [coding.code_changes(*case) for case in cases]
+
+
+@pytest.mark.skipif(coding.native is None, reason="needs the C extension")
+@pytest.mark.parametrize("kernels", ["AVX-512", "AVX2", "plain C"])
+def test_each_decoder_adds_the_steps_of_any_range(kernels, request):
+    request.addfinalizer(functools.partial(coding.native.use_kernels, coding.native.kernels_in_use()))
+    if not coding.native.use_kernels(kernels):
+        pytest.skip("this CPU lacks them")
+    random, count = np.random.default_rng(0), 20_000
+    for size, share, most in itertools.product(coding.CODED_SIZES, [0.001, 0.3, 1], [1, 100, 1 << 31]):
+        old = noise(count, f"u{size}")
+        new = old + ((random.random(count) < share) * random.integers(-most, most, count)).astype(old.dtype)
+        pair = new.view(np.uint8), old.view(np.uint8)
+        [code] = coding.code_changes(comparing._mark_differences(*pair, size)[0], *pair, size, count)
+        records, bounds = code + b"\xff" * coding.OVERREAD_BYTES, np.int64([0, len(code)])
+        for start, end in ((0, count), (777, 9999)):
+            out = old[start:end].copy()
+            patches.apply_changes(out.data, patches.Changes(records, bounds, size, count, True, start * size))
+            assert bits(out) == bits(new[start:end])
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])

@@ -2,7 +2,7 @@
 
 A step is the new element less the old, as integers, so a float that moves a little has a short one. Elements
 are grouped by the length of their step. That costs about what an entropy coder would spend on the lengths,
-and leaves each group with fields of one width, which decode eight at a time.
+and leaves each group with fields of one width, which decode on vectors.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from formats.dtypes import Array
 from formats.native import native
 
 CODED_SIZES = (1, 2, 4)
-OVERREAD_BYTES = 32  # fields are loaded as vectors, so this many bytes of any value must follow a code
+OVERREAD_BYTES = 64  # fields are loaded as vectors, so this many bytes of any value must follow a code
 _HEADER_BYTES, _COUNT_BITS, _MOST_LOW_BITS = 4, 20, 18
 
 
