@@ -33,6 +33,7 @@ from restore.request.options import Options
 RATE_SLICES_PER_SECOND = 50
 _MOST_SEATS = 16
 _LEAST_SLICED_BYTES = 128 << 10  # a smaller tensor takes less time to read than a unit of its own does
+_LEAST_GAP_BYTES = 12 << 10  # reading fewer costs less than one more system call does
 _LEAST_CHECKED_BYTES = 256 << 10  # less than a worker's own buffer, and quicker to read than to ask about
 _MOST_SMALL_SLABS = 512
 _ONLY_IN_PYTHON = -1  # in place of a CAST_ or FLOAT_ constant
@@ -174,7 +175,7 @@ class _Planner:
             if recipe.box and recipe.result_bytes:
                 shape, sizes = boxes.box_shape(recipe.box), (recipe.source.itemsize, recipe.type.itemsize)
                 all_of, is_small = boxes.box_at(None, shape), kind.nbytes < _LEAST_SLICED_BYTES
-                gap = _LEAST_SLICED_BYTES if is_small else LOCAL_READ_SIZES.gap_bytes
+                gap = _LEAST_SLICED_BYTES if is_small else _LEAST_GAP_BYTES
                 pattern = find_pattern(kind.shape, recipe.box, shape, all_of, sizes, gap)
                 spans_most = kind.nbytes - (pattern.end - pattern.first) < kind.nbytes // 16
                 if is_small or (spans_most and not pattern.is_sparse and not pattern.is_run):
@@ -195,7 +196,7 @@ class _Planner:
             for piece, in_piece, in_result, number in reading.find_parts(self.index, row, box):
                 if piece.decoder or piece.swapped or piece.transposed:
                     return []
-                gap = piece.file.read_sizes.gap_bytes
+                gap = max(piece.file.read_sizes.gap_bytes, _LEAST_GAP_BYTES)
                 pattern = find_pattern(piece.shape, in_piece, shape, in_result, itemsizes, gap)
                 if not pattern.is_run and not (self.can_gather[slot] and natively(piece.file)):
                     return []
