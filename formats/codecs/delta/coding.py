@@ -18,7 +18,7 @@ _HEADER_BYTES, _COUNT_BITS, _MOST_LOW_BITS = 4, 20, 18
 def code_changes(marks: Array, new: Array, old: Array, size: int, per_segment: int) -> list[bytes]:
     """Each segment's code. `marks` has a bit for each element of `size` bytes, set if it differs."""
     if native:
-        return native.code_changes(marks.data, new.data, old.data, size, per_segment)
+        return list(native.code_changes(marks.data, new.data, old.data, size, per_segment))
     steps = new.view(f"<i{size}") - old.view(f"<i{size}")
     return [_code_segment(steps[at : at + per_segment]) for at in range(0, len(steps), per_segment)]
 
