@@ -5,10 +5,9 @@ import functools
 import logging
 import os
 import queue
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeAlias
 
 from formats.errors import CheckpointError, StorageError, clear_locals
@@ -18,7 +17,6 @@ log = logging.getLogger("savedmodel")
 
 Write: TypeAlias = Callable[[], str]
 _queues: "weakref.WeakSet[SaveQueue]" = weakref.WeakSet()
-_SHORT_TURN_MICROSECONDS = 500
 
 
 class SaveFuture(Future[str]):
@@ -66,8 +64,7 @@ class _Save:
             try:
                 self.prepare()
                 if self._write and self._outcome is None:
-                    with _short_turns():
-                        self._outcome = self._write()
+                    self._outcome = self._write()
             except BaseException as error:
                 clear_locals(error)  # a kept error must not keep a snapshot
                 error.add_note(f"Step {self.future.step} was being saved in the background.")
@@ -162,24 +159,6 @@ class SaveQueue:
                 StorageError(f"step {future.step} is being saved by the parent of this process.")
             )
         self._saves.clear()
-
-
-@contextlib.contextmanager
-def _short_turns() -> Iterator[None]:
-    """Beside a thread that runs Python, each of a save's many small system calls waits a turn for the GIL.
-
-    This takes no lock, since a signal handler may save. Of two saves at once, the first puts the turn back.
-    """
-    usual = round(sys.getswitchinterval() * 1e6)
-    if usual <= _SHORT_TURN_MICROSECONDS:
-        yield
-        return
-    try:
-        sys.setswitchinterval(_SHORT_TURN_MICROSECONDS / 1e6)
-        yield
-    finally:
-        if round(sys.getswitchinterval() * 1e6) == _SHORT_TURN_MICROSECONDS:  # or the program has set its own
-            sys.setswitchinterval((usual + 0.5) / 1e6)  # Python rounds down
 
 
 def _is_open(save: _Save) -> bool:

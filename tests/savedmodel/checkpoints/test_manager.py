@@ -20,7 +20,6 @@ import restore
 import savedmodel
 from formats import storage
 from savedmodel import CheckpointManager, Module, Variable
-from savedmodel.training.background import SaveQueue
 from tests.formats import faults
 from tests.formats.test_steps import DAMAGES
 from tests.savedmodel import graphs
@@ -38,22 +37,6 @@ def with_steps(directory, *steps, **options):
 def stalled(directory):
     """Holds the directory's lock, as another writer would."""
     return storage.stage(str(directory / "checkpoint"))
-
-
-@pytest.mark.parametrize(("set_meanwhile", "expected"), [(None, 0.007), (0.002, 0.002)])
-def test_turns_at_the_gil_are_short_only_while_a_save_writes(request, set_meanwhile, expected):
-    usual, seen = sys.getswitchinterval(), []
-    request.addfinalizer(lambda: sys.setswitchinterval(usual))
-    sys.setswitchinterval(0.007)
-
-    def write():
-        seen.append(sys.getswitchinterval())
-        if set_meanwhile:
-            sys.setswitchinterval(set_meanwhile)
-        raise OSError("the disk is full")
-
-    assert isinstance(SaveQueue(1).submit(1, lambda: write).exception(), OSError)
-    assert [*seen, sys.getswitchinterval()] == pytest.approx([0.0005, expected])
 
 
 def test_there_is_nothing_to_restore_at_first(tmp_path):
