@@ -119,10 +119,14 @@ def test_other_files_in_a_directory_are_ignored(tmp_path):
         formats.open(tmp_path)
     np.save(tmp_path / "labels.npy", np.arange(3))
     safetensors.numpy.save_file(TENSORS, tmp_path / "adapter_model.safetensors")
-    assert_same(read_all(tmp_path), TENSORS)
-    formats.write(tmp_path / "other.npz", TENSORS)
-    with pytest.raises(formats.CheckpointNotFoundError, match="adapter_model.safetensors\n  - other.npz"):
+    with pytest.raises(formats.UnsupportedError, match="pickle"):  # an adapter never stands in for its model
         formats.open(tmp_path)
+    for name in ("pytorch_model.bin", "pytorch_model.bin.index.json"):
+        (tmp_path / name).unlink()
+    with pytest.raises(formats.CheckpointNotFoundError, match="adapter_model.safetensors\n  - labels.npy"):
+        formats.open(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert_same(read_all(tmp_path), TENSORS)
 
 
 def test_keras_shards_with_a_group_that_spans_two(tmp_path):

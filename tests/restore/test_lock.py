@@ -37,15 +37,18 @@ def test_an_old_value_is_dropped_outside_the_lock(prefix, change):
     assert locked == [False]
 
 
-def test_planning_and_closing_run_outside_the_lock(prefix, monkeypatch):
-    locked = []
+def test_planning_and_closing_run_outside_the_lock(tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "m.npz", a=np.ones((4, 4)))  # whose pieces are planned one by one
+    calls = set()
     for owner, name in ((engine, "make_plan"), (reading, "plan"), (formats.Checkpoint, "close")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda *a, real=real, **k: locked.append(holds_lock()) or real(*a, **k)
-        )
-    restore.load(prefix, ["a"], slices={"a": np.s_[:, :1]}).result()
-    assert len(locked) >= 3 and not any(locked)
+
+        def record(*args, name=name, real=getattr(owner, name), **options):  # noqa: B008
+            calls.add((name, holds_lock()))
+            return real(*args, **options)
+
+        monkeypatch.setattr(owner, name, record)
+    restore.load(tmp_path / "m.npz", slices={"a": np.s_[:, :1]}).result()
+    assert calls == {("make_plan", False), ("plan", False), ("close", False)}
 
 
 def test_a_hook_that_fails_loses_no_later_waiter(source, caplog):
