@@ -13,7 +13,7 @@ from formats import storage
 from formats.checksums import mask
 from formats.codecs.bundle import blocks, partitions, writer
 from formats.codecs.bundle.names import shard_path
-from formats.codecs.bundle.partitions import Placed
+from formats.codecs.bundle.partitions import PlacedBox
 from formats.layout.boxes import Box, box_at
 from formats.writing import parts
 from restore.interface import Leaf, Options, Policy, match, open_catalogue, plan
@@ -43,7 +43,7 @@ def _part(ticket: parts.Ticket, rank: int) -> parts.Part:
     """What `write_part` would give."""
     checksum, packed = blocks.pack(_SLICE_BYTES, range(blocks.block_count(_SLICE_BYTES)))
     box = box_at((rank * _SLICE[0], 0), _SLICE)
-    placed, where = [Placed(name, "float32", _SHAPE, box) for name in _NAMES], {"crc32c": mask(checksum)}
+    placed, where = [PlacedBox(name, "float32", _SHAPE, box) for name in _NAMES], {"crc32c": mask(checksum)}
     where |= {"shard_id": rank, "size": _SLICE_BYTES}
     records = [
         (

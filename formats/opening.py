@@ -22,7 +22,7 @@ _ATTEMPTS = 8
 _T = TypeVar("_T")
 
 
-class Source(os.PathLike[str]):
+class SelfOpening(os.PathLike[str]):
     """A path that opens its own checkpoint, and so can stand between a reader and the files."""
 
     @abc.abstractmethod
@@ -49,7 +49,7 @@ def open_alone(path: PathLike, chain: Chain | None = None) -> Checkpoint:
 
 
 def _open(path: PathLike, chain: Chain, *, with_bases: bool) -> Checkpoint:
-    if isinstance(path, Source):
+    if isinstance(path, SelfOpening):
         return path.open_checkpoint()
     normalized = storage.pin(storage.normalize(path))
 

@@ -17,7 +17,7 @@ from formats.dtypes import OBJECT, Array, DType, byte_view
 from formats.errors import CheckpointError, ChecksumError, StorageError
 from formats.layout.decoding import read_chunks
 from formats.layout.index import NO_CHECKSUM, Decoder, Dequantizer, Index, Piece
-from formats.opening import Source
+from formats.opening import SelfOpening
 from formats.storage import File, PathLike
 from restore.engine.files import DelayedFile
 from restore.runtime.future import Future
@@ -61,7 +61,7 @@ class _Hold:
             self.awaited.set_result(None)
 
 
-class HeldSource(Source):
+class HeldSource(SelfOpening):
     """Names are those stored in the checkpoint. No file is ever changed.
 
     It stands behind the storage seam: each tensor gets a file of its own, which delays and harms its reads.

@@ -25,7 +25,7 @@ from formats.errors import CorruptCheckpointError, UnsupportedError, located
 from formats.layout.decoding import add_unreadable, corrupt, is_unicode, read_chunks
 from formats.layout.index import Index, IndexBuilder, Piece, TensorInfo, check_written_index
 from formats.storage import File, Stage
-from formats.storage.streams import Stream
+from formats.storage.streams import FileStream
 
 _SUFFIX = ".npy"
 _LONGEST_PREFIX_BYTES = 12  # magic, version, length of the header
@@ -49,7 +49,7 @@ def read_index(file: File, resources: ExitStack) -> Index:
     """A bare `.npy`, whose one tensor is named after the file."""
     name = storage.split(file.path)[1]
     builder = IndexBuilder("npz", file.path)
-    _add(builder, Stream(file), Member(name, 0, file.size, file.size, 0, False), checksummed=False)
+    _add(builder, FileStream(file), Member(name, 0, file.size, file.size, 0, False), checksummed=False)
     return builder.build()
 
 
@@ -63,7 +63,7 @@ def read_archive(archive: zips.Archive, resources: ExitStack) -> Index:
     return index
 
 
-def _begins_as_array(stream: Stream, member: Member) -> bool:
+def _begins_as_array(stream: FileStream, member: Member) -> bool:
     """`numpy.load` tells an array by this, whatever its member's name."""
     if member.problem or member.size < len(npy.MAGIC_PREFIX):
         return False
@@ -73,7 +73,7 @@ def _begins_as_array(stream: Stream, member: Member) -> bool:
     return False
 
 
-def _add(builder: IndexBuilder, stream: Stream, member: Member, *, checksummed: bool) -> None:
+def _add(builder: IndexBuilder, stream: FileStream, member: Member, *, checksummed: bool) -> None:
     file, name = stream.file, member.name.removesuffix(_SUFFIX)
     with located(file.path, name):
         try:
@@ -108,7 +108,7 @@ def _add(builder: IndexBuilder, stream: Stream, member: Member, *, checksummed: 
     builder.add(name, stored, header.shape, [piece])
 
 
-def _read_header(stream: Stream, member: Member) -> _Header:
+def _read_header(stream: FileStream, member: Member) -> _Header:
     end = member.offset + member.length
     chunks = (stream.read_at(offset, min(512, end - offset)) for offset in range(member.offset, end, 512))
     head = b""

@@ -31,7 +31,7 @@ _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _MOST_REMOTE_USER_BLOCK_BYTES = 4096
 
 
-class Candidate:
+class FileSample:
     """A file whose format is to be found, with the parts of it that the tests look at."""
 
     def __init__(self, file: File) -> None:
@@ -50,10 +50,10 @@ class Candidate:
         return self.file.path.endswith(suffixes)
 
 
-Test = Callable[[Candidate], bool]
+FormatTest = Callable[[FileSample], bool]
 
 
-def _never(candidate: Candidate) -> bool:
+def _never(candidate: FileSample) -> bool:
     return False
 
 
@@ -65,32 +65,32 @@ class Format(NamedTuple):
     """
 
     name: str
-    matches: Test = _never
+    matches: FormatTest = _never
     reader: str = ""
     suffixes: tuple[str, ...] = ()  # choose the format of a file that is to be written
     writer: str = ""
     instead: str = ""  # what to save, if there is no writer
-    nearly: Test = _never  # a file that no row matches gets its diagnosis from this reader
+    nearly: FormatTest = _never  # a file that no row matches gets its diagnosis from this reader
 
 
-def _starts(pattern: bytes) -> Test:
+def _starts(pattern: bytes) -> FormatTest:
     return lambda candidate: candidate.starts(pattern)
 
 
-def _is_sorted_table(candidate: Candidate) -> bool:
+def _is_sorted_table(candidate: FileSample) -> bool:
     file = candidate.file
     if candidate.head.startswith(_HDF5_MAGIC):  # which saves a bucket a request
         return False
     return file.size >= len(MAGIC) and read_bytes(file, file.size - len(MAGIC), len(MAGIC)) == MAGIC
 
 
-def _is_shard_index(candidate: Candidate) -> bool:
+def _is_shard_index(candidate: FileSample) -> bool:
     # Long metadata may come before the map, and then the name must tell.
     is_object = candidate.starts(rb"(\xef\xbb\xbf)?\s*\{")
     return is_object and (b'"weight_map"' in candidate.head or candidate.is_named(*SHARD_INDEX_SUFFIXES))
 
 
-def _is_hdf5(candidate: Candidate) -> bool:
+def _is_hdf5(candidate: FileSample) -> bool:
     """HDF5 may also begin at any power of two from 512 on, after bytes that are not its own."""
     file = candidate.file
     end = file.size - len(_HDF5_MAGIC)
@@ -102,16 +102,16 @@ def _is_hdf5(candidate: Candidate) -> bool:
     )
 
 
-def _is_keras(candidate: Candidate) -> bool:
+def _is_keras(candidate: FileSample) -> bool:
     return zips.find_member(candidate.members, KERAS_WEIGHTS) is not None
 
 
-def _is_npz(candidate: Candidate) -> bool:
+def _is_npz(candidate: FileSample) -> bool:
     """An empty archive counts, and so does a damaged one, for which any zip's reader has the same error."""
     return candidate.is_zip and (not candidate.members or any(map(zips.is_npy, candidate.members)))
 
 
-def _is_pytorch(candidate: Candidate) -> bool:
+def _is_pytorch(candidate: FileSample) -> bool:
     if candidate.is_named(".distcp"):  # many saves end to end, which only their .metadata explains
         return False
     if candidate.starts(rb"(\./\./@PaxHeader|sys_info\0).{243,248}ustar"):  # the oldest were tar archives
@@ -121,7 +121,7 @@ def _is_pytorch(candidate: Candidate) -> bool:
     return is_legacy or zips.find_member(candidate.members, "data.pkl") is not None
 
 
-def _is_onnx(candidate: Candidate) -> bool:
+def _is_onnx(candidate: FileSample) -> bool:
     """A protocol buffer has no magic. A model starts with its `ir_version`, where a SavedModel has 1."""
     return candidate.starts(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
@@ -137,9 +137,9 @@ DELTA = Format(
     "delta",
     _starts(manifest.MAGIC),
     "formats.codecs.delta.reader",
-    (manifest.SUFFIX,),
+    (manifest.DELTA_SUFFIX,),
     instead="A delta needs a base: pass base=, or use `savedmodel delta`.",
-    nearly=lambda candidate: candidate.is_named(manifest.SUFFIX),
+    nearly=lambda candidate: candidate.is_named(manifest.DELTA_SUFFIX),
 )
 SHARD_INDEX = Format(
     "shards",
@@ -226,15 +226,15 @@ WRITERS = {row.name: row for row in FORMATS if row.writer}
 
 
 def format_of(file: File) -> Format | None:
-    return _match(Candidate(file))
+    return _match(FileSample(file))
 
 
-def _match(candidate: Candidate) -> Format | None:
+def _match(candidate: FileSample) -> Format | None:
     return next((row for row in FORMATS if row.matches(candidate)), None)
 
 
 def explain_unknown(file: File) -> CheckpointError:
-    candidate = Candidate(file)
+    candidate = FileSample(file)
     if error := explain_impostor(file.path, candidate.head):
         return error
     if zips.find_member(candidate.members, "archive_format"):
@@ -259,7 +259,7 @@ def read_index(file: File, resources: ExitStack, chain: Chain | None = None) -> 
 
     Only a file that has a `chain`, through which to open a base, may be a delta.
     """
-    candidate = Candidate(file)
+    candidate = FileSample(file)
     row = _match(candidate) or next((row for row in FORMATS if row.nearly(candidate)), None)
     if row is None:
         raise explain_unknown(file)
@@ -279,7 +279,7 @@ def read_index(file: File, resources: ExitStack, chain: Chain | None = None) -> 
 
 
 def _read_shard(file: File, resources: ExitStack) -> Index:
-    if _is_shard_index(Candidate(file)):
+    if _is_shard_index(FileSample(file)):
         raise CorruptCheckpointError(
             "a shard index names this file, which is an index itself.", path=file.path
         )

@@ -16,7 +16,7 @@ from formats.layout.reading import checksum_error
 from formats.limits import MAX_INDEX_BYTES
 from formats.storage import File
 from formats.storage.ranges import check_range
-from formats.storage.streams import Stream
+from formats.storage.streams import FileStream
 
 SIGNATURES = (b"PK\3\4", b"PK\5\6")  # of a member, and of the end of an empty archive
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and of the extra field
@@ -41,7 +41,7 @@ class Archive:
     """An open zip, and its directory."""
 
     def __init__(self, file: File) -> None:
-        self.file, self.stream = file, Stream(file)
+        self.file, self.stream = file, FileStream(file)
         with located(file.path):
             self._entries = _list_entries(self.stream)
         self.names = [entry.orig_filename for entry in self._entries]
@@ -65,7 +65,7 @@ def is_npy(name: str) -> bool:
     return name.endswith(".npy") and not name.startswith("__MACOSX/")
 
 
-def _check_limits(stream: Stream) -> None:
+def _check_limits(stream: FileStream) -> None:
     """Before `zipfile` makes an object of each entry."""
     length = min(stream.file.size, _ZIP64_END_BYTES)
     if end := _ZIP64_END.match(stream.read_at(stream.file.size - length, length)):
@@ -79,7 +79,7 @@ def _check_limits(stream: Stream) -> None:
                 )
 
 
-def _list_entries(stream: Stream) -> list[zipfile.ZipInfo]:
+def _list_entries(stream: FileStream) -> list[zipfile.ZipInfo]:
     _check_limits(stream)
     try:
         with zipfile.ZipFile(stream) as archive:
@@ -93,7 +93,7 @@ def _list_entries(stream: Stream) -> list[zipfile.ZipInfo]:
     return entries
 
 
-def _find_data(stream: Stream, entry: zipfile.ZipInfo) -> Member:
+def _find_data(stream: FileStream, entry: zipfile.ZipInfo) -> Member:
     name = entry.orig_filename
     signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(
         stream.read_at(entry.header_offset, _LOCAL_HEADER.size)

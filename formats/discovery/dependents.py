@@ -12,7 +12,7 @@ from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import bases, manifest
 from formats.codecs.delta.contents import bytes_of
-from formats.codecs.delta.manifest import SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.codecs.writer import Feed, Reading
 from formats.discovery.locate import VARIABLES_PREFIX
 from formats.discovery.nearby import list_children
@@ -24,7 +24,7 @@ from formats.layout.index import TensorInfo
 
 _MOST_NEIGHBOURS = 10_000  # names in another directory, and objects in one listing of a bucket
 _VARIABLES = posixpath.dirname(VARIABLES_PREFIX)
-_STEP_DELTA = re.compile(rf"-[0-9]+{re.escape(SUFFIX)}$")
+_STEP_DELTA = re.compile(rf"-[0-9]+{re.escape(DELTA_SUFFIX)}$")
 
 
 def protect_bases(
@@ -65,10 +65,10 @@ def protect_bases(
     return unchanged if feed.is_repeatable else unchanged(range(len(infos)))
 
 
-def _delta_entries(path: str) -> list[manifest.Entry]:
+def _delta_entries(path: str) -> list[manifest.DeltaEntry]:
     """The tensors of the delta that a path or a prefix opens. Empty if it opens anything else."""
     with contextlib.suppress(CheckpointError):
-        if file := storage.open_first([path + INDEX_SUFFIX, path, path + SUFFIX]):
+        if file := storage.open_first([path + INDEX_SUFFIX, path, path + DELTA_SUFFIX]):
             with contextlib.closing(file):
                 return manifest.read(file).tensors
     return []
@@ -88,7 +88,7 @@ def find_dependents(paths: Sequence[str], *, ignoring: Iterable[str] = ()) -> di
     found = {}
     for delta, needed in zip(deltas, storage.overlapped(directory, _needed_paths, deltas), strict=True):
         for target, path in targets.items():
-            is_replaced_too = f"{delta}/".startswith(f"{target}/") or delta == target + SUFFIX
+            is_replaced_too = f"{delta}/".startswith(f"{target}/") or delta == target + DELTA_SUFFIX
             if not is_replaced_too and any(f"{each}/".startswith(f"{target}/") for each in needed):
                 found[delta] = path
     return found
@@ -106,7 +106,7 @@ def _needed_paths(delta: str) -> list[str]:
         if (name := manifest.peek_base(delta)) is None:
             return []
         base = bases.find_base(delta, name)
-        paths = [base, base + SUFFIX, base.removesuffix(INDEX_SUFFIX)]
+        paths = [base, base + DELTA_SUFFIX, base.removesuffix(INDEX_SUFFIX)]
         if base.endswith(table.SHARD_INDEX_SUFFIXES):
             directory, index = storage.split(base)
             paths += [storage.join(directory, shard) for shard in shards_of(directory, index)]
@@ -124,9 +124,9 @@ def _deltas_near(directory: str) -> list[str]:
         deltas += [
             storage.join(place, name)
             for name in names
-            if name.endswith(SUFFIX)
+            if name.endswith(DELTA_SUFFIX)
             and not (is_other_run and _STEP_DELTA.search(name))
-            and name.removesuffix(SUFFIX) + INDEX_SUFFIX not in names
+            and name.removesuffix(DELTA_SUFFIX) + INDEX_SUFFIX not in names
         ]
     return deltas
 

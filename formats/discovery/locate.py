@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from formats import storage
 from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX, SHARD_SUFFIX
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor, read_head
 from formats.discovery import diagnosis, hub_cache, orbax, state_file
 from formats.discovery.directories import CONFIG, choose_checkpoint

@@ -9,14 +9,14 @@ from formats import storage
 from formats.storage.seam import AccessDeniedError
 
 
-class Listing(NamedTuple):
+class Neighbours(NamedTuple):
     files: list[str]
     directories: list[str]  # without hidden ones, such as a running save's
 
 
-def list_children(directory: str, most: int | None = None) -> Listing:
+def list_children(directory: str, most: int | None = None) -> Neighbours:
     """Empty if the directory may not be read. On disk, `most` bounds how many names are looked at."""
-    listing = Listing([], [])
+    listing = Neighbours([], [])
     with contextlib.suppress(AccessDeniedError):
         for name, is_directory in _children(directory, most):
             if not is_directory:

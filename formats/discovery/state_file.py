@@ -49,7 +49,7 @@ class Milestones(NamedTuple):
     mode: str | None = None  # "min" or "max"
 
 
-class State(NamedTuple):
+class CheckedState(NamedTuple):
     """A state file that has passed its checksum, if it has one, and agrees with itself."""
 
     path: str
@@ -99,17 +99,17 @@ def _checksum(text: str, highest: int) -> list[int]:
     return [highest, zlib.crc32(f"{text}{highest}".encode())]
 
 
-def just_written(path: str, data: bytes, latest: str, highest: int) -> State:
+def just_written(path: str, data: bytes, latest: str, highest: int) -> CheckedState:
     """Only what `check_directory` needs, for a writer that knows the rest. Parsing a long file is slow."""
     message = CheckpointState(model_checkpoint_path=os.fsencode(latest))
-    return State(path, data, message, {latest: []}, {}, Milestones(), highest)
+    return CheckedState(path, data, message, {latest: []}, {}, Milestones(), highest)
 
 
-def read(path: str) -> State:
+def read(path: str) -> CheckedState:
     return parse(path, storage.read_file(path, MAX_STATE_BYTES))
 
 
-def parse(path: str, data: bytes) -> State:
+def parse(path: str, data: bytes) -> CheckedState:
     if error := explain_impostor(path, data[:HEAD_BYTES]):
         raise refusal(path, error.message.rstrip("."), type(error))
     try:
@@ -131,7 +131,7 @@ def parse(path: str, data: bytes) -> State:
         problem = "a `# savedmodel` line of the state file is damaged, or is from a later release"
         raise refusal(path, problem) from None
     chains = _chains(path, map(base_name, [*listed, named]), deltas)
-    return State(path, data, message, chains, metrics, milestones, highest)
+    return CheckedState(path, data, message, chains, metrics, milestones, highest)
 
 
 def _parse_notes(
@@ -186,7 +186,7 @@ def _chains(path: str, whole: Iterable[str], deltas: list[DeltaStep]) -> dict[st
     return chains
 
 
-def check_directory(state: State, file_names: Collection[str]) -> None:
+def check_directory(state: CheckedState, file_names: Collection[str]) -> None:
     """Raise if the directory has a later step than the state file knows, or no file of its latest.
 
     A save that is only incomplete is no fault of the state file. Nor is what a running save changes.
@@ -206,7 +206,7 @@ def check_directory(state: State, file_names: Collection[str]) -> None:
             raise refusal(state.path, problem)
 
 
-def _later_steps(state: State, file_names: Collection[str]) -> list[str]:
+def _later_steps(state: CheckedState, file_names: Collection[str]) -> list[str]:
     directory, latest = storage.split(state.path)[0], base_name(state.latest)
     if not (step := STEP_NAME.fullmatch(latest)):
         return []
@@ -214,16 +214,16 @@ def _later_steps(state: State, file_names: Collection[str]) -> list[str]:
     if state.highest is not None:
         return [name for name, number in found if int(number) > state.highest]
     # TensorFlow's own file may name any save, but if it was ours before, it has lost its deltas.
-    if {latest + INDEX_SUFFIX, latest + manifest.SUFFIX} <= set(file_names):
+    if {latest + INDEX_SUFFIX, latest + manifest.DELTA_SUFFIX} <= set(file_names):
         return []  # TensorFlow has saved in a delta's place, and so has left that chain behind
-    listed = {each.name + manifest.SUFFIX for each in itertools.chain(*state.deltas.values())}
-    unlisted = [name for name, _ in found if name.endswith(manifest.SUFFIX) and name not in listed]
+    listed = {each.name + manifest.DELTA_SUFFIX for each in itertools.chain(*state.deltas.values())}
+    unlisted = [name for name, _ in found if name.endswith(manifest.DELTA_SUFFIX) and name not in listed]
     return [name for name in unlisted if manifest.peek_base(storage.join(directory, name)) == latest]
 
 
 def step_files(stem: str, file_names: Iterable[str]) -> list[tuple[str, str]]:
     """The name and the step's digits, for each file that commits a step with this stem."""
-    suffixes = "|".join(map(re.escape, (INDEX_SUFFIX, manifest.SUFFIX)))
+    suffixes = "|".join(map(re.escape, (INDEX_SUFFIX, manifest.DELTA_SUFFIX)))
     return re.findall(
         rf"/({re.escape(stem)}-([0-9]{{1,19}})(?:{suffixes}))(?=/)", f"/{'/'.join(file_names)}/"
     )
@@ -232,12 +232,14 @@ def step_files(stem: str, file_names: Iterable[str]) -> list[tuple[str, str]]:
 def saves_among(file_names: Iterable[str]) -> list[str]:
     """The bundles and deltas, by their prefixes, with steps in the order of their numbers."""
     found = {
-        os.path.splitext(name)[0] for name in file_names if name.endswith((INDEX_SUFFIX, manifest.SUFFIX))
+        os.path.splitext(name)[0]
+        for name in file_names
+        if name.endswith((INDEX_SUFFIX, manifest.DELTA_SUFFIX))
     }
     return sorted((name for name in found if name[0] != "."), key=lambda name: (step_number(name) or 0, name))
 
 
-def missing_save(state: State) -> CheckpointError:
+def missing_save(state: CheckedState) -> CheckpointError:
     problem = f"the state file names {os.fsdecode(state.latest)[:500]!r}, which is missing"
     return refusal(state.path, problem, CheckpointNotFoundError)
 
@@ -265,7 +267,9 @@ def save_exists(prefix: str) -> bool:
     if not storage.split(prefix)[1]:  # with a suffix, the top of a bucket would name another bucket
         return False
     found = (
-        storage.stat(prefix + INDEX_SUFFIX) or storage.stat(prefix + manifest.SUFFIX) or storage.stat(prefix)
+        storage.stat(prefix + INDEX_SUFFIX)
+        or storage.stat(prefix + manifest.DELTA_SUFFIX)
+        or storage.stat(prefix)
     )
     return found is not None and not found.is_directory
 

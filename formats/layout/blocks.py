@@ -9,7 +9,7 @@ import numpy.typing as npt
 from formats.checksums import Algorithm
 
 
-class Run(NamedTuple):
+class BlockRange(NamedTuple):
     """A range of a file, cut into blocks of `block_bytes`. The last block may be shorter."""
 
     offset: int
@@ -35,11 +35,11 @@ class Run(NamedTuple):
 class BlockChecksums:
     """Those of one file. Its runs do not overlap, and need not cover it or begin where its tensors do."""
 
-    def __init__(self, offsets: npt.NDArray[np.int64], run: Callable[[int], Run | None]) -> None:
+    def __init__(self, offsets: npt.NDArray[np.int64], run: Callable[[int], BlockRange | None]) -> None:
         """`offsets` are those of its runs, in order. `run` gives one by its number, when it is needed."""
         self._offsets, self._run = offsets, run
 
-    def _run_around(self, start: int, end: int) -> Run | None:
+    def _run_around(self, start: int, end: int) -> BlockRange | None:
         number = int(self._offsets.searchsorted(start, "right")) - 1
         run = self._run(number) if number >= 0 else None
         return run if run and end <= run.offset + run.length else None

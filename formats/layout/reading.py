@@ -13,7 +13,7 @@ from formats.layout import boxes, digests
 from formats.layout.boxes import Box
 from formats.layout.buffers import scratch
 from formats.layout.index import Index, Piece, PieceTable
-from formats.layout.sinks import Placement, Sink
+from formats.layout.sinks import PieceRouter, Sink
 from formats.storage import cache
 from formats.storage.threads import map_concurrently
 
@@ -21,7 +21,7 @@ _BYTES: DType = np.dtype(np.uint8)
 _LEAST_GAP_BYTES = 128 << 10  # reading fewer costs less than one more read from Python does
 
 
-class Part(NamedTuple):
+class PieceRead(NamedTuple):
     """A piece, and what a request takes from it."""
 
     piece: Piece
@@ -40,7 +40,7 @@ class Read:
         index: Index,
         piece: Piece,
         dtype: DType,
-        placement: Placement | None,
+        placement: PieceRouter | None,
         starts: Sequence[int],
         count: int,
         verify: bool,
@@ -113,12 +113,12 @@ class Read:
             )
 
 
-def find_parts(index: Index, row: int, box: Box) -> list[Part]:
+def find_parts(index: Index, row: int, box: Box) -> list[PieceRead]:
     """The pieces that a box meets. Call it before allocating: it proves that the file fills the box."""
     pieces = index.pieces(row)
     if not all(box):
         # Nothing is wanted, but an empty tensor still has a checksum.
-        return [Part(piece, box, box, number) for number, piece in enumerate(pieces) if 0 in piece.shape]
+        return [PieceRead(piece, box, box, number) for number, piece in enumerate(pieces) if 0 in piece.shape]
     numbers = pieces.grid.near(box) if isinstance(pieces, PieceTable) else range(len(pieces))
     near = [pieces[number] for number in numbers]
     shares = _shares(box, tuple([(piece.start, piece.shape) for piece in near]))
@@ -126,7 +126,7 @@ def find_parts(index: Index, row: int, box: Box) -> list[Part]:
         raise CorruptCheckpointError(
             f"{shares}. It was saved wrongly.", path=index.path, tensor=index.names[row]
         )
-    return [Part(near[at], in_piece, in_result, numbers[at]) for at, in_piece, in_result in shares]
+    return [PieceRead(near[at], in_piece, in_result, numbers[at]) for at, in_piece, in_result in shares]
 
 
 @functools.lru_cache(maxsize=64)  # most tensors are cut as others are
@@ -143,7 +143,13 @@ def _shares(box: Box, places: Sequence[tuple[Shape | None, Shape]]) -> list[tupl
 
 
 def plan(
-    index: Index, row: int, parts: Sequence[Part], sink: Sink, *, verify: bool, split_bytes: int | None = None
+    index: Index,
+    row: int,
+    parts: Sequence[PieceRead],
+    sink: Sink,
+    *,
+    verify: bool,
+    split_bytes: int | None = None,
 ) -> list[Read]:
     """Reads that may run in any order, on any threads. After them all, compare their `found_checksums`."""
     dtype = index.kind(row).stored.dtype
@@ -151,7 +157,7 @@ def plan(
     for piece, in_piece, in_result, _ in parts:
         if verify:
             digests.confirm(piece.file)  # a decoder may have taken its values with the index
-        placement = Placement(sink, piece, in_piece, in_result) if sink.out.size else None
+        placement = PieceRouter(sink, piece, in_piece, in_result) if sink.out.size else None
         reads += plan_piece(index, piece, dtype, placement, verify=verify, split_bytes=split_bytes)
     return reads
 
@@ -170,7 +176,7 @@ def plan_piece(
     index: Index,
     piece: Piece,
     dtype: DType,
-    placement: Placement | None,
+    placement: PieceRouter | None,
     *,
     verify: bool,
     split_bytes: int | None = None,
@@ -185,7 +191,7 @@ def plan_piece(
     gap = max(piece.file.read_sizes.gap_bytes, _LEAST_GAP_BYTES) // dtype.itemsize
 
     def reads(
-        piece: Piece, dtype: DType, placement: Placement | None, starts: Sequence[int], count: int
+        piece: Piece, dtype: DType, placement: PieceRouter | None, starts: Sequence[int], count: int
     ) -> list[Read]:
         share = max(1, (split_bytes or piece.file.read_sizes.split_bytes) // dtype.itemsize)
         shares: list[tuple[Sequence[int], int]]

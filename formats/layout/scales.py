@@ -16,7 +16,7 @@ from typing import TypeAlias
 from formats.dtypes import Shape
 from formats.layout.index import Index
 
-Described: TypeAlias = tuple[str, str, Shape]
+ListedTensor: TypeAlias = tuple[str, str, Shape]
 """A tensor's name, its dtype's name and its shape."""
 
 _CODE_TYPE = re.compile(r"float[48]_.*|u?int(2|4|8|16|32)")
@@ -46,13 +46,13 @@ _UP_TO_LAST_NUMBER = re.compile(r".*[._/]\d+(?=[./])")
 _KERAS_VARIABLE = re.compile(r"(?P<layer>.*/vars)/\d+")
 
 
-def find_scales(tensors: Iterable[Described]) -> dict[str, tuple[str, ...]]:
+def find_scales(tensors: Iterable[ListedTensor]) -> dict[str, tuple[str, ...]]:
     """For each tensor of codes, the names of the tensors without which its values mean nothing."""
     by_name = {each[0].removesuffix(_VARIABLE).removesuffix(":0"): each for each in tensors}
     if not any(itertools.starmap(_may_be_codes, {each[1:] for each in by_name.values()})):
         return {}
-    of_tensor: defaultdict[str, list[tuple[Described, bool]]] = defaultdict(list)
-    of_layer: defaultdict[str, list[tuple[Described, bool]]] = defaultdict(list)
+    of_tensor: defaultdict[str, list[tuple[ListedTensor, bool]]] = defaultdict(list)
+    of_layer: defaultdict[str, list[tuple[ListedTensor, bool]]] = defaultdict(list)
     codes = {}
     for name, tensor in by_name.items():
         stem, ending = _split(name, _SCALE_ENDING)
@@ -117,13 +117,13 @@ def _may_be_codes(dtype: str, shape: Shape) -> bool:
     return bool(_CODE_TYPE.fullmatch(dtype)) or shape[1:] == (1,)
 
 
-def _holds_codes(name: str, tensor: Described, by_name: dict[str, Described]) -> bool:
+def _holds_codes(name: str, tensor: ListedTensor, by_name: dict[str, ListedTensor]) -> bool:
     _, dtype, shape = tensor
     # bitsandbytes can pack its 4-bit codes into a column of floats.
     return _may_be_codes(dtype, shape) and bool(_CODE_TYPE.fullmatch(dtype) or f"{name}.absmax" in by_name)
 
 
-def _could_scale(scale: tuple[Described, bool], code: Described) -> bool:
+def _could_scale(scale: tuple[ListedTensor, bool], code: ListedTensor) -> bool:
     """False for a layer's own `scale` parameter, in a model whose every tensor was cast to float8."""
     (_, dtype, shape), is_factor = scale
     _, code_dtype, code_shape = code

@@ -30,7 +30,7 @@ class Sink:
         self.out[where] = values
 
 
-class Placement:
+class PieceRouter:
     """Hands a sink any box of any piece. Positions count elements as stored."""
 
     def __init__(self, sink: Sink, piece: Piece, in_piece: Box, in_result: Box) -> None:

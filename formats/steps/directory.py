@@ -11,11 +11,11 @@ from typing import NamedTuple, SupportsFloat, SupportsIndex
 
 from formats import opening, storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.codecs.writer import Base
 from formats.discovery import dependents, state_file
 from formats.discovery.other_runs import find_saves
-from formats.discovery.state_file import STATE_FILE, STEP_NAME, State, save_exists
+from formats.discovery.state_file import STATE_FILE, STEP_NAME, CheckedState, save_exists
 from formats.dtypes import Array
 from formats.errors import (
     CheckpointError,
@@ -29,7 +29,7 @@ from formats.errors import (
 from formats.layout.index import TensorInfo
 from formats.limits import MAX_DELTA_CHAIN, MAX_STATE_BYTES
 from formats.steps import retention
-from formats.steps.history import History, Record, make_history, make_record, recover_history
+from formats.steps.history import History, SaveRecord, make_history, make_record, recover_history
 from formats.steps.journal import Journal
 from formats.storage import PathLike, Stage, sums
 from formats.writing import parts, write_stream
@@ -82,7 +82,7 @@ class StepDirectory:
         self._milestones = retention.check_milestones(keep_every, keep_best)
         self._state_path = storage.join(self.path, STATE_FILE)
         self._journal = Journal(self.path, self._listed_prefixes)
-        self._last_written: tuple[State, History] | None = None  # spares parsing our own state file
+        self._last_written: tuple[CheckedState, History] | None = None  # spares parsing our own state file
         self._chosen: str | None = None  # the name of a step that was found despite a damaged state file
 
     def history(self) -> History:
@@ -261,7 +261,7 @@ class StepDirectory:
         except CheckpointError:  # whatever is wrong with an old step must not cost the new one
             return None
 
-    def _detach_deltas(self, history: History, step: Record, stuck: Sequence[str]) -> list[str]:
+    def _detach_deltas(self, history: History, step: SaveRecord, stuck: Sequence[str]) -> list[str]:
         """Before a step is replaced, rewrite the delta over it as a whole step.
 
         One that is too damaged for that is dropped, and the next takes its turn. Returns all their names.
@@ -286,7 +286,7 @@ class StepDirectory:
         """The result may be shared, so change only a copy."""
         return History(time.time() - 1) if data is None else self._parse_state(data)[1]
 
-    def _parse_state(self, data: bytes) -> tuple[State, History]:
+    def _parse_state(self, data: bytes) -> tuple[CheckedState, History]:
         if (written := self._last_written) and written[0].data == data:
             return written
         state = state_file.parse(self._state_path, data)
@@ -325,7 +325,7 @@ class StepDirectory:
         return f"{_stem(history)}-{number}"
 
     def _check_existing(
-        self, number: int, prefix: str, old: Record | None, overwrite: bool, history: History
+        self, number: int, prefix: str, old: SaveRecord | None, overwrite: bool, history: History
     ) -> bool:
         """Whether there is something at the new prefix to replace. A good step needs `overwrite`."""
         if not overwrite and any(

@@ -15,16 +15,16 @@ from typing import NamedTuple, Self
 from formats import storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import manifest
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.discovery import state_file
-from formats.discovery.state_file import DeltaStep, Milestones, State, save_exists, step_number
+from formats.discovery.state_file import CheckedState, DeltaStep, Milestones, save_exists, step_number
 from formats.limits import MAX_DELTA_CHAIN
 
 RECOVERED = 0.0
 """The time of a step that was listed from its files. No manager deletes it, TensorFlow's included."""
 
 
-class Record(NamedTuple):
+class SaveRecord(NamedTuple):
     """One save in the state file."""
 
     prefix: str  # where it is now
@@ -49,10 +49,10 @@ def make_record(
     *,
     base: str | None = None,
     recorded: bytes | None = None,
-) -> Record:
+) -> SaveRecord:
     """`base` is a name in the directory. `recorded` is its path in the state file, if not its bare name."""
     name, written = storage.split(prefix)[1], time.time() if timestamp is None else timestamp
-    return Record(
+    return SaveRecord(
         prefix,
         name,
         number,
@@ -71,16 +71,18 @@ def make_record(
 class History:
     preserved: float  # TensorFlow's manager leaves alone the saves from before this time
     milestones: Milestones = dataclasses.field(default_factory=Milestones)
-    records: dict[str, Record] = dataclasses.field(default_factory=dict)  # by prefix, the latest last
-    steps: dict[int, Record] = dataclasses.field(default_factory=dict)  # those that have a number
-    _steps_by_index: dict[str, Record] = dataclasses.field(default_factory=dict)  # by their index's file name
+    records: dict[str, SaveRecord] = dataclasses.field(default_factory=dict)  # by prefix, the latest last
+    steps: dict[int, SaveRecord] = dataclasses.field(default_factory=dict)  # those that have a number
+    _steps_by_index: dict[str, SaveRecord] = dataclasses.field(
+        default_factory=dict
+    )  # by their index's file name
 
     def copy(self) -> Self:
         return type(self)(
             self.preserved, self.milestones, dict(self.records), dict(self.steps), dict(self._steps_by_index)
         )
 
-    def add(self, record: Record) -> None:
+    def add(self, record: SaveRecord) -> None:
         """Make it the latest, in place of any save with its prefix or its number."""
         same_number = None if record.number is None else self.steps.get(record.number)
         self.remove(filter(None, {self.records.get(record.prefix), same_number}))
@@ -88,13 +90,13 @@ class History:
         if record.number is not None:
             self.steps[record.number] = self._steps_by_index[_index_key(record)] = record
 
-    def remove(self, records: Iterable[Record]) -> None:
+    def remove(self, records: Iterable[SaveRecord]) -> None:
         for record in records:
             del self.records[record.prefix]
             if record.number is not None:
                 del self.steps[record.number], self._steps_by_index[_index_key(record)]
 
-    def mark_whole(self, delta: Record) -> None:
+    def mark_whole(self, delta: SaveRecord) -> None:
         """It keeps its place in the order."""
         assert delta.number is not None
         whole = delta._replace(base=None, delta_line="")
@@ -103,17 +105,17 @@ class History:
             whole
         )
 
-    def bases_of(self, record: Record) -> list[Record]:
+    def bases_of(self, record: SaveRecord) -> list[SaveRecord]:
         """The saves that it needs, the nearest first."""
         chain = [record]
         while len(chain) <= MAX_DELTA_CHAIN and (base := self.records.get(chain[-1].base or "")):
             chain.append(base)
         return chain[1:]
 
-    def delta_over(self, record: Record) -> Record | None:
+    def delta_over(self, record: SaveRecord) -> SaveRecord | None:
         return next((each for each in self.steps.values() if each.base == record.prefix), None)
 
-    def vanished_steps(self, file_names: Collection[str]) -> list[Record]:
+    def vanished_steps(self, file_names: Collection[str]) -> list[SaveRecord]:
         """The steps that someone has deleted, given the names in the directory."""
         unseen = (self._steps_by_index[key] for key in sorted(self._steps_by_index.keys() - file_names))
         return [each for each in unseen if "?" not in each.name and not save_exists(each.prefix)]
@@ -132,18 +134,18 @@ class History:
         return state_file.encode(paths, times, self.preserved, "".join(notes), highest)
 
 
-def _index_key(record: Record) -> str:
+def _index_key(record: SaveRecord) -> str:
     return (record.name if record.is_here else record.prefix) + (
         DELTA_SUFFIX if record.base else INDEX_SUFFIX
     )
 
 
-def make_history(directory: str, state: State) -> History:
+def make_history(directory: str, state: CheckedState) -> History:
     now, message = time.time(), state.message
     listed = message.all_model_checkpoint_paths
     times = dict(zip(listed, message.all_model_checkpoint_timestamps, strict=False))
     names = set(storage.list_names(directory))
-    latest_first: dict[str, Record] = {}
+    latest_first: dict[str, SaveRecord] = {}
     numbers = set()
     for recorded in (message.model_checkpoint_path, *reversed(listed)):
         if (prefix := _find(directory, recorded)) in latest_first:

@@ -14,7 +14,7 @@ from typing import Any
 from formats import storage
 from formats.codecs.bundle import writer
 from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.discovery.state_file import JOURNAL_FILE, STATE_FILE, STEP_NAME
 from formats.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError
 from formats.limits import MAX_STATE_BYTES

@@ -5,10 +5,10 @@ import math
 import operator
 from collections.abc import Collection, Iterable
 
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.discovery.dependents import find_dependents
 from formats.discovery.state_file import Milestones
-from formats.steps.history import RECOVERED, History, Record
+from formats.steps.history import RECOVERED, History, SaveRecord
 
 
 def check_milestones(keep_every: int | None, keep_best: tuple[str, str] | None) -> Milestones:
@@ -28,7 +28,7 @@ def overlay(recorded: Milestones, given: Milestones) -> Milestones:
     return Milestones._make(new or old for old, new in zip(recorded, given, strict=True))
 
 
-def best_step(steps: Iterable[Record], milestones: Milestones) -> Record | None:
+def best_step(steps: Iterable[SaveRecord], milestones: Milestones) -> SaveRecord | None:
     """The earliest of those with the best value. A step without the metric, or with NaN, is never best."""
     if milestones.metric is None:
         return None
@@ -41,7 +41,7 @@ def best_step(steps: Iterable[Record], milestones: Milestones) -> Record | None:
 
 def expired_steps(
     history: History, keep: int | None, file_names: Collection[str], own_deltas: Iterable[str]
-) -> list[Record]:
+) -> list[SaveRecord]:
     """The steps to drop from a history whose latest is the new save.
 
     One that has vanished takes no place. A base stays for as long as a delta over it does, whether that is a
@@ -74,7 +74,7 @@ def expired_steps(
     return list(expired)
 
 
-def _spare_bases(history: History, expired: dict[Record, None]) -> None:
+def _spare_bases(history: History, expired: dict[SaveRecord, None]) -> None:
     for step in history.steps.values() if expired else ():
         if step.base and step not in expired and history.records.get(step.base) in expired:
             for base in history.bases_of(step):

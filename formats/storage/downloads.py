@@ -33,7 +33,7 @@ _SECONDS_BETWEEN_LINES = 5
 log = logging.getLogger("restore.downloads")
 
 
-class Origin(Protocol):
+class HubClient(Protocol):
     """What a download needs of the Hub's client."""
 
     def read_range(self, buffer: memoryview, offset: int) -> bool:
@@ -86,7 +86,7 @@ class HubFile:
 
     read_sizes = _READ_SIZES
 
-    def __init__(self, path: str, size: int, version: str, sha256: str, origin: Origin) -> None:
+    def __init__(self, path: str, size: int, version: str, sha256: str, origin: HubClient) -> None:
         self.path, self.size, self.version = path, size, version
         self._sha256, self._origin = sha256, origin
         self.downloaded_bytes = 0

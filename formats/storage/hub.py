@@ -56,7 +56,7 @@ class _HubStalledError(HubUnreachableError):
     """It kept us waiting, and so is not asked again for a while what the cache can answer."""
 
 
-class Location(NamedTuple):
+class HubUrl(NamedTuple):
     repository: str
     revision: str | None
     file: str  # "" is the top of the repository
@@ -74,11 +74,11 @@ class _Listing(NamedTuple):
 
 
 # By commit, which never changes.
-_listings: dict[Location, _Listing] = {}
-_outages: dict[Location, tuple[float, HubUnreachableError]] = {}  # the latest, and its time
+_listings: dict[HubUrl, _Listing] = {}
+_outages: dict[HubUrl, tuple[float, HubUnreachableError]] = {}  # the latest, and its time
 
 
-def parse(url: str) -> Location:
+def parse(url: str) -> HubUrl:
     match = _URL.fullmatch(url)
     if match is None or ".." in url.split("/"):
         # The URL is not repeated, since it may hold a token.
@@ -86,16 +86,16 @@ def parse(url: str) -> Location:
             "write the URL as hf://ORG/NAME[@REVISION][/FILE]. A token belongs in HF_TOKEN.", path="hf://..."
         )
     file = posixpath.normpath(f"/{(match['file'] or '').lstrip('/')}")[1:]
-    return Location(match["repository"], match["revision"], file)
+    return HubUrl(match["repository"], match["revision"], file)
 
 
-def pin(url: str) -> Location:
+def pin(url: str) -> HubUrl:
     """The same place, with the commit that its revision means now, or in an outage last meant."""
     place = parse(url)
     if _COMMIT.fullmatch(place.revision or ""):
         return place
 
-    def resolve(hub: Any, *, offline: bool = False) -> Location:
+    def resolve(hub: Any, *, offline: bool = False) -> HubUrl:
         revision = place.revision and unquote(place.revision)
         found = hub.resolve_revision(place.repository, revision=revision, local_files_only=offline)
         return place._replace(revision=found.resolved)
@@ -118,7 +118,7 @@ def pin(url: str) -> Location:
         return cached
 
 
-def _outage(place: Location) -> HubUnreachableError | None:
+def _outage(place: HubUrl) -> HubUnreachableError | None:
     """The failure of a recent question about this commit."""
     when, error = _outages.get(place._replace(file=""), (0.0, None))
     return error if time.monotonic() < when + _OUTAGE_SECONDS else None
@@ -166,7 +166,7 @@ def _links_from(path: str) -> Iterator[str]:
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.readlink(path))
 
 
-def _cached_path(place: Location) -> str | None:
+def _cached_path(place: HubUrl) -> str | None:
     with _translating_errors(place.url) as hub:
         found = hub.try_to_load_from_cache(place.repository, place.file, revision=place.revision)
     return os.path.expanduser(found) if isinstance(found, str) else None
@@ -215,7 +215,7 @@ class HubStorage:
         raise read_only(path)
 
 
-def _has_first_choice(folder: Location, cached: Sequence[Entry]) -> bool:
+def _has_first_choice(folder: HubUrl, cached: Sequence[Entry]) -> bool:
     """Whether a library's model is cached, and the cache knows the Hub to lack the file that it prefers."""
 
     def is_absent(name: str) -> bool:
@@ -229,7 +229,7 @@ def _has_first_choice(folder: Location, cached: Sequence[Entry]) -> bool:
     return any(first in names or (second in names and is_absent(first)) for first, second in _FIRST_CHOICES)
 
 
-def _below(place: Location) -> list[Entry]:
+def _below(place: HubUrl) -> list[Entry]:
     start = f"{place.file}/" if place.file else ""
     return [
         Entry(name.removeprefix(start), False, size, str(place.revision))
@@ -238,12 +238,12 @@ def _below(place: Location) -> list[Entry]:
     ]
 
 
-def _children(place: Location, prefix: str) -> list[Entry]:
+def _children(place: HubUrl, prefix: str) -> list[Entry]:
     entries = (entry for entry in _below(place) if entry.name.startswith(prefix))
     return sorted({Entry(x.name.partition("/")[0], True, 0, "") if "/" in x.name else x for x in entries})
 
 
-def _listing(place: Location) -> _Listing:
+def _listing(place: HubUrl) -> _Listing:
     commit = place._replace(file="")
     if known := _listings.get(commit):
         return known
@@ -263,7 +263,7 @@ def _listing(place: Location) -> _Listing:
     return _Listing(files, outage)
 
 
-def _fetch_listing(commit: Location, *, is_hurried: bool) -> _Listing:
+def _fetch_listing(commit: HubUrl, *, is_hurried: bool) -> _Listing:
     def describe(hub: Any) -> Any:
         return hub.model_info(commit.repository, revision=commit.revision, files_metadata=True)
 
@@ -278,7 +278,7 @@ def _fetch_listing(commit: Location, *, is_hurried: bool) -> _Listing:
     return _Listing(files, git_ids=git_ids)
 
 
-def _link_cached_blobs(commit: Location, blobs: Mapping[str, str]) -> None:
+def _link_cached_blobs(commit: HubUrl, blobs: Mapping[str, str]) -> None:
     """Add to a commit's snapshot the files that the cache has from other commits. `blobs` is by path.
 
     The branch now leads here. Without these, a push to a README would leave no model for the next outage.
@@ -294,14 +294,14 @@ def _link_cached_blobs(commit: Location, blobs: Mapping[str, str]) -> None:
                 link.symlink_to(os.path.relpath(cached[blob], link.parent))
 
 
-def _listing_path(commit: Location) -> Path:
+def _listing_path(commit: HubUrl) -> Path:
     hub = require("huggingface_hub", "hub", "an hf:// URL")
     assets = hub.constants.HF_ASSETS_CACHE  # the default is that of the time of the import
     directory = hub.cached_assets_path("savedmodel", commit.repository, "listings", assets_dir=assets)
     return Path(directory, f"{commit.revision}.json")
 
 
-def _remembered_listing(commit: Location) -> _Listing | None:
+def _remembered_listing(commit: HubUrl) -> _Listing | None:
     """The one that an earlier load kept, or else `snapshot_download`."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         kept = json.loads(_listing_path(commit).read_bytes())
@@ -313,7 +313,7 @@ def _remembered_listing(commit: Location) -> _Listing | None:
     return None
 
 
-def _cached_files(commit: Location) -> dict[str, tuple[int, str | None]]:
+def _cached_files(commit: HubUrl) -> dict[str, tuple[int, str | None]]:
     with contextlib.suppress(CheckpointError), _translating_errors(commit.url) as hub:
         snapshot = Path(
             hub.snapshot_download(commit.repository, revision=commit.revision, local_files_only=True)
@@ -326,7 +326,7 @@ def _cached_files(commit: Location) -> dict[str, tuple[int, str | None]]:
 class _Origin:
     """One file of one commit."""
 
-    def __init__(self, place: Location) -> None:
+    def __init__(self, place: HubUrl) -> None:
         self._place = place
         self._location: str | None = None  # where the Hub has sent a request for it on to
 

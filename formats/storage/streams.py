@@ -79,7 +79,7 @@ class ReadAhead:
         pass
 
 
-class Stream(io.RawIOBase):
+class FileStream(io.RawIOBase):
     """A seekable file object for one thread. It caches blocks, because a read may be a round trip."""
 
     def __init__(self, file: File) -> None:

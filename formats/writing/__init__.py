@@ -15,7 +15,7 @@ from formats.checkpoint import Checkpoint
 from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import writer as delta_writer
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.codecs.huggingface import ADAPTER_WEIGHTS, MODEL_WEIGHTS, SINGLE_FILE
 from formats.codecs.writer import Attributes, Base, Feed, Reading, Writer, WriteRequest
 from formats.devices.pytorch import DeviceArray, Downloads

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeAlias
 from formats import storage
 from formats.codecs.bundle import partitions, writer
 from formats.codecs.bundle.names import shard_path
-from formats.codecs.bundle.partitions import Placed
-from formats.codecs.bundle.writer import Record
+from formats.codecs.bundle.partitions import PlacedBox
+from formats.codecs.bundle.writer import IndexRecord
 from formats.codecs.writer import Feed
 from formats.dtypes import Array
 from formats.errors import MismatchError, located
@@ -36,8 +36,8 @@ class Part(NamedTuple):
 
     token: str
     rank: int
-    records: list[Record]
-    boxes: list[Placed]
+    records: list[IndexRecord]
+    boxes: list[PlacedBox]
 
 
 Gather: TypeAlias = Callable[[Ticket], Sequence[Part]]
@@ -89,7 +89,7 @@ def write_part(
         )
         name = storage.split(ticket.prefix)[1]
 
-        def attempt() -> list[Record]:
+        def attempt() -> list[IndexRecord]:
             with storage.join_stage(ticket.prefix, ticket.token) as stage:
                 keys = map(partitions.key_of, placed)
                 return writer.write_shard(stage, name, rank, ticket.shard_count, feed, keys)

@@ -10,7 +10,7 @@ from formats import storage
 from formats.codecs.bundle import writer as bundle
 from formats.codecs.delta import bases
 from formats.codecs.delta import writer as delta
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.codecs.delta.reader import bases_of
 from formats.codecs.writer import Base, WriteRequest
 from formats.discovery.dependents import protect_bases

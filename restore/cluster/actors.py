@@ -7,7 +7,7 @@ from typing import Any
 from formats.errors import StorageError, UnsupportedError
 from formats.extras import require
 from restore.cluster.layout import Share
-from restore.cluster.shard import Origin, Shard
+from restore.cluster.shard import PinnedSave, Shard
 from restore.request.options import Options
 
 # A shard only reads, so a call can safely be made again.
@@ -16,7 +16,7 @@ _DEFAULTS = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1,
 
 class Actors:
     def __init__(
-        self, origin: Origin, shares: Sequence[Share], settings: Options, options: Mapping[str, Any]
+        self, origin: PinnedSave, shares: Sequence[Share], settings: Options, options: Mapping[str, Any]
     ) -> None:
         ray = require("ray", "ray", "restore.cluster")
         # Ray would start a cluster of this one machine, which helps nobody here, and report its usage.

@@ -8,10 +8,10 @@ from formats.errors import CheckpointError, ChecksumError
 from formats.layout.index import Piece
 from formats.layout.reading import checksum_error
 from restore.cluster.layout import Layout
-from restore.cluster.shard import GAPS, Report, Sum
+from restore.cluster.shard import GAPS, ShardOutcome, Sum
 from restore.errors import detached
 
-Reports: TypeAlias = Mapping[tuple[int, str | None], Report]
+Reports: TypeAlias = Mapping[tuple[int, str | None], ShardOutcome]
 """By shard and tensor."""
 
 
@@ -53,7 +53,7 @@ class Ledger:
                     overflows[name] = count
         return failures, overflows
 
-    def confirm(self, name: str, shard: int, report: Report) -> None:
+    def confirm(self, name: str, shard: int, report: ShardOutcome) -> None:
         """Raises unless a shard, which may have restarted, answers from the bytes that have passed."""
         if report.error:
             raise detached(report.error, self._layout.index.path, name)
@@ -65,7 +65,7 @@ class Ledger:
                 tensor=name,
             )
 
-    def _check_pieces(self, name: str, reports: Sequence[Report]) -> CheckpointError | None:
+    def _check_pieces(self, name: str, reports: Sequence[ShardOutcome]) -> CheckpointError | None:
         layout = self._layout
         if name not in layout.shares[layout.holdings[name][0].shard].summed:
             return None  # its one shard has checked it

@@ -29,7 +29,7 @@ GAPS = None
 """In place of a tensor's name, the shard's gaps."""
 
 
-class Origin(NamedTuple):
+class PinnedSave(NamedTuple):
     """The one save that every shard must read, also after a restart."""
 
     path: str
@@ -46,7 +46,7 @@ class Sum(NamedTuple):
     checksum: int
 
 
-class Report(NamedTuple):
+class ShardOutcome(NamedTuple):
     error: CheckpointError | None
     sums: tuple[Sum, ...] | None = None  # None if the bytes could not be read
     overflows: int = 0
@@ -55,7 +55,7 @@ class Report(NamedTuple):
 class Shard:
     """It restores its share through an index of its own, which lists only the bytes that it is to read."""
 
-    def __init__(self, origin: Origin, share: Share, options: Options) -> None:
+    def __init__(self, origin: PinnedSave, share: Share, options: Options) -> None:
         """Starts the restore, because a restart runs nothing else."""
         self._futures: dict[str | None, list[TensorFuture]] = {}
         self._sources: dict[tuple[str | None, Piece], int] = {}  # of the pieces that the caller judges
@@ -66,7 +66,7 @@ class Shard:
         except CheckpointError as error:
             self._error = detached(error)
 
-    def _start(self, origin: Origin, share: Share, options: Options) -> None:
+    def _start(self, origin: PinnedSave, share: Share, options: Options) -> None:
         with ExitStack() as on_failure:
             checkpoint = on_failure.enter_context(formats.open(origin.path))
             if fingerprint(checkpoint.index, with_versions=origin.with_versions) != origin.fingerprint:
@@ -119,21 +119,21 @@ class Shard:
             self._sums.setdefault(name, []).append(Sum(source, piece.offset, piece.length, checksum))
         return source is not None
 
-    async def report(self, names: Sequence[str | None]) -> list[Report]:
+    async def report(self, names: Sequence[str | None]) -> list[ShardOutcome]:
         """Once all of these have been read."""
         if self._error:
-            return [Report(self._error)] * len(names)
+            return [ShardOutcome(self._error)] * len(names)
         interest = Interest.FIRST if len(names) < len(self._futures) else Interest.WAIT
         await when_all((each for name in names for each in self._futures[name]), interest)
         return [self._report(name) for name in names]
 
-    def _report(self, name: str | None) -> Report:
+    def _report(self, name: str | None) -> ShardOutcome:
         error = next(filter(None, [future.exception() for future in self._futures[name]]), None)
         was_read = error is None or isinstance(error, CastError)
         sums = tuple(sorted(self._sums.get(name, ()))) if was_read else None
-        return Report(error, sums, self._restore.overflows.get(name, 0) if name is not None else 0)
+        return ShardOutcome(error, sums, self._restore.overflows.get(name, 0) if name is not None else 0)
 
-    async def take(self, name: str, rows: Array | None) -> tuple[Report, Array | None]:
+    async def take(self, name: str, rows: Array | None) -> tuple[ShardOutcome, Array | None]:
         """Rows counted from this shard's first, with the checksums of the very bytes that they came from."""
         [report] = await self.report([name])
         if report.error:

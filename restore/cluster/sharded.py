@@ -19,7 +19,7 @@ from formats.storage import PathLike
 from restore.cluster.actors import Actors
 from restore.cluster.layout import Layout, fingerprint
 from restore.cluster.ledger import Ledger
-from restore.cluster.shard import Origin
+from restore.cluster.shard import PinnedSave
 from restore.engine.plan import check_memory
 from restore.engine.verdicts import warn_of_overflows
 from restore.errors import RestoreCancelledError, combine_failures
@@ -59,7 +59,7 @@ def load(
     )
     # The save that the path means now: a directory may have a later one by the time of a restart.
     resolved = index.path if storage.is_url(index.path) else os.path.join(os.getcwd(), index.path)
-    origin = Origin(resolved, fingerprint(index, with_versions=with_versions), with_versions)
+    origin = PinnedSave(resolved, fingerprint(index, with_versions=with_versions), with_versions)
     if settings.max_bytes_per_second:
         settings = dataclasses.replace(settings, max_bytes_per_second=settings.max_bytes_per_second / shards)
     actors = Actors(origin, layout.shares, settings, actor_options or {})

@@ -47,7 +47,7 @@ class FileView(NamedTuple):
     address: int
 
 
-Output: TypeAlias = Array | Stream | FileView
+ResultMemory: TypeAlias = Array | Stream | FileView
 
 
 class Destination:
@@ -57,7 +57,7 @@ class Destination:
     is_borrowed = False
     """Whether the caller can see the memory. Then no future fails, even by a cancel, while it is written."""
 
-    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
+    def outputs(self, index: Index, request: Request) -> Mapping[int, ResultMemory]:
         """By slot, the results that are not fresh memory."""
         return {}
 
@@ -76,7 +76,7 @@ class Targets(Destination):
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self._arrays = arrays
 
-    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
+    def outputs(self, index: Index, request: Request) -> Mapping[int, ResultMemory]:
         return {slot: self._arrays[name] for slot, name in enumerate(request.names) if name in self._arrays}
 
 
@@ -93,7 +93,7 @@ class Mapped(Destination):
         """A write to a `writable` result gets a private page, and never reaches the file."""
         self._is_writable = writable
 
-    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
+    def outputs(self, index: Index, request: Request) -> Mapping[int, ResultMemory]:
         views, mappings = {}, dict[int, FileView | None]()
         _, files, offsets, _, _ = index.table[request.rows].T.tolist()
         for slot, (file, offset, recipe) in enumerate(zip(files, offsets, request.recipes, strict=True)):

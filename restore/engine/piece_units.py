@@ -11,7 +11,7 @@ from formats.dtypes import OBJECT, byte_view
 from formats.layout import boxes, reading
 from formats.layout.index import Column
 from formats.layout.sinks import Sink
-from restore.engine.destinations import FileView, Output, Stream
+from restore.engine.destinations import FileView, ResultMemory, Stream
 from restore.engine.memory import allocate
 from restore.engine.sinks import CastSink, CountingSink, count_non_finite
 from restore.engine.units import Context, Findings, Turn, Unit
@@ -25,7 +25,7 @@ class PieceUnit(Unit):
     Its steps are only seats for workers, which all take reads from one list.
     """
 
-    def __init__(self, context: Context, slots: Column, outputs: Mapping[int, Output]) -> None:
+    def __init__(self, context: Context, slots: Column, outputs: Mapping[int, ResultMemory]) -> None:
         super().__init__(context, slots, outputs)
         self._recipe = context.request.recipe(slots[0])
         self.reset()

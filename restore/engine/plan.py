@@ -19,7 +19,7 @@ from formats.storage import File, ReadSizes
 from formats.storage.local import LOCAL_READ_SIZES, natively
 from restore.engine import headroom, native
 from restore.engine.casts import native_cast
-from restore.engine.destinations import Destination, FileView, Output
+from restore.engine.destinations import Destination, FileView, ResultMemory
 from restore.engine.grouping import group_slots
 from restore.engine.memory import LEAST_MAPPED_BYTES, Arena, address_of
 from restore.engine.patterns import Pattern, find_pattern
@@ -242,7 +242,7 @@ class _Planner:
         rows, row_units = self._split(*self._make_rows(order, has_guard))
         first_rows = np.searchsorted(row_units, np.arange(len(firsts)))
 
-        outputs: dict[int, dict[int, Output]] = {}
+        outputs: dict[int, dict[int, ResultMemory]] = {}
         for slot, output in self.outputs.items():
             outputs.setdefault(self.numbers.item(slot), {})[self.positions.item(slot)] = output
         units: list[Unit] = []
@@ -250,7 +250,7 @@ class _Planner:
             firsts.tolist(), firsts[1:].tolist(), first_rows.tolist(), first_rows[1:].tolist(), strict=False
         )
         for number, (first, end, first_row, end_row) in enumerate(bounds):
-            own: Mapping[int, Output] = outputs.get(number, {})
+            own: Mapping[int, ResultMemory] = outputs.get(number, {})
             if first_row == end_row:
                 units.append(PieceUnit(self.context, order[first:end], own))
             else:

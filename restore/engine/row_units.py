@@ -17,9 +17,9 @@ from formats.dtypes import Array, DType, Shape, byte_view
 from formats.errors import CheckpointError
 from formats.layout.buffers import scratch
 from formats.layout.index import NO_CHECKSUM, Column, Piece
-from formats.layout.sinks import Placement, Sink
+from formats.layout.sinks import PieceRouter, Sink
 from restore.engine.casts import converter
-from restore.engine.destinations import FileView, Output
+from restore.engine.destinations import FileView, ResultMemory
 from restore.engine.memory import Arena
 from restore.engine.sinks import CastSink, count_non_finite
 from restore.engine.tables import FINDINGS, ROW, Mode, whole_elements
@@ -45,7 +45,7 @@ class RowUnit(Unit):
         self,
         context: Context,
         slots: Column,
-        outputs: Mapping[int, Output],
+        outputs: Mapping[int, ResultMemory],
         rows: Array,
         first_row: int,
         slab: Slab | Array | None,
@@ -187,7 +187,7 @@ class RowUnit(Unit):
         sink = CastSink(out, values.dtype, recipe.truncate) if recipe.is_cast else Sink(out)
         piece = Piece(self.context.files[row["file"]], 0, 0, pattern.piece_shape)
         first = (pattern.first + int(row["skipped"] + row["done"])) // values.itemsize
-        Placement(sink, piece, pattern.in_piece, pattern.in_result).put(values, first)
+        PieceRouter(sink, piece, pattern.in_piece, pattern.in_result).put(values, first)
         row["overflows"] += sum(getattr(sink, "overflows", ()))
 
     def _account(self, row: np.void, stored: Array, result: Array) -> None:
@@ -269,7 +269,7 @@ class RowUnit(Unit):
         ]
 
 
-def _result(output: Output, shape: Shape, dtype: DType, writable: bool) -> Any:
+def _result(output: ResultMemory, shape: Shape, dtype: DType, writable: bool) -> Any:
     if isinstance(output, FileView):
         return np.ndarray(shape, dtype, output.mapping, output.offset)
     if not isinstance(output, np.ndarray):

@@ -11,7 +11,7 @@ from formats.layout import boxes
 from formats.layout.boxes import Box
 from formats.layout.buffers import ALIGNMENT
 from formats.layout.index import Index
-from restore.engine.destinations import Destination, Output
+from restore.engine.destinations import Destination, ResultMemory
 from restore.engine.memory import allocate
 from restore.engine.plan import check_memory
 from restore.request.items import Request
@@ -65,7 +65,7 @@ class Scattered(Destination):
     def __init__(self, others: Destination, memory_limit: int | None) -> None:
         self._others, self._memory_limit, self.is_borrowed = others, memory_limit, others.is_borrowed
 
-    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
+    def outputs(self, index: Index, request: Request) -> Mapping[int, ResultMemory]:
         outputs, scattered, needed = dict(self._others.outputs(index, request)), {}, 0
         for slot, (name, recipe) in enumerate(zip(request.names, request.recipes, strict=True)):
             if blocks := set(request.blocks.get(name, ())):

@@ -10,7 +10,7 @@ from formats.errors import CheckpointError
 from formats.layout import reading
 from formats.layout.index import Column, Index, Piece
 from formats.storage import File
-from restore.engine.destinations import FileView, Output
+from restore.engine.destinations import FileView, ResultMemory
 from restore.engine.patterns import Pattern
 from restore.request.items import Request
 from restore.request.options import Options
@@ -51,7 +51,7 @@ class Turn(NamedTuple):
 class Unit:
     """The unit that checks the ranges which vouch for a whole file has no slots, and one outcome."""
 
-    def __init__(self, context: Context, slots: Column, outputs: Mapping[int, Output]) -> None:
+    def __init__(self, context: Context, slots: Column, outputs: Mapping[int, ResultMemory]) -> None:
         self.context, self.slots = context, slots
         self.outputs = outputs  # by position
 

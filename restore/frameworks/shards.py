@@ -17,7 +17,7 @@ from formats.layout import boxes
 from formats.layout.boxes import Box
 
 
-class Shard(NamedTuple):
+class LocalShard(NamedTuple):
     box: Box  # never empty
     data: Any
     """A view of a DTensor's local tensor, or a JAX array on one device. A PRNG key gives its bits."""
@@ -26,10 +26,10 @@ class Shard(NamedTuple):
     replicas: int
 
 
-class Sharded(NamedTuple):
+class ShardedValue(NamedTuple):
     shape: Shape  # of the whole
     dtype: Any  # the framework's
-    shards: list[Shard]
+    shards: list[LocalShard]
     """Empty for an empty part or a rank outside the mesh. A strided placement can give several."""
 
 
@@ -46,7 +46,7 @@ def is_sharded(value: Any) -> bool:
     )
 
 
-def shards_of(value: Any) -> Sharded:
+def shards_of(value: Any) -> ShardedValue:
     """For a DTensor or any JAX array. Over all processes, the boxes of each replica tile the whole."""
     return _dtensor_shards(value) if is_dtensor(value) else _jax_shards(value)
 
@@ -81,7 +81,7 @@ def local_boxes(tensor: Any) -> dict[Box, Box]:
     return places
 
 
-def _dtensor_shards(tensor: Any) -> Sharded:
+def _dtensor_shards(tensor: Any) -> ShardedValue:
     places, mesh, local = local_boxes(tensor), tensor.device_mesh, tensor._local_tensor.detach()
     replica, replicas = 0, 1
     for number, placement in enumerate(tensor.placements if places else ()):
@@ -89,10 +89,10 @@ def _dtensor_shards(tensor: Any) -> Sharded:
             replica = replica * mesh.size(number) + mesh.get_coordinate()[number]
             replicas *= mesh.size(number)
     shards = [
-        Shard(box, local if len(places) == 1 else local[boxes.as_slices(place)], replica, replicas)
+        LocalShard(box, local if len(places) == 1 else local[boxes.as_slices(place)], replica, replicas)
         for box, place in places.items()
     ]
-    return Sharded(tuple(tensor.shape), tensor.dtype, shards)
+    return ShardedValue(tuple(tensor.shape), tensor.dtype, shards)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,7 +130,7 @@ def _take(runs: list[range], positions: list[range]) -> list[range]:
     return taken
 
 
-def _jax_shards(array: Any) -> Sharded:
+def _jax_shards(array: Any) -> ShardedValue:
     jax = sys.modules["jax"]
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
@@ -141,8 +141,8 @@ def _jax_shards(array: Any) -> Sharded:
     for shard in array.addressable_shards:
         if all(box := boxes.select(shape, shard.index)[0]):
             replica = holders[box].index(shard.device.process_index)
-            shards[box] = Shard(box, shard.data, replica, len(holders[box]))
-    return Sharded(shape, array.dtype, list(shards.values()))
+            shards[box] = LocalShard(box, shard.data, replica, len(holders[box]))
+    return ShardedValue(shape, array.dtype, list(shards.values()))
 
 
 @functools.lru_cache(maxsize=256)

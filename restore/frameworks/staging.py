@@ -12,7 +12,7 @@ from formats.devices.ring import Device, Ring, Wait
 from formats.dtypes import Array
 from formats.errors import ExitingError, LimitError, located, size_text
 from formats.layout.index import Index
-from restore.engine.destinations import Destination, Output
+from restore.engine.destinations import Destination, ResultMemory
 from restore.frameworks.exiting import framework_call
 from restore.request.items import Recipe, Request
 
@@ -58,8 +58,8 @@ class Staged(Destination):
         self._unallocated: list[tuple[_Upload, Device, Recipe, str, str]] = []
         self._rings: dict[Device, Ring] = {}
 
-    def outputs(self, index: Index, request: Request) -> Mapping[int, Output]:
-        outputs: dict[int, Output] = {}
+    def outputs(self, index: Index, request: Request) -> Mapping[int, ResultMemory]:
+        outputs: dict[int, ResultMemory] = {}
         staged: dict[int, Device] = {}
         needed = Counter[Device]()
         for slot, (name, recipe) in enumerate(zip(request.names, request.recipes, strict=True)):

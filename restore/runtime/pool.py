@@ -15,7 +15,7 @@ from restore.runtime.threads import LOCK, Task, log, start_thread, uninterrupted
 _MOST_THREADS = 256
 
 
-class Client(Protocol):
+class PoolClient(Protocol):
     """A restore, as the pool sees it. All of this is used under `LOCK`."""
 
     @property
@@ -45,13 +45,13 @@ class Pool:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._clients: dict[Client, int] = {}  # with its workers. The one served longest ago comes first
+        self._clients: dict[PoolClient, int] = {}  # with its workers. The one served longest ago comes first
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._threads = self._sleeping = 0
         self._chores.extend(self._running_chores)
         self._running_chores.clear()
 
-    def serve(self, client: Client, workers: int, wanted_now: int = 1) -> None:
+    def serve(self, client: PoolClient, workers: int, wanted_now: int = 1) -> None:
         """Raises `RuntimeError` if the pool has no thread, and can start none."""
         with LOCK:
             self._clients[client] = workers
@@ -61,7 +61,7 @@ class Pool:
             if not all(self._wake() for _ in range(wanted_now)):
                 self._preempt(sparing=client)
 
-    def dismiss(self, client: Client) -> None:
+    def dismiss(self, client: PoolClient) -> None:
         self._clients.pop(client, None)
 
     def submit(self, chore: Task) -> None:
@@ -88,7 +88,7 @@ class Pool:
         chore()
         self._running_chores.discard(chore)
 
-    def _preempt(self, sparing: Client | None) -> None:
+    def _preempt(self, sparing: PoolClient | None) -> None:
         for client in self._clients:
             if client is not sparing:
                 client.preempt()

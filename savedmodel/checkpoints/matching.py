@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from formats.subtrees import is_bookkeeping
-from restore.interface import Catalogue, Rename, collisions, rename_all, stored_spellings, unused_key
+from formats.interface import is_bookkeeping
+from restore.interface import Catalogue, Rename, renaming, stored_spellings
 from savedmodel.checkpoints.stored import StoredObjects
 from savedmodel.values.nest import unique
 from savedmodel.values.object_graph import ObjectGraph, Slot, unescape
@@ -56,10 +56,12 @@ def by_objects(
         nodes = {name: node for node, key in stored.keys.items() for name in (key, shown[key])}
         theirs = {old: nodes[old] if old in nodes else _find_object(stored.graph, old) for old in rename}
         seeds = [(_find_object(tree.graph, rename[old]), x) for old, x in theirs.items() if x is not None]
-        problems += [unused_key("rename", x, keys) for x in theirs if theirs[x] is None and not allow_unused]
+        problems += [
+            renaming.unused_key("rename", x, keys) for x in theirs if theirs[x] is None and not allow_unused
+        ]
     else:
         seeds = list(_computed_pairs(tree, stored, shown, rename)) if rename else []
-    problems += collisions([tree.graph.names[ours] for ours, _ in set(seeds) if ours in tree.leaves])
+    problems += renaming.collisions([tree.graph.names[ours] for ours, _ in set(seeds) if ours in tree.leaves])
     names = defaultdict(list)
     for ours, other in _walk(tree.graph, stored.graph, seeds):
         if ours in tree.leaves and other in stored.keys:
@@ -108,7 +110,7 @@ def _computed_pairs(
     for node, key in stored.keys.items():
         changed, found = False, None
         for old in () if is_bookkeeping(key) else (key, shown[key]):
-            if found not in tree.leaves and (new := rename_all([old], rename).names[0]) != old:
+            if found not in tree.leaves and (new := renaming.rename_all([old], rename).names[0]) != old:
                 changed, found = True, _find(tree.graph, new)
         if changed:
             yield found, node

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from formats import Checkpoint
 from formats.errors import located
-from formats.subtrees import read_object_graph
+from formats.interface import read_object_graph
 from savedmodel.values.nest import dotted
 from savedmodel.values.object_graph import VALUE_ATTRIBUTE, VALUE_SUFFIX, ObjectGraph
 

@@ -15,7 +15,7 @@ from formats.errors import CheckpointError, MismatchError
 from savedmodel.cli import renaming
 from savedmodel.cli.output import warn
 from savedmodel.converting.choice import Choice, is_castable
-from savedmodel.converting.plan import Entry, Input
+from savedmodel.converting.plan import Input, Transfer
 
 
 def _check_dtype(name: str | None) -> str | None:
@@ -78,7 +78,7 @@ def open_array(name: str, path: str, cleanup: contextlib.ExitStack) -> Input:
     return Input(checkpoint, name)
 
 
-def warn_of_idle_options(choice: Choice, rules: Sequence[renaming.Rule], entries: Sequence[Entry]) -> None:
+def warn_of_idle_options(choice: Choice, rules: Sequence[renaming.Rule], entries: Sequence[Transfer]) -> None:
     for rule in renaming.idle_rules(rules, [each.name for each in entries]):
         warn(f"{rule.option} changes no name.")
     if choice.dtype is None:

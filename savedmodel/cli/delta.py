@@ -10,17 +10,23 @@ import typer
 
 import formats
 from formats import Checkpoint, storage
-from formats.codecs.delta.manifest import SUFFIX
-from formats.codecs.delta.reader import DeltaIndex, bases_of
-from formats.codecs.writer import Feed
 from formats.errors import (
     UnsupportedError,
     bulleted,
     printable,
     size_text,
 )
-from formats.opening import open_alone, retry_if_replaced
-from formats.writing import as_base, write_saved_model, write_stream
+from formats.interface import (
+    DELTA_SUFFIX,
+    DeltaIndex,
+    Feed,
+    as_base,
+    bases_of,
+    open_alone,
+    retry_if_replaced,
+    write_saved_model,
+    write_stream,
+)
 from savedmodel.cli import inspect_model, output
 from savedmodel.cli.options import OverwriteOption
 from savedmodel.converting.choice import Choice
@@ -54,7 +60,7 @@ def command(
         stream = cleanup.enter_context(contextlib.closing(read_arrays(entries, Choice(), Options())))
         show = cleanup.enter_context(output.progress_bar("comparing", sum(each.nbytes for each in infos)))
         arrays = with_progress(entries, stream, show)
-        if inspect_model.is_saved_model(new_path) and not destination.endswith(SUFFIX):
+        if inspect_model.is_saved_model(new_path) and not destination.endswith(DELTA_SUFFIX):
             files = _read_graph_and_assets(new_path)
             write_saved_model(destination, Feed.of(infos, arrays), files, overwrite=overwrite, base=base)
         else:

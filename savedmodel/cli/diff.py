@@ -9,14 +9,14 @@ import typer
 
 import formats
 from formats import Checkpoint, TensorInfo
-from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import BY_NAME, OBJECT, dtype_name
 from formats.errors import TensorNotFoundError
+from formats.interface import OBJECT_GRAPH_KEY
 from savedmodel.cli import choosing, diff_text, output, renaming
 from savedmodel.cli.comparing import Tolerance, compare
 from savedmodel.cli.diff_text import Difference
 from savedmodel.converting.choice import Choice, real_shape
-from savedmodel.converting.plan import Entry, Plan, make_plan, read_arrays
+from savedmodel.converting.plan import ConversionPlan, Transfer, make_plan, read_arrays
 
 if TYPE_CHECKING:
     from restore.interface import Options
@@ -76,7 +76,7 @@ def command(
 
 
 def _diff(
-    plan: Plan, b: Checkpoint, choice: Choice, tolerance: Tolerance, options: "Options"
+    plan: ConversionPlan, b: Checkpoint, choice: Choice, tolerance: Tolerance, options: "Options"
 ) -> dict[str, Any]:
     entries = {each.result.name: each for each in plan.entries if each.value is None}
     b = _counterpart(b, choice, entries.keys(), options.verify)
@@ -89,7 +89,7 @@ def _diff(
         if found := list(_differing_kinds(entry.result, other)):
             differences += found
         elif other and other.stored_type != "resource":  # a handle has no value to compare
-            pairs.append((entry, Entry(b, name, other, other)))
+            pairs.append((entry, Transfer(b, name, other, other)))
     differences += _differing_values(pairs, choice, tolerance, options)
     return {
         "b": b.path,
@@ -111,7 +111,7 @@ def _counterpart(b: Checkpoint, choice: Choice, names: Set[str], verify: bool) -
     return max(b, view, key=lambda each: len(names & each.tensors.keys()))
 
 
-def _name_hints(plan: Plan, b: Checkpoint) -> Iterator[str]:
+def _name_hints(plan: ConversionPlan, b: Checkpoint) -> Iterator[str]:
     wanted = set(b.tensors)
     matched = len(wanted.intersection(each.result.name for each in plan.entries))
     unmatched = min(len(plan.entries), len(wanted)) - matched
@@ -162,7 +162,7 @@ def _differing_kinds(a: TensorInfo, b: TensorInfo | None) -> Iterator[Difference
 
 
 def _differing_values(
-    pairs: Sequence[tuple[Entry, Entry]], choice: Choice, tolerance: Tolerance, options: "Options"
+    pairs: Sequence[tuple[Transfer, Transfer]], choice: Choice, tolerance: Tolerance, options: "Options"
 ) -> Iterator[Difference]:
     done = 0
     with (

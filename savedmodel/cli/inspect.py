@@ -10,19 +10,16 @@ import typer
 
 import formats
 from formats import Checkpoint, TensorInfo, storage
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.discovery.state_file import STEP_NAME
 from formats.dtypes import OBJECT, dtype_name
 from formats.errors import CheckpointError, printable, size_text
-from formats.layout.index import NO_FILE, OPAQUE_TYPES, Index
-from formats.subtrees import subtree_keys
+from formats.interface import DELTA_SUFFIX, NO_FILE, OPAQUE_TYPES, STEP_NAME, Index, subtree_keys
 from savedmodel.cli import choosing, delta, inspect_model, output
 from savedmodel.cli.folding import folded_name, grouped, without_numbers
 from savedmodel.cli.options import PathArgument, TagsOption
 from savedmodel.cli.output import counted
 from savedmodel.converting.choice import Choice, matching, real_shape
 
-Tensor = dict[str, Any]
+TensorRow = dict[str, Any]
 
 _MOST_UNFOLDED = 20
 _MOST_ROWS = 40
@@ -114,7 +111,7 @@ def _tied_rows(index: Index) -> list[int]:
     return [int(row) for row in np.delete(plain, first)]
 
 
-def _describe_tensor(info: TensorInfo) -> Tensor:
+def _describe_tensor(info: TensorInfo) -> TensorRow:
     return {
         "name": info.name,
         "dtype": dtype_name(info.dtype),
@@ -127,15 +124,15 @@ def _describe_tensor(info: TensorInfo) -> Tensor:
     }
 
 
-def _total(tensors: Sequence[Tensor], field: str) -> int:
+def _total(tensors: Sequence[TensorRow], field: str) -> int:
     return sum(each[field] for each in tensors)
 
 
-def _type_text(tensor: Tensor) -> str:
+def _type_text(tensor: TensorRow) -> str:
     return f"{tensor['stored_type']}{' (quantized)' if tensor['quantization'] else ''}"
 
 
-def _shape_text(tensor: Tensor) -> str:
+def _shape_text(tensor: TensorRow) -> str:
     """Quantized blocks show the shape of their real values."""
     quantization: dict[str, Any] = tensor["quantization"] or {}
     return str(list((tensor | quantization)["shape"]))
@@ -174,7 +171,7 @@ def _print_summary(report: dict[str, Any], dtype: str | None, *, is_saved_model:
         output.print_table(("dtype", "tensors", "parameters", "size"), rows, right=(1, 2, 3))
 
 
-def _print_tensors(tensors: Sequence[Tensor], show_all: bool) -> None:
+def _print_tensors(tensors: Sequence[TensorRow], show_all: bool) -> None:
     if not tensors:
         return
     print()
@@ -195,14 +192,14 @@ def _print_tensors(tensors: Sequence[Tensor], show_all: bool) -> None:
         print("\n--all lists every tensor, and --only GLOB chooses some.")
 
 
-def _fold(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+def _fold(tensors: Sequence[TensorRow]) -> list[list[TensorRow]]:
     """Layers of different shapes share a row only if there would be too many rows otherwise."""
     by_name = grouped(tensors, lambda each: (without_numbers(each["name"]), _type_text(each)))
     by_shape = [group for alike in by_name for group in grouped(alike, _shape_text)]
     return by_shape if len(by_shape) <= _MOST_ROWS else by_name
 
 
-def _folded_row(group: Sequence[Tensor]) -> tuple[str, ...]:
+def _folded_row(group: Sequence[TensorRow]) -> tuple[str, ...]:
     shapes = set(map(_shape_text, group))
     return (
         folded_name([each["name"] for each in group]),

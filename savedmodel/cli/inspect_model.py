@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from formats import storage
-from formats.discovery.locate import GRAPH_FILES
 from formats.dtypes import dtype_name
 from formats.errors import printable
+from formats.interface import GRAPH_FILES
 from savedmodel.cli.options import split_tags
 from savedmodel.cli.output import counted, print_table
 

@@ -33,7 +33,7 @@ def command(
     call_workers: shared.CallWorkersOption = None,
     call_memory: shared.CallMemoryOption = None,
     access_log: shared.AccessLogOption = False,
-    as_json: shared.JsonOption = False,
+    as_json: shared.LogJsonOption = False,
     version: Annotated[bool, typer.Option("--version", help="Print the version, and exit.")] = False,
 ) -> None:
     """Serve in place of tensorflow_model_server, with its flags.

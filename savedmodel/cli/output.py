@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from formats.errors import CheckpointError, printable
-from formats.storage import downloads
+from formats.interface import downloads
 
 if TYPE_CHECKING:
     from restore import Tensors

@@ -11,12 +11,12 @@ import typer
 
 import formats
 from formats.errors import printable, size_text
-from formats.layout.index import OPAQUE_TYPES
+from formats.interface import OPAQUE_TYPES
 from savedmodel.cli import choosing, output, renaming, save
 from savedmodel.cli.options import OverwriteOption
 from savedmodel.converting.choice import Choice
 from savedmodel.converting.losses import check_cast
-from savedmodel.converting.plan import Entry, Input, make_plan, select
+from savedmodel.converting.plan import Input, Transfer, make_plan, select
 
 if TYPE_CHECKING:
     from restore.interface import Options
@@ -104,7 +104,9 @@ def _make_sample(cleanup: contextlib.ExitStack) -> str:
     return prefix
 
 
-def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options", force: bool) -> list[Entry]:
+def _restore(
+    checkpoint: formats.Checkpoint, choice: Choice, options: "Options", force: bool
+) -> list[Transfer]:
     from restore.interface import Restore
 
     plan, entries = make_plan([Input(checkpoint)], choice, to_memory=True), []
@@ -122,7 +124,7 @@ def _restore(checkpoint: formats.Checkpoint, choice: Choice, options: "Options",
     return entries
 
 
-def _totals(entries: Sequence[Entry], verify: bool) -> dict[str, Any]:
+def _totals(entries: Sequence[Transfer], verify: bool) -> dict[str, Any]:
     return {
         "stored_bytes": sum(each.stored.nbytes for each in entries),
         "memory_bytes": sum(each.result.nbytes for each in entries),

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from formats.codecs.table import WRITERS
 from formats.dtypes import dtype_name
 from formats.errors import printable, size_text
+from formats.interface import WRITERS
 from savedmodel.cli import choosing, output, renaming
 from savedmodel.cli.options import OverwriteOption, parse_assignments, parse_size
 from savedmodel.converting.choice import Choice
 from savedmodel.converting.conversion import Conversion
-from savedmodel.converting.destination import Destination
+from savedmodel.converting.destination import SaveTarget
 from savedmodel.converting.huggingface import check_not_pipeline
-from savedmodel.converting.plan import Entry, Input
+from savedmodel.converting.plan import Input, Transfer
 
 if TYPE_CHECKING:
     from restore.interface import Options
@@ -46,9 +46,9 @@ ForceOption = Annotated[
 
 def make_destination(
     path: str, format: str | None, overwrite: bool, metadata: list[str] | None, **more: int | None
-) -> Destination:
+) -> SaveTarget:
     try:
-        return Destination(path, format, overwrite, parse_assignments(metadata, "--metadata"), **more)
+        return SaveTarget(path, format, overwrite, parse_assignments(metadata, "--metadata"), **more)
     except ValueError as error:
         raise typer.BadParameter(output.with_flags(str(error))) from None
 
@@ -122,7 +122,7 @@ def command(
         )
 
 
-def describe(entry: Entry) -> dict[str, Any]:
+def describe(entry: Transfer) -> dict[str, Any]:
     info = entry.result
     return {
         "name": info.name,
@@ -133,8 +133,8 @@ def describe(entry: Entry) -> dict[str, Any]:
 
 
 def convert(
-    inputs: Sequence[Input], destination: Destination, choice: Choice, options: "Options", *, force: bool
-) -> tuple[str, list[Entry]]:
+    inputs: Sequence[Input], destination: SaveTarget, choice: Choice, options: "Options", *, force: bool
+) -> tuple[str, list[Transfer]]:
     """Returns where the tensors are now, and which they were."""
     conversion = Conversion(inputs, destination, choice, force=force)
     with output.progress_bar("saving", sum(each.result.nbytes for each in conversion.entries)) as show:

@@ -124,7 +124,7 @@ def command(
         ),
     ] = None,
     access_log: shared.AccessLogOption = False,
-    as_json: shared.JsonOption = False,
+    as_json: shared.LogJsonOption = False,
 ) -> None:
     """Serve the newest good version of each model, over HTTP and gRPC and as shared memory."""
     choosing.check_truncate(dtype, truncate)

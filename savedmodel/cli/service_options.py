@@ -93,7 +93,7 @@ CallMemoryOption = Annotated[
     ),
 ]
 AccessLogOption = Annotated[bool, typer.Option("--access-log", help="Log every request.")]
-JsonOption = Annotated[bool, typer.Option("--json", "--log-json", help="Log JSON lines.")]
+LogJsonOption = Annotated[bool, typer.Option("--json", "--log-json", help="Log JSON lines.")]
 
 
 def read_token(file: Path | None) -> str | None:

@@ -47,8 +47,7 @@ def _metric_text(metrics: dict[str, Any], name: str) -> str:
 
 
 def _describe_run(path: str) -> dict[str, Any]:
-    from formats.discovery.state_file import step_number
-    from formats.steps.directory import StepDirectory
+    from formats.interface import StepDirectory, step_number
 
     directory = StepDirectory(path)
     records = directory.history().steps.values()

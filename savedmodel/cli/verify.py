@@ -9,11 +9,8 @@ import typer
 import formats
 from formats import Checkpoint, storage
 from formats.cgroups import usable_cores
-from formats.codecs.delta.reader import as_version, bases_of
 from formats.errors import ChecksumError, UnsupportedError, printable, size_text
-from formats.layout import vouching
-from formats.storage.sums import Digests
-from formats.storage.threads import map_concurrently
+from formats.interface import Digests, as_version, bases_of, map_concurrently, vouching
 from savedmodel.cli.choosing import ExcludeOption, OnlyOption, SubtreeOption
 from savedmodel.cli.inspect_model import is_saved_model
 from savedmodel.cli.options import PathArgument
@@ -81,7 +78,8 @@ def _check_whole_files(path: str, checkpoint: Checkpoint, report: dict[str, Any]
 
 
 def _check(checkpoint: Checkpoint, finite: bool) -> dict[str, Any]:
-    from restore.interface import mixed_saves_hint, verify
+    from restore.errors import mixed_saves_hint
+    from restore.interface import verify
 
     verifying = verify(checkpoint, finite=finite)
     checks = verifying.tensors

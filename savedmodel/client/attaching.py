@@ -9,11 +9,11 @@ import numpy as np
 
 from formats.dtypes import BY_NAME, OBJECT, Array
 from formats.errors import located
-from formats.layout import boxes
+from formats.interface import boxes
 from restore import TensorFuture, Tensors
-from restore.interface import Borrower, Lender, Report, Spec, derive, unused_key
+from restore.interface import Report, Spec, derive, lending, renaming
 from savedmodel.client.channels import Address, Channel, Scope
-from savedmodel.client.fetching import Fetcher, Wanted
+from savedmodel.client.fetching import Fetcher, PendingFetch
 from savedmodel.client.memory import SharedMemory
 
 
@@ -40,7 +40,7 @@ class ServedTensors(Tensors):
 
     def converted(self, convert: Callable[[Array], Any]) -> "ServedTensors":
         """The same futures, giving what `convert` makes of a writable view of each array."""
-        private = Borrower()
+        private = lending.Borrower()
 
         def compute(array: Array) -> Any:
             return convert(private.writable(array, self.lender))
@@ -82,7 +82,7 @@ class Attachment:
         slots = self._slots.values() if chosen is None else dict.fromkeys(self._find(chosen, report))
         indices = dict(zip(self._find(slices, report), slices.values(), strict=False))
         unused = [self._manifest["names"][slot] for slot in sorted(indices.keys() - slots)]
-        report.add_lines(unused_key("slices", name, ()) for name in unused)
+        report.add_lines(renaming.unused_key("slices", name, ()) for name in unused)
         report.raise_for_request()
         fetcher = Fetcher(self._address, scope, self._manifest["load"], self._channel, bool(self._unready))
         values: dict[str, TensorFuture | Array] = {}
@@ -92,7 +92,7 @@ class Attachment:
             values[wanted.name] = wanted.mapped if is_ready else fetcher.add(wanted)  # type: ignore[assignment]
         fetcher.start(lazy=lazy)
         tensors = ServedTensors(values, fetcher, self._manifest["version"], self._manifest["aliases"])
-        tensors.lender = Lender()
+        tensors.lender = lending.Lender()
         return tensors
 
     @property
@@ -104,7 +104,7 @@ class Attachment:
         report.missing += [name for name in known if name not in self._slots]
         return [self._slots[name] for name in known if name in self._slots]
 
-    def _wanted(self, slot: int, index: Any) -> Wanted:
+    def _wanted(self, slot: int, index: Any) -> PendingFetch:
         name = self._manifest["names"][slot]
         dtype_name, sizes, nbytes, offset = self._manifest["tensors"][slot]
         dtype, shape = BY_NAME[dtype_name].dtype, tuple(sizes)
@@ -112,10 +112,10 @@ class Attachment:
         if self._regions and dtype != OBJECT:
             mapped = np.ndarray(shape, dtype, self._regions[self._manifest["regions"][slot]], offset)
         if index is None:
-            return Wanted(slot, name, Spec(dtype, shape, nbytes), None, mapped)
+            return PendingFetch(slot, name, Spec(dtype, shape, nbytes), None, mapped)
         with located(self.path, name):
             box, shape = boxes.select(shape, index)
         if mapped is not None:
             mapped = mapped[boxes.as_slices(box)].reshape(shape)
         nbytes = nbytes * math.prod(shape) // max(1, math.prod(sizes))
-        return Wanted(slot, name, Spec(dtype, shape, nbytes), box, mapped)
+        return PendingFetch(slot, name, Spec(dtype, shape, nbytes), box, mapped)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 from formats import storage
 from formats.errors import CheckpointError, UnsupportedError
 from formats.storage import PathLike
-from restore.interface import Framework, Progress, converter
+from restore.frameworks import Framework, converter
+from restore.interface import Progress
 from savedmodel.client.attaching import Attachment, ServedTensors
 from savedmodel.client.channels import Address, Channel, Scope
 from savedmodel.client.watching import Watch

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from formats.dtypes import Array
 from formats.errors import CheckpointError
-from formats.layout.boxes import Box
+from formats.interface import Box
 from restore import RestoreCancelledError, TensorFuture
-from restore.interface import Future, Interest, Spec, detached, in_background, uninterrupted
+from restore.errors import detached
+from restore.interface import Future, Interest, Spec, in_background, uninterrupted
 from savedmodel.client.channels import Address, Channel, ConnectionLostError, PartialFrame, Scope
 from savedmodel.protocol import wire
 from savedmodel.protocol.errors import ServiceError, ServiceTimeoutError, decode_error
@@ -28,7 +29,7 @@ _RETRY_PAUSES = (0, 0.1, 0.2, 0.4, 0.8, 1.6)  # in seconds, between connections 
 _unfinished: "weakref.WeakSet[Fetcher]" = weakref.WeakSet()
 
 
-class Wanted(NamedTuple):
+class PendingFetch(NamedTuple):
     slot: int  # in the server's list
     name: str
     spec: Spec
@@ -49,7 +50,7 @@ class Fetcher:
         self._address, self._scope, self._load = address, Scope(scope), load
         self._lease: Channel | None = lease
         self._is_loading = is_loading
-        self._pending: dict[int, tuple[Wanted, TensorFuture]] = {}
+        self._pending: dict[int, tuple[PendingFetch, TensorFuture]] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -59,7 +60,7 @@ class Fetcher:
         self._urgent = _Lane(urgent=True, most_threads=4)
         self._in_flight: set[int] = set()
 
-    def add(self, wanted: Wanted) -> TensorFuture:
+    def add(self, wanted: PendingFetch) -> TensorFuture:
         future = TensorFuture(wanted.name, wanted.spec, functools.partial(self._want, [wanted.slot]))
         self._pending[wanted.slot] = wanted, future
         return future
@@ -107,8 +108,8 @@ class Fetcher:
                     self.interrupt()
                 self._fail(list(batch), detached(error, self._address.location))
 
-    def _take(self, lane: _Lane) -> dict[int, Wanted]:
-        batch: dict[int, Wanted] = {}
+    def _take(self, lane: _Lane) -> dict[int, PendingFetch]:
+        batch: dict[int, PendingFetch] = {}
         nbytes = 0
         with self._lock:
             while lane.queue and nbytes < _BATCH_BYTES and len(batch) < _BATCH_TENSORS:
@@ -123,7 +124,7 @@ class Fetcher:
                 lane.threads = max(0, lane.threads - 1)
         return batch
 
-    def _fetch(self, batch: dict[int, Wanted], urgent: bool) -> None:
+    def _fetch(self, batch: dict[int, PendingFetch], urgent: bool) -> None:
         """Each tensor leaves `batch` as it is settled. Over HTTP, a new connection goes on from a cut."""
         partial: PartialFrame | None = None
         failures = 0
@@ -144,7 +145,9 @@ class Fetcher:
                 time.sleep(_RETRY_PAUSES[failures])
                 failures += 1
 
-    def _request(self, batch: dict[int, Wanted], urgent: bool, partial: PartialFrame | None) -> wire.Header:
+    def _request(
+        self, batch: dict[int, PendingFetch], urgent: bool, partial: PartialFrame | None
+    ) -> wire.Header:
         return {
             "op": "fetch",
             "load": self._load,
@@ -158,7 +161,9 @@ class Fetcher:
             ],
         }
 
-    def _receive(self, channel: Channel, batch: dict[int, Wanted], partial: PartialFrame | None) -> None:
+    def _receive(
+        self, channel: Channel, batch: dict[int, PendingFetch], partial: PartialFrame | None
+    ) -> None:
         while batch:
             header, payload = channel.read_frame(partial)
             for slot in header["slots"]:

@@ -2,11 +2,11 @@
 
 import mmap
 
-from restore.interface import Remappable
+from restore.interface import lending
 from savedmodel.client.channels import Channel
 
 
-class SharedMemory(Remappable):
+class SharedMemory(lending.Remappable):
     lease: Channel
     """Closes with the last array, in the last process that has one. So the server knows what is in use."""
 

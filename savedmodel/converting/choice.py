@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from formats import BlockQuantization, Checkpoint, TensorInfo
 from formats.dtypes import Shape, as_dtype, is_floating
 from formats.errors import TensorNotFoundError, bulleted, nearest
-from formats.subtrees import select_subtree
+from formats.interface import select_subtree
 
 
 @dataclass(frozen=True)

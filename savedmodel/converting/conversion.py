@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from formats import storage
 from formats.dtypes import Array
-from formats.writing import format_by_suffix
+from formats.interface import format_by_suffix
 from savedmodel.converting import hdf5, huggingface, losses
 from savedmodel.converting.choice import Choice
-from savedmodel.converting.destination import Destination
+from savedmodel.converting.destination import SaveTarget
 from savedmodel.converting.plan import Input, make_plan, read_arrays, with_progress
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Conversion:
     """Making one plans and checks it. `force` allows a result that is no longer the same model."""
 
     def __init__(
-        self, inputs: Sequence[Input], destination: Destination, choice: Choice, *, force: bool = False
+        self, inputs: Sequence[Input], destination: SaveTarget, choice: Choice, *, force: bool = False
     ) -> None:
         format, path = destination.chosen_format, storage.normalize(destination.path)
         plan = make_plan(inputs, choice, to_bundle=format == "bundle")

@@ -5,16 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from formats import TensorInfo, storage
-from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.codecs.safetensors.checksums import KEY as CHECKSUMS_KEY
-from formats.codecs.writer import Reading
-from formats.writing import SHARDED_FORMATS, choose_format, write_stream
+from formats.interface import (
+    CHECKSUMS_KEY,
+    INDEX_SUFFIX,
+    SHARDED_FORMATS,
+    Reading,
+    choose_format,
+    write_stream,
+)
 
 _FORMATS_WITH_METADATA = ("safetensors", "huggingface", "hdf5")
 
 
 @dataclass(frozen=True)
-class Destination:
+class SaveTarget:
     path: str
     format: str | None = None
     overwrite: bool = False
@@ -46,7 +50,7 @@ class Destination:
 
     def write(self, infos: Sequence[TensorInfo], read: Reading, **extras: Any) -> str:
         """`extras` are further options of `write_stream`. Returns the path that opens what was written."""
-        from formats.steps.directory import StepDirectory
+        from formats.interface import StepDirectory
 
         options: dict[str, Any] = {"overwrite": self.overwrite, "max_shard_bytes": self.max_shard_bytes}
         rows = range(len(infos))

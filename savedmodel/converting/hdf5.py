@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from formats.codecs.writer import Attributes
 from formats.errors import UnsupportedError, bulleted
+from formats.interface import Attributes
 from savedmodel.converting.choice import Choice
-from savedmodel.converting.plan import Entry, Input
+from savedmodel.converting.plan import Input, Transfer
 
 # Keras splits a long list over numbered attributes.
 _LISTS_MEMBERS = re.compile(r"(layer|weight)_names\d*")
 _KERAS_VARIABLE = re.compile(r"vars/\d+$")
 
 
-def carry_attributes(inputs: Sequence[Input], entries: Sequence[Entry], choice: Choice) -> Attributes:
+def carry_attributes(inputs: Sequence[Input], entries: Sequence[Transfer], choice: Choice) -> Attributes:
     """Under their new names. A group goes only if it had tensors, and has none left."""
     from formats.codecs.hdf5.attributes import read_attributes
 
@@ -49,7 +49,7 @@ def _groups_of(names: Iterable[str]) -> set[str]:
     return groups
 
 
-def check_loadable(entries: Sequence[Entry], attributes: Attributes, destination: str) -> None:
+def check_loadable(entries: Sequence[Transfer], attributes: Attributes, destination: str) -> None:
     """Keras's legacy files list layers and weights in attributes. Its newer ones number the variables."""
     names = {each.result.name for each in entries}
     listed = list(_listed_members(attributes))

@@ -7,9 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import formats
 from formats import storage
-from formats.codecs import huggingface
-from formats.codecs.huggingface import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MOST_COMPANION_BYTES
-from formats.discovery.names import is_numbered_shard
 from formats.dtypes import as_dtype
 from formats.errors import (
     CheckpointNotFoundError,
@@ -18,9 +15,17 @@ from formats.errors import (
     UnsupportedError,
     bulleted,
 )
+from formats.interface import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    MOST_COMPANION_BYTES,
+    huggingface,
+    is_numbered_shard,
+)
 from formats.limits import MAX_NESTING
-from savedmodel.converting.destination import Destination
-from savedmodel.converting.plan import Entry, Input
+from savedmodel.converting.destination import SaveTarget
+from savedmodel.converting.plan import Input, Transfer
 
 _MODULES = "modules.json"  # of sentence-transformers
 _TOKENIZER = re.compile(
@@ -53,7 +58,9 @@ def is_config_or_tokenizer(name: str) -> bool:
     return bool(_CONFIGS.fullmatch(name) or _TOKENIZER.fullmatch(name))
 
 
-def read_companions(inputs: Sequence[Input], entries: Sequence[Entry], dtype: str | None) -> dict[str, bytes]:
+def read_companions(
+    inputs: Sequence[Input], entries: Sequence[Transfer], dtype: str | None
+) -> dict[str, bytes]:
     """The files beside the first source that has any, by relative path. After a cast, the config says so."""
     is_adapter = huggingface.is_adapter([each.result.name for each in entries])
     directories = (storage.split(each.checkpoint.path)[0] or "." for each in inputs if not each.name)
@@ -105,7 +112,7 @@ def _walk(directory: str, folder: str) -> Iterator[str]:
             yield from _walk(directory, name) if entry.is_directory else [name]
 
 
-def check_loadable(entries: Sequence[Entry], companions: Mapping[str, bytes], destination: str) -> None:
+def check_loadable(entries: Sequence[Transfer], companions: Mapping[str, bytes], destination: str) -> None:
     """`from_pretrained` leaves random the tensors that it does not find, and uses any file that it does."""
     sources = {(storage.split(each.checkpoint.path)[1], each.checkpoint.format) for each in entries}
     present = set(storage.list_names(destination))
@@ -145,7 +152,9 @@ def check_loadable(entries: Sequence[Entry], companions: Mapping[str, bytes], de
         warnings.warn(f"there is no {CONFIG} beside the source. from_pretrained needs one.", stacklevel=2)
 
 
-def check_names_are_kept(inputs: Sequence[Input], entries: Sequence[Entry], destination: Destination) -> None:
+def check_names_are_kept(
+    inputs: Sequence[Input], entries: Sequence[Transfer], destination: SaveTarget
+) -> None:
     """A library's own file has the names that its config asks for, so that config's copy needs them all."""
     path = storage.normalize(destination.path)
     if not destination.overwrite and {CONFIG, ADAPTER_CONFIG} & set(storage.list_names(path)):

@@ -9,7 +9,7 @@ from formats import Checkpoint
 from formats.dtypes import BY_NAME, Array, DType, Shape, as_dtype, is_floating
 from formats.errors import MismatchError, UnsupportedError, bulleted
 from savedmodel.converting.choice import Choice, real_shape
-from savedmodel.converting.plan import Entry, Plan
+from savedmodel.converting.plan import ConversionPlan, Transfer
 
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 1024, 4096
 _SAMPLED_FOR_FLOAT16 = 64  # that cast is common, and must not wait
@@ -17,7 +17,7 @@ _MOST_LOSS_OF_MODEL, _MOST_LOSS_OF_TENSOR = 0.1, 0.9
 _FOR_REAL_VALUES = "For real values, pass dtype='float32'"
 
 
-def check_blocks(entries: Sequence[Entry]) -> None:
+def check_blocks(entries: Sequence[Transfer]) -> None:
     """Nothing can force this: no format that we write has the types of GGUF's blocks."""
     blocks = [each for each in entries if each.result.quantization and each.stored.stored_type not in BY_NAME]
     if blocks:
@@ -25,7 +25,7 @@ def check_blocks(entries: Sequence[Entry]) -> None:
         raise UnsupportedError(problem + _listed(blocks))
 
 
-def check_scales_are_kept(plan: Plan) -> None:
+def check_scales_are_kept(plan: ConversionPlan) -> None:
     if quantized := [each for each in plan.entries if each.result.quantization]:
         problem = f"these would lose their scales. {_FOR_REAL_VALUES}; for bare integers, force=True."
         raise UnsupportedError(problem + _listed(quantized))
@@ -41,7 +41,7 @@ def check_scales_are_kept(plan: Plan) -> None:
         raise UnsupportedError(problem + bulleted(lost, most=5))
 
 
-def check_cast(plan: Plan, choice: Choice) -> None:
+def check_cast(plan: ConversionPlan, choice: Choice) -> None:
     """A cast applies no scales and makes none, so it neither quantizes nor undoes that."""
     if choice.dtype is None:
         return
@@ -70,7 +70,7 @@ def check_cast(plan: Plan, choice: Choice) -> None:
 
 
 def _describe_loss(
-    entries: Sequence[Entry], target: DType, truncate: bool, *, of_model_only: bool = False
+    entries: Sequence[Transfer], target: DType, truncate: bool, *, of_model_only: bool = False
 ) -> str | None:
     """None if little is lost. A value is lost if it changes by its own size or more."""
     from restore import cast
@@ -96,7 +96,7 @@ def _describe_loss(
     return None
 
 
-def _sample(source: Checkpoint, entries: Sequence[Entry]) -> dict[str, Array]:
+def _sample(source: Checkpoint, entries: Sequence[Transfer]) -> dict[str, Array]:
     """Of each entry that `source` has, the leading rows or the start of the first one."""
     from restore import load
 
@@ -110,5 +110,5 @@ def _sample(source: Checkpoint, entries: Sequence[Entry]) -> dict[str, Array]:
     return load(source, slices, "float64", slices=slices, verify=False).result()
 
 
-def _listed(entries: Sequence[Entry]) -> str:
+def _listed(entries: Sequence[Transfer]) -> str:
     return bulleted([f"{each.name!r}: {each.stored.stored_type}" for each in entries], most=5)

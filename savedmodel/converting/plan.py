@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from formats import Checkpoint, TensorInfo
-from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import Array
 from formats.errors import MismatchError, TensorNotFoundError, bulleted, nearest
-from formats.layout.index import OPAQUE_TYPES
-from formats.layout.scales import find_scales, scales_in
-from formats.subtrees import read_object_graph
+from formats.interface import OBJECT_GRAPH_KEY, OPAQUE_TYPES, find_scales, read_object_graph, scales_in
 from savedmodel.converting.choice import Choice
 
 if TYPE_CHECKING:
@@ -26,7 +23,7 @@ class Input(NamedTuple):
     name: str | None = None  # for its only tensor
 
 
-class Entry(NamedTuple):
+class Transfer(NamedTuple):
     checkpoint: Checkpoint
     name: str  # which a choice sees
     stored: TensorInfo
@@ -34,8 +31,8 @@ class Entry(NamedTuple):
     value: Array | None = None  # to write in place of the stored one
 
 
-class Plan(NamedTuple):
-    entries: list[Entry]
+class ConversionPlan(NamedTuple):
+    entries: list[Transfer]
     left_out: set[str]  # by the names that they would have had
     drops_object_graph: bool
     scales: dict[str, tuple[str, ...]]  # by the codes that need them; chosen or not
@@ -43,7 +40,7 @@ class Plan(NamedTuple):
 
 def make_plan(
     inputs: Sequence[Input], choice: Choice, *, to_bundle: bool = False, to_memory: bool = False
-) -> Plan:
+) -> ConversionPlan:
     """The object graph lists a bundle's keys, so it is written only to a bundle that has those keys."""
     offered = [(each, info, each.name or info.name) for each in inputs for info in _in_file_order(each)]
     names = list(dict.fromkeys(name for _, _, name in offered))
@@ -57,7 +54,7 @@ def make_plan(
                 f"and no stored tensor has that name for it to replace{nearest(name, stored_names)}."
             )
     entries = [
-        Entry(each.checkpoint, name, info, choice.result_info(info, name))
+        Transfer(each.checkpoint, name, info, choice.result_info(info, name))
         for each, info, name in offered
         if name in chosen or each.name
     ]
@@ -77,10 +74,10 @@ def make_plan(
         scales = scales_in(inputs[0].checkpoint.index)
     else:  # codes and their scales may lie in different sources
         scales = find_scales((name, x.stored_type, x.shape) for _, x, name in offered if not x.quantization)
-    return Plan(kept, left_out, len(kept) < len(entries), scales)
+    return ConversionPlan(kept, left_out, len(kept) < len(entries), scales)
 
 
-def _pruned_graph(entry: Entry, gone: Set[str]) -> Entry:
+def _pruned_graph(entry: Transfer, gone: Set[str]) -> Transfer:
     """Without a graph, TensorFlow would restore none of the keys that are left, and raise no error."""
     from formats.protos.saved_model import TrackableObjectGraph
 
@@ -100,7 +97,7 @@ def _in_file_order(source: Input) -> list[TensorInfo]:
     return [index.info(row) for row in rows or range(len(index.names))]
 
 
-def _check_collisions(entries: Sequence[Entry]) -> None:
+def _check_collisions(entries: Sequence[Transfer]) -> None:
     counts = Counter(each.result.name for each in entries)
     clashes = [
         f"{each.result.name!r}, from {each.stored.name!r} in {each.checkpoint.path}"
@@ -113,15 +110,19 @@ def _check_collisions(entries: Sequence[Entry]) -> None:
         )
 
 
-def read_arrays(entries: Sequence[Entry], choice: Choice, options: "Options") -> Generator[Array, None, None]:
+def read_arrays(
+    entries: Sequence[Transfer], choice: Choice, options: "Options"
+) -> Generator[Array, None, None]:
     """The arrays in order. The engine reads ahead while the caller uses one. Closing it stops the reads."""
-    from restore.interface import BatchReader, TensorStream
+    from restore.interface import streaming
 
     for checkpoint, group in itertools.groupby(entries, lambda each: each.checkpoint):
         listed = list(group)
         selection = select([each.stored for each in listed if each.value is None], choice)
-        open_reader = functools.partial(BatchReader, checkpoint, selection, options, in_file_order=False)
-        with TensorStream(open_reader) as tensors:
+        open_reader = functools.partial(
+            streaming.BatchReader, checkpoint, selection, options, in_file_order=False
+        )
+        with streaming.TensorStream(open_reader) as tensors:
             for entry in listed:
                 if entry.value is not None:
                     yield entry.value
@@ -140,7 +141,7 @@ def select(infos: Sequence[TensorInfo], choice: Choice) -> "Selection":
 
 
 def with_progress(
-    entries: Sequence[Entry], arrays: Iterator[Array], show: Callable[[int], None]
+    entries: Sequence[Transfer], arrays: Iterator[Array], show: Callable[[int], None]
 ) -> Iterator[Array]:
     """`show` gets the number of bytes so far."""
     for done in itertools.accumulate(each.result.nbytes for each in entries):

@@ -10,7 +10,7 @@ import numpy as np
 from formats.dtypes import Array
 from formats.errors import bulleted
 from savedmodel.errors import InputError
-from savedmodel.graph.executor import Plan
+from savedmodel.graph.executor import Executable
 from savedmodel.graph.program import Program
 from savedmodel.values import nest
 from savedmodel.values.caching import cached
@@ -33,7 +33,7 @@ def keyword_parameters(keys: Collection[str], defaults: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class Specialization:
     """One graph of a function, and the nested specs that it was made for.
 
     The program takes the specs in `args` and then `kwargs`, and gives those in `results`, each dict in the
@@ -61,7 +61,7 @@ class Trace:
     @cached
     def missing_ops(self) -> tuple[str, ...]:
         compiled = self.program.compiled
-        return tuple(sorted({*self.lacks, *(() if isinstance(compiled, Plan) else compiled)}))
+        return tuple(sorted({*self.lacks, *(() if isinstance(compiled, Executable) else compiled)}))
 
 
 def specs_in(structure: Any) -> dict[IndexPath, TensorSpec]:
@@ -74,13 +74,13 @@ class Misfit(Exception):
 
 def choose_trace(
     name: str,
-    traces: Sequence[Trace],
+    traces: Sequence[Specialization],
     parameters: Parameters,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     *,
     check_shapes: bool = True,
-) -> tuple[Trace, list[Array]]:
+) -> tuple[Specialization, list[Array]]:
     """The trace that the arguments fit, and its inputs. One that needs no array converted is preferred."""
     problems: list[str] = []
     for exact in (True, False) if len(traces) > 1 else (False,):
@@ -107,7 +107,7 @@ def _of_any_shape(_: IndexPath, spec: Any) -> Any:
 
 
 def _bind(
-    trace: Trace, parameters: Parameters, args: Sequence[Any], kwargs: Mapping[str, Any]
+    trace: Specialization, parameters: Parameters, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[tuple[str | int, Any, Any]]:
     if not args and not trace.args and kwargs.keys() == trace.kwargs.keys():  # a signature's usual call
         return [(key, spec, kwargs[key]) for key, spec in trace.kwargs.items()]

@@ -13,13 +13,14 @@ import numpy as np
 from formats.dtypes import Array
 from formats.errors import CheckpointError, UnsupportedError
 from formats.protos.schema import Message
-from restore.interface import Cell, Interest, off_loop, reraisable, when_all
-from savedmodel.core.calling import Parameters, Trace, choose_trace, pack_results
+from restore.errors import reraisable
+from restore.interface import Cell, Interest, off_loop, when_all
+from savedmodel.core.calling import Parameters, Specialization, choose_trace, pack_results
 from savedmodel.core.state import Access
 from savedmodel.core.tracer import TRACER, is_tracing
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError, UnsupportedOpError
-from savedmodel.graph.executor import Frame, Plan
+from savedmodel.graph.executor import Executable, Frame
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import Resource
 from savedmodel.values import nest
@@ -37,7 +38,7 @@ METHODS_ATTRIBUTE = "_exported_methods"
 class Definition:
     """A function's traces, with the variables, tables and assets that their handles and paths stand for."""
 
-    traces: tuple[Trace, ...]
+    traces: tuple[Specialization, ...]
     parameters: Parameters
     variables: Mapping[Resource, Variable]
     tables: Mapping[Resource, Cell] = field(default_factory=dict)
@@ -67,14 +68,14 @@ class Definition:
         program = Program.of_function(functions, name, [resources[each.cell] for each in captures])
         args, results = nest.map_with_paths(lambda _, spec: spec, (tuple(args), results))
         variables = {resources[each.cell]: each for each in captures}
-        return cls((Trace(program, tuple(args), results=results),), parameters, variables)
+        return cls((Specialization(program, tuple(args), results=results),), parameters, variables)
 
     @cached
     def cells(self) -> Mapping[Resource, Cell]:
         return {**{at: each.cell for at, each in self.variables.items()}, **self.tables}
 
     @cached
-    def access(self) -> Mapping[Trace, Access]:
+    def access(self) -> Mapping[Specialization, Access]:
         return {trace: Access(trace.program.effects, self.variables, self.cells) for trace in self.traces}
 
 
@@ -117,7 +118,7 @@ class Function:
             return self._define
 
     @property
-    def traces(self) -> tuple[Trace, ...]:
+    def traces(self) -> tuple[Specialization, ...]:
         """Each has its own `inputs` and `outputs`. A call's arguments choose among them."""
         return self.definition.traces
 
@@ -208,7 +209,7 @@ class Function:
 
     async def _await_variables(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Trace, list[Array]] | None:
+    ) -> tuple[Specialization, list[Array]] | None:
         """So that a waiting call holds no thread. Returns the chosen trace, if it had to choose."""
         import asyncio
 
@@ -229,7 +230,7 @@ class Function:
                 "back and change them with `assign` or `restore`, or make a new module."
             )
 
-    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Trace, list[Array]]:
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Specialization, list[Array]]:
         self._check_bound_items()
         definition = self.definition
         if definition.problem:
@@ -252,9 +253,9 @@ class Function:
         problem = f"function {self.name!r} needs ops that cannot run here: {', '.join(ops)}."
         return UnsupportedOpError(problem, ops=ops)
 
-    def _run(self, trace: Trace, inputs: Sequence[Array], frame: Frame) -> Any:
+    def _run(self, trace: Specialization, inputs: Sequence[Array], frame: Frame) -> Any:
         plan, access = trace.program.compiled, self.definition.access[trace]
-        assert isinstance(plan, Plan)
+        assert isinstance(plan, Executable)
         publishes = not self._options.discard_writes
         # NumPy keeps its error state in the context, so in a copy not even Ctrl-C can leave it changed.
         outputs = copy_context().run(
@@ -263,7 +264,7 @@ class Function:
         return pack_results(trace.results, iter(outputs))
 
     def _reshaped(
-        self, name: str, reshape: Callable[[Trace, Parameters], tuple[Trace, Parameters]]
+        self, name: str, reshape: Callable[[Specialization, Parameters], tuple[Specialization, Parameters]]
     ) -> "Function":
         """A function that runs the first trace's program under another calling convention."""
 
@@ -284,7 +285,7 @@ class Function:
         return f"<Function {self.name!r}>"
 
 
-def _run_quietly(plan: Plan, frame: Frame, inputs: Sequence[Array]) -> Sequence[Any]:
+def _run_quietly(plan: Executable, frame: Frame, inputs: Sequence[Array]) -> Sequence[Any]:
     with np.errstate(all="ignore"):
         return plan.run(frame, inputs)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from formats import dtypes
-from savedmodel.core.calling import Trace
+from savedmodel.core.calling import Specialization
 from savedmodel.core.function import Function
 from savedmodel.core.variable import Variable
 from savedmodel.values import nest
@@ -46,7 +46,7 @@ def to_mlir(tree: Tree, signatures: Mapping[str, Function]) -> str:
     return "\n".join(["module attributes {tf_saved_model.semantics} {", *lines, "}\n"])
 
 
-def _function(label: str, exported: str, trace: Trace, bound: Mapping[str, TensorSpec]) -> list[str]:
+def _function(label: str, exported: str, trace: Specialization, bound: Mapping[str, TensorSpec]) -> list[str]:
     inputs, results = list(_leaves(trace.inputs)), list(_leaves(trace.outputs))
     inputs += [
         (f"tensor<!tf_type.resource<{_type(spec)}>>", f"{{tf_saved_model.bound_input = @{symbol}}}")

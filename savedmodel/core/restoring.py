@@ -4,13 +4,11 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from formats.errors import MismatchError
-from formats.subtrees import is_bookkeeping
+from formats.interface import is_bookkeeping
 from restore import Tensors
 from restore.interface import (
     STORE,
     Catalogue,
-    Cut,
-    Expression,
     IfExists,
     Leaf,
     Match,
@@ -21,6 +19,7 @@ from restore.interface import (
     RestoreOptions,
     Source,
     check_if_exists,
+    composing,
     live_arrays,
     match,
     off_loop,
@@ -96,7 +95,7 @@ class Restorer:
         leaves = []
         for node, variable in self._tree.leaves.items():
             name, declared = self._tree.graph.names[node], variable.spec
-            sources: Sequence[Expression] = names.get(node, ())
+            sources: Sequence[composing.Expression] = names.get(node, ())
             if (row := self._request.get(name)) and row.shape_and_slice:
                 sources = [_part(row, each, catalogue, problems) for each in names.get(node, ())]
             # Judged by the declared dtype: a variable that `load` was asked to hold narrower stays so.
@@ -112,13 +111,13 @@ class Restorer:
         return match(catalogue, leaves, self._policy, ignored=spared, problems=problems)
 
 
-def _part(row: Any, name: str, catalogue: Catalogue, problems: list[str]) -> Expression:
+def _part(row: Any, name: str, catalogue: Catalogue, problems: list[str]) -> composing.Expression:
     """The slice that a loaded graph's variable takes of its own tensor."""
-    part: Expression = name
+    part: composing.Expression = name
     if row.key == catalogue.key_of(name):
         try:
             for axis, at in enumerate(parse_shape_and_slice(row.shape_and_slice, catalogue[name].shape)):
-                part = Cut(part, axis, slice(at.start, at.stop))
+                part = composing.Cut(part, axis, slice(at.start, at.stop))
         except MismatchError as error:
             problems.append(f"{name!r}: {error.message}")
     return part

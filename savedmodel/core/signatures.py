@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from savedmodel.core.calling import Parameters, Trace, keyword_parameters
+from savedmodel.core.calling import Parameters, Specialization, keyword_parameters
 from savedmodel.values import nest
 from savedmodel.values.nest import IndexPath
 from savedmodel.values.specs import TensorSpec
@@ -11,7 +11,7 @@ from savedmodel.values.specs import TensorSpec
 DEFAULT_SIGNATURE = "serving_default"
 
 
-def flatten_trace(trace: Trace, parameters: Parameters) -> tuple[Trace, Parameters]:
+def flatten_trace(trace: Specialization, parameters: Parameters) -> tuple[Specialization, Parameters]:
     """The same program, with a key for each leaf."""
     named = {}
     for (first, *rest), spec in trace.inputs.items():
@@ -19,7 +19,9 @@ def flatten_trace(trace: Trace, parameters: Parameters) -> tuple[Trace, Paramete
             first = parameters.names[first] if first < len(parameters.names) else f"input_{first}"
         named[first, *rest] = spec
     inputs, outputs = _keyed(named), _keyed(trace.outputs)
-    return Trace(trace.program, kwargs=inputs, results=outputs, lacks=trace.lacks), keyword_parameters(inputs)
+    return Specialization(
+        trace.program, kwargs=inputs, results=outputs, lacks=trace.lacks
+    ), keyword_parameters(inputs)
 
 
 def _keyed(specs: Mapping[IndexPath, TensorSpec]) -> dict[str, TensorSpec]:

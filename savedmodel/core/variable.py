@@ -11,7 +11,8 @@ from formats import dtypes
 from formats.dtypes import Array, DType, DTypeLike, Shape
 from formats.errors import CheckpointError, MismatchError
 from restore import Registry, TensorFuture, VarHandle
-from restore.interface import STORE, Cell, Claim, assign_add, checked_copy, claim, no_value
+from restore.errors import no_value
+from restore.interface import STORE, Cell, Claim, claim, updates
 from savedmodel.core.operand import VariableOperand
 from savedmodel.core.tracer import is_tracing, refusal
 from savedmodel.errors import DeclarationError
@@ -156,14 +157,14 @@ class Variable(VariableOperand):
             handle, shape = self.handle, np.shape(value) if None in (self.spec.shape or [None]) else None
             if shape is not None and shape_fits(shape, self.spec.shape):
                 handle = VarHandle(handle.container, handle.shared_name, handle.dtype, shape)
-            STORE.assign({self.cell: TensorFuture.ready(handle.name, checked_copy(handle, value))})
+            STORE.assign({self.cell: TensorFuture.ready(handle.name, updates.checked_copy(handle, value))})
 
     def assign_add(self, delta: Any) -> None:
         """Atomic, and never waits. It is applied after a pending restore."""
         if is_tracing():
             return self._record("AssignAddVariableOp", delta)
         with self._named_in_errors():
-            assign_add(self.cell, self.handle, delta)
+            updates.assign_add(self.cell, self.handle, delta)
 
     def assign_sub(self, delta: Any) -> None:
         if is_tracing():
@@ -171,8 +172,8 @@ class Variable(VariableOperand):
         with self._named_in_errors():
             if self.dtype.kind in "Ob":
                 raise MismatchError(f"cannot subtract from {self.handle.name!r}, which is {self.spec}.")
-            negated = np.negative(checked_copy(self.handle, delta, allow_scalar=True))
-            assign_add(self.cell, self.handle, negated)
+            negated = np.negative(updates.checked_copy(self.handle, delta, allow_scalar=True))
+            updates.assign_add(self.cell, self.handle, negated)
 
     @contextlib.contextmanager
     def _named_in_errors(self) -> Iterator[None]:

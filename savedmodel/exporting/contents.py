@@ -6,16 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from formats import dtypes
-from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
+from formats import TensorInfo, dtypes
 from formats.dtypes import OBJECT, Array, DType
 from formats.errors import UnsupportedError
-from formats.layout.boxes import as_slices
-from formats.layout.index import TensorInfo
-from formats.writing import describe
+from formats.interface import OBJECT_GRAPH_KEY, as_slices, describe
 from restore.interface import Interest, parse_shape_and_slice
 from savedmodel.exporting import pieces, restores
-from savedmodel.exporting.snapshot import Snapshot, serialize
+from savedmodel.exporting.snapshot import ModuleSnapshot, serialize
 from savedmodel.graph.resources import Resource
 from savedmodel.loading import messages
 from savedmodel.loading.restore_graph import Restored
@@ -30,7 +27,7 @@ _SLICEABLE = frozenset(
 class Contents:
     """Each tensor keeps its key. Those that belong to no variable or table are copied as they are."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: ModuleSnapshot) -> None:
         self._snapshot, self._parsed = snapshot, snapshot.parsed
         self._source = snapshot.origin.checkpoint if snapshot.origin else None
         self._tensors: dict[str, tuple[TensorInfo, Callable[[], Array]]] = {}

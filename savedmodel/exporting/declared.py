@@ -15,7 +15,7 @@ from formats.protos.graph import encode_attr, make_node
 from formats.protos.saved_model import SavedModel
 from formats.protos.schema import Message
 from formats.protos.tensors import encode_shape
-from savedmodel.core.calling import Trace, specs_in
+from savedmodel.core.calling import Specialization, specs_in
 from savedmodel.core.function import Function
 from savedmodel.core.variable import Variable
 from savedmodel.errors import DeclarationError
@@ -132,7 +132,7 @@ class _Builder:
         for position, (label, spec) in enumerate(sorted(results.items())):
             definition.outputs[label].CopyFrom(pieces.tensor_info(f"{call}:{position}", spec))
 
-    def _add_concrete(self, function: Function, trace: Trace, results: Any) -> tuple[str, list[int]]:
+    def _add_concrete(self, function: Function, trace: Specialization, results: Any) -> tuple[str, list[int]]:
         """A function that takes sorted leaves and each variable once, as TensorFlow's loader calls it."""
         function._check_bound_items()
         captured = [
@@ -183,7 +183,7 @@ class _Builder:
             )
         return self._numbers[variable.cell]
 
-    def _import(self, function: Function, trace: Trace) -> str:
+    def _import(self, function: Function, trace: Specialization) -> str:
         """Copy a trace's functions into the library, under free names. Returns the name of its own."""
         program = trace.program
         if program in self._entries:
@@ -206,7 +206,7 @@ class _Builder:
         return names[entry]
 
 
-def _add_results(wrapper: Message, trace: Trace, results: Any) -> None:
+def _add_results(wrapper: Message, trace: Specialization, results: Any) -> None:
     nodes = Nodes(wrapper.node_def)
     is_flat = isinstance(results, dict) and all(isinstance(each, TensorSpec) for each in results.values())
     order = [(key,) for key in results] if is_flat else list(trace.outputs)

@@ -12,7 +12,7 @@ from savedmodel.core.function import PREDICT_METHOD
 from savedmodel.core.module import Module
 from savedmodel.exporting import pieces
 from savedmodel.exporting.constants import Freezer
-from savedmodel.exporting.snapshot import Snapshot, serialize, take_snapshot
+from savedmodel.exporting.snapshot import ModuleSnapshot, serialize, take_snapshot
 from savedmodel.graph.body import Body, Edge, Graph
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.nodes import Nodes
@@ -36,7 +36,7 @@ def freeze(module: Module) -> Module:
         return _freeze(snapshot, parsed)
 
 
-def _freeze(snapshot: Snapshot, parsed: ParsedModel) -> Module:
+def _freeze(snapshot: ModuleSnapshot, parsed: ParsedModel) -> Module:
     analysis = Analysis(parsed.library)
     body, initializers = _needed(parsed, analysis)
     effects = analysis.effects(body, ())
@@ -118,7 +118,7 @@ def _needed(parsed: ParsedModel, analysis: Analysis) -> tuple[Body, list[str]]:
         initializers = wanted
 
 
-def _check_size(snapshot: Snapshot, frozen: Iterable[Resource]) -> None:
+def _check_size(snapshot: ModuleSnapshot, frozen: Iterable[Resource]) -> None:
     size = sum(snapshot.nbytes(resource) for resource in frozen)
     if size >= MAX_GRAPH_BYTES:
         raise LimitError(
@@ -160,7 +160,7 @@ def _add_init(meta_graph: Message, nodes: Nodes, parsed: ParsedModel, initialize
 
 
 def _add_state(
-    meta_graph: Message, nodes: Nodes, snapshot: Snapshot, analysis: Analysis, kept: set[Resource]
+    meta_graph: Message, nodes: Nodes, snapshot: ModuleSnapshot, analysis: Analysis, kept: set[Resource]
 ) -> Mapping[str, Array]:
     """Restore the variables and tables that stay. Returns their values by checkpoint key."""
     parsed = snapshot.parsed

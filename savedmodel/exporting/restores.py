@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from formats import dtypes
-from formats.codecs.bundle.names import decode_name, encode_name
 from formats.errors import UnsupportedError
+from formats.interface import decode_name, encode_name
 from formats.protos.graph import decode_attr, encode_attr
 from formats.protos.schema import Message
 from savedmodel.graph.body import Graph

@@ -3,15 +3,13 @@
 import functools
 
 from formats import storage
-from formats.codecs.writer import Feed
-from formats.discovery.locate import GRAPH_FILES
 from formats.errors import UnsupportedError, located
+from formats.interface import GRAPH_FILES, Feed, write_saved_model
 from formats.storage import PathLike
-from formats.writing import write_saved_model
 from restore.interface import off_loop
 from savedmodel.core.module import Module
 from savedmodel.exporting.contents import Contents
-from savedmodel.exporting.snapshot import Snapshot, take_snapshot
+from savedmodel.exporting.snapshot import ModuleSnapshot, take_snapshot
 
 
 def save(module: Module, path: PathLike, *, overwrite: bool = False) -> None:
@@ -24,7 +22,7 @@ async def save_async(module: Module, path: PathLike, *, overwrite: bool = False)
     await off_loop(functools.partial(_write, take_snapshot(module), storage.normalize(path), overwrite))
 
 
-def _write(snapshot: Snapshot, destination: str, overwrite: bool) -> None:
+def _write(snapshot: ModuleSnapshot, destination: str, overwrite: bool) -> None:
     with located(destination):
         if storage.split(destination)[1] in GRAPH_FILES and not storage.stat(destination):
             raise UnsupportedError("a SavedModel is a directory. Give its path, without this file name.")

@@ -8,7 +8,8 @@ from formats.errors import LimitError, size_text
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.schema import Message
 from restore import TensorFuture
-from restore.interface import Cell, no_value
+from restore.errors import no_value
+from restore.interface import Cell
 from savedmodel.checkpoints.tables import StoredTables
 from savedmodel.core.module import Module, signatures_of, tree_of
 from savedmodel.core.state import snapshot
@@ -24,7 +25,7 @@ from savedmodel.loading.parsed import ParsedModel
 from savedmodel.values.caching import cached
 
 
-class Snapshot:
+class ModuleSnapshot:
     """Taking one waits for nothing. A declared module is traced when its graph is first asked for."""
 
     def __init__(self, module: Module) -> None:
@@ -74,12 +75,12 @@ class Snapshot:
         return self.nested_tables.tensors(self._futures)
 
 
-def take_snapshot(module: Module) -> Snapshot:
+def take_snapshot(module: Module) -> ModuleSnapshot:
     if not isinstance(module, Module):
         raise DeclarationError(
             f"expected a savedmodel.Module, got {type(module).__name__}. For arrays, use formats.write."
         )
-    return Snapshot(module)
+    return ModuleSnapshot(module)
 
 
 def serialize(message: Message) -> bytes:

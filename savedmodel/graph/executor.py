@@ -79,7 +79,7 @@ class Instruction(NamedTuple):
     node: Node
 
 
-class Plan(NamedTuple):
+class Executable(NamedTuple):
     """Instructions over numbered slots: the frame, the arguments, and `slots`, which hold the constants."""
 
     slots: list[Any]

@@ -9,7 +9,7 @@ from savedmodel.graph.body import Body, Library
 from savedmodel.graph.compiling.compiler import Compiler
 from savedmodel.graph.compiling.derived import Memo
 from savedmodel.graph.effects import NO_HANDLES, Analysis
-from savedmodel.graph.executor import KERNEL_ERRORS, Plan
+from savedmodel.graph.executor import KERNEL_ERRORS, Executable
 from savedmodel.graph.resources import Resource
 from savedmodel.values.caching import cached
 
@@ -34,7 +34,7 @@ class Program:
         return cls(Analysis(library), library.body(name), captures)
 
     @cached
-    def compiled(self) -> Plan | tuple[str, ...]:
+    def compiled(self) -> Executable | tuple[str, ...]:
         """The plan, or else all the ops that it lacks."""
         if self.effects.missing:
             return tuple(sorted(self.effects.missing))

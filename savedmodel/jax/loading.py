@@ -7,9 +7,9 @@ import jax
 
 from formats.errors import MismatchError
 from restore import TensorFuture, Tensors
+from restore.frameworks import JaxSpec
 from restore.interface import (
     Future,
-    JaxSpec,
     Leaf,
     Options,
     Policy,

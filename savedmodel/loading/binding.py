@@ -9,7 +9,7 @@ from formats.errors import MismatchError, TensorNotFoundError, bulleted, located
 from restore import Registry, TensorFuture, VarHandle
 from restore.interface import STORE, Cell, Future
 from savedmodel.checkpoints.tables import RestoredTable
-from savedmodel.core.calling import Parameters, Trace
+from savedmodel.core.calling import Parameters, Specialization
 from savedmodel.core.function import Function
 from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
@@ -120,7 +120,7 @@ def _table(parsed: ParsedModel, resource: Resource, tensors: Mapping[str, Tensor
 def _initialize(origin: Origin) -> None:
     """Parts that need ops we lack are left out. The functions that depend on them say so."""
     if (program := origin.parsed.init) is not None:
-        Function("the init op", origin.define(ParsedFunction((Trace(program),), Parameters())))()
+        Function("the init op", origin.define(ParsedFunction((Specialization(program),), Parameters())))()
 
 
 def _module(origin: Origin) -> Module:

@@ -5,14 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from formats import storage
-from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.discovery import hub_cache
-from formats.discovery.locate import GRAPH_FILES
 from formats.errors import CheckpointError, CheckpointNotFoundError, LimitError, located
-from formats.opening import retry_if_replaced
+from formats.interface import GRAPH_FILES, INDEX_SUFFIX, Digests, hub_cache, retry_if_replaced
 from formats.protos.large_constants import LEAST_GRAPH_BYTES
 from formats.storage import Entry, PathLike
-from formats.storage.sums import Digests
 from savedmodel.loading import messages
 from savedmodel.loading.model_files import ModelFiles
 

@@ -9,9 +9,8 @@ import numpy as np
 
 import formats
 from formats import storage
-from formats.discovery.locate import VARIABLES_PREFIX
 from formats.errors import CheckpointNotFoundError, located
-from formats.opening import Source, retry_if_replaced
+from formats.interface import VARIABLES_PREFIX, SelfOpening, retry_if_replaced
 from formats.storage import PathLike
 from restore import Registry
 from restore.interface import Claim, Item, Options, Restore, RestoreOptions, claim, from_items, off_loop
@@ -125,7 +124,7 @@ class _Load:
         return parse(contents, path=directory, tags=first.meta_info_def.tags)
 
     def _open_checkpoint(self, directory: str) -> formats.Checkpoint:
-        if isinstance(self.path, Source):
+        if isinstance(self.path, SelfOpening):
             return formats.open(self.path)
         if not storage.list_directory(storage.join(directory, storage.split(VARIABLES_PREFIX)[0])):
             raise CheckpointNotFoundError(

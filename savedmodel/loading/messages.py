@@ -8,8 +8,6 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from formats import dtypes, storage
-from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor
-from formats.discovery.locate import GRAPH_FILES
 from formats.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -17,6 +15,7 @@ from formats.errors import (
     UnsupportedError,
     size_text,
 )
+from formats.interface import GRAPH_FILES, HEAD_BYTES, explain_impostor
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.graph import make_node
 from formats.protos.saved_model import AssetFileDef, SavedModel, VariableDef

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from formats import storage
-from formats.discovery.locate import GRAPH_FILES
 from formats.errors import StorageError
-from formats.layout import vouching
+from formats.interface import GRAPH_FILES, Digests, vouching
 from formats.limits import MAX_GRAPH_BYTES
 from formats.protos.large_constants import LEAST_GRAPH_BYTES, LargeConstants, SplitGraph, split_graph
 from formats.storage import Entry
-from formats.storage.sums import Digests
 
 _GRAPH = GRAPH_FILES[0]
 

@@ -10,7 +10,7 @@ from typing import Any
 from formats import dtypes
 from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
 from formats.protos.schema import Message
-from savedmodel.core.calling import Parameters, Trace, keyword_parameters, specs_in
+from savedmodel.core.calling import Parameters, Specialization, keyword_parameters, specs_in
 from savedmodel.graph.body import CALLS, Body, Edge, Graph, Node
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.nodes import Nodes, call_attrs
@@ -19,9 +19,9 @@ from savedmodel.graph.resources import ANONYMOUS, Resource
 from savedmodel.loading.parsed import ParsedFunction
 from savedmodel.loading.restore_graph import Restores, StoredTensor
 from savedmodel.values import nest, structures
-from savedmodel.values.object_graph import Kind, ObjectGraph
+from savedmodel.values.object_graph import NodeKind, ObjectGraph
 
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, NodeKind] = {
     "trackable_list_wrapper": "list",
     "trackable_tuple_wrapper": "list",
     "trackable_dict_wrapper": "dict",
@@ -29,7 +29,7 @@ _KINDS: dict[str, Kind] = {
 _FUNCTIONS = ("function", "bare_concrete_function")
 
 
-def _kind(node: Message) -> Kind:
+def _kind(node: Message) -> NodeKind:
     return _KINDS.get(node.user_object.identifier, "object") if node.HasField("user_object") else "leaf"
 
 
@@ -142,7 +142,7 @@ class SavedObjects:
             parameters = keyword_parameters(traces[0].kwargs, dict(parameters.defaults))
         return ParsedFunction(traces, parameters)
 
-    def _trace(self, name: str) -> Trace:
+    def _trace(self, name: str) -> Specialization:
         if name not in self._concrete:
             raise CorruptCheckpointError(f"the object graph is damaged: it does not describe {name!r}.")
         saved = self._concrete[name]
@@ -162,7 +162,7 @@ class SavedObjects:
         if count > len(self._analysis.library.body(name).outputs):
             raise CorruptCheckpointError(f"the graph is damaged: {name!r} gives too few results.")
         body = Body(self._graph, list(map(Edge, inputs)), [Edge(call, "", at) for at in range(count)], [call])
-        return Trace(Program(self._analysis, body), args, kwargs, results)
+        return Specialization(Program(self._analysis, body), args, kwargs, results)
 
     def _add_call(self, name: str, arguments: list[str]) -> str:
         inputs = [*arguments, *map(self._tensor, self._concrete[name].bound_inputs)]

@@ -9,10 +9,10 @@ import numpy as np
 from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError, UnsupportedError, located
 from formats.protos.schema import Message
-from savedmodel.core.calling import Trace
+from savedmodel.core.calling import Specialization
 from savedmodel.graph.body import Body, Graph, Library, Node
 from savedmodel.graph.effects import Analysis
-from savedmodel.graph.executor import Frame, Plan
+from savedmodel.graph.executor import Executable, Frame
 from savedmodel.graph.program import Program, damage_reported
 from savedmodel.graph.resources import Resource, text_attr
 from savedmodel.graph.state.tables import Table
@@ -130,7 +130,7 @@ def _lacking(restores: Restores, initializers: Iterable[Program]) -> dict[Resour
 
 
 def _missing(program: Program) -> tuple[str, ...]:
-    return Trace(program).missing_ops
+    return Specialization(program).missing_ops
 
 
 def _limited(function: ParsedFunction, lacking: Mapping[Resource, set[str]]) -> ParsedFunction:
@@ -181,7 +181,7 @@ def _constant_inputs(node: Node, analysis: Analysis, graph: Graph) -> list[Array
         return []
     graph = analysis.library.body(node.scope).graph if node.scope else graph
     plan = Program(Analysis(analysis.library), Body(graph, outputs=node.inputs)).compiled
-    if not isinstance(plan, Plan):
+    if not isinstance(plan, Executable):
         raise UnsupportedError(f"the empty key of {node} needs {', '.join(plan)}.")
     return list(plan.run(Frame({}), ()))
 

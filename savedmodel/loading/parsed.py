@@ -7,7 +7,7 @@ from typing import NamedTuple
 from formats.dtypes import DType
 from formats.errors import CheckpointError
 from formats.protos.schema import Message
-from savedmodel.core.calling import Parameters, Trace
+from savedmodel.core.calling import Parameters, Specialization
 from savedmodel.graph.body import Graph, Library
 from savedmodel.graph.program import Program
 from savedmodel.graph.resources import Resource
@@ -39,7 +39,7 @@ class ParsedTable(NamedTuple):
 
 
 class ParsedFunction(NamedTuple):
-    traces: tuple[Trace, ...]
+    traces: tuple[Specialization, ...]
     parameters: Parameters
     method_name: str = ""
     problem: CheckpointError | None = None

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from formats.codecs.bundle.names import decode_name
 from formats.dtypes import DType
 from formats.errors import UnsupportedError
+from formats.interface import decode_name
 from savedmodel.graph.body import IDENTITIES, Body, Edge, Graph, Node
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.program import Program

@@ -10,7 +10,7 @@ from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError
 from formats.protos.schema import Message
 from formats.protos.tensors import decode_shape, decode_tensor
-from savedmodel.core.calling import Trace, keyword_parameters
+from savedmodel.core.calling import Specialization, keyword_parameters
 from savedmodel.graph.body import PLACEHOLDERS, Body, Edge, Graph
 from savedmodel.graph.effects import Analysis
 from savedmodel.graph.program import Program
@@ -36,14 +36,16 @@ def parse_signature(analysis: Analysis, graph: Graph, signature: Message) -> Par
             outputs[key] = _spec(graph, info, fetches)
     labels = _correct_dtypes(graph, signature, inputs)
     program = Program(analysis, Body(graph, feeds, fetches, targets))
-    trace = Trace(program, kwargs=inputs, results=outputs, labels=labels)
+    trace = Specialization(program, kwargs=inputs, results=outputs, labels=labels)
     traces = (trace, *_from_placeholders(analysis, signature, trace))
     return ParsedFunction(
         traces, keyword_parameters(inputs, _defaults(analysis, graph, signature)), signature.method_name
     )
 
 
-def _from_placeholders(analysis: Analysis, signature: Message, trace: Trace) -> Iterator[Trace]:
+def _from_placeholders(
+    analysis: Analysis, signature: Message, trace: Specialization
+) -> Iterator[Specialization]:
     """A trace that takes only the placeholders, if the signature's other inputs are computed from those.
 
     An Estimator's `eval` signature lists its parsed features as inputs, and a session need not be fed them.
@@ -55,7 +57,9 @@ def _from_placeholders(analysis: Analysis, signature: Message, trace: Trace) -> 
         shorter = Body(body.graph, list(fed.values()), body.outputs, body.targets)
         program = Program(analysis, shorter)
         if not program.effects.missing and not any(node.op in PLACEHOLDERS for node in shorter.order):
-            yield Trace(program, kwargs={key: trace.kwargs[key] for key in fed}, results=trace.results)
+            yield Specialization(
+                program, kwargs={key: trace.kwargs[key] for key in fed}, results=trace.results
+            )
 
 
 def _defaults(analysis: Analysis, graph: Graph, signature: Message) -> dict[str, Array]:

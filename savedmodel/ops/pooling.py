@@ -7,10 +7,12 @@ import numpy as np
 from formats.dtypes import DType
 from savedmodel.ops.common import INT64, Value, extremes, widened
 from savedmodel.ops.op import Kernel, row
-from savedmodel.ops.windows import Geometry, Placement
+from savedmodel.ops.windows import Geometry, WindowLayout
 
 
-def _slide(function: np.ufunc, x: Value, geometry: Geometry, window: tuple[int, ...], at: Placement) -> Value:
+def _slide(
+    function: np.ufunc, x: Value, geometry: Geometry, window: tuple[int, ...], at: WindowLayout
+) -> Value:
     """Reduce each window, one spatial axis at a time."""
     for axis, (taps, stride, count) in enumerate(zip(window, geometry.strides, at.counts, strict=True), 1):
         before = (slice(None),) * axis

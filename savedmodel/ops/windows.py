@@ -19,7 +19,7 @@ _CHANNELS_FIRST = {
 }
 
 
-class Placement(NamedTuple):
+class WindowLayout(NamedTuple):
     """Where a window goes on one input, for each spatial axis."""
 
     widths: list[tuple[int, int]]
@@ -72,8 +72,8 @@ class Geometry:
 
         return run
 
-    def place(self, sizes: Sequence[int], window: Sequence[int]) -> Placement:
-        placement = Placement([], [])
+    def place(self, sizes: Sequence[int], window: Sequence[int]) -> WindowLayout:
+        placement = WindowLayout([], [])
         for size, taps, stride, dilation, widths in zip(
             sizes, window, self.strides, self.dilations, self._widths, strict=True
         ):
@@ -88,7 +88,7 @@ class Geometry:
             placement.counts.append(count)
         return placement
 
-    def padded(self, x: Value, placement: Placement, fill: Value = None) -> Value:
+    def padded(self, x: Value, placement: WindowLayout, fill: Value = None) -> Value:
         return pad(x, [(0, 0), *placement.widths, (0, 0)], fill)
 
     def patches(self, x: Value, window: Sequence[int], fill: Value = None) -> Value:
@@ -96,7 +96,7 @@ class Geometry:
         placement = self.place(x.shape[1:-1], window)
         return self.windows(self.padded(x, placement, fill), window, placement)
 
-    def windows(self, padded: Value, window: Sequence[int], placement: Placement) -> Value:
+    def windows(self, padded: Value, window: Sequence[int], placement: WindowLayout) -> Value:
         """A view with the axes (batch, *positions, *taps, channels)."""
         batch, *steps, channel = padded.strides
         strides = [

@@ -9,9 +9,9 @@ from typing import Any
 from formats import storage
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedError, bulleted
 from formats.extras import require
-from formats.layout import vouching
+from formats.interface import download_process, hub, vouching
 from formats.limits import MAX_INDEX_BYTES
-from formats.storage import PathLike, download_process, hub
+from formats.storage import PathLike
 
 CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG = "config.json", "model_index.json", "adapter_config.json"
 

@@ -14,7 +14,8 @@ from formats import storage
 from formats.errors import UnsupportedError
 from formats.extras import require
 from formats.storage import PathLike
-from restore.interface import Options, RestoreOptions, find_device
+from restore.frameworks import find_device
+from restore.interface import Options, RestoreOptions
 from savedmodel.pretrained import classes
 from savedmodel.pretrained.folders import (
     ADAPTER_CONFIG,

@@ -8,14 +8,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from formats.codecs.safetensors.header import TYPES
 from formats.devices.pytorch import torch_dtype
+from formats.interface import SAFETENSORS_TYPES
 from savedmodel.pretrained.weights import WeightFile
 
 Opener = Callable[[], WeightFile]
 
 _LIBRARIES = ("safetensors", "transformers", "diffusers", "peft", "accelerate")
-_CODES = {stored.name: code for code, stored in TYPES.items()}
+_CODES = {stored.name: code for code, stored in SAFETENSORS_TYPES.items()}
 
 _lock = threading.Lock()
 _openers: dict[str, Opener] = {}  # by placeholder

@@ -13,8 +13,7 @@ from typing import Any, Self
 
 from formats import storage
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, size_text
-from formats.layout import vouching
-from formats.storage.hub import HubUnreachableError
+from formats.interface import HubUnreachableError, vouching
 from restore.interface import Options, available_bytes
 from savedmodel.pretrained.folders import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG, Folder
 from savedmodel.pretrained.redirecting import Opener

@@ -9,7 +9,8 @@ import restore
 from formats.dtypes import BY_NAME
 from formats.errors import CheckpointError
 from restore import TensorFuture
-from restore.interface import Options, Selection, open_catalogue, plan_request, to_torch
+from restore.frameworks import to_torch
+from restore.interface import Options, Selection, open_catalogue, plan_request
 
 PLAIN_FLOATS = ("float32", "float16", "bfloat16")
 

@@ -26,7 +26,7 @@ import numpy as np
 
 from formats.checksums import CRC32C
 from formats.dtypes import OBJECT, Array, DType, Shape, byte_view
-from formats.layout import boxes
+from formats.interface import boxes
 from savedmodel.protocol.errors import ServiceError
 
 Header: TypeAlias = dict[str, Any]

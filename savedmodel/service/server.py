@@ -14,7 +14,7 @@ from typing import Any
 from aiohttp import web
 
 from formats.errors import CheckpointError
-from savedmodel.service.inference.pool import Pool
+from savedmodel.service.inference.pool import WorkerPool
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import DEFAULT_TIMEOUT, Settings
@@ -65,7 +65,7 @@ class _Service:
         # Calls may have no deadline, but no peer may stall for ever.
         self._stall_seconds = DEFAULT_TIMEOUT if settings.timeout == math.inf else settings.timeout
         metrics = Metrics()
-        self._pool = pool = Pool(settings, metrics)
+        self._pool = pool = WorkerPool(settings, metrics)
         self._manager = manager = Manager(settings, metrics, pool)
         self._poller = poller = Poller(settings, metrics, manager)
         self._configurator = Configurator(settings, metrics, manager, poller)

@@ -21,20 +21,10 @@ from formats import dlpack
 from formats.devices.pytorch import torch_dtype
 from formats.dtypes import Array, as_stored_type
 from formats.errors import MismatchError
-from restore.interface import (
-    Catalogue,
-    Computed,
-    Concatenate,
-    Cut,
-    Expression,
-    Stack,
-    Transpose,
-    describe,
-    framework_call,
-    to_torch,
-)
+from restore.frameworks import framework_call, to_torch
+from restore.interface import Catalogue, composing
 
-Sources = tuple[list[tuple[str, Expression]], list[str]]
+Sources = tuple[list[tuple[str, composing.Expression]], list[str]]
 """Each of the model's names with its source, and the problems."""
 _Inputs = list[tuple[str, str]]  # the converter's pattern that each stored name matched, and that name
 
@@ -51,7 +41,7 @@ class ConversionTable:
 
     def sources(self, stored: Mapping[str, str], catalogue: Catalogue | None) -> Sources:
         """`stored` gives each stored name as the library would see it. With no catalogue, it only renames."""
-        sources: list[tuple[str, Expression]] = []
+        sources: list[tuple[str, composing.Expression]] = []
         groups, problems, prefix = defaultdict[str, _Inputs](list), [], self._model.base_model_prefix
         converters = self._converters if catalogue else []
         rename = self._library.rename_source_key
@@ -76,7 +66,7 @@ class ConversionTable:
 
     def _converted(
         self, converter: Any, name: str, inputs: _Inputs, catalogue: Catalogue
-    ) -> dict[str, Expression]:
+    ) -> dict[str, composing.Expression]:
         keys, patterns = [key for _, key in inputs], [pattern for pattern, _ in inputs]
         model = types.SimpleNamespace(config=self._model.config, get_parameter=self._outline)
         with contextlib.suppress(AttributeError, TypeError):  # it does more than a recording can
@@ -99,7 +89,7 @@ class ConversionTable:
                 return dlpack.to_host(results[target].contiguous())
 
         return {
-            target: Computed(
+            target: composing.Computed(
                 keys, functools.partial(compute, target), as_stored_type(each.dtype), tuple(each.shape)
             )
             for target, each in shapes.items()
@@ -118,12 +108,12 @@ def _convert(
 class _Recording:
     """Stands in for a tensor, and records the operations that an `Expression` can describe."""
 
-    def __init__(self, expression: Expression, catalogue: Catalogue) -> None:
+    def __init__(self, expression: composing.Expression, catalogue: Catalogue) -> None:
         self.expression, self._catalogue = expression, catalogue
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(describe(self.expression, self._catalogue).shape)
+        return torch.Size(composing.describe(self.expression, self._catalogue).shape)
 
     def contiguous(self) -> "_Recording":
         return self
@@ -133,7 +123,7 @@ class _Recording:
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if function in (torch.stack, torch.cat):
-            kind, parts = Stack if function is torch.stack else Concatenate, args[0]
+            kind, parts = composing.Stack if function is torch.stack else composing.Concatenate, args[0]
             axis = args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
             return cls(kind([each.expression for each in parts], axis), parts[0]._catalogue)
         methods = {torch.chunk: cls._chunk, torch.split: cls._split, torch.transpose: cls._transpose}
@@ -152,10 +142,10 @@ class _Recording:
         )
         if edges[-1] != length:
             raise MismatchError(f"its axis {dim} has {length} entries, and its parts have {edges[-1]}.")
-        cuts = (Cut(self.expression, dim, slice(*each)) for each in itertools.pairwise(edges))
+        cuts = (composing.Cut(self.expression, dim, slice(*each)) for each in itertools.pairwise(edges))
         return [_Recording(each, self._catalogue) for each in cuts]
 
     def _transpose(self, dim0: int, dim1: int) -> "_Recording":
         if len(self.shape) != 2 or dim0 % 2 == dim1 % 2:
             raise TypeError("only the transpose of a matrix is an expression")
-        return _Recording(Transpose(self.expression), self._catalogue)
+        return _Recording(composing.Transpose(self.expression), self._catalogue)

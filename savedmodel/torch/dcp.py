@@ -13,9 +13,10 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from formats.codecs.pytorch.distributed import DistributedIndex
 from formats.devices.pytorch import torch_dtype
 from formats.errors import CheckpointNotFoundError, UnsupportedError
-from formats.layout.boxes import box_at
+from formats.interface import box_at
 from formats.storage import PathLike
-from restore.interface import Catalogue, Leaf, Options, Policy, match, open_catalogue, plan, to_torch
+from restore.frameworks import to_torch
+from restore.interface import Catalogue, Leaf, Options, Policy, match, open_catalogue, plan
 
 
 class VerifiedReader(dcp.StorageReader):  # type: ignore[misc]

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from formats.dtypes import DType, Shape
-from formats.layout.boxes import Box, as_slices
-from restore.interface import is_dtensor, local_boxes, to_torch
+from formats.interface import Box, as_slices
+from restore.frameworks import is_dtensor, local_boxes, to_torch
 
 _FSDP = "torch.distributed.fsdp._fully_shard."
 

@@ -18,7 +18,7 @@ import torch
 from formats import storage
 from formats.dtypes import as_stored_type
 from formats.errors import CorruptCheckpointError, MismatchError
-from restore.interface import Catalogue, Computed, describe
+from restore.interface import Catalogue, composing
 from savedmodel.torch.conversions import ConversionTable, Sources
 from savedmodel.torch.empty import empty_parameters
 from savedmodel.torch.garbage import was_emptied
@@ -155,8 +155,11 @@ class _Transformers(Conventions):
         sources, problems = self._converted(stored, catalogue)
         for position, (name, source) in enumerate(sources):
             if catalogue and self._is_float_counter(name):
-                kind = as_stored_type("float32"), describe(source, catalogue).shape
-                sources[position] = name, Computed([source], lambda parts: parts[0].astype("float32"), *kind)
+                kind = as_stored_type("float32"), composing.describe(source, catalogue).shape
+                sources[position] = (
+                    name,
+                    composing.Computed([source], lambda parts: parts[0].astype("float32"), *kind),
+                )
         return sources, problems
 
     def _converted(self, stored: Mapping[str, str], catalogue: Catalogue | None) -> Sources:

@@ -11,19 +11,8 @@ from formats import dlpack
 from formats.devices.pytorch import wait_for_devices
 from formats.dtypes import OBJECT, as_dtype, as_stored_type
 from restore import TensorFuture, Tensors
-from restore.interface import (
-    Catalogue,
-    Leaf,
-    Options,
-    Policy,
-    Report,
-    Spec,
-    is_dtensor,
-    match,
-    open_catalogue,
-    plan,
-    to_torch,
-)
+from restore.frameworks import is_dtensor, to_torch
+from restore.interface import Catalogue, Leaf, Options, Policy, Report, Spec, match, open_catalogue, plan
 from savedmodel.torch import dtensors, own_code, pending, sharing, undoing
 from savedmodel.torch.garbage import is_garbage
 from savedmodel.torch.leaves import ModuleLeaves, Weight, saved_tensors

@@ -18,8 +18,9 @@ import torch
 from formats.devices.pytorch import is_wrapper
 from formats.dtypes import StoredType, as_stored_type
 from formats.errors import UnsupportedError
-from formats.layout.boxes import Box
-from restore.interface import Catalogue, Expression, Leaf, find_device, is_dtensor, local_boxes, names_in
+from formats.interface import Box
+from restore.frameworks import find_device, is_dtensor, local_boxes
+from restore.interface import Catalogue, Leaf, composing
 from savedmodel.torch import own_code, pending, sharing, stale
 from savedmodel.torch.adapters import find_adapter
 from savedmodel.torch.dtensors import local_part
@@ -34,7 +35,7 @@ _CPU = torch.device("cpu")
 _stored_type = functools.cache(as_stored_type)
 
 
-class Settings(NamedTuple):
+class LeafSettings(NamedTuple):
     dtype: torch.dtype | None = None
     device: torch.device | None = None
     in_place: bool = False
@@ -78,7 +79,9 @@ class Weight:
 class ModuleLeaves:
     """Names are plain ones. Those that `match` gets or gives have the `prefix` too."""
 
-    def __init__(self, model: torch.nn.Module, stored: Collection[str], settings: Settings, prefix: str = ""):
+    def __init__(
+        self, model: torch.nn.Module, stored: Collection[str], settings: LeafSettings, prefix: str = ""
+    ):
         """`stored` has the checkpoint's names below `prefix`."""
         self.model, self.settings, self.prefix = own_code.root_of(model), settings, prefix
         self.wanted: list[Leaf] = []
@@ -141,7 +144,7 @@ class ModuleLeaves:
         recorded: dict[str, int] = {}
         if catalogue := self.settings.catalogue:
             for stored, name in (
-                {names_in(y)[0]: x for x, y in self._found.items()} | self._unclaimed
+                {composing.names_in(y)[0]: x for x, y in self._found.items()} | self._unclaimed
             ).items():
                 for path in _paths_above([name]) - recorded.keys():
                     if (version := _version_of(catalogue, stored, name.removeprefix(f"{path}."))) is not None:
@@ -165,7 +168,7 @@ class ModuleLeaves:
     def conventions(self, name: str) -> Conventions:
         return next(each for each in self.all_conventions if name.startswith(each.prefix))
 
-    def _claim(self, stored: Collection[str]) -> tuple[dict[str, Expression], dict[str, str]]:
+    def _claim(self, stored: Collection[str]) -> tuple[dict[str, composing.Expression], dict[str, str]]:
         """The source of each of the model's names that has one; and each other stored name's plain form."""
         catalogue, plain = self.settings.catalogue, dict(zip(stored, stored, strict=True))
         if not all(name in self.state for name in stored):
@@ -184,11 +187,11 @@ class ModuleLeaves:
             more, problems = conventions.sources(group, catalogue)
             sources += more
             self.problems += problems
-        found: dict[str, Expression] = {name: x for name, x in sources if name == x in self.state}
+        found: dict[str, composing.Expression] = {name: x for name, x in sources if name == x in self.state}
         unclaimed: dict[str, str] = {}
         for name, source in sources:
             if name not in self.state or found.setdefault(name, source) is not source:
-                unclaimed |= dict.fromkeys(names_in(source), name)
+                unclaimed |= dict.fromkeys(composing.names_in(source), name)
         return found, unclaimed
 
     def _find_own_code(self) -> set[str]:
@@ -287,12 +290,12 @@ class ModuleLeaves:
                 self.replacements[name] = torch.nn.Parameter(outline, tensors[name].requires_grad)
                 self.untied[name] = origin
 
-    def _are_equal(self, first: Expression, second: Expression | None) -> bool | None:
+    def _are_equal(self, first: composing.Expression, second: composing.Expression | None) -> bool | None:
         if isinstance(first, str) and isinstance(second, str) and self.settings.catalogue:
             return self.settings.catalogue.are_equal(first, second)
         return first is second or None
 
-    def _source(self, name: str) -> Expression:
+    def _source(self, name: str) -> composing.Expression:
         source = self._found[name]
         return self.prefix + source if isinstance(source, str) else source
 

@@ -8,21 +8,13 @@ import torch
 from formats.dtypes import as_stored_type
 from formats.errors import UnsupportedError
 from restore import RestoreCancelledError, TensorFuture, Tensors
-from restore.interface import (
-    Rename,
-    Restore,
-    RestoreOptions,
-    Source,
-    derive,
-    detached,
-    find_device,
-    framework_call,
-    open_catalogue,
-)
+from restore.errors import detached
+from restore.frameworks import find_device, framework_call
+from restore.interface import Rename, Restore, RestoreOptions, Source, derive, open_catalogue
 from savedmodel.torch import pending
 from savedmodel.torch.calls import is_held
 from savedmodel.torch.huggingface import stored_generation_config
-from savedmodel.torch.leaves import Settings, Weight
+from savedmodel.torch.leaves import LeafSettings, Weight
 from savedmodel.torch.names import uncompiled, unwrapped
 from savedmodel.torch.pending import Arrival
 from savedmodel.torch.reading import WeightReads, read_options, read_policy, values_for
@@ -53,7 +45,7 @@ def load(
     if is_held(uncompiled(model)):
         raise RuntimeError("a request holds this model, and load would change its weights at once. Use swap")
     policy, engine = read_policy(strict, narrow, truncate), read_options(options)
-    settings = Settings(
+    settings = LeafSettings(
         _floating_dtype(dtype), None if device is None else find_device(device), follows_ties=True
     )
     # In inference mode, the parameters could never be trained.

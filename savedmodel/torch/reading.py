@@ -11,6 +11,7 @@ from formats import dlpack
 from formats.devices import pytorch as copying
 from formats.dtypes import Array, DType, Shape, StoredType, as_stored_type
 from restore import TensorFuture
+from restore.frameworks import Staged, TorchDevices, to_torch
 from restore.interface import (
     Catalogue,
     Leaf,
@@ -18,16 +19,13 @@ from restore.interface import (
     Policy,
     Restore,
     RestoreOptions,
-    Staged,
-    TorchDevices,
-    describe,
+    composing,
     match,
     plan,
-    to_torch,
 )
 from savedmodel.torch import pending, sharing
 from savedmodel.torch.installing import Installation
-from savedmodel.torch.leaves import ModuleLeaves, Settings, Weight
+from savedmodel.torch.leaves import LeafSettings, ModuleLeaves, Weight
 from savedmodel.torch.names import own_name, uncompiled
 
 
@@ -54,7 +52,7 @@ class WeightReads:
         self,
         model: torch.nn.Module,
         catalogue: Catalogue,
-        settings: Settings,
+        settings: LeafSettings,
         policy: Policy,
         options: Options,
     ) -> None:
@@ -170,6 +168,10 @@ def values_for(weight: Weight, result: Any) -> torch.Tensor:
 
 def _dequantized(leaf: Leaf, catalogue: Catalogue) -> Leaf:
     """Own code takes tensors as stored, but codes would then lack the scales that their format holds."""
-    if leaf.dtype is None and leaf.made_from and describe(leaf.made_from[0], catalogue).is_quantized:
+    if (
+        leaf.dtype is None
+        and leaf.made_from
+        and composing.describe(leaf.made_from[0], catalogue).is_quantized
+    ):
         return leaf._replace(dtype=as_stored_type("float32"))
     return leaf

@@ -15,7 +15,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from formats.devices.pytorch import is_wrapper
 from restore import Tensors
-from restore.interface import Future, is_dtensor, memory_identity
+from restore.frameworks import is_dtensor, memory_identity
+from restore.interface import Future
 from savedmodel.torch import pending
 from savedmodel.torch.dtensors import local_part
 
@@ -111,7 +112,7 @@ def tie_identity(tensor: torch.Tensor) -> Hashable:
     return memory_identity(tensor) if is_plain(tensor) else id(tensor)
 
 
-class Span(NamedTuple):
+class MemoryRange(NamedTuple):
     """A range of bytes."""
 
     space: Hashable  # a device; or a storage on the meta device, which has no addresses
@@ -119,19 +120,19 @@ class Span(NamedTuple):
     end: int
 
 
-def span_of(value: Any) -> Span | None:
+def span_of(value: Any) -> MemoryRange | None:
     """From the first byte of a tensor or array to its last. None if it has no memory to share."""
     if isinstance(value, np.ndarray):
-        return Span(torch.device("cpu"), *byte_bounds(value)) if value.size else None
+        return MemoryRange(torch.device("cpu"), *byte_bounds(value)) if value.size else None
     if not has_memory(value):
         return None
     last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
     space, origin = _place_of(value.untyped_storage())
     start = origin + value.storage_offset() * value.itemsize
-    return Span(space, start, start + (last + 1) * value.itemsize)
+    return MemoryRange(space, start, start + (last + 1) * value.itemsize)
 
 
-def allocation_of(value: Any) -> Span | None:
+def allocation_of(value: Any) -> MemoryRange | None:
     """Like `span_of`, but all of a storage that PyTorch allocated, such as an RNN's flat weights.
 
     Any other storage may be a mapped file, whose tensors are only neighbours.
@@ -142,7 +143,7 @@ def allocation_of(value: Any) -> Span | None:
     if not (storage.resizable() or storage.nbytes() == value.nbytes):
         return span_of(value)
     space, origin = _place_of(storage)
-    return Span(space, origin, origin + storage.nbytes())
+    return MemoryRange(space, origin, origin + storage.nbytes())
 
 
 def _place_of(storage: torch.UntypedStorage) -> tuple[Hashable, int]:
@@ -150,9 +151,9 @@ def _place_of(storage: torch.UntypedStorage) -> tuple[Hashable, int]:
     return (storage._cdata, 0) if device == _META else (device, storage.data_ptr())
 
 
-def overlapping(members: Iterable[_T], span: Callable[[_T], Span | None]) -> list[list[_T]]:
+def overlapping(members: Iterable[_T], span: Callable[[_T], MemoryRange | None]) -> list[list[_T]]:
     """The groups of two or more members whose spans overlap, directly or through others."""
-    spaces: dict[Hashable, list[tuple[Span, _T]]] = defaultdict(list)
+    spaces: dict[Hashable, list[tuple[MemoryRange, _T]]] = defaultdict(list)
     for member in members:
         if found := span(member):
             spaces[found.space].append((found, member))

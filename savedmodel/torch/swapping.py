@@ -8,21 +8,20 @@ import torch
 from formats.errors import MismatchError
 from formats.forking import hold_across_fork
 from restore import RestoreCancelledError, TensorFuture, Tensors
+from restore.errors import detached
+from restore.frameworks import framework_call, is_dtensor
 from restore.interface import (
     Rename,
     Restore,
     RestoreOptions,
     Source,
     as_completed,
-    detached,
-    framework_call,
     in_background,
-    is_dtensor,
     open_catalogue,
 )
 from savedmodel.torch import pending, stale
 from savedmodel.torch.calls import LOCK, between_calls, module_ids
-from savedmodel.torch.leaves import Settings
+from savedmodel.torch.leaves import LeafSettings
 from savedmodel.torch.names import uncompiled
 from savedmodel.torch.reading import WeightReads, read_options, read_policy
 
@@ -49,7 +48,7 @@ def swap(
     """
     policy, engine = read_policy(strict, narrow, truncate), read_options(options)
     with open_catalogue(source, engine, subtree=subtree, rename=rename, is_swap=True) as catalogue:
-        reads = WeightReads(model, catalogue, Settings(), policy, engine)
+        reads = WeightReads(model, catalogue, LeafSettings(), policy, engine)
         if any(map(is_dtensor, reads.filled_tensors)):
             raise MismatchError(
                 "a sharded model cannot be swapped, since its ranks would switch at different calls. "

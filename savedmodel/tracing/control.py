@@ -12,7 +12,7 @@ from formats.protos.tensors import encode_shape
 from savedmodel.core.operand import is_weak
 from savedmodel.core.tracer import is_tracing, refusal
 from savedmodel.tracing import dims, graph
-from savedmodel.tracing.graph import Graph, Output
+from savedmodel.tracing.graph import NodeOutput, TracedGraph
 from savedmodel.tracing.tensor import BOOL, Tensor, as_tensor, output_of, promoted
 from savedmodel.values import nest
 
@@ -31,7 +31,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     if not is_tracing():
         return if_true(*operands) if predicate else if_false(*operands)
     test = _truth(as_tensor(predicate))
-    branches = Graph(graph.current()), Graph(graph.current())
+    branches = TracedGraph(graph.current()), TracedGraph(graph.current())
     (structure, first), (other, second) = (
         _record(branch, function, operands)
         for branch, function in zip(branches, (if_true, if_false), strict=True)
@@ -90,7 +90,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: A
 
 def _record_body(
     advance: Callable[[list[Tensor]], list[Tensor]], initial: list[Tensor]
-) -> tuple[Graph, list[Tensor], list[Tensor]]:
+) -> tuple[TracedGraph, list[Tensor], list[Tensor]]:
     """A loop's body, its results, and a description of the state that holds in every round."""
     assumed = initial
     while True:  # until the body keeps what is assumed of the state; each round assumes less
@@ -119,7 +119,9 @@ def _truth(test: Tensor) -> Tensor:
     return result
 
 
-def _record(branch: Graph, function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+def _record(
+    branch: TracedGraph, function: Callable[..., Any], operands: Sequence[Any]
+) -> tuple[Any, list[Tensor]]:
     with branch.recording():
         structure = function(*operands)
         return structure, [_tensor(leaf) for leaf in nest.flatten(structure).values()]
@@ -157,21 +159,21 @@ def _settled(initial: Tensor, assumed: Tensor, found: Tensor) -> bool:
     return all(before == after or before != first for first, before, after in sizes)
 
 
-def _entered(state: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
-    inner = Graph(graph.current())
+def _entered(state: Sequence[Tensor]) -> tuple[TracedGraph, list[Tensor]]:
+    inner = TracedGraph(graph.current())
     return inner, [
         Tensor(inner.argument(x.output.type, x.output.shape), x.known_dims, weak=is_weak(x)) for x in state
     ]
 
 
-def _cast(inside: Graph, values: Sequence[Tensor], wanted: Sequence[Tensor]) -> list[Output]:
+def _cast(inside: TracedGraph, values: Sequence[Tensor], wanted: Sequence[Tensor]) -> list[NodeOutput]:
     with inside.recording():
         return [inside.local(as_tensor(x, like.dtype).output) for x, like in zip(values, wanted, strict=True)]
 
 
 def _close(
-    parts: Sequence[Graph], results: Sequence[list[Output]], *, loop: bool = False
-) -> tuple[list[Any], list[Output]]:
+    parts: Sequence[TracedGraph], results: Sequence[list[NodeOutput]], *, loop: bool = False
+) -> tuple[list[Any], list[NodeOutput]]:
     """Define functions that both take all that either captures. A loop's body hands those on."""
     outer = graph.current()
     captured: list[Any] = list(dict.fromkeys(key for part in parts for key in part.captures))
@@ -187,11 +189,11 @@ def _close(
 
 def _finish(
     op: str,
-    parts: Sequence[Graph],
-    inputs: Sequence[Output],
+    parts: Sequence[TracedGraph],
+    inputs: Sequence[NodeOutput],
     attributes: dict[str, Any],
     results: Sequence[Tensor],
-    handed_on: Sequence[Output] = (),
+    handed_on: Sequence[NodeOutput] = (),
 ) -> list[Tensor]:
     touches: dict[Hashable, bool] = {
         key: any(each.touched.get(key) for each in parts) for part in parts for key in part.touched

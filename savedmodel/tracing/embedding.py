@@ -8,7 +8,7 @@ from formats import dtypes
 from formats.protos.graph import FunctionDef, make_node
 from formats.protos.schema import Message
 from savedmodel import ops
-from savedmodel.core.calling import Trace
+from savedmodel.core.calling import Specialization
 from savedmodel.core.function import Function
 from savedmodel.core.tracer import TracingError, refusal
 from savedmodel.exporting import pieces
@@ -61,7 +61,9 @@ def call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return _packed(trace.results, outputs)
 
 
-def _choose(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Trace, list[Tensor]]:
+def _choose(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Specialization, list[Tensor]]:
     """The trace that the arguments fit, and its inputs. One with their own dtypes is preferred."""
     given = {leaf.dtype for leaf in nest.flatten((args, kwargs)).values() if hasattr(leaf, "dtype")}
     problems = []

@@ -29,7 +29,7 @@ from savedmodel.tracing import (
     variables,
 )
 from savedmodel.tracing.arguments import bind_arguments
-from savedmodel.tracing.graph import Graph
+from savedmodel.tracing.graph import TracedGraph
 from savedmodel.tracing.tensor import Tensor, as_tensor
 from savedmodel.values import nest
 from savedmodel.values.specs import TensorSpec
@@ -111,7 +111,7 @@ def _method_of(module: Any, method: ExportedMethod, options: CallOptions) -> Fun
 
 
 def _trace(bound: Any, specs: Sequence[Any], parameters: Parameters) -> Definition:
-    graph = Graph()
+    graph = TracedGraph()
     tracer.TRACER.set(_Tracer())
 
     def argument(_: nest.IndexPath, spec: TensorSpec) -> Tensor:

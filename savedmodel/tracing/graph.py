@@ -16,63 +16,63 @@ from savedmodel.values.specs import PartialShape
 
 RESOURCE = dtypes.BY_NAME["resource"]
 
-_current: ContextVar["Graph | None"] = ContextVar("savedmodel.tracing", default=None)
+_current: ContextVar["TracedGraph | None"] = ContextVar("savedmodel.tracing", default=None)
 
 
-class Output(NamedTuple):
+class NodeOutput(NamedTuple):
     """A node's result, or an argument, as an input of `graph` spells it."""
 
-    graph: "Graph"
+    graph: "TracedGraph"
     name: str
     type: StoredType
     shape: PartialShape
 
 
-class Graph:
+class TracedGraph:
     """One function: an exported method or, with a parent, a branch or a part of a loop."""
 
-    def __init__(self, parent: "Graph | None" = None) -> None:
+    def __init__(self, parent: "TracedGraph | None" = None) -> None:
         self.parent = parent
-        self.arguments: list[Output] = []
-        self.captures: dict[Hashable, Output] = {}  # by the parent's output; at the root, by variable key
+        self.arguments: list[NodeOutput] = []
+        self.captures: dict[Hashable, NodeOutput] = {}  # by the parent's output; at the root, by variable key
         self.functions: dict[str, Message] = {}  # all that this one calls
         self.touched: dict[Hashable, bool] = {}  # each variable's key, and whether it is written
         self.variables: dict[Hashable, Any] = {}  # at the root, by key
         self._nodes: dict[str, Message] = {}
-        self._constants: dict[Hashable, Output] = {}
+        self._constants: dict[Hashable, NodeOutput] = {}
         self._last_write: dict[Hashable, str] = {}
         self._reads: dict[Hashable, list[str]] = {}  # since the last write
         self._writes: list[str] = []
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator["Graph"]:
+    def recording(self) -> Iterator["TracedGraph"]:
         token = _current.set(self)
         try:
             yield self
         finally:
             _current.reset(token)
 
-    def argument(self, type: StoredType, shape: PartialShape) -> Output:
-        self.arguments.append(Output(self, f"input_{len(self.arguments)}", type, shape))
+    def argument(self, type: StoredType, shape: PartialShape) -> NodeOutput:
+        self.arguments.append(NodeOutput(self, f"input_{len(self.arguments)}", type, shape))
         return self.arguments[-1]
 
-    def constant(self, array: Array) -> Output:
+    def constant(self, array: Array) -> NodeOutput:
         content = tuple(array.flat) if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
         key = array.dtype, array.shape, content
         if key not in self._constants:
             name = self.add("Const", [], {"dtype": array.dtype, "value": array})
-            self._constants[key] = Output(
+            self._constants[key] = NodeOutput(
                 self, f"{name}:output:0", dtypes.stored_type_of(array.dtype), array.shape
             )
         return self._constants[key]
 
-    def handle(self, key: Hashable, variable: Any) -> Output:
+    def handle(self, key: Hashable, variable: Any) -> NodeOutput:
         if self.parent is not None:
             return self.parent.handle(key, variable)
         self.variables.setdefault(key, variable)
         return self._capture(key, RESOURCE, ())
 
-    def local(self, output: Output) -> Output:
+    def local(self, output: NodeOutput) -> NodeOutput:
         """`output` as this function sees it. One from an enclosing function becomes an argument."""
         if output.graph is self:
             return output
@@ -81,13 +81,13 @@ class Graph:
         outer = self.parent.local(output)
         return self._capture(outer, outer.type, outer.shape)
 
-    def _capture(self, key: Hashable, type: StoredType, shape: PartialShape) -> Output:
-        return self.captures.setdefault(key, Output(self, f"captured_{len(self.captures)}", type, shape))
+    def _capture(self, key: Hashable, type: StoredType, shape: PartialShape) -> NodeOutput:
+        return self.captures.setdefault(key, NodeOutput(self, f"captured_{len(self.captures)}", type, shape))
 
     def add(
         self,
         op: str,
-        inputs: Iterable[Output],
+        inputs: Iterable[NodeOutput],
         attributes: dict[str, Any],
         touches: dict[Hashable, bool] | None = None,
     ) -> str:
@@ -110,7 +110,7 @@ class Graph:
         )
         return name
 
-    def define(self, label: str, results: Sequence[Output], captures: Iterable[Output]) -> Message:
+    def define(self, label: str, results: Sequence[NodeOutput], captures: Iterable[NodeOutput]) -> Message:
         """The FunctionDef that takes the arguments and then `captures`, and gives `results`."""
         function = FunctionDef()
         signature, inputs = function.signature, [*self.arguments, *captures]
@@ -139,7 +139,7 @@ class Graph:
         return [node for name, node in self._nodes.items() if name in needed]
 
 
-def current() -> Graph:
+def current() -> TracedGraph:
     graph = _current.get()
     if graph is None:
         raise escaped()

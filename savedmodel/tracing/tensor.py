@@ -13,7 +13,7 @@ from savedmodel.core.operand import Handler, Operand, is_weak
 from savedmodel.core.tracer import refusal
 from savedmodel.tracing import graph
 from savedmodel.tracing.dims import Dim, Dims, Unknown, to_partial
-from savedmodel.tracing.graph import Output
+from savedmodel.tracing.graph import NodeOutput
 from savedmodel.values.specs import TensorSpec
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
@@ -38,7 +38,7 @@ class Tensor(Operand):
     """Stands for an array in a method that is being traced. It is immutable."""
 
     def __init__(
-        self, output: Output, dims: Dims | None, *, weak: bool = False, size: Dim | None = None
+        self, output: NodeOutput, dims: Dims | None, *, weak: bool = False, size: Dim | None = None
     ) -> None:
         self.output = output
         self.dtype = output.type.dtype
@@ -138,7 +138,7 @@ class Tensor(Operand):
 
 
 def output_of(name: str, dtype: DType, dims: Dims | None) -> Tensor:
-    return Tensor(Output(graph.current(), name, dtypes.stored_type_of(dtype), to_partial(dims)), dims)
+    return Tensor(NodeOutput(graph.current(), name, dtypes.stored_type_of(dtype), to_partial(dims)), dims)
 
 
 def emit(op: str, inputs: Sequence[Tensor], dtype: DType, dims: Dims | None, /, **attributes: Any) -> Tensor:

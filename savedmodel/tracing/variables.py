@@ -8,7 +8,7 @@ from formats import dtypes
 from formats.errors import MismatchError
 from formats.protos.tensors import encode_shape
 from restore import VarHandle
-from restore.interface import checked_copy
+from restore.interface import updates
 from savedmodel.core.operand import is_weak
 from savedmodel.core.tracer import refusal
 from savedmodel.core.variable import Variable
@@ -49,7 +49,7 @@ def _converted(variable: Variable, value: Any) -> Tensor:
     dtype, operand = variable.spec.dtype, as_operand(value)
     if not isinstance(operand, Tensor):
         try:
-            return as_tensor(checked_copy(VarHandle.anonymous(dtype, np.shape(operand)), value))
+            return as_tensor(updates.checked_copy(VarHandle.anonymous(dtype, np.shape(operand)), value))
         except MismatchError:
             found = dtypes.dtype_name(np.asarray(operand).dtype)
     elif fits_dtype(operand, dtype, exactly=True):

@@ -11,27 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from formats.codecs.bundle.names import OBJECT_GRAPH_KEY, decode_name
 from formats.dtypes import Array, DType, as_dtype, is_integer
 from formats.errors import MismatchError, UnsupportedError, located
-from restore.interface import (
-    Catalogue,
-    JaxForm,
-    JaxSpec,
-    is_dtensor,
-    is_jax,
-    is_sharded,
-    local_boxes,
-    stored_spellings,
-    to_torch,
-)
+from formats.interface import OBJECT_GRAPH_KEY, decode_name
+from restore.frameworks import JaxForm, JaxSpec, is_dtensor, is_jax, is_sharded, local_boxes, to_torch
+from restore.interface import Catalogue, stored_spellings
 from savedmodel.checkpoints.stored import read_objects
 from savedmodel.training import tags
 from savedmodel.training.choices import Choices
 from savedmodel.training.notes import StoredLeaf, read_state
 from savedmodel.training.renaming import viewed
 from savedmodel.training.shares import Share, hide_others
-from savedmodel.training.trees import Node, is_array, is_jax_node, is_plain
+from savedmodel.training.trees import StateNode, is_array, is_jax_node, is_plain
 from savedmodel.training.wanted import Build, Wanted
 from savedmodel.values.nest import IndexPath, dotted
 
@@ -45,7 +36,9 @@ class Assembly:
     With no template, tensors are NumPy arrays.
     """
 
-    def __init__(self, catalogue: Catalogue, template: Node | None, choices: Choices, share: Share) -> None:
+    def __init__(
+        self, catalogue: Catalogue, template: StateNode | None, choices: Choices, share: Share
+    ) -> None:
         self._catalogue, self._choices, self._wanted = catalogue, choices, Wanted(catalogue, choices)
         self._has_template = template is not None
         examples = [(node.tag, node.value) for node in template.nodes() if node.tag] if template else ()
@@ -67,7 +60,7 @@ class Assembly:
         with located(self._catalogue.path):
             return vars(self).pop("_build")()
 
-    def _plan(self, stored: Node, template: Node | None) -> Build:
+    def _plan(self, stored: StateNode, template: StateNode | None) -> Build:
         if template:
             return self._fit(stored, template, ())
         if self._saved_ranks > 1:
@@ -75,7 +68,7 @@ class Assembly:
         self._wanted.as_stored = {node.data.key: None for node in stored.nodes() if node.form == "leaf"}
         return functools.partial(self._unpaired, stored, ())
 
-    def _unpaired(self, stored: Node, path: IndexPath) -> Any:
+    def _unpaired(self, stored: StateNode, path: IndexPath) -> Any:
         """What `_as_saved` builds where there is no template, without a function for each node."""
         if stored.form == "leaf":
             data = stored.data.value(self._wanted.as_stored[stored.data.key])
@@ -87,7 +80,7 @@ class Assembly:
         self._wanted.problems.append(f"{describe(path)} {problem}")
         return lambda: None
 
-    def _fit(self, stored: Node, live: Node, path: IndexPath) -> Build:
+    def _fit(self, stored: StateNode, live: StateNode, path: IndexPath) -> Build:
         """The value that takes the place of `live`."""
         if stored.form == "ranks":
             return self._of_other_ranks(stored, live, path)
@@ -115,7 +108,7 @@ class Assembly:
         }
         return lambda: self._container(live, {key: build() for key, build in builds.items()})
 
-    def _of_other_ranks(self, stored: Node, live: Node | None, path: IndexPath) -> Build:
+    def _of_other_ranks(self, stored: StateNode, live: StateNode | None, path: IndexPath) -> Build:
         """For a value that each rank saved for itself, where none is this one's."""
         if live and self._choices.policy.allow_missing:
             return lambda: live.held
@@ -125,10 +118,10 @@ class Assembly:
             path, f"differs between the {count} ranks that saved it. Resume on {count}{advice}"
         )
 
-    def _container(self, live: Node, items: dict[Any, Any]) -> Any:
+    def _container(self, live: StateNode, items: dict[Any, Any]) -> Any:
         return live.with_items(items)
 
-    def _is_replaced(self, stored: Node, live: Node, path: IndexPath) -> bool:
+    def _is_replaced(self, stored: StateNode, live: StateNode, path: IndexPath) -> bool:
         """Whether the saved value comes back whole, and not entry by entry into the template's structure."""
         if live.stateful or live.form in ("leaf", "none"):
             return True
@@ -138,12 +131,12 @@ class Assembly:
             return bool(is_whole) and is_plain(live)
         return bool(live.tag) and (live.form != "dict" or (bool(path) and is_plain(live)))
 
-    def _keep(self, live: Node, path: IndexPath) -> Build:
+    def _keep(self, live: StateNode, path: IndexPath) -> Build:
         """For an entry that the step lacks."""
         self._wanted.add(self._wanted.name(path))
         return lambda: live.held
 
-    def _note_extra(self, stored: Node, path: IndexPath) -> None:
+    def _note_extra(self, stored: StateNode, path: IndexPath) -> None:
         """An entry that holds no tensor, such as None, stands in the catalogue for the object graph."""
         keys = (node.data.key for node in stored.nodes() if node.form == "leaf")
         self._wanted.name(path, next(keys, OBJECT_GRAPH_KEY))
@@ -189,7 +182,7 @@ class Assembly:
         read = self._read(stored, path, spec.dtype, spec.shape, tie=object(), boxes=spec.boxes)
         return lambda: spec.make(read())
 
-    def _sparse_tensor(self, stored: Node, live: Node, path: IndexPath) -> Build:
+    def _sparse_tensor(self, stored: StateNode, live: StateNode, path: IndexPath) -> Build:
         if list(stored.tag[:3]) != list(live.tag[:3]):
             return self._misfit(path, f"is {_kind_of(live)}, but was saved as {_kind_of(stored)}")
         build = self._as_saved(stored, None, path, {"values": as_dtype(live.value.dtype)})
@@ -207,7 +200,11 @@ class Assembly:
         return self._wanted.add(self._wanted.name(path, stored.key), dtype=dtype, shape=shape, **needs)
 
     def _as_saved(
-        self, stored: Node, live: Node | None, path: IndexPath, dtypes: Mapping[Any, DType] | None = None
+        self,
+        stored: StateNode,
+        live: StateNode | None,
+        path: IndexPath,
+        dtypes: Mapping[Any, DType] | None = None,
     ) -> Build:
         """The saved value. `live` only lends it classes and shardings.
 
@@ -231,7 +228,7 @@ class Assembly:
         return functools.partial(_typed, self._types, self._has_tags, stored, live, path, plain)
 
     def _saved_leaf(
-        self, stored: StoredLeaf, live: Node | None, path: IndexPath, dtype: DType | None = None
+        self, stored: StoredLeaf, live: StateNode | None, path: IndexPath, dtype: DType | None = None
     ) -> Build:
         if live and is_dtensor(live.data):
             saved = self._catalogue[stored.key].type.dtype
@@ -259,13 +256,13 @@ def describe(path: IndexPath) -> str:
     return repr(dotted(path)) if path else "the state"
 
 
-def _kind_of(node: Node) -> str:
+def _kind_of(node: StateNode) -> str:
     if node.kind == tags.SPARSE:
         return f"a {node.tag[1]} tensor of shape {tuple(node.tag[2])}"
     return {"none": "None", "leaf": "one value"}.get(kind := node.kind or node.form, f"a {kind}")
 
 
-def _align(stored: Node, live: Node) -> None:
+def _align(stored: StateNode, live: StateNode) -> None:
     """Give the stored children the live keys, where only a named tuple or a wrapper has changed them."""
     if tags.NAMED_TUPLE in (stored.kind, live.kind) and (stored.form == "dict") != (live.form == "dict"):
         keys = [*live.children, *range(len(live.children), len(stored.children))]
@@ -277,7 +274,12 @@ def _align(stored: Node, live: Node) -> None:
 
 
 def _typed(
-    types: tags.Types, has_tags: bool, stored: Node, live: Node | None, path: IndexPath, plain: Build
+    types: tags.Types,
+    has_tags: bool,
+    stored: StateNode,
+    live: StateNode | None,
+    path: IndexPath,
+    plain: Build,
 ) -> Any:
     data = plain()
     try:
@@ -291,7 +293,7 @@ def _typed(
         raise MismatchError(f"{describe(path)} cannot be made again: {reason}") from error
 
 
-def _has_type_of(stored: Node, live: Node) -> bool:
+def _has_type_of(stored: StateNode, live: StateNode) -> bool:
     """For mappings and records. One of a class that has no tag was saved as a dict."""
     if stored.kind in (tags.DATACLASS, tags.NAMED_TUPLE):
         return stored.kind == live.kind and list(stored.tag[2:]) in ([], [live.tag[2]])
@@ -300,7 +302,7 @@ def _has_type_of(stored: Node, live: Node) -> bool:
     return is_jax_node(live.value) and list(stored.children) == list(live.children)
 
 
-def _untagged_like(live: Node, data: Any) -> Any:
+def _untagged_like(live: StateNode, data: Any) -> Any:
     """What a note without tags has made of a value like the live one, in that one's type again."""
     value = live.value
     if isinstance(value, deque) and isinstance(data, np.ndarray):

@@ -15,7 +15,7 @@ from restore.interface import Future, holds_lock, start_thread, when_all
 
 log = logging.getLogger("savedmodel")
 
-Write: TypeAlias = Callable[[], str]
+StepWrite: TypeAlias = Callable[[], str]
 _queues: "weakref.WeakSet[SaveQueue]" = weakref.WeakSet()
 
 
@@ -37,10 +37,10 @@ class SaveFuture(Future[str]):
 class _Save:
     """One save's work. Any thread may `finish` it, at any time after `prepare`, and the first one writes."""
 
-    def __init__(self, step: int, prepare: Callable[[], Write]) -> None:
+    def __init__(self, step: int, prepare: Callable[[], StepWrite]) -> None:
         self.future = SaveFuture(step)
-        self._prepare: Callable[[], Write] | None = prepare
-        self._write: Write | None = None
+        self._prepare: Callable[[], StepWrite] | None = prepare
+        self._write: StepWrite | None = None
         self._writing = threading.Lock()
         self._outcome: str | BaseException | None = None  # stays None if it is withdrawn
 
@@ -91,7 +91,7 @@ class SaveQueue:
         _queues.add(self)
         weakref.finalize(self, _log_unseen, self._saves)
 
-    def submit(self, step: int, prepare: Callable[[], Write]) -> SaveFuture:
+    def submit(self, step: int, prepare: Callable[[], StepWrite]) -> SaveFuture:
         """`prepare` runs here, once there is room, so that the bound is also one on snapshots."""
         save, is_interrupting = _Save(step, prepare), self._finish_if_interrupting()
         with self._submitting:

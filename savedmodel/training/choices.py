@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from restore.interface import Catalogue, Options, Policy, Rename, RestoreOptions, open_catalogue, rename_all
+from restore.interface import Catalogue, Options, Policy, Rename, RestoreOptions, open_catalogue, renaming
 from savedmodel.core.restoring import Restorer
 
 _OF_POLICY = ("allow_missing", "allow_extra", "narrow", "truncate")
@@ -30,7 +30,7 @@ class Choices(NamedTuple):
         rest: Any = dict(given)
         policy = Policy(subject="the state", **{name: rest.pop(name, False) for name in _OF_POLICY})
         subtree, rename = rest.pop("subtree", None), rest.pop("rename", None)
-        rename_all([], rename)  # which checks its type, also before there is a step
+        renaming.rename_all([], rename)  # which checks its type, also before there is a step
         return cls(policy, rest, Options.of(rest, writable=True), subtree, rename)
 
     def open(self, prefix: str) -> Catalogue:

@@ -9,9 +9,8 @@ import numpy as np
 from formats import dlpack, dtypes
 from formats.dtypes import OBJECT, Array, DType, Shape, as_dtype
 from formats.errors import UnsupportedError
-from formats.layout.boxes import Box, box_shape
-from formats.writing import as_saved
-from restore.interface import (
+from formats.interface import Box, as_saved, box_shape
+from restore.frameworks import (
     JaxForm,
     TorchDevices,
     copy_from_jax,
@@ -22,7 +21,7 @@ from restore.interface import (
 )
 from savedmodel.training import optimizers
 from savedmodel.training.notes import Outline
-from savedmodel.training.trees import Node, has_variables, is_torch_module, walk
+from savedmodel.training.trees import StateNode, has_variables, is_torch_module, walk
 from savedmodel.values.nest import dotted
 from savedmodel.values.object_graph import Label, ObjectGraph
 
@@ -39,7 +38,7 @@ class Portion(NamedTuple):
 class Flat:
     """Tied tensors have one copy. Only with `is_distributed` may other ranks hold parts of a tensor."""
 
-    def __init__(self, root: Node, *, is_distributed: bool = False) -> None:
+    def __init__(self, root: StateNode, *, is_distributed: bool = False) -> None:
         self.graph, self.outline = ObjectGraph(), Outline([], {}, {}, {}, {}, {}, {})
         self.arrays: dict[int, Array] = {}  # by node
         self.portions: dict[int, Portion] = {}  # by node, those of the tensors that span ranks
@@ -56,7 +55,7 @@ class Flat:
         self._owners.clear()
         self._broadcast.clear()
 
-    def _add(self, node: Node) -> None:
+    def _add(self, node: StateNode) -> None:
         number, forms = self.graph.add("object"), self.outline.forms
         if node.tag:
             self.outline.tags[number] = node.tag
@@ -89,7 +88,7 @@ class Flat:
                         map(optimizers.identity_of, buffers), module.process_group
                     )
 
-    def _form(self, number: int, node: Node) -> Any:
+    def _form(self, number: int, node: StateNode) -> Any:
         if node.form == "dict":
             return [key if type(key) is str else _encode_key(walk(key)) for key in node.children]
         if node.form != "leaf":
@@ -185,7 +184,7 @@ def _leaf_form(value: Any, array: Array) -> str:
     return "array of str" if texts else "array"
 
 
-def _encode_key(node: Node) -> Any:
+def _encode_key(node: StateNode) -> Any:
     """A key as JSON, where a list is a tuple."""
     key = node.data.item() if isinstance(node.data, np.generic) else node.data
     if node.stateful is None and (node.tag or node.form == "tuple"):

@@ -9,16 +9,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from formats import TensorInfo
-from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import Array, DType, Shape
 from formats.errors import MismatchError, UnsupportedError
-from formats.layout.boxes import Box
-from formats.steps.directory import StepDirectory
-from formats.writing import describe, parts
+from formats.interface import OBJECT_GRAPH_KEY, Box, StepDirectory, describe, parts
 from savedmodel.training.flattening import Flat, Portion
 from savedmodel.training.merging import Merge, Offer, digests_of, make_offer
 from savedmodel.training.ranks import Meeting
-from savedmodel.training.snapshots import Snapshot
+from savedmodel.training.snapshots import StateSnapshot
 
 _Task = tuple[str, int, Box | None]  # a key, a node of the rank's own tree, and a box of its tensor
 
@@ -38,7 +35,7 @@ class _Entry(NamedTuple):
 def save_jointly(
     meeting: Meeting,
     steps: StepDirectory,
-    snapshot: Snapshot,
+    snapshot: StateSnapshot,
     step: int,
     overwrite: bool,
     metrics: Mapping[str, float],
@@ -72,13 +69,13 @@ def _portions(flat: Flat) -> dict[int, Portion]:
     return whole | flat.portions
 
 
-def _only_variables(snapshot: Snapshot) -> Snapshot:
+def _only_variables(snapshot: StateSnapshot) -> StateSnapshot:
     count = len(snapshot.outline.forms) if snapshot.outline else 0
     values = {node: value for node, value in snapshot.values.items() if node >= count}
     return snapshot._replace(values=values, outline=None)
 
 
-def _digest_variables(snapshot: Snapshot) -> Hashable:
+def _digest_variables(snapshot: StateSnapshot) -> Hashable:
     if snapshot.flat and not snapshot.flat.with_variables:
         return None
     infos, arrays = _only_variables(snapshot).tensors(0)
@@ -100,7 +97,7 @@ def _check_alike(entries: Sequence[_Entry]) -> None:
 
 
 def _plan(
-    snapshot: Snapshot, offers: Sequence[Offer], step: int
+    snapshot: StateSnapshot, offers: Sequence[Offer], step: int
 ) -> tuple[list[list[_Task]], list[TensorInfo], list[Array]]:
     """Each rank's tasks, and what rank 0 writes besides: the object graph, and our own modules."""
     if not snapshot.outline:

@@ -8,20 +8,20 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any, Self, SupportsFloat, Unpack
 
 from formats import storage
-from formats.steps.directory import Step, StepDirectory, check_metrics, check_step
+from formats.interface import Step, StepDirectory, check_metrics, check_step
 from formats.storage import PathLike
 from restore.interface import off_loop
 from savedmodel.core.module import Module
 from savedmodel.errors import DeclarationError
 from savedmodel.training.assembly import Assembly
-from savedmodel.training.background import SaveFuture, SaveQueue, Write
+from savedmodel.training.background import SaveFuture, SaveQueue, StepWrite
 from savedmodel.training.choices import Choices, ResumeOptions
 from savedmodel.training.joint_save import save_jointly
 from savedmodel.training.ranks import Job, Meeting, claim_step, find_job
 from savedmodel.training.resumption import Resumption, changes_in_place
 from savedmodel.training.search import Search
 from savedmodel.training.shares import Share
-from savedmodel.training.snapshots import Snapshot, take_snapshot
+from savedmodel.training.snapshots import StateSnapshot, take_snapshot
 from savedmodel.training.trees import has_only_variables, variables_in, walk
 
 
@@ -96,7 +96,7 @@ class CheckpointManager:
         """
         meeting = self._meeting(number := check_step(step))
 
-        def prepare(metrics: Mapping[str, float]) -> Write:
+        def prepare(metrics: Mapping[str, float]) -> StepWrite:
             snapshot = take_snapshot(source, is_distributed=self._is_distributed)
             if self._is_distributed:
                 return functools.partial(
@@ -110,7 +110,7 @@ class CheckpointManager:
         with meeting.sharing_errors():
             return self._queue.submit(number, functools.partial(prepare, check_metrics(metrics)))
 
-    def _write(self, snapshot: Snapshot, step: int, **options: Any) -> str:
+    def _write(self, snapshot: StateSnapshot, step: int, **options: Any) -> str:
         return self._steps.save(
             step, *snapshot.tensors(step), max_shard_bytes=self._max_shard_bytes, **options
         )

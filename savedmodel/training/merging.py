@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from formats.codecs.output import Output
 from formats.dtypes import OBJECT, Array
 from formats.errors import MismatchError
-from formats.layout.boxes import Box
+from formats.interface import Box, Output
 from savedmodel.training import tags
 from savedmodel.training.flattening import Flat, Portion
 from savedmodel.training.notes import Outline

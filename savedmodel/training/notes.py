@@ -24,15 +24,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from formats.codecs.bundle.names import decode_name
 from formats.dtypes import Array
 from formats.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
+from formats.interface import decode_name, is_bookkeeping
 from formats.protos.schema import define
-from formats.subtrees import is_bookkeeping
 from savedmodel.checkpoints.stored import SAVE_COUNTER, StoredObjects
 from savedmodel.training import optimizers, tags
 from savedmodel.training.ranks import Job
-from savedmodel.training.trees import Node
+from savedmodel.training.trees import StateNode
 from savedmodel.values.object_graph import Label
 
 _Note = define("structure_note", {"StructureNote": [("json", 50_001, "string")]})["StructureNote"]
@@ -72,7 +71,7 @@ class StoredLeaf(NamedTuple):
 
 
 class StoredState(NamedTuple):
-    root: Node
+    root: StateNode
     has_tags: bool
     """False where the note cannot have any, so that a plain value may stand for a typed one."""
     ranks: int = 1
@@ -116,7 +115,9 @@ def read_state(
 ) -> StoredState:
     """The tree that this rank saved. Any other checkpoint has its tensors by object path, or else by name."""
     if objects is None:
-        return StoredState(Node("dict", children={key: Node("leaf", StoredLeaf(key)) for key in keys}), False)
+        return StoredState(
+            StateNode("dict", children={key: StateNode("leaf", StoredLeaf(key)) for key in keys}), False
+        )
     text = _Note.FromString(objects.encoded).json
     with reading_note():
         note: Any = json.loads(text) if text else {"version": 1, "leaves": {}}
@@ -144,8 +145,8 @@ def reading_note() -> Iterator[None]:
         raise _damaged() from None
 
 
-def _from_forms(objects: StoredObjects, note: Mapping[str, Any], types: tags.Types, job: Job) -> Node:
-    forms, keys, built = note["forms"], dict(objects.keys), dict[int, Node]()
+def _from_forms(objects: StoredObjects, note: Mapping[str, Any], types: tags.Types, job: Job) -> StateNode:
+    forms, keys, built = note["forms"], dict(objects.keys), dict[int, StateNode]()
     libraries, tagged, records, variants, holders = (
         note.get(field, {}) for field in ("libraries", "tags", "objects", "variants", "holders")
     )
@@ -154,20 +155,20 @@ def _from_forms(objects: StoredObjects, note: Mapping[str, Any], types: tags.Typ
         name, form = str(number), forms[number]
         if isinstance(form, str) and form in _LEAF_FORMS:
             of_library = (noted[0], tuple(noted[1:])) if (noted := libraries.get(name)) else ()
-            node = Node("leaf", StoredLeaf(keys[number], form, *of_library))
+            node = StateNode("leaf", StoredLeaf(keys[number], form, *of_library))
         else:
             edges = objects.graph.children[number]
             if number == 0 and not (isinstance(form, list) and SAVE_COUNTER in form):
                 edges = {label: child for label, child in edges.items() if label != SAVE_COUNTER}
             items = [
-                built.pop(child) if child < count else _by_paths(objects, child, {}) or Node("dict")
+                built.pop(child) if child < count else _by_paths(objects, child, {}) or StateNode("dict")
                 for child in edges.values()
             ]
             if form != "ranks":
                 node = _container(form, list(edges), items, types)
             else:
                 own = (item for item, ranks in zip(items, variants[name], strict=True) if rank in ranks)
-                if (node := next(own, None) or Node("ranks")).form == "leaf":
+                if (node := next(own, None) or StateNode("ranks")).form == "leaf":
                     keys[number] = node.data.key
                 node.variants = items
         if name in tagged:
@@ -182,33 +183,35 @@ def _from_forms(objects: StoredObjects, note: Mapping[str, Any], types: tags.Typ
     return built[0]
 
 
-def _container(form: Any, labels: list[Label], items: list[Node], types: tags.Types) -> Node:
+def _container(form: Any, labels: list[Label], items: list[StateNode], types: tags.Types) -> StateNode:
     if isinstance(form, list):
         keys = [key if type(key) is str else _decode_key(key, types) for key in form]
-        return Node("dict", children=dict(zip(keys, items, strict=True)))
+        return StateNode("dict", children=dict(zip(keys, items, strict=True)))
     if form not in ("list", "tuple", "none"):
         raise _damaged()
     if labels and labels[0] != "0":  # before there were tags, only a named tuple's labels told its fields
-        return Node("dict", None, dict(zip(labels, items, strict=True)), [tags.NAMED_TUPLE])
-    return Node(form, children=dict(enumerate(items)))
+        return StateNode("dict", None, dict(zip(labels, items, strict=True)), [tags.NAMED_TUPLE])
+    return StateNode(form, children=dict(enumerate(items)))
 
 
-def _without_forms(objects: StoredObjects, keys: Collection[str], forms: Mapping[str, str]) -> Node:
+def _without_forms(objects: StoredObjects, keys: Collection[str], forms: Mapping[str, str]) -> StateNode:
     """What has no place among the objects, such as a table or an optimizer's slot, keeps its key."""
-    root = _by_paths(objects, 0, forms) or Node("dict")
+    root = _by_paths(objects, 0, forms) or StateNode("dict")
     placed = {node.data.key for node in root.nodes() if node.form == "leaf"}
-    left = {key: Node("leaf", StoredLeaf(key)) for key in keys if not (key in placed or is_bookkeeping(key))}
-    return Node("dict", children={**root.children, **left})
+    left = {
+        key: StateNode("leaf", StoredLeaf(key)) for key in keys if not (key in placed or is_bookkeeping(key))
+    }
+    return StateNode("dict", children={**root.children, **left})
 
 
-def _by_paths(objects: StoredObjects, number: int, forms: Mapping[str, str]) -> Node | None:
+def _by_paths(objects: StoredObjects, number: int, forms: Mapping[str, str]) -> StateNode | None:
     """The variables below an object, each at its first path. None if there is none."""
     if number and (key := objects.keys.get(number)):
-        return None if is_bookkeeping(key) else Node("leaf", StoredLeaf(key, forms.get(key, "array")))
+        return None if is_bookkeeping(key) else StateNode("leaf", StoredLeaf(key, forms.get(key, "array")))
     paths, children = objects.graph.paths, {}
     for label, child in objects.graph.children[number].items():
         if paths[child] == (*paths[number], label) and (node := _by_paths(objects, child, forms)):
             children[label] = node
     if number and children and children.keys() == set(map(str, range(len(children)))):
-        return Node("list", children={at: children[str(at)] for at in range(len(children))})
-    return Node("dict", children=children) if children else None
+        return StateNode("list", children={at: children[str(at)] for at in range(len(children))})
+    return StateNode("dict", children=children) if children else None

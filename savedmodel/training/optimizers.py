@@ -12,7 +12,7 @@ from typing import Any
 
 from formats import dlpack
 from formats.dtypes import Shape
-from savedmodel.training.trees import Node
+from savedmodel.training.trees import StateNode
 
 
 def unwrapped(value: Any) -> Any:
@@ -69,7 +69,7 @@ def with_keys(noted: Mapping[str, Any], keys: Mapping[int, str]) -> Mapping[str,
     return {"optimizer": noted["optimizer"], "parameters": parameters}
 
 
-def has_usual_layout(state: Node) -> bool:
+def has_usual_layout(state: StateNode) -> bool:
     state_form, groups_form = (
         getattr(state.children.get(key), "form", "") for key in ("state", "param_groups")
     )

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from formats import TensorInfo, dlpack
 from formats.dtypes import DType, Shape, as_dtype
-from restore.interface import unwrapped as unwrapped_name
+from restore.interface import renaming
 from savedmodel.training.optimizers import class_name, identity_of, is_pytorchs, shape_of, unwrapped
-from savedmodel.training.trees import Node, are_equal, is_torch_module
+from savedmodel.training.trees import StateNode, are_equal, is_torch_module
 from savedmodel.values.nest import IndexPath, dotted
 from savedmodel.values.object_graph import VALUE_SUFFIX, unescape
 
@@ -57,12 +57,12 @@ class _Place(NamedTuple):
 class Places:
     """Where a live state holds its tensors."""
 
-    def __init__(self, live: Node, stored: Node) -> None:
+    def __init__(self, live: StateNode, stored: StateNode) -> None:
         self.by_identity: dict[Hashable, _Place] = {}
         self.filled: dict[str, Hashable] = {}  # the identity of the tensor that each stored key fills
         self._add(live, stored, ())
 
-    def _add(self, live: Node, stored: Node | None, path: IndexPath) -> None:
+    def _add(self, live: StateNode, stored: StateNode | None, path: IndexPath) -> None:
         saved = stored.children if stored else {}
         is_module = is_torch_module(live.held) or hasattr(live.value, "_metadata")
         ranks = {key: rank for rank, key in enumerate(saved)} if is_module else {}
@@ -95,7 +95,7 @@ class _Parameter:
 
     @property
     def stored_name(self) -> str | None:
-        return self.key and unwrapped_name(unescape(self.key.removesuffix(VALUE_SUFFIX))[-1])
+        return self.key and renaming.unwrapped(unescape(self.key.removesuffix(VALUE_SUFFIX))[-1])
 
     def __str__(self) -> str:
         name = dotted(self.place.path) if self.place else self.name or self.stored_name
@@ -104,7 +104,7 @@ class _Parameter:
 
 def _parameters(groups: Sequence[Mapping[str, Any]]) -> list[_Parameter]:
     return [
-        _Parameter(number, at, name and unwrapped_name(name))
+        _Parameter(number, at, name and renaming.unwrapped(name))
         for at, group in enumerate(groups)
         for number, name in zip(
             group["params"], group.get("param_names") or [None] * len(group["params"]), strict=True
@@ -112,7 +112,7 @@ def _parameters(groups: Sequence[Mapping[str, Any]]) -> list[_Parameter]:
     ]
 
 
-class Entry(NamedTuple):
+class ParameterState(NamedTuple):
     """The saved state of one parameter."""
 
     number: Any  # in the live state dict
@@ -130,8 +130,8 @@ class OptimizerMatch:
 
     def __init__(
         self,
-        live: Node,
-        stored: Node,
+        live: StateNode,
+        stored: StateNode,
         saved_groups: list[dict[str, Any]],
         places: Places,
         tensors: Mapping[str, TensorInfo],
@@ -245,12 +245,12 @@ class OptimizerMatch:
         if class_name(self._optimizer) == "LBFGS" or any(each.children for each in others):
             yield "has its parameters in another order, which a part of its state cannot follow"
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[ParameterState]:
         for own, saved in self._pairs.items():
             if saved.number in self._states:
-                yield Entry(own.number, saved.number, self._changed_dtypes(own, saved), own.tensor)
+                yield ParameterState(own.number, saved.number, self._changed_dtypes(own, saved), own.tensor)
         for number in self._states.keys() - {each.number for each in self._saved}:
-            yield Entry(number, number, {})  # which belongs to no parameter
+            yield ParameterState(number, number, {})  # which belongs to no parameter
 
     def _changed_dtypes(self, own: _Parameter, saved: _Parameter) -> dict[Any, DType]:
         earlier = self._tensors[own.key].dtype if own.key and saved.dtype is None else saved.dtype

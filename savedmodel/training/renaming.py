@@ -5,27 +5,29 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from formats.errors import MismatchError, TensorNotFoundError
-from restore.interface import Rename, rename_all
-from savedmodel.training.trees import Node
+from restore.interface import Rename, renaming
+from savedmodel.training.trees import StateNode
 from savedmodel.values.nest import dotted
 
 Path: TypeAlias = tuple[Any, ...]
 
 
-def viewed(stored: Node, subtree: str | None, rename: Rename | None, live: Node | None) -> Node:
+def viewed(
+    stored: StateNode, subtree: str | None, rename: Rename | None, live: StateNode | None
+) -> StateNode:
     """A key may itself hold dots, so `live` and then the old path say where a name divides."""
     if not subtree and rename is None:
         return stored
     ends = list(_ends(stored, (), ()))
     names = [dotted(path) for path, _ in ends]
     if subtree:
-        inner = rename_all(names, {subtree: ""}).names
+        inner = renaming.rename_all(names, {subtree: ""}).names
         if not (below := [at for at, name in enumerate(names) if inner[at] != name]):
             raise TensorNotFoundError(f"there is no subtree {subtree!r}. It has {list(stored.children)}.")
         ends, names = [ends[at] for at in below], [inner[at] for at in below]
     keys_of = functools.cache(lambda node: {str(key): key for key in node.children})
-    top = Node("dict", children={})
-    for (path, route), name in zip(ends, rename_all(names, rename).names, strict=True):
+    top = StateNode("dict", children={})
+    for (path, route), name in zip(ends, renaming.rename_all(names, rename).names, strict=True):
         new = path if name == dotted(path) else _divided(name, path, live, keys_of)
         _place(top, (None, *new), (None, *path), route)
     for node in top.nodes():
@@ -37,7 +39,9 @@ def viewed(stored: Node, subtree: str | None, rename: Rename | None, live: Node 
     return top.children[None]
 
 
-def _ends(node: Node, path: Path, route: tuple[Node, ...]) -> Iterator[tuple[Path, tuple[Node, ...]]]:
+def _ends(
+    node: StateNode, path: Path, route: tuple[StateNode, ...]
+) -> Iterator[tuple[Path, tuple[StateNode, ...]]]:
     """The path of each node that has no children, and the nodes from the root to it."""
     if not node.children:
         yield path, (*route, node)
@@ -45,7 +49,9 @@ def _ends(node: Node, path: Path, route: tuple[Node, ...]) -> Iterator[tuple[Pat
         yield from _ends(child, (*path, key), (*route, node))
 
 
-def _divided(name: str, old: Path, live: Node | None, keys_of: Callable[[Node], Mapping[str, Any]]) -> Path:
+def _divided(
+    name: str, old: Path, live: StateNode | None, keys_of: Callable[[StateNode], Mapping[str, Any]]
+) -> Path:
     head: list[Any] = []
     words = name.split(".") if name else []
     while words:
@@ -64,7 +70,7 @@ def _divided(name: str, old: Path, live: Node | None, keys_of: Callable[[Node], 
     return (*head, *([rest] if rest else []), *tail)
 
 
-def _place(parent: Any, path: Path, old: Path, route: tuple[Node, ...]) -> None:
+def _place(parent: Any, path: Path, old: Path, route: tuple[StateNode, ...]) -> None:
     """A container on the way is a copy of the one that had the same path below it, or else above it."""
     for depth, key in enumerate(path[:-1]):
         below = len(path) - 1 - depth
@@ -73,8 +79,8 @@ def _place(parent: Any, path: Path, old: Path, route: tuple[Node, ...]) -> None:
             origin = route[-1 - below]
         else:
             is_in_place = depth < len(old) - 1 and path[: depth + 1] == old[: depth + 1]
-            origin = route[depth] if is_in_place else Node("dict")
-        parent = parent.children.setdefault(key, Node(origin.form, None, {}, origin.tag))
+            origin = route[depth] if is_in_place else StateNode("dict")
+        parent = parent.children.setdefault(key, StateNode(origin.form, None, {}, origin.tag))
         parent.record = origin.record if parent.record is None else parent.record
         if not isinstance(parent.children, dict):
             break

@@ -12,18 +12,19 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 from formats import dlpack
-from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.devices.pytorch import is_wrapper
 from formats.dtypes import as_dtype
 from formats.errors import CheckpointError, MismatchError, bulleted, located
-from restore.interface import Catalogue, is_dtensor, to_torch
+from formats.interface import OBJECT_GRAPH_KEY
+from restore.frameworks import is_dtensor, to_torch
+from restore.interface import Catalogue
 from savedmodel.training import optimizers, tags
 from savedmodel.training.assembly import Assembly, describe
 from savedmodel.training.choices import Choices
 from savedmodel.training.pairing import OptimizerMatch, Places
 from savedmodel.training.shares import Share, join_stages, parameter_keys, stages_of
 from savedmodel.training.trees import (
-    Node,
+    StateNode,
     are_equal,
     has_only_variables,
     has_variables,
@@ -34,7 +35,7 @@ from savedmodel.training.trees import (
 from savedmodel.training.wanted import Build, Wanted
 from savedmodel.values.nest import IndexPath, dotted
 
-Load: TypeAlias = Callable[[contextlib.ExitStack], object]
+Installer: TypeAlias = Callable[[contextlib.ExitStack], object]
 """Gives an object its state, and puts on the stack what undoes that after an error."""
 
 _MUTABLE = (MutableMapping, list, deque, set, argparse.Namespace, types.SimpleNamespace)
@@ -47,14 +48,14 @@ class Resumption(Assembly):
     """
 
     def __init__(
-        self, catalogue: Catalogue, live: Node, choices: Choices, share: Share, *, has_restorer: bool
+        self, catalogue: Catalogue, live: StateNode, choices: Choices, share: Share, *, has_restorer: bool
     ) -> None:
         self._has_restorer = has_restorer
-        self._loads: list[Load] = []  # these may yet be refused
+        self._loads: list[Installer] = []  # these may yet be refused
         self._changes: list[Callable[[], object]] = []  # these cannot
         self._writes: list[tuple[str, Any, Any]] = []  # a name, a live tensor and its new values
         self._refilled: dict[int, Any] = {}  # by a live container's id, its new contents
-        self._optimizers: list[tuple[Node, Node, IndexPath]] = []
+        self._optimizers: list[tuple[StateNode, StateNode, IndexPath]] = []
         self._matches: list[OptimizerMatch] = []
         self._optimizer_states: dict[IndexPath, Build] = {}
         self._keys_read_ahead: set[str] = set()
@@ -84,7 +85,7 @@ class Resumption(Assembly):
             change()
         vars(self).clear()  # or cycles would keep the step, and the state that it has replaced
 
-    def _plan(self, stored: Node, template: Node | None) -> Build:
+    def _plan(self, stored: StateNode, template: StateNode | None) -> Build:
         build = super()._plan(stored, template)
         if template and self._optimizers:  # last, when each module's stored names are known
             places, self._is_in_object = Places(template, stored), True
@@ -92,7 +93,7 @@ class Resumption(Assembly):
                 self._optimizer_states[path] = self._optimizer_state(saved, live, path, places)
         return build
 
-    def _fit(self, stored: Node, live: Node, path: IndexPath) -> Build:
+    def _fit(self, stored: StateNode, live: StateNode, path: IndexPath) -> Build:
         if has_only_variables(live):
             return lambda: live.value
         if stored.form == "ranks":
@@ -103,35 +104,37 @@ class Resumption(Assembly):
             return self._tensor(stored, live, path)
         return super()._fit(stored, live, path)
 
-    def _of_other_ranks(self, stored: Node, live: Node | None, path: IndexPath) -> Build:
+    def _of_other_ranks(self, stored: StateNode, live: StateNode | None, path: IndexPath) -> Build:
         if live and optimizers.unwrapped(live.held) and stages_of(stored):
             return self._object(stored, live, path)
         return super()._of_other_ranks(stored, live, path)
 
-    def _container(self, live: Node, items: dict[Any, Any]) -> Any:
+    def _container(self, live: StateNode, items: dict[Any, Any]) -> Any:
         if all(items[key] is child.held for key, child in live.children.items()):
             return live.value
         return self._in_place(live, live.with_items(items))
 
-    def _keep(self, live: Node, path: IndexPath) -> Build:
+    def _keep(self, live: StateNode, path: IndexPath) -> Build:
         if self._has_restorer:
             is_left_out = not self._has_tags and all(node.form != "leaf" for node in live.nodes())
             if is_left_out or has_only_variables(live) or self._choices.policy.allow_missing:
                 return lambda: live.held
         return super()._keep(live, path)
 
-    def _note_extra(self, stored: Node, path: IndexPath) -> None:
+    def _note_extra(self, stored: StateNode, path: IndexPath) -> None:
         if not (self._has_restorer and any(node.form == "leaf" for node in stored.nodes())):
             super()._note_extra(stored, path)
 
-    def _is_replaced(self, stored: Node, live: Node, path: IndexPath) -> bool:
+    def _is_replaced(self, stored: StateNode, live: StateNode, path: IndexPath) -> bool:
         """A container of plain values, such as a list of losses, may have grown."""
         is_record = tags.NAMED_TUPLE in (live.kind, stored.kind) or live.kind == tags.DATACLASS
         may_grow = bool(path) and not (is_record or is_jax_node(live.value)) and is_plain(live)
         was_container = stored.form != "leaf" or bool(stored.tag)
         return (may_grow and was_container) or super()._is_replaced(stored, live, path)
 
-    def _as_saved(self, stored: Node, live: Node | None, path: IndexPath, dtypes: Any = None) -> Build:
+    def _as_saved(
+        self, stored: StateNode, live: StateNode | None, path: IndexPath, dtypes: Any = None
+    ) -> Build:
         if stored.form == "ranks":
             return self._of_other_ranks(stored, live, path)
         if live and live.stateful and stored.form != "none":
@@ -155,7 +158,7 @@ class Resumption(Assembly):
 
     # ---- Tensors
 
-    def _tensor(self, stored: Node, live: Node, path: IndexPath) -> Build:
+    def _tensor(self, stored: StateNode, live: StateNode, path: IndexPath) -> Build:
         tensor = target = live.value
         if is_dtensor(tensor):
             target = tensor._local_tensor
@@ -188,7 +191,7 @@ class Resumption(Assembly):
 
     # ---- Stateful objects
 
-    def _object(self, stored: Node, live: Node, path: IndexPath) -> Build:
+    def _object(self, stored: StateNode, live: StateNode, path: IndexPath) -> Build:
         was_in_object, self._is_in_object = self._is_in_object, True
         saved = stored.variants if stored.form == "ranks" else [stored]
         if is_torch_module(live.held):
@@ -207,11 +210,11 @@ class Resumption(Assembly):
 
         return build
 
-    def _module(self, stored: Node, live: Node, path: IndexPath) -> Callable[[], Load]:
+    def _module(self, stored: StateNode, live: StateNode, path: IndexPath) -> Callable[[], Installer]:
         """By the leaves and the rules of `savedmodel.torch.load`."""
         from savedmodel.torch import dtensors
         from savedmodel.torch.installing import Installation
-        from savedmodel.torch.leaves import ModuleLeaves, Settings
+        from savedmodel.torch.leaves import LeafSettings, ModuleLeaves
         from savedmodel.torch.names import plain_stored_names
 
         wanted, saved = self._wanted, {str(key): child for key, child in stored.children.items()}
@@ -223,7 +226,7 @@ class Resumption(Assembly):
             if name in saved and saved[name].form == "ranks":
                 self._of_other_ranks(saved.pop(name), child, (*path, name))
         prefix = wanted.prefix(path, [*saved, *live.children])
-        leaves = ModuleLeaves(live.held, saved, Settings(in_place=True), prefix)
+        leaves = ModuleLeaves(live.held, saved, LeafSettings(in_place=True), prefix)
         stored.children = dict(
             zip(plain_stored_names(live.held, saved, live.children), saved.values(), strict=True)
         )
@@ -246,7 +249,7 @@ class Resumption(Assembly):
             self._misfit(path, "would get none of its saved tensors")
         job = Installation(leaves, self._choices.policy, self._choices.options)
 
-        def build() -> Load:
+        def build() -> Installer:
             values = _built(objects)
             values |= {
                 name: to_torch(reads[name]())
@@ -270,8 +273,8 @@ class Resumption(Assembly):
 
         return build
 
-    def _optimizer_state(self, stored: Node, live: Node, path: IndexPath, places: Places) -> Build:
-        def groups_of(saved: Node) -> Any:
+    def _optimizer_state(self, stored: StateNode, live: StateNode, path: IndexPath, places: Places) -> Build:
+        def groups_of(saved: StateNode) -> Any:
             return self._read_ahead(saved.children["param_groups"], (*path, "param_groups"))
 
         stages = stages_of(stored)
@@ -289,7 +292,7 @@ class Resumption(Assembly):
             self._keep(live, (*path, "state", parameter))
         for parameter, key in found.extra:
             if key not in self._hidden_keys:
-                self._note_extra(Node("none"), (*path, "state", parameter))
+                self._note_extra(StateNode("none"), (*path, "state", parameter))
         saved, own = stored.children["state"].children, live.children["state"].children
         entries = {}
         for number, saved_number, dtypes, parameter in found.entries():
@@ -304,19 +307,19 @@ class Resumption(Assembly):
         }
         return lambda: _built(rest) | found.state_dict(_built(entries))
 
-    def _sharded_like(self, parameter: Any, stored: Node, live: Node | None) -> Node:
+    def _sharded_like(self, parameter: Any, stored: StateNode, live: StateNode | None) -> StateNode:
         """The template for a DTensor's state, of which a fresh optimizer has none. A counter stays plain."""
         from savedmodel.torch import dtensors
 
         children = {
-            key: Node("leaf", dtensors.state_like(parameter, shape))
+            key: StateNode("leaf", dtensors.state_like(parameter, shape))
             for key, child in stored.children.items()
             if child.form == "leaf" and child.data.library == "torch" and key != "step"
             if (shape := self._catalogue[child.data.key].shape) or not parameter.ndim
         }
-        return Node(stored.form, {}, children | dict(live.children if live else {}))
+        return StateNode(stored.form, {}, children | dict(live.children if live else {}))
 
-    def _read_ahead(self, stored: Node, path: IndexPath) -> Any:
+    def _read_ahead(self, stored: StateNode, path: IndexPath) -> Any:
         """A small value that the plan depends on."""
         later, self._wanted = self._wanted, Wanted(self._catalogue, self._choices)
         build = self._as_saved(stored, None, path)
@@ -349,7 +352,7 @@ def _on_error(undo: Callable[..., object], *arguments: Any) -> Iterator[None]:
         raise
 
 
-def _object_load(live: Any, build: Build, matches: list[OptimizerMatch]) -> Load:
+def _object_load(live: Any, build: Build, matches: list[OptimizerMatch]) -> Installer:
     state = build()
     for found in matches:
         if found.has_moved_groups() and found.is_scheduled_by(live.held):
@@ -362,7 +365,7 @@ def _object_load(live: Any, build: Build, matches: list[OptimizerMatch]) -> Load
     return load
 
 
-def _optimizer_load(live: Node, states: Mapping[IndexPath, Build], path: IndexPath) -> Load:
+def _optimizer_load(live: StateNode, states: Mapping[IndexPath, Build], path: IndexPath) -> Installer:
     state, owner = states[path](), live.held
 
     def load(undo: contextlib.ExitStack) -> None:
@@ -376,7 +379,7 @@ def _optimizer_load(live: Node, states: Mapping[IndexPath, Build], path: IndexPa
     return load
 
 
-def _copy_of(live: Node) -> Any:
+def _copy_of(live: StateNode) -> Any:
     """Of an object's state. The objects inside that stay themselves."""
     inner = (node.held for node in live.nodes() if node.stateful)
     return copy.deepcopy(live.value, {id(each): each for each in inner})
@@ -388,13 +391,13 @@ def _overwrite(tensor: Any, values: Any) -> None:
         (tensor.resize_as_sparse_(values) if is_compressed else tensor).copy_(values)
 
 
-def _is_mutable(live: Node) -> bool:
+def _is_mutable(live: StateNode) -> bool:
     if live.kind == tags.DATACLASS:
         return not live.value.__dataclass_params__.frozen
     return isinstance(live.value, _MUTABLE) and not is_jax_node(live.value)
 
 
-def changes_in_place(live: Node) -> bool:
+def changes_in_place(live: StateNode) -> bool:
     """Whether a resume needs no new object to stand in its place."""
     if live.stateful or has_variables(live) or dlpack.is_torch(live.value) or _is_mutable(live):
         return True

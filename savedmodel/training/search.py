@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from formats.errors import CheckpointError, CorruptCheckpointError, MismatchError, bulleted
-from formats.steps.directory import DAMAGE, Step, StepDirectory, check_step
+from formats.interface import DAMAGE, Step, StepDirectory, check_step
 from savedmodel.training.ranks import Fault, Meeting
 from savedmodel.training.shares import Share, keys_elsewhere, keys_of
-from savedmodel.training.trees import Node
+from savedmodel.training.trees import StateNode
 
 _T = TypeVar("_T")
 
@@ -18,7 +18,7 @@ class Search:
     """Offers the step that was asked for, or else each step from the latest back. Only rank 0 lists them."""
 
     def __init__(
-        self, directory: StepDirectory, wanted: int | None, meeting: Meeting, live: Node | None
+        self, directory: StepDirectory, wanted: int | None, meeting: Meeting, live: StateNode | None
     ) -> None:
         self._directory, self._meeting, self._live = directory, meeting, live
         self._wanted = None if wanted is None else check_step(wanted)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from savedmodel.training.optimizers import has_usual_layout
 from savedmodel.training.ranks import Job
-from savedmodel.training.trees import Node, is_plain, is_torch_module
+from savedmodel.training.trees import StateNode, is_plain, is_torch_module
 
 Keys: TypeAlias = dict[str, "Keys"]
 """The keys of nested mappings."""
@@ -18,7 +18,7 @@ class Share(NamedTuple):
     elsewhere: Keys  # the paths to the entries that only other ranks' states have
 
 
-def keys_of(live: Node) -> Keys:
+def keys_of(live: StateNode) -> Keys:
     """Down to the values that come back whole, such as an optimizer's state."""
     if live.form != "dict" or (live.stateful and not is_torch_module(live.held)):
         return {}
@@ -48,7 +48,9 @@ def _difference(union: Keys, keys: Keys) -> Keys:
     return {key: below for key, below in found.items() if below or key not in keys}
 
 
-def hide_others(stored: Node, live: Node | None, elsewhere: Keys, *, and_variants: bool) -> set[str]:
+def hide_others(
+    stored: StateNode, live: StateNode | None, elsewhere: Keys, *, and_variants: bool
+) -> set[str]:
     """Remove what `live` lacks, if another rank wants it or saved it. Returns those tensors' keys."""
     kept, hidden = {}, set[str]()
     for key, child in stored.children.items():
@@ -65,7 +67,7 @@ def hide_others(stored: Node, live: Node | None, elsewhere: Keys, *, and_variant
     return hidden
 
 
-def stages_of(optimizer: Node) -> Sequence[Node]:
+def stages_of(optimizer: StateNode) -> Sequence[StateNode]:
     """The optimizers that ranks saved in this place, if their parameters are the step's, and all differ."""
     stages = optimizer.variants
     if not all(each.record and has_usual_layout(each) for each in stages):
@@ -75,18 +77,18 @@ def stages_of(optimizer: Node) -> Sequence[Node]:
     return stages if len(kinds) == 1 and all(keys) and len(set(keys)) == len(keys) else ()
 
 
-def parameter_keys(optimizer: Node) -> list[str]:
+def parameter_keys(optimizer: StateNode) -> list[str]:
     return [key for key, _, _ in (optimizer.record or {}).get("parameters", ())]
 
 
-def join_stages(stages: Sequence[Node], groups: Sequence[Any]) -> tuple[Node, list[Any]]:
+def join_stages(stages: Sequence[StateNode], groups: Sequence[Any]) -> tuple[StateNode, list[Any]]:
     """As one optimizer and its groups, where a parameter's number is paired with its stage's."""
     states = {
         (at, number) if isinstance(number, int) else number: state
         for at, each in enumerate(stages)
         for number, state in each.children["state"].children.items()
     }
-    joined = Node("dict", children={**stages[0].children, "state": Node("dict", children=states)})
+    joined = StateNode("dict", children={**stages[0].children, "state": StateNode("dict", children=states)})
     records = [each.record or {} for each in stages]
     joined.record = {**records[0], "parameters": [x for each in records for x in each["parameters"]]}
     return joined, [

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats import TensorInfo
-from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.dtypes import OBJECT, Array, DType
 from formats.errors import bulleted
-from formats.writing import describe
+from formats.interface import OBJECT_GRAPH_KEY, describe
 from restore import TensorFuture, VariableNotFoundError
 from restore.interface import Cell, Future, Interest
 from savedmodel.checkpoints.stored import SAVE_COUNTER, SAVE_COUNTER_KEY
@@ -26,7 +25,7 @@ from savedmodel.values.object_graph import ObjectGraph
 from savedmodel.values.tree import Tree
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
     graph: ObjectGraph
     values: Mapping[int, Array | TensorFuture]  # by node
     declared: Mapping[int, DType]  # of loaded variables, which may be held narrower
@@ -60,7 +59,7 @@ class Snapshot(NamedTuple):
         return infos, arrays if is_widened else list(arrays)
 
 
-def take_snapshot(source: Any, *, is_distributed: bool = False) -> Snapshot:
+def take_snapshot(source: Any, *, is_distributed: bool = False) -> StateSnapshot:
     """A snapshot keeps variables from changing, so only a state's own arrays are copied. Nothing waits."""
     if isinstance(source, Module):
         return _of_variables(variable_tree(source), StoredTables(source))
@@ -78,7 +77,7 @@ def take_snapshot(source: Any, *, is_distributed: bool = False) -> Snapshot:
         )
     tables = StoredTables(variables_in(root) if flat.with_variables else {})
     if not flat.with_variables:
-        return Snapshot(flat.graph, flat.arrays, {}, tables, {}, flat.outline, flat)
+        return StateSnapshot(flat.graph, flat.arrays, {}, tables, {}, flat.outline, flat)
     taken = _of_variables(_grafted(flat), tables)
     return taken._replace(values={**flat.arrays, **taken.values}, outline=flat.outline, flat=flat)
 
@@ -97,7 +96,7 @@ def _grafted(flat: Flat) -> Tree:
     return Tree(graph, {offset + node: each for node, each in own.leaves.items()})
 
 
-def _of_variables(tree: Tree, tables: StoredTables) -> Snapshot:
+def _of_variables(tree: Tree, tables: StoredTables) -> StateSnapshot:
     cells: dict[int | Cell, Cell] = {node: each.cell for node, each in tree.leaves.items()}
     cells.update(tables.cells.items())
     entries = snapshot(cells)
@@ -105,7 +104,7 @@ def _of_variables(tree: Tree, tables: StoredTables) -> Snapshot:
     for future in entries.values():
         future.want(Interest.START)  # from here, since an exiting interpreter may start no thread to read it
     declared = {node: each.spec.dtype for node, each in held.items() if each._is_loaded}
-    return Snapshot(tree.graph, {node: entries[node] for node in held}, declared, tables, entries)
+    return StateSnapshot(tree.graph, {node: entries[node] for node in held}, declared, tables, entries)
 
 
 def _with_values(tree: Tree, valued: Container[Any]) -> dict[int, Variable]:

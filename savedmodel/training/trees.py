@@ -13,7 +13,7 @@ import numpy as np
 from formats import dlpack
 from formats.errors import LimitError
 from formats.limits import MAX_NESTING
-from restore.interface import is_jax
+from restore.frameworks import is_jax
 from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
 from savedmodel.training import tags
@@ -26,7 +26,7 @@ Form: TypeAlias = Literal["leaf", "none", "list", "tuple", "dict", "ranks"]
 
 _PLAIN_LEAVES = frozenset([np.ndarray, int, float, bool, str, bytes])
 _OWN_TYPES = (Module, Variable)
-_NO_CHILDREN: Mapping[Any, "Node"] = MappingProxyType({})
+_NO_CHILDREN: Mapping[Any, "StateNode"] = MappingProxyType({})
 
 
 class Stateful(NamedTuple):
@@ -37,13 +37,13 @@ class Stateful(NamedTuple):
     set: Callable[[Any], object]
 
 
-class Node:
+class StateNode:
     """A value in a live state, or in a stored one. A stateful object stands for its state."""
 
     __slots__ = ("children", "data", "form", "is_foreign", "record", "stateful", "tag", "value", "variants")
 
     def __init__(
-        self, form: Form, data: Any = None, children: Mapping[Any, "Node"] = _NO_CHILDREN, tag: Tag = ()
+        self, form: Form, data: Any = None, children: Mapping[Any, "StateNode"] = _NO_CHILDREN, tag: Tag = ()
     ) -> None:
         self.form, self.children, self.tag = form, children, tag  # children are by key, field or position
         self.data = data
@@ -55,7 +55,7 @@ class Node:
         """In a stored tree, what the save noted of a stateful object besides its state."""
         self.is_foreign = False
         """In a stored tree, whether only other ranks saved this entry."""
-        self.variants: Sequence[Node] = ()
+        self.variants: Sequence[StateNode] = ()
         """In a stored tree, each value that any rank saved here, if they differed."""
 
     @property
@@ -67,7 +67,7 @@ class Node:
         """What a live state holds here."""
         return self.stateful.owner if self.stateful else self.value
 
-    def nodes(self) -> Iterator["Node"]:
+    def nodes(self) -> Iterator["StateNode"]:
         """Itself, and all below it."""
         pending = [self]
         for node in pending:
@@ -106,10 +106,10 @@ class Node:
         return _flatten(value)[1].unflatten(items.values()) if is_jax_node(value) else items
 
 
-def walk(value: Any, depth: int = 0) -> Node:
+def walk(value: Any, depth: int = 0) -> StateNode:
     """This copies no array, and checks no leaf."""
     if type(value) in _PLAIN_LEAVES or (dlpack.is_torch(value) and not tags.is_sparse(value)):
-        return Node("leaf", value)
+        return StateNode("leaf", value)
     if depth > MAX_NESTING:
         raise LimitError(f"the state contains itself, or nests deeper than the limit of {MAX_NESTING}.")
     if stateful := _as_stateful(value):
@@ -117,7 +117,7 @@ def walk(value: Any, depth: int = 0) -> Node:
     tag, data = ((), value) if is_jax_node(value) else tags.split(value)
     form, items = _take_apart(data)
     children = {key: walk(item, depth + 1) for key, item in items.items()} if items else _NO_CHILDREN
-    node = Node(form, data, children, tag)
+    node = StateNode(form, data, children, tag)
     node.value, node.stateful = value, stateful
     return node
 
@@ -150,12 +150,12 @@ def _flatten(node: Any) -> tuple[dict[Any, Any], Any]:
     return by_key, structure
 
 
-def has_variables(node: Node) -> bool:
+def has_variables(node: StateNode) -> bool:
     """Whether it is one of savedmodel's own modules or variables."""
     return isinstance(node.value, _OWN_TYPES)
 
 
-def is_array(live: Node) -> bool:
+def is_array(live: StateNode) -> bool:
     """Whether it gives the dtype and the shape of what is to take its place."""
     if live.form != "leaf" or live.tag or live.stateful:
         return False
@@ -164,20 +164,20 @@ def is_array(live: Node) -> bool:
     return dlpack.is_torch(live.value) or is_jax(live.value)
 
 
-def is_plain(live: Node) -> bool:
+def is_plain(live: StateNode) -> bool:
     """Whether it holds no array and no object to restore. A deque's items do not count."""
     if live.stateful or is_array(live) or has_variables(live):
         return False
     return isinstance(live.value, deque) or all(map(is_plain, live.children.values()))
 
 
-def has_only_variables(live: Node) -> bool:
+def has_only_variables(live: StateNode) -> bool:
     """Whether it is one of those, or a container of nothing else."""
     is_container = bool(live.children) and not live.stateful
     return has_variables(live) or (is_container and all(map(has_only_variables, live.children.values())))
 
 
-def variables_in(live: Node) -> dict[str, Any]:
+def variables_in(live: StateNode) -> dict[str, Any]:
     """Our own modules and variables, in nested dicts that give each its path in the object graph."""
     if not any(each.children or has_variables(each) for each in live.children.values()):
         return {}

@@ -24,7 +24,7 @@ VALUE_SUFFIX = f"/.ATTRIBUTES/{VALUE_ATTRIBUTE}"
 _SLOT_MARK = ".OPTIMIZER_SLOT"
 _MOST_ALIASES = 1_000_000
 
-Kind: TypeAlias = Literal["object", "list", "dict", "leaf"]
+NodeKind: TypeAlias = Literal["object", "list", "dict", "leaf"]
 Label: TypeAlias = str | int
 
 
@@ -40,16 +40,18 @@ class Slot(NamedTuple):
 class ObjectGraph:
     """Finish building it before asking for a path: the answers are kept."""
 
-    kinds: list[Kind] = field(default_factory=list)
+    kinds: list[NodeKind] = field(default_factory=list)
     children: list[dict[Label, int]] = field(default_factory=list)
     slots: dict[int, Slot] = field(default_factory=dict)
 
     @classmethod
-    def from_messages(cls, nodes: Sequence[Message], kinds: Sequence[Kind] | None = None) -> "ObjectGraph":
+    def from_messages(
+        cls, nodes: Sequence[Message], kinds: Sequence[NodeKind] | None = None
+    ) -> "ObjectGraph":
         """From the nodes of a SavedObjectGraph or of a checkpoint's TrackableObjectGraph."""
         graph = cls()
         for number, node in enumerate(nodes):
-            kind: Kind = kinds[number] if kinds else "object"
+            kind: NodeKind = kinds[number] if kinds else "object"
             edges = graph.children[graph.add(kind)]
             for child in node.children:
                 name = child.local_name
@@ -63,7 +65,7 @@ class ObjectGraph:
             raise CorruptCheckpointError("the object graph is damaged: it refers to an object that it lacks.")
         return graph
 
-    def add(self, kind: Kind) -> int:
+    def add(self, kind: NodeKind) -> int:
         self.kinds.append(kind)
         self.children.append({})
         return len(self.kinds) - 1

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from savedmodel.errors import DeclarationError
-from savedmodel.values.object_graph import Kind, ObjectGraph
+from savedmodel.values.object_graph import NodeKind, ObjectGraph
 
 
 class Tree(NamedTuple):
@@ -236,7 +236,7 @@ def _pruned(objects: list[Any], edges: list[dict[Any, int]], leaves: dict[int, A
             if edges[old]:
                 edges[old] = {label: new[child] for label, child in edges[old].items() if child in new}
         edges = [edges[old] for old in kept]
-    kinds: list[Kind] = [
+    kinds: list[NodeKind] = [
         "leaf" if node in leaves else _container_kind(each, edges[node]) for node, each in enumerate(objects)
     ]
     return Tree(ObjectGraph(kinds, edges), leaves)
@@ -260,7 +260,7 @@ def _useless(edges: list[dict[Any, int]], leaves: Mapping[int, Any]) -> set[int]
     return useless
 
 
-def _container_kind(container: Any, labels: Iterable[Any]) -> Kind:
+def _container_kind(container: Any, labels: Iterable[Any]) -> NodeKind:
     if isinstance(container, _Grafted):
         return container.tree.graph.kinds[container.node]
     if isinstance(container, set | frozenset):

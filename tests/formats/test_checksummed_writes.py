@@ -10,7 +10,7 @@ import safetensors.numpy
 import formats
 import restore
 from formats.checksums import CRC32C
-from formats.layout.blocks import BlockChecksums, Run
+from formats.layout.blocks import BlockChecksums, BlockRange
 from formats.storage.local import LocalFile
 from tests.formats.samples import assert_same, read_all
 from tests.formats.test_safetensors import stock_metadata, write_raw
@@ -139,7 +139,9 @@ def test_a_whole_files_blocks_vouch_for_any_plain_tensor(read, rows, tmp_path, m
     plain = formats.Checkpoint.__init__
 
     def with_blocks(checkpoint, index, resources):
-        index.blocks = {index.files[0]: BlockChecksums(np.array([0]), lambda _: Run(0, len(data), 999, sums))}
+        index.blocks = {
+            index.files[0]: BlockChecksums(np.array([0]), lambda _: BlockRange(0, len(data), 999, sums))
+        }
         assert index.info(0).checksummed
         plain(checkpoint, index, resources)
 

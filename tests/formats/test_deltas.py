@@ -417,7 +417,7 @@ def rewrite_manifest(path, change):
     path.write_bytes(data[:offset] + packed + header)
 
 
-@pytest.mark.parametrize("field", range(len(manifest.Entry._fields)))
+@pytest.mark.parametrize("field", range(len(manifest.DeltaEntry._fields)))
 @pytest.mark.parametrize("value", [-1, 1 << 50, None, "x", [1 << 40]])
 def test_a_wrong_manifest_is_an_error_of_ours(pair, field, value):
     _, delta, _ = pair

@@ -17,7 +17,8 @@ from transformers import conversion_mapping, core_model_loading
 
 import formats
 import restore
-from restore.interface import Computed, Concatenate, Cut, Options, Stack, Transpose, open_catalogue
+from restore.interface import Options, open_catalogue
+from restore.matching.composing import Computed, Concatenate, Cut, Stack, Transpose
 from savedmodel.torch import empty_parameters, load, swap
 from savedmodel.torch.conversions import ConversionTable
 from tests.frameworks import small_models

@@ -14,7 +14,7 @@ from jax.experimental.multihost_utils import process_allgather, sync_global_devi
 import formats
 import savedmodel.jax
 from formats.layout.boxes import as_slices
-from restore.interface import is_sharded, shards_of
+from restore.frameworks import is_sharded, shards_of
 
 WHOLE = np.arange(256 * 192, dtype=np.float32).reshape(256, 192)
 SPECS = [

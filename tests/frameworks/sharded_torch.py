@@ -22,7 +22,7 @@ import savedmodel.torch
 from formats.errors import ChecksumError, MismatchError
 from formats.layout.boxes import tiles
 from formats.storage.local import LocalFile
-from restore.interface import shards_of
+from restore.frameworks import shards_of
 from tests.formats.handmade import flip_bit
 
 LINE, GRID = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))

@@ -10,7 +10,8 @@ import formats
 import restore
 import savedmodel
 from restore import Registry, VarHandle
-from restore.interface import Item, find_reuse, from_items, provenances
+from restore.interface import Item, from_items
+from restore.matching.reuse import find_reuse, provenances
 from tests.formats.test_deltas import changed, flip
 
 OLD = {name: np.random.default_rng(seed).random((2000, 32), np.float32) for seed, name in enumerate("ab")}

@@ -5,19 +5,9 @@ import pytest
 
 import formats
 import restore
-from restore.interface import (
-    Concatenate,
-    Cut,
-    Leaf,
-    Options,
-    Policy,
-    Stack,
-    Transpose,
-    match,
-    open_catalogue,
-    plan,
-    rename_all,
-)
+from restore.interface import Leaf, Options, Policy, match, open_catalogue, plan
+from restore.matching.composing import Concatenate, Cut, Stack, Transpose
+from restore.request.renaming import rename_all
 
 RANDOM = np.random.default_rng(0)
 PARTS = {name: RANDOM.standard_normal((160, 128), np.float32) for name in ("a0", "a1", "b0", "b1")}

@@ -11,7 +11,8 @@ import formats
 import restore
 from formats.devices import ring
 from formats.dtypes import byte_view
-from restore.interface import Options, Selection, Staged
+from restore.frameworks import Staged
+from restore.interface import Options, Selection
 from restore.testing import held
 from tests.arrays import assert_all_identical
 from tests.restore.planning import planned

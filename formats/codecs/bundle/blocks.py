@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from formats.checksums import CRC32C
-from formats.layout.blocks import BlockChecksums, Run
+from formats.layout.blocks import BlockChecksums, BlockRange
 from formats.layout.index import Column, Index
 from formats.storage import File
 
@@ -32,7 +32,7 @@ def block_count(nbytes: int) -> int:
 
 def pack(nbytes: int, checksums: Sequence[int]) -> tuple[int, bytes]:
     """An entry's own checksum, and its part of the field."""
-    whole = Run(0, nbytes, block_bytes(nbytes), np.array(checksums)).join(0, len(checksums), CRC32C)
+    whole = BlockRange(0, nbytes, block_bytes(nbytes), np.array(checksums)).join(0, len(checksums), CRC32C)
     return whole, struct.pack(f"<{len(checksums)}I", *checksums)
 
 
@@ -55,10 +55,10 @@ def decode(field: bytes, entries: Index) -> dict[File, BlockChecksums]:
     table = np.column_stack([entries.table[rows, 1:], np.cumsum(counts) - counts])
     table = table[np.lexsort((table[:, 1], table[:, 0]))]
 
-    def run(own: Column, number: int) -> Run | None:
+    def run(own: Column, number: int) -> BlockRange | None:
         _, offset, length, whole, first = own[number].tolist()
         blocks = checksums[first : first + block_count(length)].astype(np.int64)
-        found = Run(offset, length, block_bytes(length), blocks)
+        found = BlockRange(offset, length, block_bytes(length), blocks)
         # A tool that renames entries, and keeps the header, puts the blocks out of order.
         return found if found.join(0, len(blocks), CRC32C) == whole else None
 

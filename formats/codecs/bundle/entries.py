@@ -24,7 +24,7 @@ EncodedKind = tuple[int, bytes]  # a type's number and an encoded shape
 _ROW = struct.Struct("=5q")
 
 
-class Entries(NamedTuple):
+class BundleEntries(NamedTuple):
     header: Message
     names: list[str]
     kinds: list[EncodedKind]
@@ -32,7 +32,7 @@ class Entries(NamedTuple):
     sliced: dict[str, Message]  # the entries that list pieces and hold no data; equal ones are one object
 
 
-def read_entries(file: File) -> Entries:
+def read_entries(file: File) -> BundleEntries:
     names: list[str] = []
     kinds: dict[EncodedKind, int] = {}
     rows = bytearray()
@@ -57,7 +57,7 @@ def read_entries(file: File) -> Entries:
         sliced = {name: decode(value) for name, value in unusual.items()}
     except DecodeError:
         raise sorted_table.damaged("an entry cannot be decoded") from None
-    return Entries(header, names, list(kinds), np.frombuffer(rows, np.int64).reshape(-1, 5), sliced)
+    return BundleEntries(header, names, list(kinds), np.frombuffer(rows, np.int64).reshape(-1, 5), sliced)
 
 
 def scan_entries(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from formats.checksums import mask
 from formats.codecs.bundle import names
-from formats.codecs.bundle.writer import Record, encode_entry
+from formats.codecs.bundle.writer import IndexRecord, encode_entry
 from formats.dtypes import Shape
 from formats.errors import MismatchError
 from formats.layout.boxes import Box, box_shape, tiles
@@ -16,7 +16,7 @@ from formats.layout.index import TensorInfo
 _NO_KEY = b""
 
 
-class Placed(NamedTuple):
+class PlacedBox(NamedTuple):
     """A box, and the tensor that it is a box of."""
 
     name: str
@@ -29,16 +29,16 @@ class Placed(NamedTuple):
         return box_shape(self.box) == self.shape
 
 
-def place(whole: TensorInfo, box: Box) -> Placed:
+def place(whole: TensorInfo, box: Box) -> PlacedBox:
     if len(box) != len(whole.shape) or any(
         axis and (axis.step != 1 or axis.start < 0 or axis.stop > size)
         for axis, size in zip(box, whole.shape, strict=True)
     ):
         raise MismatchError(f"{box} is no box of its shape {whole.shape}.", tensor=whole.name)
-    return Placed(whole.name, whole.stored_type, whole.shape, box)
+    return PlacedBox(whole.name, whole.stored_type, whole.shape, box)
 
 
-def key_of(placed: Placed) -> bytes:
+def key_of(placed: PlacedBox) -> bytes:
     """The key of a box's own entry. An empty box has none."""
     if placed.is_whole:
         return names.encode_name(placed.name)
@@ -46,11 +46,11 @@ def key_of(placed: Placed) -> bytes:
     return names.piece_key(placed.name, extents) if all(placed.box) else _NO_KEY
 
 
-def join(records: Iterable[Record], boxes: Iterable[Placed]) -> list[Record]:
+def join(records: Iterable[IndexRecord], boxes: Iterable[PlacedBox]) -> list[IndexRecord]:
     """The records of all the boxes that are not empty, and one for each tensor that is cut into several."""
     by_key = {record[0]: record for record in records}
     by_key.pop(_NO_KEY, None)
-    by_name: dict[str, list[Placed]] = {}
+    by_name: dict[str, list[PlacedBox]] = {}
     for each in boxes:
         by_name.setdefault(each.name, []).append(each)
     describe = functools.cache(_describe)  # most tensors are cut as others are
@@ -83,7 +83,7 @@ def _describe(stored_type: str, shape: Shape, boxes: Sequence[Box]) -> bytes | N
     return encode_entry(stored_type, shape, slices=slices, crc32c=mask(0))
 
 
-def _check_alike(pieces: Sequence[Placed]) -> None:
+def _check_alike(pieces: Sequence[PlacedBox]) -> None:
     if len(kinds := {(each.stored_type, each.shape) for each in pieces}) > 1:
         listed = " and ".join(f"{stored_type} {shape}" for stored_type, shape in sorted(kinds)[:2])
         raise MismatchError(f"the ranks describe it both as {listed}.", tensor=pieces[0].name)

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from formats import dtypes, storage
 from formats.checksums import unmask
 from formats.codecs.bundle import blocks, names, objects
-from formats.codecs.bundle.entries import EncodedKind, Entries, read_entries
+from formats.codecs.bundle.entries import BundleEntries, EncodedKind, read_entries
 from formats.codecs.bundle.sorted_table import MAGIC, damaged
 from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.errors import (
@@ -56,7 +56,7 @@ def read_index(file: File, resources: ExitStack) -> Index:
     return index
 
 
-def load_entries(file: File) -> Entries:
+def load_entries(file: File) -> BundleEntries:
     data = storage.read_whole(file, MAX_INDEX_BYTES)
     if not data.endswith(MAGIC) and (error := explain_impostor(file.path, data[:1024])):
         raise error
@@ -83,7 +83,7 @@ def _read_index(file: File, resources: ExitStack) -> Index:
     return _with_irregular_tensors(index, entries)
 
 
-def _decode_kind(entries: Entries, number: int, encoded: EncodedKind) -> Kind:
+def _decode_kind(entries: BundleEntries, number: int, encoded: EncodedKind) -> Kind:
     try:
         shape = TensorShapeProto.FromString(encoded[1])
         if shape.unknown_rank:
@@ -96,7 +96,7 @@ def _decode_kind(entries: Entries, number: int, encoded: EncodedKind) -> Kind:
         raise
 
 
-def _check_rows(entries: Entries, kinds: list[Kind], has_data: dtypes.Array) -> None:
+def _check_rows(entries: BundleEntries, kinds: list[Kind], has_data: dtypes.Array) -> None:
     kind_ids, shards, offsets, sizes, _ = entries.table.T
     is_object = np.array([kind.stored.is_object for kind in kinds], bool)[kind_ids]
     nbytes = np.array([kind.nbytes for kind in kinds], np.int64)[kind_ids]
@@ -127,7 +127,9 @@ def _list_shards(index_file: File, prefix: str, count: int) -> dict[str, Entry] 
     return None
 
 
-def _open_shards(index_file: File, paths: list[str], entries: Entries, resources: ExitStack) -> list[File]:
+def _open_shards(
+    index_file: File, paths: list[str], entries: BundleEntries, resources: ExitStack
+) -> list[File]:
     prefix = index_file.path.removesuffix(names.INDEX_SUFFIX)
     listed = _list_shards(index_file, prefix, len(paths)) or {}
     _, file_ids, offsets, sizes, _ = entries.table.T
@@ -166,7 +168,7 @@ def _open_shards(index_file: File, paths: list[str], entries: Entries, resources
     return files
 
 
-def _with_irregular_tensors(index: Index, entries: Entries) -> Index:
+def _with_irregular_tensors(index: Index, entries: BundleEntries) -> Index:
     """Give pieces to the tensors that are not plain, and hide the entries that are pieces of others."""
     swapped = entries.header.endianness == 1
     is_irregular = np.array([swapped or kind.stored.is_object for kind in index.kinds], bool)
@@ -206,7 +208,7 @@ class _Partition:
         self._suffixes = [names.decode_name(names.piece_suffix(each)) for each in extents]
         self._checked_kinds = b""
 
-    def find(self, index: Index, entries: Entries, name: str) -> tuple[list[int], Sequence[Piece]]:
+    def find(self, index: Index, entries: BundleEntries, name: str) -> tuple[list[int], Sequence[Piece]]:
         """The rows of a tensor's slices, and those as its pieces."""
         prefix, places = names.decode_name(names.piece_prefix(name)), self._grid.places
         rows = [index.rows.get(prefix + suffix, -1) for suffix in self._suffixes]

@@ -21,7 +21,9 @@ from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
 from formats.protos.tensors import encode_shape
 from formats.storage import Sinks, Stage
 
-Record: TypeAlias = tuple[bytes, bytes, bytes]  # a key of the index, its entry, and its blocks' checksums
+IndexRecord: TypeAlias = tuple[
+    bytes, bytes, bytes
+]  # a key of the index, its entry, and its blocks' checksums
 
 _ALIGNMENT = 64  # lets a reader use small tensors where one read put them
 _OBJECT_WRITERS = {"string": objects.write_strings, "variant": objects.write_variants}
@@ -55,8 +57,8 @@ def write_shards(stage: Stage, prefix: str, shards: Sequence[Feed]) -> None:
 
 def write_shard(
     stage: Sinks, prefix: str, shard_id: int, count: int, feed: Feed, keys: Iterable[bytes]
-) -> list[Record]:
-    records: list[Record] = []
+) -> list[IndexRecord]:
+    records: list[IndexRecord] = []
 
     def record(
         key: bytes, info: TensorInfo, offset: int, size: int, checksum: int, packed: bytes = b""
@@ -99,7 +101,7 @@ def encode_entry(stored_type: str, shape: Shape, **fields: Any) -> bytes:
     return bytes(BundleEntryProto(dtype=dtype, shape=encoded, **fields).SerializeToString())
 
 
-def write_index(stage: Stage, prefix: str, count: int, records: Sequence[Record]) -> None:
+def write_index(stage: Stage, prefix: str, count: int, records: Sequence[IndexRecord]) -> None:
     check_count(len(records), prefix)
     records = sorted(records, key=operator.itemgetter(0))
     header = BundleHeaderProto(num_shards=count, version={"producer": FORMAT_VERSION})

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from formats import storage
 from formats.checkpoint import Checkpoint
 from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.codecs.delta.manifest import SUFFIX
+from formats.codecs.delta.manifest import DELTA_SUFFIX
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError, bulleted
 from formats.limits import MAX_DELTA_CHAIN
 
-_SELF_CONTAINED = (SUFFIX, ".safetensors", ".npz", ".h5", ".keras", ".pt", ".pth", ".ckpt", ".bin")
+_SELF_CONTAINED = (DELTA_SUFFIX, ".safetensors", ".npz", ".h5", ".keras", ".pt", ".pth", ".ckpt", ".bin")
 
 
 class Chain(NamedTuple):
@@ -109,4 +109,4 @@ def find_base(delta: str, name: str, within: str | None = None) -> str:
 
 
 def _exists(prefix: str) -> bool:
-    return any(os.path.lexists(prefix + suffix) for suffix in ("", INDEX_SUFFIX, SUFFIX))
+    return any(os.path.lexists(prefix + suffix) for suffix in ("", INDEX_SUFFIX, DELTA_SUFFIX))

@@ -13,7 +13,7 @@ from formats.checkpoint import Checkpoint
 from formats.checksums import CRC32C
 from formats.codecs.delta import patches
 from formats.codecs.delta.coding import CODED_SIZES, code_changes
-from formats.codecs.delta.contents import ArrayFile, Span, bytes_of
+from formats.codecs.delta.contents import ArrayFile, TensorExtent, bytes_of
 from formats.codecs.delta.patches import MOST_UNIT_BYTES, record_bytes, record_type, segment_units
 from formats.dtypes import OBJECT, Array
 from formats.errors import StorageError
@@ -54,7 +54,7 @@ class Comparison:
         read_sizes = piece.file.read_sizes
         step = read_sizes.chunk_bytes if read_sizes.remote else _LOCAL_BAND_BYTES
         step += -step % patches.SEGMENT_BYTES
-        span = Span(piece.file, piece.offset)
+        span = TensorExtent(piece.file, piece.offset)
         threads = REMOTE_THREADS if read_sizes.remote else math.ceil(share * LOCAL_THREADS)
         compare = functools.partial(self._compare, span, step)
         self._bands = map_concurrently(compare, range(0, piece.length, step), threads)
@@ -83,7 +83,7 @@ class Comparison:
         size = self._units[0]
         return code_changes(marks, self._data[start : start + len(old)], old, size, segment_units(size, True))
 
-    def _code_late(self, base: Span, band: _Band) -> list[bytes]:
+    def _code_late(self, base: TensorExtent, band: _Band) -> list[bytes]:
         """For a band that is unlike the rest of its tensor. The steps need the base's bytes again."""
         old = scratch(band.base_bytes)
         base.file.read_into(old.data, base.offset + band.start)
@@ -91,7 +91,7 @@ class Comparison:
             raise StorageError("it changed while a delta was written over it.", path=base.file.path)
         return self._code(band.marks[self._units[0]], band.start, old[: band.kept])
 
-    def _compare(self, base: Span, step: int, start: int) -> _Band:
+    def _compare(self, base: TensorExtent, step: int, start: int) -> _Band:
         old = scratch(min(step, self.base_bytes - start))
         base.file.read_into(old.data, base.offset + start)
         new = self._data[start : min(start + step, self.kept)]

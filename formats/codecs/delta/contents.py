@@ -21,7 +21,7 @@ from formats.protos.wire import decode_varint, encode_varint
 from formats.storage import File, ReadSizes, read_bytes
 
 
-class Span(NamedTuple):
+class TensorExtent(NamedTuple):
     """Where a tensor's bytes can be read."""
 
     file: File

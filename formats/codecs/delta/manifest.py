@@ -16,7 +16,7 @@ import numpy as np
 
 from formats.checksums import CRC32C
 from formats.codecs.delta.coding import CODED_SIZES
-from formats.codecs.delta.patches import MOST_UNIT_BYTES, Patch, record_bytes, segment_units
+from formats.codecs.delta.patches import MOST_UNIT_BYTES, StoredPatch, record_bytes, segment_units
 from formats.codecs.wrong_files import explain_impostor, read_head
 from formats.dtypes import BY_NAME, Shape
 from formats.errors import (
@@ -31,9 +31,9 @@ from formats.layout.index import check_written_index
 from formats.limits import MAX_INDEX_BYTES
 from formats.storage import File, open_file, read_bytes
 from formats.storage.ranges import check_range
-from formats.storage.streams import Stream
+from formats.storage.streams import FileStream
 
-SUFFIX = ".delta"
+DELTA_SUFFIX = ".delta"
 MAGIC = b"\x89SMDELTA"
 VERSION = 2
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, and the manifest's CRC-32C, offset and length
@@ -42,7 +42,7 @@ _PEEKED_BYTES = 8192
 _NO_RECORDS = array.array("q", [0])
 
 
-class Entry(NamedTuple):
+class DeltaEntry(NamedTuple):
     """How to rebuild one tensor's `nbytes` bytes: take `kept` from the base, patch them, and add the rest.
 
     The patch's records lie at `offset`, and the rest follows them.
@@ -66,10 +66,12 @@ class Entry(NamedTuple):
         records = self.bounds[-1] if self.bounds else 0
         return records * record_bytes(self.unit, self.is_coded) + self.nbytes - self.kept
 
-    def patch(self, file: File) -> Patch:
+    def patch(self, file: File) -> StoredPatch:
         unit, bounds = self.unit or 1, self.bounds or _NO_RECORDS
         per_segment = segment_units(unit, self.is_coded)
-        return Patch(file, self.offset, self.kept, self.nbytes, unit, per_segment, self.is_coded, bounds)
+        return StoredPatch(
+            file, self.offset, self.kept, self.nbytes, unit, per_segment, self.is_coded, bounds
+        )
 
     @property
     def encoding(self) -> str:
@@ -84,7 +86,7 @@ class Entry(NamedTuple):
 class Manifest(NamedTuple):
     base: str  # relative to the delta's directory
     metadata: dict[str, str]
-    tensors: list[Entry]
+    tensors: list[DeltaEntry]
 
 
 def encode(manifest: Manifest, offset: int) -> bytes:
@@ -109,7 +111,7 @@ def _read_stored(file: File, most_bytes: int = MAX_INDEX_BYTES) -> tuple[bytes, 
             "Upgrade savedmodel; or else the file is damaged."
         )
     if version > 1:
-        read_at = Stream(file).read_at  # which mostly brings the manifest in the same request
+        read_at = FileStream(file).read_at  # which mostly brings the manifest in the same request
         blank, header = header, read_at(file.size - HEADER.size, HEADER.size)
         if blank != BLANK_HEADER or HEADER.unpack(header)[:2] != (MAGIC, version):
             raise corrupt("it does not end as it begins, so it may be truncated")
@@ -166,7 +168,7 @@ def _inflate(data: bytes) -> bytes:
 def _parse(document: Any) -> Manifest:
     base, metadata, rows = (document[field] for field in Manifest._fields)
     entries = [
-        Entry(row[0], row[1], tuple(row[2]), *row[3:10], array.array("q", row[10]), *row[11:])  # type: ignore[call-arg]
+        DeltaEntry(row[0], row[1], tuple(row[2]), *row[3:10], array.array("q", row[10]), *row[11:])  # type: ignore[call-arg]
         for row in rows
     ]
     texts = [base, *metadata.values(), *(each.name for each in entries), *(each.type for each in entries)]
@@ -176,7 +178,7 @@ def _parse(document: Any) -> Manifest:
     return Manifest(base, metadata, entries)
 
 
-def _check(entry: Entry, file: File) -> None:
+def _check(entry: DeltaEntry, file: File) -> None:
     if entry.type not in BY_NAME:
         raise UnsupportedError(f"its type {entry.type!r} is unknown to this release.", tensor=entry.name)
     stored, count = BY_NAME[entry.type], math.prod(entry.shape)

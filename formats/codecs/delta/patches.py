@@ -72,7 +72,7 @@ def apply_changes(out: memoryview, changes: Changes) -> None:
     out[:] = window.data
 
 
-class Patch(NamedTuple):
+class StoredPatch(NamedTuple):
     """What one delta stores for a tensor: records for its first `kept` bytes, and the others as they are.
 
     `native.link_patches` takes these fields in this order, with a descriptor for the file.
@@ -125,7 +125,7 @@ class PatchedFile:
     A chain is flat here: a read fetches the oldest bytes once, and applies each patch to them in place.
     """
 
-    def __init__(self, origin: File, offset: int, patches: tuple[Patch, ...]) -> None:
+    def __init__(self, origin: File, offset: int, patches: tuple[StoredPatch, ...]) -> None:
         """The oldest patch comes first."""
         self._origin, self._offset, self._patches = origin, offset, patches
         self._kept = min([patch.kept for patch in patches])

@@ -18,9 +18,9 @@ from formats.checkpoint import Checkpoint
 from formats.checksums import CRC32C
 from formats.codecs.delta import manifest
 from formats.codecs.delta.bases import Chain, find_base
-from formats.codecs.delta.contents import ArrayFile, DecodedFile, Span, decode_objects
-from formats.codecs.delta.manifest import Entry
-from formats.codecs.delta.patches import Patch, PatchedFile
+from formats.codecs.delta.contents import ArrayFile, DecodedFile, TensorExtent, decode_objects
+from formats.codecs.delta.manifest import DeltaEntry
+from formats.codecs.delta.patches import PatchedFile, StoredPatch
 from formats.dtypes import BY_NAME, Array, Shape, StoredType
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, StorageError, located
 from formats.layout.digests import VouchedFile
@@ -71,20 +71,22 @@ class Delta:
             chain.append(index.delta.base())
         return chain
 
-    def find(self, entry: Entry, live: LiveValue | None = None) -> Span:
+    def find(self, entry: DeltaEntry, live: LiveValue | None = None) -> TensorExtent:
         """Where the tensor's rebuilt bytes can be read."""
-        patches: list[Patch] = []
+        patches: list[StoredPatch] = []
         origin = self._find_origin(entry, live, patches)
-        return Span(PatchedFile(*origin, tuple(reversed(patches))), 0) if patches else origin
+        return TensorExtent(PatchedFile(*origin, tuple(reversed(patches))), 0) if patches else origin
 
-    def _find_origin(self, entry: Entry, live: LiveValue | None, patches: list[Patch]) -> Span:
+    def _find_origin(
+        self, entry: DeltaEntry, live: LiveValue | None, patches: list[StoredPatch]
+    ) -> TensorExtent:
         """Goes down the chain to the tensor's oldest bytes, and adds each patch on the way to `patches`."""
         if not entry.kept:
-            return Span(self.file, entry.offset)
+            return TensorExtent(self.file, entry.offset)
         if entry.bounds or entry.kept < entry.nbytes:
             patches.append(entry.patch(self.file))
         if live and live.matches(entry.base_bytes, entry.base_checksum):
-            return Span(ArrayFile(live.data, self.file.path, self.file.read_sizes), 0)
+            return TensorExtent(ArrayFile(live.data, self.file.path, self.file.read_sizes), 0)
         base = self._base or self.base()
         index = base.index
         if isinstance(index, DeltaIndex) and (older := index.delta.entries.get(entry.name)):
@@ -97,13 +99,13 @@ class Delta:
         if stored.name != entry.type or (nbytes != entry.base_bytes and not stored.is_object):
             raise self._replaced(entry, f"this tensor is now {stored.name} of shape {shape}")
         if row in index.irregular:
-            return Span(DecodedFile(base, entry.name, entry.kept, self.file.read_sizes), 0)
+            return TensorExtent(DecodedFile(base, entry.name, entry.kept, self.file.read_sizes), 0)
         [piece] = index.pieces(row)
         if index.algorithm is CRC32C and piece.checksum not in (None, entry.base_checksum):
             raise self._replaced(entry, "this tensor has another checksum")
-        return Span(piece.file, piece.offset)
+        return TensorExtent(piece.file, piece.offset)
 
-    def _replaced(self, entry: Entry, difference: str) -> CorruptCheckpointError:
+    def _replaced(self, entry: DeltaEntry, difference: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(
             f"its base {self.base_path!r} has been replaced since the delta was written: {difference}. "
             "Put the right base back.",
@@ -133,11 +135,11 @@ class Delta:
 class _UnresolvedFile:
     """A tensor that draws on the base, before `resolve`. Reading it opens the base after all."""
 
-    def __init__(self, delta: Delta, entry: Entry) -> None:
+    def __init__(self, delta: Delta, entry: DeltaEntry) -> None:
         self.delta, self.entry = delta, entry
         self.path, self.read_sizes, self.version = delta.file.path, delta.file.read_sizes, delta.file.version
         self.size = entry.nbytes
-        self._span: Span | None = None
+        self._span: TensorExtent | None = None
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         span = self._span = self._span or self.delta.find(self.entry)
@@ -178,7 +180,7 @@ def read_index(file: File, resources: ExitStack, chain: Chain) -> DeltaIndex:
 def _unresolved_index(delta: Delta) -> DeltaIndex:
     tensors = []
     for entry in delta.manifest.tensors:
-        span = Span(_UnresolvedFile(delta, entry), 0) if entry.kept else delta.find(entry)
+        span = TensorExtent(_UnresolvedFile(delta, entry), 0) if entry.kept else delta.find(entry)
         piece = Piece(*span, entry.nbytes, entry.shape, entry.checksum)
         tensors.append((entry.name, BY_NAME[entry.type], piece))
     return _make_index(delta, tensors)

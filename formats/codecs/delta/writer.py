@@ -12,7 +12,7 @@ from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
 from formats.codecs.delta import bases, manifest
 from formats.codecs.delta.comparing import LOCAL_THREADS, REMOTE_THREADS, Comparison
 from formats.codecs.delta.contents import bytes_of
-from formats.codecs.delta.manifest import Entry, Manifest
+from formats.codecs.delta.manifest import DeltaEntry, Manifest
 from formats.codecs.delta.patches import segment_units
 from formats.codecs.delta.reader import bases_of
 from formats.codecs.output import Output
@@ -50,7 +50,7 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     assert base
     base_name, is_remote = _name_base(request.destination, base), storage.is_url(base.path)
     most_bytes = _REMOTE_BATCH_BYTES if is_remote else _IN_MEMORY_BATCH_BYTES * feed.is_in_memory
-    entries: list[Entry] = []
+    entries: list[DeltaEntry] = []
     with stage.create(request.name, size=feed.nbytes, in_order=True) as sink, Output(sink) as output:
         output.write(manifest.BLANK_HEADER)
         for batch in _batches(feed.infos, feed.arrays(), most_bytes):
@@ -95,8 +95,8 @@ def _compare(base: Base, batch_bytes: int, tensor: tuple[TensorInfo, Array]) -> 
         return None
 
 
-def _append(output: Output, info: TensorInfo, data: Array, found: Comparison | None) -> Entry:
-    entry = Entry(info.name, info.stored_type, info.shape, len(data), checksum=0)
+def _append(output: Output, info: TensorInfo, data: Array, found: Comparison | None) -> DeltaEntry:
+    entry = DeltaEntry(info.name, info.stored_type, info.shape, len(data), checksum=0)
     if found is None or found.patch_bytes >= found.kept:
         output.align(ALIGNMENT)
         return entry._replace(offset=output.position, checksum=output.write_array(data))

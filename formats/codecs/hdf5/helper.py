@@ -10,10 +10,10 @@ from multiprocessing.connection import Connection
 
 import h5py
 
-from formats.codecs.hdf5.library import Call, send
+from formats.codecs.hdf5.library import LibraryCall, send
 from formats.errors import CheckpointError, StorageError
 from formats.layout.decoding import corrupt
-from formats.storage.streams import Stream
+from formats.storage.streams import FileStream
 
 _SLOWEST_BYTES_PER_SECOND = 1 << 20  # at which a filter gets through what was read
 
@@ -21,7 +21,7 @@ _SLOWEST_BYTES_PER_SECOND = 1 << 20  # at which a filter gets through what was r
 class _ParentsFile:
     version = ""
 
-    def __init__(self, connection: Connection, call: Call) -> None:
+    def __init__(self, connection: Connection, call: LibraryCall) -> None:
         self.path, self.size, self.read_sizes = call.path, call.size, call.read_sizes
         self._connection, self._patience_seconds = connection, call.patience_seconds
         self._offsets_read: set[int] = set()
@@ -43,8 +43,8 @@ def _die_after(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
-def _run(call: Call, file: _ParentsFile) -> object:
-    stream, function = Stream(file), pkgutil.resolve_name(call.function)
+def _run(call: LibraryCall, file: _ParentsFile) -> object:
+    stream, function = FileStream(file), pkgutil.resolve_name(call.function)
     if call.has_plugins:
         importlib.import_module("hdf5plugin")
     _die_after(call.patience_seconds)

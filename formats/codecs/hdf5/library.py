@@ -25,7 +25,7 @@ from formats.storage import File, ReadSizes, read_bytes
 _PATIENCE_SECONDS = 5.0
 
 
-class Call(NamedTuple):
+class LibraryCall(NamedTuple):
     function: str  # as "module:name"
     arguments: tuple[Any, ...]
     path: str
@@ -79,7 +79,7 @@ class _Helper:
         except OSError as error:
             raise StorageError(f"the process that reads HDF5 cannot be started ({error}).") from None
 
-    def run(self, request: Call, file: File) -> Any:
+    def run(self, request: LibraryCall, file: File) -> Any:
         """The call's result or its exception. EOFError or OSError is raised if the helper has died."""
         self.connection.send(request)
         fault = None
@@ -112,7 +112,7 @@ def call(file: File, function: str, *arguments: object, reads_ahead: bool = Fals
     """
     sizes = file.read_sizes._replace(remote=True) if reads_ahead else file.read_sizes
     has_plugins = "hdf5plugin" in sys.modules
-    request = Call(function, arguments, file.path, file.size, sizes, has_plugins, _PATIENCE_SECONDS)
+    request = LibraryCall(function, arguments, file.path, file.size, sizes, has_plugins, _PATIENCE_SECONDS)
     with _in_use, located(file.path):
         outcome = _run(request, file)
         if isinstance(outcome, Exception):
@@ -120,7 +120,7 @@ def call(file: File, function: str, *arguments: object, reads_ahead: bool = Fals
         return outcome
 
 
-def _run(request: Call, file: File) -> Any:
+def _run(request: LibraryCall, file: File) -> Any:
     helper = _helpers.pop() if _helpers else _Helper()
     try:
         outcome = helper.run(request, file)

@@ -18,7 +18,7 @@ from formats.limits import MAX_NESTING
 from formats.protos import wire
 from formats.protos.wire import ReadAt, Span
 from formats.storage import File, read_bytes
-from formats.storage.streams import Stream
+from formats.storage.streams import FileStream
 
 _MODEL_GRAPH, _MODEL_TRAINING, _MODEL_FUNCTION = 7, 20, 25
 _TRAINING_GRAPHS = 1, 2
@@ -81,7 +81,7 @@ class _Tensor:
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
-    read_at, builder = Stream(file).read_at, IndexBuilder("onnx", file.path)
+    read_at, builder = FileStream(file).read_at, IndexBuilder("onnx", file.path)
     tensors: dict[str, _Tensor] = {}
     clashes: Counter[str] = Counter()
     with located(file.path):

@@ -14,7 +14,7 @@ import numpy as np
 from formats import dtypes
 from formats.codecs.orbax import stores
 from formats.codecs.orbax.library import decoding, in_memory, tensorstore
-from formats.codecs.orbax.stores import Value
+from formats.codecs.orbax.stores import StoredValue
 from formats.dtypes import Array, Shape, StoredType
 from formats.errors import CorruptCheckpointError, LimitError, located
 from formats.layout import boxes
@@ -126,7 +126,7 @@ def _pieces(
     name: str,
     array: _Array,
     chunks: Mapping[str, boxes.Box],
-    values: Mapping[str, Value],
+    values: Mapping[str, StoredValue],
     omits_zeros: bool,
 ) -> Iterator[Piece]:
     for key, box in chunks.items():
@@ -149,7 +149,9 @@ def _pieces(
         yield Piece(file, 0, 0, array.shape)
 
 
-def _decode(array: _Array, key: str, value: Value | None, piece: Piece, verify: bool) -> Iterator[Array]:
+def _decode(
+    array: _Array, key: str, value: StoredValue | None, piece: Piece, verify: bool
+) -> Iterator[Array]:
     chunks = {key: value.read()} if value else {}
     with decoding(f"its chunk {key}", piece.file.path):
         whole = _open(array.is_version_3, array.description, chunks)

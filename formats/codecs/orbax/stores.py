@@ -14,7 +14,7 @@ from formats.storage.ranges import check_range
 MANIFEST = "manifest.ocdbt"
 
 
-class Value(NamedTuple):
+class StoredValue(NamedTuple):
     file: File
     offset: int
     length: int
@@ -24,19 +24,19 @@ class Value(NamedTuple):
         return read_bytes(self.file, self.offset, self.length) if self.inline is None else self.inline
 
 
-Store: TypeAlias = Callable[[Sequence[str]], Mapping[str, Value]]
+KeyLookup: TypeAlias = Callable[[Sequence[str]], Mapping[str, StoredValue]]
 """Given keys, it gives a mapping that has those of them which exist."""
 
 
-def plain_files(metadata: File, resources: ExitStack) -> Store:
-    def find(keys: Sequence[str]) -> dict[str, Value]:
+def plain_files(metadata: File, resources: ExitStack) -> KeyLookup:
+    def find(keys: Sequence[str]) -> dict[str, StoredValue]:
         files = find_siblings(metadata, keys, resources)
-        return {key: Value(file, 0, file.size) for key, file in files.items()}
+        return {key: StoredValue(file, 0, file.size) for key, file in files.items()}
 
     return find
 
 
-def database(metadata: File, resources: ExitStack) -> Store:
+def database(metadata: File, resources: ExitStack) -> KeyLookup:
     values = dict(_Tree(metadata, resources).values())
     return lambda keys: values
 
@@ -62,7 +62,7 @@ class _Tree:
         self._metadata, self._resources = metadata, resources
         self._files: dict[str, File] = {}
 
-    def values(self) -> Iterator[tuple[str, Value]]:
+    def values(self) -> Iterator[tuple[str, StoredValue]]:
         [manifest] = open_siblings(self._metadata, [MANIFEST], self._resources).values()
         with decoding("its manifest", manifest.path):
             store = in_memory({MANIFEST: read_bytes(manifest, 0, manifest.size)})
@@ -84,23 +84,27 @@ class _Tree:
                 if "location" in each
             ]
 
-    def _leaves(self, manifest: File, leaves: Sequence[tuple[bytes, Any]]) -> Iterator[tuple[str, Value]]:
+    def _leaves(
+        self, manifest: File, leaves: Sequence[tuple[bytes, Any]]
+    ) -> Iterator[tuple[str, StoredValue]]:
         places = {
             key: _Location.parse(each["indirect_value"]) for key, each in leaves if "indirect_value" in each
         }
         self._open(list(places.values()))
         for key, entry in leaves:
-            value = self._at(places[key]) if key in places else Value(manifest, 0, 0, entry["inline_value"])
+            value = (
+                self._at(places[key]) if key in places else StoredValue(manifest, 0, 0, entry["inline_value"])
+            )
             yield key.decode(errors="replace"), value
 
     def _open(self, locations: Sequence[_Location]) -> None:
         names = {each.base + each.relative for each in locations} - self._files.keys()
         self._files |= open_siblings(self._metadata, names, self._resources)
 
-    def _at(self, location: _Location) -> Value:
+    def _at(self, location: _Location) -> StoredValue:
         file = self._files[location.base + location.relative]
         check_range(file, location.offset, location.length)
-        return Value(file, location.offset, location.length)
+        return StoredValue(file, location.offset, location.length)
 
     def _read_node(self, location: _Location) -> list[Any]:
         base, relative, _, length = location

@@ -9,13 +9,13 @@ from formats import dtypes
 from formats.codecs import zips
 from formats.codecs.pytorch import pickles
 from formats.codecs.pytorch.pickles import Global, Object, Persistent
-from formats.codecs.pytorch.storages import Saved, Storage
+from formats.codecs.pytorch.storages import Saved, TorchStorage
 from formats.codecs.pytorch.tensors import storage_reference
 from formats.errors import UnsupportedError
 from formats.layout.decoding import corrupt
 from formats.storage import File, read_bytes
 from formats.storage.ranges import check_range
-from formats.storage.streams import Stream
+from formats.storage.streams import FileStream
 
 _VERSION = 1001
 _TAR_MEMBERS = 4
@@ -36,14 +36,14 @@ class _Cursor:
         self._offset += len(data)
         return struct.unpack(f"<{count}{code}", data)
 
-    def storage(self, reference: Any) -> Storage:
+    def storage(self, reference: Any) -> TorchStorage:
         """A count and then the elements, which are always little-endian."""
         if (found := storage_reference(reference)) is None:
             raise corrupt("it has a storage that its pickle does not describe")
         size = self.numbers("Q")[0] * _itemsize(found.type_name)
         check_range(self._file, self._offset, size)
         self._offset += size
-        return Storage(self._file, zips.Member(found.key, self._offset - size, size, size, 0, False))
+        return TorchStorage(self._file, zips.Member(found.key, self._offset - size, size, size, 0, False))
 
 
 def _itemsize(type_name: str) -> int:
@@ -76,7 +76,7 @@ def _read_stream(file: File) -> Saved:
 
 def _read_tar(file: File) -> Saved:
     """The pickle refers by number to tensors, and those to storages. Each kind has a member of its own."""
-    stream = Stream(file)
+    stream = FileStream(file)
     try:
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             members = filter(None, (archive.next() for _ in range(_TAR_MEMBERS)))
@@ -93,7 +93,7 @@ def _key(number: Any) -> str:
     return str(int(number))
 
 
-def _read_tar_storages(cursor: _Cursor) -> tuple[dict[str, Storage], dict[str, Any]]:
+def _read_tar_storages(cursor: _Cursor) -> tuple[dict[str, TorchStorage], dict[str, Any]]:
     """The storages, and for them and their views the references that later formats would have."""
     storages = {}
     references: dict[str, Any] = {}

@@ -149,7 +149,7 @@ _HANDLERS: dict[int, Any] = pickle._Unpickler.dispatch | {
 }
 
 
-class Loaded(NamedTuple):
+class Unpickled(NamedTuple):
     value: Any
     size: int
 
@@ -159,14 +159,14 @@ def check_size(size: int) -> None:
         raise LimitError(f"its pickle is larger than {size_text(MAX_PICKLE_BYTES)}, which is the limit.")
 
 
-def load(data: bytes, resolve: Callable[[Any], Any] = Persistent) -> Loaded:
+def load(data: bytes, resolve: Callable[[Any], Any] = Persistent) -> Unpickled:
     """`resolve` gives what stands for a reference to data outside the pickle."""
     if loaded := _load_if_whole(data, resolve):
         return loaded
     raise corrupt("its pickle ends early")
 
 
-def load_at(file: File, offset: int, resolve: Callable[[Any], Any] = Persistent) -> Loaded:
+def load_at(file: File, offset: int, resolve: Callable[[Any], Any] = Persistent) -> Unpickled:
     """The pickle that starts at `offset`. Only parsing tells where it ends."""
     size, left = _FIRST_READ_BYTES, file.size - offset
     while size < left:
@@ -177,10 +177,10 @@ def load_at(file: File, offset: int, resolve: Callable[[Any], Any] = Persistent)
     return load(read_bytes(file, offset, left), resolve)
 
 
-def _load_if_whole(data: bytes, resolve: Callable[[Any], Any]) -> Loaded | None:
+def _load_if_whole(data: bytes, resolve: Callable[[Any], Any]) -> Unpickled | None:
     stream = io.BytesIO(data)
     try:
-        return Loaded(_Unpickler(stream, resolve).load(), stream.tell())
+        return Unpickled(_Unpickler(stream, resolve).load(), stream.tell())
     except (*_MALFORMED, OverflowError, struct.error, DeprecationWarning) as error:
         if stream.tell() == len(data):
             return None

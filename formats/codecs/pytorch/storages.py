@@ -17,7 +17,7 @@ from formats.codecs.pytorch.tensors import PACKED_FLOAT4, View
 from formats.dtypes import Array, Shape, StoredType
 from formats.errors import LimitError, located, size_text
 from formats.layout import boxes
-from formats.layout.blocks import Run
+from formats.layout.blocks import BlockRange
 from formats.layout.buffers import scratch
 from formats.layout.decoding import check_expansion, corrupt, read_chunks, unpack_bits
 from formats.layout.index import Index, Piece
@@ -31,7 +31,9 @@ _BLOCK_BYTES = 256 << 10
 _MOST_KEPT_BYTES = 256 << 20
 _LEAST_KEPT_STORAGES = 2  # workers may be at the end of one storage and the start of the next
 
-_kept: dict[weakref.ref["Storage"], int] = {}  # the sizes of those whose bytes are in memory, oldest first
+_kept: dict[
+    weakref.ref["TorchStorage"], int
+] = {}  # the sizes of those whose bytes are in memory, oldest first
 
 
 class _Pass:
@@ -40,7 +42,9 @@ class _Pass:
     def __init__(self, file: File, member: zips.Member, *, keeps: bool) -> None:
         self._file, self._member = file, member
         self.data = np.empty(member.size, np.uint8) if keeps else None
-        self.blocks = Run(0, member.size, _BLOCK_BYTES, np.zeros(-(-member.size // _BLOCK_BYTES), np.int64))
+        self.blocks = BlockRange(
+            0, member.size, _BLOCK_BYTES, np.zeros(-(-member.size // _BLOCK_BYTES), np.int64)
+        )
         self.checksum: int | None = None
         self._step = (
             member.size if member.deflated else -(-file.read_sizes.chunk_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
@@ -77,7 +81,7 @@ class _Pass:
             self.blocks.checksums[(start + at) // _BLOCK_BYTES] = CRC32.update(out[at : at + _BLOCK_BYTES], 0)
 
 
-class Storage:
+class TorchStorage:
     """Its checksum covers all of it, so its views are cut from one pass, whose bytes it keeps until each has
     had its turn. Where they are too many to keep, a view reads its blocks again, and checks them against
     what the pass found.
@@ -159,14 +163,14 @@ class Saved(NamedTuple):
     """What one `torch.save` wrote."""
 
     value: Any
-    storages: dict[str, Storage]
+    storages: dict[str, TorchStorage]
     checksum: int | None = None  # of the pickle, which has passed it
 
     def release(self) -> None:
         for storage in self.storages.values():
             storage.release()
 
-    def storage_of(self, view: View) -> Storage:
+    def storage_of(self, view: View) -> TorchStorage:
         if view.storage not in self.storages:
             raise corrupt(f"its storage {view.storage[:100]!r} is missing")
         return self.storages[view.storage]
@@ -177,7 +181,7 @@ def logical_shape(view: View, shape: Shape) -> Shape:
     return (*shape[:-1], 2 * math.prod(shape[-1:])) if view.type_name == PACKED_FLOAT4 else shape
 
 
-def view_pieces(storage: Storage, view: View, stored: StoredType, *, whole: bool = False) -> list[Piece]:
+def view_pieces(storage: TorchStorage, view: View, stored: StoredType, *, whole: bool = False) -> list[Piece]:
     """A plain piece if one can be verified, or else pieces with decoders. `whole` asks for one decoder."""
     member, nbytes = storage.member, math.prod(view.shape) * stored.itemsize
     if not nbytes:
@@ -222,7 +226,7 @@ def _halve(view: View, corner: Shape, most: int, halvings: int) -> Iterator[tupl
         )
 
 
-def _decoded_piece(storage: Storage, view: View, stored: StoredType, corner: Shape) -> Piece:
+def _decoded_piece(storage: TorchStorage, view: View, stored: StoredType, corner: Shape) -> Piece:
     member = storage.member
     offset, length = member.offset + view.offset * stored.itemsize, _span(view) * stored.itemsize
     storage.expect(length)
@@ -233,7 +237,9 @@ def _decoded_piece(storage: Storage, view: View, stored: StoredType, corner: Sha
     return Piece(storage.file, offset, length, shape, storage.checksum, corner or None, decoder=decoder)
 
 
-def _decode(storage: Storage, view: View, stored: StoredType, piece: Piece, verify: bool) -> Iterator[Array]:
+def _decode(
+    storage: TorchStorage, view: View, stored: StoredType, piece: Piece, verify: bool
+) -> Iterator[Array]:
     dtype, itemsize = stored.dtype, stored.itemsize
     data = storage.read(view.offset * itemsize, _span(view) * itemsize, verify)
     strides = [stride * itemsize * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]

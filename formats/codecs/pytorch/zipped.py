@@ -5,7 +5,7 @@ import struct
 
 from formats.codecs import zips
 from formats.codecs.pytorch import pickles
-from formats.codecs.pytorch.storages import Saved, Storage
+from formats.codecs.pytorch.storages import Saved, TorchStorage
 from formats.codecs.pytorch.tensors import View, describe, is_tensor
 from formats.errors import LimitError, UnsupportedError, size_text
 from formats.layout.decoding import corrupt
@@ -33,7 +33,9 @@ def read(archive: zips.Archive, file: File, offset: int = 0, pickle: str = _PICK
         raise corrupt(f"it has no {pickle}")
     swapped = _BYTE_ORDER in members and _read_record(archive, members[_BYTE_ORDER]) == b"big"
     storages = {
-        name.removeprefix(folder): Storage(file, each._replace(offset=offset + each.offset), swapped=swapped)
+        name.removeprefix(folder): TorchStorage(
+            file, each._replace(offset=offset + each.offset), swapped=swapped
+        )
         for name, each in members.items()
         if name.startswith(folder)
     }
@@ -61,10 +63,10 @@ class TensorReader:
     """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, bytes], tuple[View, Storage, int]] = {}  # by length and first bytes
+        self._known: dict[tuple[int, bytes], tuple[View, TorchStorage, int]] = {}  # by length and first bytes
         self._head_sizes: dict[int, int] = {}  # by length
 
-    def read(self, file: File, offset: int, length: int) -> tuple[View, Storage]:
+    def read(self, file: File, offset: int, length: int) -> tuple[View, TorchStorage]:
         window = Window(file, offset, length)
         if known := self._known.get((length, read_bytes(window, 0, self._head_sizes.get(length, 0)))):
             view, first, start = known
@@ -73,7 +75,7 @@ class TensorReader:
             )
             if signature == _DESCRIPTOR_SIGNATURE:
                 member = first.member._replace(offset=offset + start, checksum=checksum)
-                return view, Storage(file, member, swapped=first.swapped)
+                return view, TorchStorage(file, member, swapped=first.swapped)
         if _SAFETENSORS.match(read_bytes(file, offset, min(9, file.size - offset))):
             raise UnsupportedError(
                 "it was saved with SerializationFormat.SAFETENSORS, whose offsets PyTorch does not record. "

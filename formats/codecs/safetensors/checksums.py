@@ -13,16 +13,16 @@ import numpy as np
 from formats.checksums import CRC32C
 from formats.codecs.safetensors.header import METADATA, PREFIX_BYTES
 from formats.errors import CorruptCheckpointError
-from formats.layout.blocks import BlockChecksums, Run
+from formats.layout.blocks import BlockChecksums, BlockRange
 from formats.layout.decoding import corrupt
 from formats.layout.index import NO_CHECKSUM, Column, Index, Kind
 
-KEY = "savedmodel.checksums"
+CHECKSUMS_KEY = "savedmodel.checksums"
 _VERSION = 2
 _DIGITS = 8  # of one hexadecimal number
 
 # The seal has a fixed place, so it is found even if the key or the version before it is damaged.
-_SEAL_START = len(rf'{{"{METADATA}":{{"{KEY}":"{{\"version\":{_VERSION},\"header\":\"')
+_SEAL_START = len(rf'{{"{METADATA}":{{"{CHECKSUMS_KEY}":"{{\"version\":{_VERSION},\"header\":\"')
 _SEAL_SUM = slice(_SEAL_START + _DIGITS, _SEAL_START + 2 * _DIGITS)
 _PADDING = b" " * 8  # more than the safetensors library leaves, so its rewrite never looks sealed
 _ALIGNMENT = 64
@@ -57,7 +57,7 @@ def _from_hex(text: str) -> Column:
     return np.frombuffer(bytes.fromhex(text), ">u4").astype(np.int64)
 
 
-class Record:
+class ChecksumRecord:
     """The entry of a file that is being written. Its length does not depend on the checksums."""
 
     def __init__(self, names: list[str], kinds: Sequence[Kind]) -> None:
@@ -77,7 +77,7 @@ class Record:
         for row in np.flatnonzero(np.diff(firsts) > 1).tolist():
             own, nbytes = found[firsts[row] : firsts[row + 1]], self._kinds[row].nbytes
             blocks[self._names[row]] = _to_hex(own ^ self._masks[row])
-            wholes[row] = Run(0, nbytes, block_bytes(nbytes), own).join(0, len(own), CRC32C)
+            wholes[row] = BlockRange(0, nbytes, block_bytes(nbytes), own).join(0, len(own), CRC32C)
         record = {
             "version": _VERSION,
             "header": "0" * 2 * _DIGITS,
@@ -117,7 +117,7 @@ def attach(text: str, index: Index) -> None:
         if record["version"] in (1, _VERSION):
             _attach(record, index)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise corrupt(f"its metadata entry {KEY!r} cannot be parsed") from None
+        raise corrupt(f"its metadata entry {CHECKSUMS_KEY!r} cannot be parsed") from None
 
 
 def _attach(record: Any, index: Index) -> None:
@@ -135,7 +135,7 @@ def _attach(record: Any, index: Index) -> None:
         row = index.rows.get(name)
         if row is not None and len(digits) == _DIGITS * block_count(nbytes := index.lengths.item(row)):
             blocks = _from_hex(digits) ^ masks[row]
-            runs.append(Run(index.offsets.item(row), nbytes, block_bytes(nbytes), blocks))
+            runs.append(BlockRange(index.offsets.item(row), nbytes, block_bytes(nbytes), blocks))
     runs = sorted((run for run in runs if run.length), key=lambda run: run.offset)
     offsets = np.array([run.offset for run in runs], np.int64)
     index.blocks = {index.files[0]: BlockChecksums(offsets, runs.__getitem__)}

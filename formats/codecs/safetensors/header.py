@@ -20,4 +20,4 @@ _TYPE_NAMES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-TYPES = {code: dtypes.BY_NAME[name] for code, name in _TYPE_NAMES.items()}
+SAFETENSORS_TYPES = {code: dtypes.BY_NAME[name] for code, name in _TYPE_NAMES.items()}

@@ -13,7 +13,7 @@ import numpy as np
 from formats import dtypes
 from formats.checksums import CRC32C
 from formats.codecs.safetensors import checksums
-from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, TYPES
+from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, SAFETENSORS_TYPES
 from formats.dtypes import Array
 from formats.errors import CorruptCheckpointError, LimitError, located, size_text
 from formats.layout.decoding import (
@@ -66,7 +66,7 @@ def read_index(file: File, resources: ExitStack) -> Index:
     unknown = np.full(len(names), NO_CHECKSUM)
     table = np.stack([kind_ids, np.zeros_like(starts), starts + data_start, ends - starts, unknown], axis=1)
     index = Index("safetensors", file.path, names, kinds, [file], table)
-    if (record := metadata.pop(checksums.KEY, None)) is not None:
+    if (record := metadata.pop(checksums.CHECKSUMS_KEY, None)) is not None:
         with located(file.path):
             checksums.attach(record, index)
     index.metadata, index.damage_advice = metadata, STALE_CHECKSUM_ADVICE
@@ -156,7 +156,7 @@ def _is_entry(entry: Any) -> bool:
 
 
 def _make_kind(name: str, entry: dict[str, Any]) -> Kind:
-    stored = TYPES.get(entry["dtype"]) or foreign_type(entry["dtype"][:40].upper())
+    stored = SAFETENSORS_TYPES.get(entry["dtype"]) or foreign_type(entry["dtype"][:40].upper())
     try:
         kind = make_kind(stored, entry["shape"])
     except (LimitError, CorruptCheckpointError) as error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from formats.codecs.output import Output
 from formats.codecs.safetensors import checksums
-from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, TYPES
+from formats.codecs.safetensors.header import METADATA, PACKED, PREFIX_BYTES, SAFETENSORS_TYPES
 from formats.codecs.writer import Feed, WriteRequest
 from formats.dtypes import Array
 from formats.errors import LimitError, StorageError, size_text
@@ -20,7 +20,7 @@ from formats.storage import Stage
 _MOST_WRITTEN_HEADER_BYTES = 100_000_000  # the safetensors library reads no more
 _DEFAULT_METADATA = {"format": "pt"}  # accelerate refuses a file that has metadata and no format
 _OPENING = f'{{"{METADATA}":{{'
-_WRITTEN_CODES = {stored.name: code for code, stored in TYPES.items()}
+_WRITTEN_CODES = {stored.name: code for code, stored in SAFETENSORS_TYPES.items()}
 
 
 def refusal(info: TensorInfo) -> str | None:
@@ -47,7 +47,7 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
 
 def write_file(stage: Stage, name: str, feed: Feed, metadata: Mapping[str, str]) -> None:
     """The header comes first and holds the checksums. So a bucket gets the arrays on a second pass."""
-    header = Header(feed.infos, metadata)
+    header = PendingHeader(feed.infos, metadata)
     with stage.create(name, size=feed.nbytes, in_order=feed.is_repeatable) as sink:
         starts = [header.size + start for start, _ in header.bounds]
         found = _write_tensors(sink if sink.seekable() else None, feed, starts)
@@ -88,20 +88,20 @@ def _lay_out(infos: Sequence[TensorInfo]) -> list[tuple[int, int]]:
     return bounds
 
 
-class Header:
+class PendingHeader:
     """All that precedes the tensors' bytes. Its size is known before their checksums are."""
 
     def __init__(self, infos: Sequence[TensorInfo], metadata: Mapping[str, str]) -> None:
         self.bounds = _lay_out(infos)  # by tensor, counted from the header's end
-        kept = {key: value for key, value in metadata.items() if key != checksums.KEY}
+        kept = {key: value for key, value in metadata.items() if key != checksums.CHECKSUMS_KEY}
         entries: dict[str, Any] = {METADATA: _DEFAULT_METADATA | kept}
         kinds = []
         for info, (start, end) in zip(infos, self.bounds, strict=True):
             code = _WRITTEN_CODES[info.dtype.name]
             entries[info.name] = {"dtype": code, "shape": info.shape, "data_offsets": (start, end)}
-            kinds.append(Kind(TYPES[code], info.shape, end - start))
+            kinds.append(Kind(SAFETENSORS_TYPES[code], info.shape, end - start))
         self._rest = json.dumps(entries, separators=(",", ":")).removeprefix(_OPENING)
-        self._record = checksums.Record([info.name for info in infos], kinds)
+        self._record = checksums.ChecksumRecord([info.name for info in infos], kinds)
         self.size = len(self.encode())
         if self.size - PREFIX_BYTES > _MOST_WRITTEN_HEADER_BYTES:
             raise LimitError(
@@ -112,5 +112,5 @@ class Header:
     def encode(self, found: Sequence[int] | None = None) -> bytes:
         """`found` has the CRC-32C of each block of each tensor, in the order of the infos."""
         record = json.dumps(self._record.encode(found))
-        text = checksums.seal(f'{_OPENING}"{checksums.KEY}":{record},{self._rest}'.encode())
+        text = checksums.seal(f'{_OPENING}"{checksums.CHECKSUMS_KEY}":{record},{self._rest}'.encode())
         return len(text).to_bytes(PREFIX_BYTES, "little") + text

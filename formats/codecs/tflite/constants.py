@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formats import dtypes
-from formats.codecs.tflite.flatbuffer import Table
+from formats.codecs.tflite.flatbuffer import FlatTable
 from formats.dtypes import Array, Shape, StoredType
 from formats.errors import located
 from formats.layout import dequantizing
@@ -80,7 +80,7 @@ class _Level(NamedTuple):
 
 
 def read_constant(
-    file: File, model: Table, tensor: Table, sibling: Callable[[int], Table]
+    file: File, model: FlatTable, tensor: FlatTable, sibling: Callable[[int], FlatTable]
 ) -> Constant | None:
     """None for a tensor that holds no data. `sibling` gives another tensor of its subgraph, by position."""
     constant, table = _read_values(file, model, tensor), tensor.table(_QUANTIZATION)
@@ -124,7 +124,7 @@ def _unknown_scheme(piece: Piece, scheme: str) -> Dequantizer:
     return Dequantizer(piece.shape, lambda real: [refusal], BlockQuantization(scheme, 0, piece.shape))
 
 
-def _read_values(file: File, model: Table, tensor: Table) -> Constant | None:
+def _read_values(file: File, model: FlatTable, tensor: FlatTable) -> Constant | None:
     offset, length = _find_data(model, tensor)
     is_external = tensor.number(_EXTERNAL_BUFFER, "I")
     if not length and not is_external:
@@ -153,7 +153,7 @@ def _read_values(file: File, model: Table, tensor: Table) -> Constant | None:
     return Constant(stored, Piece(file, offset, length, shape, decoder=decoder))
 
 
-def _find_data(model: Table, tensor: Table) -> tuple[int, int]:
+def _find_data(model: FlatTable, tensor: FlatTable) -> tuple[int, int]:
     if not (number := tensor.number(_BUFFER, "I")):
         return 0, 0
     buffer = model.item(_MODEL_BUFFERS, number)
@@ -163,7 +163,7 @@ def _find_data(model: Table, tensor: Table) -> tuple[int, int]:
     return buffer.vector(_BUFFER_DATA)
 
 
-def _read_quantization(table: Table, shape: Shape) -> Quantization | None:
+def _read_quantization(table: FlatTable, shape: Shape) -> Quantization | None:
     scales, zero_points = table.array(_SCALES, "<f4").tolist(), table.array(_ZERO_POINTS, "<i8").tolist()
     if not scales:
         return None
@@ -189,7 +189,7 @@ def _decode_strings(piece: Piece, verify: bool) -> Iterator[Array]:
     yield np.array([data[start:end] for start, end in itertools.pairwise(bounds)], dtype=object)
 
 
-def _read_levels(sparsity: Table, shape: Shape) -> list[_Level]:
+def _read_levels(sparsity: FlatTable, shape: Shape) -> list[_Level]:
     """Axes beyond the tensor's rank run within blocks, and `blocked` says which axis each of them divides."""
     order, blocked = (sparsity.array(slot, "<i4").tolist() for slot in (_TRAVERSAL_ORDER, _BLOCK_MAP))
     tables = list(itertools.islice(sparsity.items(_LEVELS), len(order) + 1))
@@ -213,7 +213,7 @@ def _read_levels(sparsity: Table, shape: Shape) -> list[_Level]:
     ]
 
 
-def _indices(level: Table, slot: int) -> Array:
+def _indices(level: FlatTable, slot: int) -> Array:
     dtype, vector = _INDEX_DTYPES.get(level.number(slot, "B")), level.table(slot + 1)
     if dtype is None or vector is None:
         raise corrupt("its sparse layout lacks its indices")

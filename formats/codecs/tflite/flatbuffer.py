@@ -11,18 +11,18 @@ import numpy as np
 
 from formats.dtypes import Array
 from formats.layout.decoding import corrupt
-from formats.storage.streams import Stream
+from formats.storage.streams import FileStream
 
 _MOST_PASSES = 32  # tables can be shared, so that a small file could otherwise take for ever
 
 
 class Buffer:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: FileStream) -> None:
         self._stream = stream
         self._budget = _MOST_PASSES * stream.file.size
 
-    def root(self) -> "Table":
-        return Table(self, self.follow(0))
+    def root(self) -> "FlatTable":
+        return FlatTable(self, self.follow(0))
 
     def read(self, position: int, length: int) -> bytes:
         self._budget -= length
@@ -37,7 +37,7 @@ class Buffer:
         return position + int(self.number("I", position))
 
 
-class Table:
+class FlatTable:
     """Fields go by their slot in the schema. An absent one is 0, empty or None."""
 
     def __init__(self, buffer: Buffer, position: int) -> None:
@@ -54,9 +54,9 @@ class Table:
         field = self._field(slot)
         return 0 if field is None else int(self._buffer.number(code, field))
 
-    def table(self, slot: int) -> "Table | None":
+    def table(self, slot: int) -> "FlatTable | None":
         field = self._field(slot)
-        return None if field is None else Table(self._buffer, self._buffer.follow(field))
+        return None if field is None else FlatTable(self._buffer, self._buffer.follow(field))
 
     def vector(self, slot: int) -> tuple[int, int]:
         """The position of the first element, and the count."""
@@ -72,12 +72,12 @@ class Table:
     def text(self, slot: int) -> str:
         return self._buffer.read(*self.vector(slot)).decode("utf-8", "surrogateescape")
 
-    def item(self, slot: int, position: int) -> "Table":
+    def item(self, slot: int, position: int) -> "FlatTable":
         start, count = self.vector(slot)
         if not 0 <= position < count:
             raise corrupt(f"it refers to item {position:,} of a list of {count:,}")
-        return Table(self._buffer, self._buffer.follow(start + 4 * position))
+        return FlatTable(self._buffer, self._buffer.follow(start + 4 * position))
 
-    def items(self, slot: int) -> Iterator["Table"]:
+    def items(self, slot: int) -> Iterator["FlatTable"]:
         start, count = self.vector(slot)
-        return (Table(self._buffer, self._buffer.follow(start + 4 * each)) for each in range(count))
+        return (FlatTable(self._buffer, self._buffer.follow(start + 4 * each)) for each in range(count))

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from typing import TypeAlias
 
 from formats.codecs.tflite.constants import Constant, read_constant
-from formats.codecs.tflite.flatbuffer import Buffer, Table
+from formats.codecs.tflite.flatbuffer import Buffer, FlatTable
 from formats.errors import located
 from formats.layout.decoding import corrupt
 from formats.layout.index import Index, IndexBuilder, check_count
 from formats.storage import File
-from formats.storage.streams import Stream
+from formats.storage.streams import FileStream
 
 _MODEL_CODES, _MODEL_SUBGRAPHS = 1, 2
 _SUBGRAPH_TENSORS, _SUBGRAPH_OPERATORS = 0, 3
@@ -24,13 +24,13 @@ _CALL_ONCE_SUBGRAPH = 0
 _DEQUANTIZE, _DENSIFY, _CALL_ONCE, _VAR_HANDLE, _ASSIGN_VARIABLE = 6, 124, 129, 142, 144
 _CONSTANT_KEY = re.compile(r"\d+:\d+")
 
-Handle: TypeAlias = tuple[str, str]  # container and shared name
+ResourceName: TypeAlias = tuple[str, str]  # container and shared name
 
 
 def read_index(file: File, resources: ExitStack) -> Index:
     builder = IndexBuilder("tflite", file.path)
     with located(file.path):
-        model = Buffer(Stream(file)).root()
+        model = Buffer(FileStream(file)).root()
         check_count(
             sum(each.vector(_SUBGRAPH_TENSORS)[1] for each in model.items(_MODEL_SUBGRAPHS)), file.path
         )
@@ -51,7 +51,7 @@ def read_index(file: File, resources: ExitStack) -> Index:
     return builder.build()
 
 
-def _initial_values(model: Table) -> dict[Handle, str]:
+def _initial_values(model: FlatTable) -> dict[ResourceName, str]:
     """For each variable, the key of the tensor that an initializing subgraph last assigns to it."""
     codes = [
         max(code.number(_CODE_OLD, "b"), code.number(_CODE_NEW, "i")) for code in model.items(_MODEL_CODES)
@@ -71,7 +71,7 @@ def _initial_values(model: Table) -> dict[Handle, str]:
     }
 
 
-def _operators(subgraph: Table, codes: list[int]) -> Iterator[tuple[int, Table]]:
+def _operators(subgraph: FlatTable, codes: list[int]) -> Iterator[tuple[int, FlatTable]]:
     for operator in subgraph.items(_SUBGRAPH_OPERATORS):
         number = operator.number(_OPERATOR_CODE, "I")
         if number >= len(codes):
@@ -79,8 +79,8 @@ def _operators(subgraph: Table, codes: list[int]) -> Iterator[tuple[int, Table]]
         yield codes[number], operator
 
 
-def _assignments(subgraph: Table, codes: list[int]) -> Iterator[tuple[Handle, int]]:
-    handles: dict[int, Handle] = {}
+def _assignments(subgraph: FlatTable, codes: list[int]) -> Iterator[tuple[ResourceName, int]]:
+    handles: dict[int, ResourceName] = {}
     sources: dict[int, int] = {}
     for code, operator in _operators(subgraph, codes):
         inputs, outputs = (
@@ -94,7 +94,7 @@ def _assignments(subgraph: Table, codes: list[int]) -> Iterator[tuple[Handle, in
             yield handles[inputs[0]], sources.get(inputs[1], inputs[1])
 
 
-def _by_name(variables: dict[Handle, Constant]) -> dict[str, Constant]:
+def _by_name(variables: dict[ResourceName, Constant]) -> dict[str, Constant]:
     """Names as a restore's handles have them, except that an empty container leaves the shared name alone."""
     named: dict[str, Constant] = {}
     for container, shared_name in sorted(variables, key=lambda handle: bool(handle[0])):

@@ -11,13 +11,13 @@ _BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
 _QUERY = re.compile(r"\?.*=", re.DOTALL)
 
 
-class Location(NamedTuple):
+class BucketUrl(NamedTuple):
     scheme: str
     bucket: str
     key: str  # "" is the top of the bucket
 
 
-def parse(url: str) -> Location:
+def parse(url: str) -> BucketUrl:
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
     shown = f"{scheme}://..."
@@ -33,4 +33,4 @@ def parse(url: str) -> Location:
         )
     if ".." in key.split("/") or re.search(r"[\0-\x1f\x7f\ud800-\udfff]", key):
         raise UnsupportedError("a key must be Unicode text without control characters or '..'.", path=url)
-    return Location(scheme.lower(), bucket, posixpath.normpath(f"/{key.lstrip('/')}")[1:])
+    return BucketUrl(scheme.lower(), bucket, posixpath.normpath(f"/{key.lstrip('/')}")[1:])

@@ -33,7 +33,7 @@ from savedmodel.graph.compiling.fusion import absorb_pads, fuse, split_batch_nor
 from savedmodel.graph.compiling.layout import Operation, lay_out, pruned
 from savedmodel.graph.compiling.loops import Loop, collapse_loops
 from savedmodel.graph.effects import STATEFUL_OPS
-from savedmodel.graph.executor import FRAME_SLOT, KERNEL_ERRORS, Frame, Plan
+from savedmodel.graph.executor import FRAME_SLOT, KERNEL_ERRORS, Executable, Frame
 from savedmodel.graph.resources import DECLARATIONS, REFERENCE_VARIABLES, declared_by
 from savedmodel.graph.state.variables import widener, widening
 from savedmodel.ops.op import Kernel
@@ -54,15 +54,15 @@ class Compiler:
         self.library = library
         self.refused: set[str] = set()
         self.memos: list[Memo] = []
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[str, Executable] = {}
 
-    def compile(self, body: Body, captures: Sequence[Any] = ()) -> Plan:
+    def compile(self, body: Body, captures: Sequence[Any] = ()) -> Executable:
         """The plan takes the body's inputs, but for the last ones, which are `captures`."""
         count = len(body.inputs) - len(captures)
         builder = _Builder(self, count)
         return builder.plan(builder.inline(body, [*builder.arguments, *map(builder.constant, captures)]))
 
-    def function(self, name: str) -> Plan:
+    def function(self, name: str) -> Executable:
         if name not in self._plans:
             self._plans[name] = self.compile(self.library.body(name))
         return self._plans[name]
@@ -121,7 +121,7 @@ class _Builder:
         self.constants[slot] = value
         return slot
 
-    def plan(self, results: Sequence[int]) -> Plan:
+    def plan(self, results: Sequence[int]) -> Executable:
         """Optimize what has been added, and lay it out."""
         operations = pruned(list(absorb_pads(self.operations, self.constants)), results)
         operations = list(split_batch_norms(operations, results, self._slot_count))

@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from savedmodel.graph.executor import Frame, Plan
+from savedmodel.graph.executor import Executable, Frame
 from savedmodel.ops.op import Kernel
 
-Test: TypeAlias = Callable[[Any], bool]
+Predicate: TypeAlias = Callable[[Any], bool]
 
 
 def is_true(predicate: Any) -> bool:
@@ -28,21 +28,21 @@ def chosen_case(index: Any, count: int) -> int:
     return int(index) if 0 <= index < count else count - 1
 
 
-def if_kernel(otherwise: Plan, then: Plan, *, holds: Test) -> Kernel:
+def if_kernel(otherwise: Executable, then: Executable, *, holds: Predicate) -> Kernel:
     def run(frame: Frame, predicate: Any, *arguments: Any) -> Sequence[Any]:
         return (then if holds(predicate) else otherwise).run(frame, arguments)
 
     return run
 
 
-def case_kernel(*branches: Plan) -> Kernel:
+def case_kernel(*branches: Executable) -> Kernel:
     def run(frame: Frame, index: Any, *arguments: Any) -> Sequence[Any]:
         return branches[chosen_case(index, len(branches))].run(frame, arguments)
 
     return run
 
 
-def while_kernel(condition: Plan, body: Plan, *, holds: Test) -> Kernel:
+def while_kernel(condition: Executable, body: Executable, *, holds: Predicate) -> Kernel:
     def run(frame: Frame, *initial: Any) -> Sequence[Any]:
         state: Sequence[Any] = initial
         while holds(condition.run(frame, state)[0]):
@@ -53,7 +53,7 @@ def while_kernel(condition: Plan, body: Plan, *, holds: Test) -> Kernel:
     return run
 
 
-def loop_kernel(condition: Plan, body: Plan, count: int) -> Kernel:
+def loop_kernel(condition: Executable, body: Executable, count: int) -> Kernel:
     """A TF1 loop. Its first `count` inputs are its variables, and its body gives only those."""
 
     def run(frame: Frame, *inputs: Any) -> Sequence[Any]:

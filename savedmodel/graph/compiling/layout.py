@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from savedmodel.graph.body import Node
-from savedmodel.graph.executor import FRAME_SLOT, Instruction, Plan
+from savedmodel.graph.executor import FRAME_SLOT, Executable, Instruction
 from savedmodel.ops.op import Kernel
 
 
@@ -47,7 +47,7 @@ def lay_out(
     constants: Mapping[int, Any],
     arguments: Sequence[int],
     results: Sequence[int],
-) -> Plan:
+) -> Executable:
     """A plan that frees each value after its last use."""
     # Every call copies the slots, so they are numbered anew, without the unused ones.
     given = [FRAME_SLOT, *arguments]
@@ -66,7 +66,9 @@ def lay_out(
                 operation.node,
             )
         )
-    return Plan(list(map(constants.get, own)), instructions, _getter([number[slot] for slot in results]))
+    return Executable(
+        list(map(constants.get, own)), instructions, _getter([number[slot] for slot in results])
+    )
 
 
 def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:

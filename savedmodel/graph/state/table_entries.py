@@ -52,14 +52,14 @@ def _merge(runs: Sequence[_Run], *, is_bottom: bool) -> _Run:
     return _Run.of(merged.keys[merged.present], merged.values[merged.present], merged.present[merged.present])
 
 
-class Entries:
+class TableEntries:
     """Takes over the arrays that it is given. Any number of threads may use it at once."""
 
     def __init__(self, runs: tuple[_Run, ...], count: int) -> None:
         self._runs, self._count = runs, count
 
     @classmethod
-    def of(cls, keys: Array, values: Array) -> "Entries":
+    def of(cls, keys: Array, values: Array) -> "TableEntries":
         run = _Run.of(keys, values, np.ones(len(keys), bool))
         return cls((run,), len(run.keys))
 
@@ -91,15 +91,15 @@ class Entries:
                 keys, waiting, found = keys[~known], waiting[~known], found + len(hits)
         return found
 
-    def inserting(self, keys: Array, values: Array) -> "Entries":
+    def inserting(self, keys: Array, values: Array) -> "TableEntries":
         return self._with(_Run.of(keys, values, np.ones(len(keys), bool)))
 
-    def removing(self, keys: Array) -> "Entries":
+    def removing(self, keys: Array) -> "TableEntries":
         like = self._runs[0].values
         blank = np.zeros((len(keys), *like.shape[1:]), like.dtype)
         return self._with(_Run.of(keys, blank, np.zeros(len(keys), bool)))
 
-    def _with(self, run: _Run) -> "Entries":
+    def _with(self, run: _Run) -> "TableEntries":
         if not len(run.keys):
             return self
         count = self._count - self.find(run.keys, np.empty_like(run.values)) + int(run.present.sum())
@@ -107,4 +107,4 @@ class Entries:
         while below and len(run.keys) * _RATIO >= len(below[-1].keys):
             lower = below.pop()
             run = _merge([lower, run], is_bottom=not below)
-        return Entries((*below, run), count)
+        return TableEntries((*below, run), count)

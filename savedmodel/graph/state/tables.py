@@ -13,7 +13,7 @@ from savedmodel.graph.body import Node
 from savedmodel.graph.executor import Frame
 from savedmodel.graph.resources import Resource
 from savedmodel.graph.state.stateful import StatefulOp, fixed
-from savedmodel.graph.state.table_entries import Entries
+from savedmodel.graph.state.table_entries import TableEntries
 from savedmodel.ops.common import zeros
 from savedmodel.ops.op import Kernel
 from savedmodel.ops.text.hashing import combined, murmur
@@ -28,7 +28,7 @@ class Table:
         """The arrays are empty, and give the dtypes and shapes of a key and a value."""
         self.mutable = mutable
         self._no_keys, self._no_values = keys, values
-        self._entries = Entries.of(keys, values)
+        self._entries = TableEntries.of(keys, values)
         self._is_ready = mutable
 
     @staticmethod
@@ -67,7 +67,7 @@ class Table:
     def holding(self, keys: Any, values: Any) -> Self:
         """A table like this one with only these entries."""
         keys, values = self._rows(keys, values)
-        table = self._with(Entries.of(keys, values))
+        table = self._with(TableEntries.of(keys, values))
         if (
             not self.mutable
             and len(table) < len(keys)
@@ -85,7 +85,7 @@ class Table:
     def _stored(self) -> tuple[Array, Array]:
         return self._entries.arrays()
 
-    def _changing(self) -> Entries:
+    def _changing(self) -> TableEntries:
         if not self.mutable:
             raise ValueError("a static table cannot be changed")
         return self._entries
@@ -102,7 +102,7 @@ class Table:
         keys, like = self._key_rows(keys).copy(), self._no_values
         return keys, np.array(values, like.dtype).reshape(len(keys), *like.shape[1:])
 
-    def _with(self, entries: Entries) -> Self:
+    def _with(self, entries: TableEntries) -> Self:
         table = copy.copy(self)
         table._entries, table._is_ready = entries, True
         return table
@@ -141,7 +141,7 @@ class DenseTable(Table):
             raise ValueError("a dense table's empty key and deleted key cannot be used as keys")
         return rows
 
-    def _with(self, entries: Entries) -> Self:
+    def _with(self, entries: TableEntries) -> Self:
         table = super()._with(entries)
         table._buckets = None
         return table

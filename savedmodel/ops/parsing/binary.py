@@ -8,9 +8,9 @@ import zlib
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from formats.codecs.inflating import gunzip_at_most
 from formats.dtypes import OBJECT, DType, dtype_name
 from formats.errors import CorruptCheckpointError, LimitError, UnsupportedError
+from formats.interface import gunzip_at_most
 from formats.limits import MAX_DECODED_BYTES
 from formats.protos.tensors import TensorProto, decode_tensor, encode_tensor
 from savedmodel.ops.common import Value, choose, for_each

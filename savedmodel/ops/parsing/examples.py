@@ -17,10 +17,10 @@ from savedmodel.ops.rows import from_rows, splits_of
 
 _LISTS = {OBJECT: "bytes_list", FLOAT32: "float_list", INT64: "int64_list"}
 SPARSE_PARTS = ("sparse_indices", "sparse_values", "sparse_shapes")
-Shape: TypeAlias = tuple[Any, ...]  # the first size is None for a feature of any length
+FeatureShape: TypeAlias = tuple[Any, ...]  # the first size is None for a feature of any length
 
 
-def check_features(dtypes: Iterable[DType], shapes: Sequence[Shape]) -> None:
+def check_features(dtypes: Iterable[DType], shapes: Sequence[FeatureShape]) -> None:
     if unknown := set(dtypes) - _LISTS.keys():
         raise UnsupportedError(f"an example cannot hold {', '.join(map(dtype_name, unknown))}.")
     if any(shape is None or None in shape[1:] for shape in shapes):
@@ -51,7 +51,7 @@ def values_of(feature: Message, dtype: DType, name: str, position: int) -> list[
 class Batch:
     """The features of some examples. `shape` is their count, or empty for one example that is no batch."""
 
-    def __init__(self, features: Iterable[Message], shape: Shape) -> None:
+    def __init__(self, features: Iterable[Message], shape: FeatureShape) -> None:
         self._examples, self._shape = [each.feature for each in features], shape
 
     def _column(self, key: bytes, dtype: DType) -> list[Any]:
@@ -62,7 +62,7 @@ class Batch:
             for position, features in enumerate(self._examples)
         ]
 
-    def dense(self, key: bytes, dtype: DType, shape: Shape, default: Value) -> Value:
+    def dense(self, key: bytes, dtype: DType, shape: FeatureShape, default: Value) -> Value:
         column, name = self._column(key, dtype), key.decode(errors="replace")
         if shape[:1] == (None,):
             return self._padded(name, [values or [] for values in column], shape[1:], default)
@@ -77,7 +77,7 @@ class Batch:
             result[position] = default.ravel() if values is None else values
         return result.reshape(self._shape + shape)
 
-    def _padded(self, name: str, column: list[Any], inner: Shape, fill: Value) -> Value:
+    def _padded(self, name: str, column: list[Any], inner: FeatureShape, fill: Value) -> Value:
         step, longest = max(math.prod(inner), 1), max(map(len, column), default=0)
         result = np.full((len(column), longest), fill.reshape(()), fill.dtype)
         for position, values in enumerate(column):
@@ -101,7 +101,7 @@ class Batch:
 def feature_reader(
     sparse_types: Sequence[DType],
     dense_types: Sequence[DType],
-    dense_shapes: Sequence[Shape],
+    dense_shapes: Sequence[FeatureShape],
     ragged_types: Sequence[DType] = (),
     split_types: Sequence[DType] = (),
 ) -> Kernel:
@@ -124,7 +124,7 @@ def _batch(serialized: Value) -> Batch:
 def _parse_v2(
     *,
     Tdense: Sequence[DType],
-    dense_shapes: Sequence[Shape],
+    dense_shapes: Sequence[FeatureShape],
     sparse_types: Sequence[DType],
     ragged_value_types: Sequence[DType],
     ragged_split_types: Sequence[DType],
@@ -136,7 +136,7 @@ def _parse_v2(
 
 
 def _parse(
-    *, Tdense: Sequence[DType], dense_shapes: Sequence[Shape], sparse_types: Sequence[DType]
+    *, Tdense: Sequence[DType], dense_shapes: Sequence[FeatureShape], sparse_types: Sequence[DType]
 ) -> Kernel:
     read = feature_reader(sparse_types, Tdense, dense_shapes)
     sparse, keyed = len(sparse_types), len(sparse_types) + len(Tdense)
@@ -154,7 +154,7 @@ def _parse_single(
     dense_keys: Sequence[bytes],
     sparse_types: Sequence[DType],
     Tdense: Sequence[DType],
-    dense_shapes: Sequence[Shape],
+    dense_shapes: Sequence[FeatureShape],
 ) -> Kernel:
     read = feature_reader(sparse_types, Tdense, dense_shapes)
     return lambda serialized, *defaults: read(

@@ -15,7 +15,7 @@ from savedmodel.ops.op import Kernel, row
 from savedmodel.ops.parsing.examples import (
     SPARSE_PARTS,
     Batch,
-    Shape,
+    FeatureShape,
     check_features,
     feature_reader,
     parse_records,
@@ -27,7 +27,7 @@ from savedmodel.ops.rows import columns_of, from_rows, rows_of, splits_of
 class _FeatureLists:
     """The feature lists of some records. `shape` is their count, or empty for one that is no batch."""
 
-    def __init__(self, records: Sequence[Message], shape: Shape) -> None:
+    def __init__(self, records: Sequence[Message], shape: FeatureShape) -> None:
         self._lists, self._shape = [each.feature_lists.feature_list for each in records], shape
 
     def _steps(self, key: bytes, dtype: DType, *, required: bool = False) -> tuple[list[list[Any]], Value]:
@@ -41,7 +41,7 @@ class _FeatureLists:
             lengths.append(len(features))
         return steps, np.array(lengths, INT64)
 
-    def dense(self, key: bytes, dtype: DType, shape: Shape, may_lack: bool) -> tuple[Value, Value]:
+    def dense(self, key: bytes, dtype: DType, shape: FeatureShape, may_lack: bool) -> tuple[Value, Value]:
         steps, lengths = self._steps(key, dtype, required=not may_lack)
         if wrong := {len(values) for values in steps} - {math.prod(shape)}:
             raise ValueError(f"a step of the feature list {key!r} has {min(wrong)} values for shape {shape}")
@@ -70,12 +70,12 @@ def _parse_v2(
     context_sparse_types: Sequence[DType] = (),
     context_ragged_value_types: Sequence[DType] = (),
     context_ragged_split_types: Sequence[DType] = (),
-    context_dense_shapes: Sequence[Shape] = (),
+    context_dense_shapes: Sequence[FeatureShape] = (),
     feature_list_dense_types: Sequence[DType] = (),
     feature_list_sparse_types: Sequence[DType] = (),
     feature_list_ragged_value_types: Sequence[DType] = (),
     feature_list_ragged_split_types: Sequence[DType] = (),
-    feature_list_dense_shapes: Sequence[Shape] = (),
+    feature_list_dense_shapes: Sequence[FeatureShape] = (),
 ) -> Kernel:
     read_context = feature_reader(
         context_sparse_types,

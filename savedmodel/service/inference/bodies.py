@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from formats.codecs.inflating import gunzip_at_most
 from formats.errors import LimitError, size_text
+from formats.interface import gunzip_at_most
 from formats.limits import MAX_NESTING
 from savedmodel.errors import InputError
 from savedmodel.service.settings import MAX_REQUEST_BYTES

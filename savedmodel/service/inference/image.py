@@ -9,7 +9,7 @@ from savedmodel.loading.parsed import ParsedModel
 from savedmodel.service.settings import Batching
 
 
-class Placed(NamedTuple):
+class SharedTensor(NamedTuple):
     """Where a tensor lies in shared memory."""
 
     region: int
@@ -25,7 +25,7 @@ class ModelImage:
     descriptors: Sequence[int]
     """Of its shared regions, by number. There may be up to 253, which is as many as one message carries."""
 
-    tensors: Mapping[str, Placed | Array]
+    tensors: Mapping[str, SharedTensor | Array]
     """An array is copied to each worker. That is for strings, and for systems with no memory to share."""
 
     batching: Batching | None = None

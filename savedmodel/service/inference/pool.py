@@ -19,17 +19,18 @@ from typing import TypeAlias
 
 from formats.cgroups import usable_cores
 from formats.errors import CheckpointError
-from restore.interface import off_loop, reraisable
+from restore.errors import reraisable
+from restore.interface import off_loop
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.service.inference.codec import Codec
-from savedmodel.service.inference.image import ModelImage, Placed
+from savedmodel.service.inference.image import ModelImage, SharedTensor
 from savedmodel.service.inference.workers import messages
 from savedmodel.service.inference.workers.handle import Loss, Worker
 from savedmodel.service.inference.workers.launcher import Launcher
 from savedmodel.service.inference.workers.queues import Answer, Call, FairShare, HostedVersion
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
-from savedmodel.service.processes.channel import Part, size_of
+from savedmodel.service.processes.channel import MessagePart, size_of
 from savedmodel.service.settings import Settings
 
 MissingOps: TypeAlias = Mapping[str, tuple[str, ...]]
@@ -48,7 +49,7 @@ class WorkerDiedError(CheckpointError):
     """A worker process ended in the middle of a job."""
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         """No process starts before the first `add`."""
         cores = usable_cores()
@@ -89,7 +90,7 @@ class Pool:
             await removed.wait()
 
     async def call(
-        self, image: ModelImage, codec: Codec, body: Part, timeout: float, *, may_batch: bool = True
+        self, image: ModelImage, codec: Codec, body: MessagePart, timeout: float, *, may_batch: bool = True
     ) -> Answer:
         """Cancelling this stops the call, as its deadline does."""
         may_batch = may_batch and image.batching is not None and size_of(body) <= _MOST_BATCHED_BODY_BYTES
@@ -191,7 +192,7 @@ class Pool:
         version: HostedVersion,
         calls: list[Call],
         reply: messages.Ran | Loss,
-        parts: list[Part],
+        parts: list[MessagePart],
     ) -> None:
         self._share.vacate(version)
         if calls[0].may_write:
@@ -251,7 +252,7 @@ class Pool:
         return True
 
     def _on_attached(
-        self, worker: Worker, version: HostedVersion, reply: messages.Attached | Loss, _: list[Part]
+        self, worker: Worker, version: HostedVersion, reply: messages.Attached | Loss, _: list[MessagePart]
     ) -> None:
         version.attaching -= 1
         self._share.vacate(version)
@@ -319,15 +320,15 @@ class Pool:
             worker.kill("unneeded")
 
 
-def _new_call(codec: Codec, body: Part, timeout: float, may_batch: bool) -> Call:
+def _new_call(codec: Codec, body: MessagePart, timeout: float, may_batch: bool) -> Call:
     now = time.monotonic()
     return Call(codec, body, now, now + timeout, asyncio.get_running_loop().create_future(), may_batch)
 
 
-def _blueprint(image: ModelImage, settings: Settings) -> list[Part]:
+def _blueprint(image: ModelImage, settings: Settings) -> list[MessagePart]:
     """Its pickle, and then that pickle's buffers. A large file or constant is in them with no copy."""
     parsed = image.parsed
-    placed = [each for each in image.tensors.values() if isinstance(each, Placed)]
+    placed = [each for each in image.tensors.values() if isinstance(each, SharedTensor)]
     weights = sum(math.prod(each.shape) * each.dtype.itemsize for each in placed)
     blueprint = messages.Blueprint(
         parsed.path,

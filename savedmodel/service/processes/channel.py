@@ -12,18 +12,18 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-Part: TypeAlias = Sequence[bytes | memoryview]
+MessagePart: TypeAlias = Sequence[bytes | memoryview]
 
 _LENGTH = struct.Struct("<I")
 _CHUNK_BYTES = 256 << 10
 _MOST_DESCRIPTORS = 253  # Linux's limit for one message
 
 
-def size_of(part: Part) -> int:
+def size_of(part: MessagePart) -> int:
     return sum(map(len, part))
 
 
-def _frame(message: object, parts: Sequence[Part]) -> deque[bytes | memoryview]:
+def _frame(message: object, parts: Sequence[MessagePart]) -> deque[bytes | memoryview]:
     sizes = list(map(size_of, parts))
     head = pickle.dumps((message, sizes), pickle.HIGHEST_PROTOCOL)
     chunks = [_LENGTH.pack(len(head)) + head, *(chunk for part in parts for chunk in part)]
@@ -51,7 +51,7 @@ class ChildEnd:
             data += more
         return data
 
-    def send(self, message: object, parts: list[Part]) -> None:
+    def send(self, message: object, parts: list[MessagePart]) -> None:
         """This empties `parts`, so that each chunk is freed here as the front gets it."""
         chunks = _frame(message, parts)
         parts.clear()
@@ -68,7 +68,7 @@ class FrontEnd:
     def __init__(
         self,
         connection: socket.socket,
-        on_message: Callable[[Any, list[Part]], None],
+        on_message: Callable[[Any, list[MessagePart]], None],
         on_loss: Callable[[bool], None],
     ) -> None:
         self._connection, self._on_message, self._on_loss = connection, on_message, on_loss
@@ -79,7 +79,9 @@ class FrontEnd:
         connection.setblocking(False)
         self._loop.add_reader(connection.fileno(), self._read)
 
-    def send(self, message: object, parts: Sequence[Part] = (), descriptors: Sequence[int] = ()) -> None:
+    def send(
+        self, message: object, parts: Sequence[MessagePart] = (), descriptors: Sequence[int] = ()
+    ) -> None:
         """The child has read the last message, so the socket is empty and takes the descriptors now."""
         self._unsent = _frame(message, parts)
         self._write(descriptors)

@@ -2,9 +2,9 @@
 
 from savedmodel.errors import InputError
 from savedmodel.service.inference.codec import Codec
-from savedmodel.service.inference.pool import Pool
+from savedmodel.service.inference.pool import WorkerPool
 from savedmodel.service.inference.workers.queues import Answer
-from savedmodel.service.processes.channel import Part
+from savedmodel.service.processes.channel import MessagePart
 from savedmodel.service.settings import Settings
 from savedmodel.service.traffic import ByteBudget, Held
 from savedmodel.service.versions.load_throttle import RightOfWay
@@ -13,7 +13,7 @@ from savedmodel.service.versions.models import Load
 
 
 class Caller:
-    def __init__(self, settings: Settings, manager: Manager, pool: Pool) -> None:
+    def __init__(self, settings: Settings, manager: Manager, pool: WorkerPool) -> None:
         self._timeout, self._manager, self._pool = settings.timeout, manager, pool
         self._right_of_way = RightOfWay(manager.background_jobs)
         self.answers = ByteBudget("answers that have not been read")
@@ -22,7 +22,7 @@ class Caller:
         self,
         load: Load,
         codec: Codec,
-        body: Part,
+        body: MessagePart,
         held: Held,
         *,
         timeout: float | None = None,

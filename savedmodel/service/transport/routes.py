@@ -12,7 +12,7 @@ from aiohttp import web
 
 from formats.dtypes import dtype_name
 from formats.errors import CheckpointError, MismatchError, located
-from formats.layout import boxes
+from formats.interface import boxes
 from restore.interface import off_loop
 from savedmodel.protocol import wire
 from savedmodel.service.inference.rest import METHODS, RestCodec

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from formats.checksums import CRC32C
 from formats.dtypes import OBJECT, Array
 from formats.errors import CheckpointError
-from formats.layout import boxes
+from formats.interface import boxes
 from restore import TensorFuture
 from restore.interface import Interest, as_completed, off_loop
 from savedmodel.protocol import wire

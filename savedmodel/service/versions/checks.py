@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from formats import dtypes
-from formats.checkpoint import Checkpoint
-from formats.discovery.locate import GRAPH_FILES
+from formats import Checkpoint, dtypes
 from formats.errors import MismatchError, UnsupportedError, bulleted
+from formats.interface import GRAPH_FILES, Digest
 from formats.protos.schema import Message
 from formats.protos.tensors import decode_shape
-from formats.storage.sums import Digest
 from restore import Tensors
 from restore.interface import Request
 from savedmodel.loading.parsed import ParsedModel
@@ -18,7 +16,7 @@ from savedmodel.service.settings import Requirement, Settings
 _WRITE_SUMS = "find . -type f ! -name SHA256SUMS -exec sha256sum {} + > SHA256SUMS"
 
 
-class Contents(NamedTuple):
+class VersionOutline(NamedTuple):
     """What the checks look at. It holds no weights, so it may outlive its version."""
 
     number: int = 0
@@ -98,10 +96,10 @@ def _describe(info: Message) -> str:
     return f"{dtype} {'of any shape' if shape is None else list(shape)}"
 
 
-def check_alone(new: Contents, settings: Settings, *, is_step: bool) -> None:
+def check_alone(new: VersionOutline, settings: Settings, *, is_step: bool) -> None:
     """Raises unless a version is fit to go live, whatever came before it."""
     # A run that has diverged soon prunes its last good step, so no predecessor can be relied on.
-    if is_step and not settings.allow_nan and (counts := _new_nans(new, Contents())):
+    if is_step and not settings.allow_nan and (counts := _new_nans(new, VersionOutline())):
         raise MismatchError(f"it is a step that has NaN (--allow-nan accepts that):{bulleted(counts)}")
     if settings.needs_signatures and not new.runnable:
         raise new.why_nothing_runs() or UnsupportedError("it has no signatures, so it could answer no call.")
@@ -116,14 +114,14 @@ def needs_sameness(settings: Settings) -> bool:
     return not {Requirement.SAME_TENSORS, Requirement.SAME_SIGNATURES}.isdisjoint(settings.required)
 
 
-def depends_on_predecessor(new: Contents, settings: Settings, *, may_run: bool) -> bool:
+def depends_on_predecessor(new: VersionOutline, settings: Settings, *, may_run: bool) -> bool:
     """Whether some predecessor would refuse it, apart from sameness. `may_run`: it may have a graph."""
     has_nan = any(nans for nans, _ in new.non_finite.values())
     runs_in_full = bool(new.runnable) and not any(new.missing_ops.values())
     return (has_nan and not settings.allow_nan) or (may_run and not runs_in_full)
 
 
-def check_succession(new: Contents, old: Contents, settings: Settings) -> None:
+def check_succession(new: VersionOutline, old: VersionOutline, settings: Settings) -> None:
     """Raises unless `new` may follow `old`."""
     _check_signatures_run(new, old)
     if not settings.allow_nan and (counts := _new_nans(new, old)):
@@ -136,7 +134,7 @@ def check_succession(new: Contents, old: Contents, settings: Settings) -> None:
         _check_same(Requirement.SAME_SIGNATURES, new.signatures, old.signatures, "{}", old.number)
 
 
-def _check_signatures_run(new: Contents, old: Contents) -> None:
+def _check_signatures_run(new: VersionOutline, old: VersionOutline) -> None:
     for name in sorted(old.runnable):
         if ops := new.missing_ops.get(name):
             raise UnsupportedError(
@@ -150,7 +148,7 @@ def _check_signatures_run(new: Contents, old: Contents) -> None:
         )
 
 
-def _new_nans(new: Contents, old: Contents) -> list[str]:
+def _new_nans(new: VersionOutline, old: VersionOutline) -> list[str]:
     return [
         f"{name!r}: {nans:,} NaN"
         for name, (nans, _) in new.non_finite.items()

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Mapping
 
 from formats.errors import CheckpointError, bulleted
-from restore.interface import detached, off_loop
+from restore.errors import detached
+from restore.interface import off_loop
 from savedmodel.protocol.errors import ServiceError
 from savedmodel.protocol.status import PreconditionError
 from savedmodel.service.config.models import parse_models

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from formats import storage
-from formats.checkpoint import Checkpoint
-from formats.codecs.delta.bases import Chain
-from formats.opening import open_alone
+from formats import Checkpoint, storage
+from formats.interface import Chain, open_alone
 from formats.storage import Entry
 
 

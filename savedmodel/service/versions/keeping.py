@@ -6,9 +6,10 @@ import functools
 
 from formats import storage
 from formats.errors import CheckpointError
-from restore.interface import detached, off_loop
+from restore.errors import detached
+from restore.interface import off_loop
 from savedmodel.service.logs import log
-from savedmodel.service.versions.last_live import LastLive, Source
+from savedmodel.service.versions.last_live import LastLive, ModelDirectory
 from savedmodel.service.versions.manager import Manager
 from savedmodel.service.versions.scanning import Found
 
@@ -18,21 +19,21 @@ _RETRY_SECONDS = 30.0
 class Keeper:
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
-        self._followers: dict[Source, asyncio.Task[None]] = {}
-        self.errors: dict[Source, CheckpointError] = {}
+        self._followers: dict[ModelDirectory, asyncio.Task[None]] = {}
+        self.errors: dict[ModelDirectory, CheckpointError] = {}
 
     async def run(self) -> None:
         """Each model has a task, so that one bucket holds up no other's."""
         async with asyncio.TaskGroup() as tasks:
             while last_live := self._manager.last_live:
                 for model in self._manager.models.values():
-                    source = Source(model.name, directory := model.config.directory)
+                    source = ModelDirectory(model.name, directory := model.config.directory)
                     is_in_bucket = storage.is_url(directory) and not storage.is_on_hub(directory)
                     if is_in_bucket and source not in self._followers:
                         self._followers[source] = tasks.create_task(self._follow(last_live, source))
                 await self._manager.changed()
 
-    def _live(self, source: Source) -> list[Found] | None:
+    def _live(self, source: ModelDirectory) -> list[Found] | None:
         """Empty once the model has left, and None while the choice of its versions is open."""
         model = self._manager.models.get(source.model)
         if model is None or model.config.directory != source.directory:
@@ -42,7 +43,7 @@ class Keeper:
         found = [load.servable.found for load in model.live.values()]
         return [x for x in found if x.check_copy or storage.split(x.path)[0] == source.directory] or None
 
-    async def _follow(self, last_live: LastLive, source: Source) -> None:
+    async def _follow(self, last_live: LastLive, source: ModelDirectory) -> None:
         kept = None
         while kept != [] or self._live(source) != []:
             if (live := self._live(source)) is None or live == kept:

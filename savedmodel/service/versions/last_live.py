@@ -15,15 +15,17 @@ from typing import NamedTuple
 
 from formats import storage
 from formats.checksums import CRC32C
-from formats.codecs.bundle.names import INDEX_SUFFIX
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.codecs.delta.reader import bases_of
 from formats.errors import StorageError
-from formats.opening import open_alone
+from formats.interface import (
+    DELTA_SUFFIX,
+    INDEX_SUFFIX,
+    Digests,
+    bases_of,
+    open_alone,
+    whole_copy,
+    writer_lock,
+)
 from formats.storage import File
-from formats.storage.cache import whole_copy
-from formats.storage.locks import writer_lock
-from formats.storage.sums import Digests
 from savedmodel.service.cache_folder import live_folder, name_for
 from savedmodel.service.versions.delta_bases import DeltaBases
 from savedmodel.service.versions.policy import Version
@@ -33,13 +35,13 @@ _RECORD = "record.json"
 _CHUNK_BYTES = 32 << 20
 
 
-class Source(NamedTuple):
+class ModelDirectory(NamedTuple):
     model: str
     directory: str
 
 
 class _Record(NamedTuple):
-    source: Source
+    source: ModelDirectory
     version: Version
     url: str
     has_graph: bool
@@ -53,13 +55,13 @@ class LastLive:
     def __init__(self, cache: str) -> None:
         self._folder = live_folder(cache)
 
-    def _model_folder(self, source: Source) -> Path:
+    def _model_folder(self, source: ModelDirectory) -> Path:
         return self._folder / name_for(*source)
 
-    def sources(self) -> set[Source]:
+    def sources(self) -> set[ModelDirectory]:
         return {record.source for each in self._folder.iterdir() for record in _records(each).values()}
 
-    def versions(self, source: Source) -> list[Found]:
+    def versions(self, source: ModelDirectory) -> list[Found]:
         return [
             Found(
                 each.version,
@@ -71,7 +73,7 @@ class LastLive:
             for folder, each in _records(self._model_folder(source)).items()
         ]
 
-    def keep(self, source: Source, live: Collection[Found]) -> None:
+    def keep(self, source: ModelDirectory, live: Collection[Found]) -> None:
         """Make these the versions that it holds."""
         model_folder, wanted = self._model_folder(source), {each.version.files[:32]: each for each in live}
         highest = max((each.version.number for each in live), default=-1)
@@ -98,7 +100,9 @@ def _records(model_folder: Path) -> dict[Path, _Record]:
     for path in model_folder.glob(f"*/{_RECORD}"):
         with contextlib.suppress(OSError, ValueError, TypeError):  # then it is copied again
             read = _Record(**json.loads(path.read_bytes()))
-            records[path.parent] = read._replace(source=Source(*read.source), version=Version(*read.version))
+            records[path.parent] = read._replace(
+                source=ModelDirectory(*read.source), version=Version(*read.version)
+            )
     return records
 
 
@@ -113,7 +117,7 @@ def _local(folder: Path, url: str) -> Path:
     return folder / key
 
 
-def _copy_version(source: Source, found: Found, folder: Path) -> None:
+def _copy_version(source: ModelDirectory, found: Found, folder: Path) -> None:
     """An object that another kept version has is linked, so a delta costs only its own size."""
     known = {
         (url, version): (_local(other, url), checksum)

@@ -9,14 +9,15 @@ from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from formats.errors import CheckpointError, LimitError, StorageError, size_text
-from restore.interface import Restore, available_bytes, detached, in_background, off_loop
-from savedmodel.service.inference.pool import Pool
+from restore.errors import detached
+from restore.interface import Restore, available_bytes, in_background, off_loop
+from savedmodel.service.inference.pool import WorkerPool
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import checks, policy, warm_up
 from savedmodel.service.versions.delta_bases import DeltaBases
-from savedmodel.service.versions.last_live import LastLive, Source
+from savedmodel.service.versions.last_live import LastLive, ModelDirectory
 from savedmodel.service.versions.models import Load, Model, NoRoomError, Refusal, Status
 from savedmodel.service.versions.scanning import Found, default_poll, poll_delay, scan_version
 from savedmodel.service.versions.servable import Servable
@@ -26,7 +27,7 @@ _STALL_SECONDS = 10.0  # without progress, after which a start turns to the cach
 
 
 class Manager:
-    def __init__(self, settings: Settings, metrics: Metrics, pool: Pool) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics, pool: WorkerPool) -> None:
         self._settings, self._metrics, self._pool = settings, metrics, pool
         self.models: dict[str, Model] = {}
         self.loads: dict[str, Load] = {}
@@ -90,7 +91,9 @@ class Manager:
         """After a fault of its storage, serve the cache's copies of a model that has nothing live."""
         if not self.last_live or model.live or model.is_from_cache:
             return
-        if copies := model.usable_copies(self.last_live.versions(Source(model.name, model.config.directory))):
+        if copies := model.usable_copies(
+            self.last_live.versions(ModelDirectory(model.name, model.config.directory))
+        ):
             self._abandon(model)
             model.see_copies(copies)
             notice = "the bucket of %s cannot be read, so what was last live is loaded from the cache"

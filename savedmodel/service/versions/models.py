@@ -13,7 +13,7 @@ from restore.interface import Progress
 from savedmodel.protocol.errors import ModelNotFoundError
 from savedmodel.service.settings import ModelConfig, Settings
 from savedmodel.service.versions import policy, succession
-from savedmodel.service.versions.checks import Contents
+from savedmodel.service.versions.checks import VersionOutline
 from savedmodel.service.versions.policy import Candidate, Version
 from savedmodel.service.versions.scanning import Found, ModelScan
 from savedmodel.service.versions.servable import Servable
@@ -92,7 +92,7 @@ class Model:
         self.loading: Load | None = None
         self.sightings: dict[int, Sighting] = {}
         self.refusals: dict[int, Refusal] = {}
-        self.examined: dict[Version, Contents] = {}
+        self.examined: dict[Version, VersionOutline] = {}
         """The versions that have been loaded once, and passed the checks that need no predecessor."""
         self.objections: dict[int, succession.Objection] = {}
         self._needs: dict[int, int] = {}
@@ -164,7 +164,7 @@ class Model:
         """Compare the versions with their predecessors, as far as those are known. Returns new objections."""
         live = {load.version: load.servable.contents for load in self.live.values()}
         stored = [
-            succession.Stored(
+            succession.StoredVersion(
                 found.version,
                 found.has_graph or found.problem is not None,
                 live.get(found.version) or self.examined.get(found.version),

@@ -13,7 +13,8 @@ from typing import Any, Generic, TypeVar
 
 from formats import storage
 from formats.errors import CheckpointError, StorageError
-from restore.interface import detached, off_loop
+from restore.errors import detached
+from restore.interface import off_loop
 from savedmodel.service.logs import log
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import ModelConfig, Settings, VersionPolicy

@@ -8,12 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from formats import storage
-from formats.discovery.locate import GRAPH_FILES
-from formats.discovery.state_file import STATE_FILE
 from formats.errors import CheckpointError, LimitError, MismatchError, StorageError
-from formats.steps.directory import StepDirectory
+from formats.interface import GRAPH_FILES, STATE_FILE, StepDirectory
 from formats.storage import Entry
-from restore.interface import detached
+from restore.errors import detached
 from savedmodel.converting.huggingface import is_config_or_tokenizer
 from savedmodel.service.settings import MAX_VERSION, ModelConfig
 from savedmodel.service.versions.policy import Version

@@ -6,30 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from formats import storage
-from formats.checkpoint import Checkpoint
-from formats.codecs.delta.manifest import SUFFIX as DELTA_SUFFIX
-from formats.codecs.delta.reader import DeltaIndex
-from formats.codecs.huggingface import MOST_COMPANION_BYTES
-from formats.discovery.locate import GRAPH_FILES
+from formats import Checkpoint, storage
 from formats.dtypes import OBJECT, Array, byte_view, dtype_name
 from formats.errors import CheckpointNotFoundError, located
-from formats.layout import vouching
-from formats.opening import open_alone
-from formats.storage.sums import Digests
-from formats.subtrees import select_subtree
-from restore import TensorFuture, Tensors
-from restore.interface import (
-    Options,
-    Provenance,
-    Request,
-    Restore,
-    Selection,
-    Targets,
-    find_reuse,
-    from_items,
-    provenances,
+from formats.interface import (
+    DELTA_SUFFIX,
+    GRAPH_FILES,
+    MOST_COMPANION_BYTES,
+    DeltaIndex,
+    Digests,
+    open_alone,
+    select_subtree,
+    vouching,
 )
+from restore import TensorFuture, Tensors
+from restore.interface import Options, Request, Restore, Selection, Targets, from_items, reuse
 from savedmodel.converting.huggingface import is_config_or_tokenizer
 from savedmodel.loading import files
 from savedmodel.loading.parse import parse
@@ -67,7 +58,7 @@ class Servable:
         self.parsed: ParsedModel | None = None
         self.image: ModelImage | None = None
         self.tensors = Tensors({})
-        self.contents = checks.Contents()
+        self.contents = checks.VersionOutline()
         self.names: list[str] = []
         self.aliases: dict[str, str] = {}
         self.manifest = Payload.of_bytes(b"")
@@ -76,7 +67,7 @@ class Servable:
         self._batching = settings.batching
         self._weights: Weights | None = None
         self._opened: _Opened | None = None
-        self._provenances: dict[str, Provenance] = {}
+        self._provenances: dict[str, reuse.Provenance] = {}
         self._kept_non_finite: dict[str, tuple[int, int]] = {}
 
     @property
@@ -110,7 +101,7 @@ class Servable:
             names = self.parsed.files if self.parsed else ()
             listed = {name: digests.find(storage.join(self.path, name)) for name in names}
             self.verified_by = checks.check_checksums(checkpoint, request, listed, self._settings)
-            self._provenances = provenances(checkpoint.index, request)
+            self._provenances = reuse.provenances(checkpoint.index, request)
             self._opened = self._share(checkpoint, request, live)._replace(checkpoint=opened)
             on_failure.pop_all()
 
@@ -135,13 +126,13 @@ class Servable:
     def _share(self, checkpoint: Checkpoint, request: Request, live: "Servable | None") -> _Opened:
         if live is None or not isinstance(checkpoint.index, DeltaIndex):
             self._weights = Weights(request, None, {})
-            return _Opened(checkpoint, request, *find_reuse(checkpoint, request, {}))
-        reuse = find_reuse(checkpoint, request, live.tensors.result(), live._provenances)
-        self._weights = Weights(request, live._weights, reuse.kept)
+            return _Opened(checkpoint, request, *reuse.find_reuse(checkpoint, request, {}))
+        found = reuse.find_reuse(checkpoint, request, live.tensors.result(), live._provenances)
+        self._weights = Weights(request, live._weights, found.kept)
         self._kept_non_finite = {
-            name: n for name, n in live.contents.non_finite.items() if name in reuse.kept
+            name: n for name, n in live.contents.non_finite.items() if name in found.kept
         }
-        return _Opened(checkpoint, request, *reuse)
+        return _Opened(checkpoint, request, *found)
 
     def _request(self, checkpoint: Checkpoint) -> Request:
         dtype, truncate = self._settings.dtype, self._settings.truncate
@@ -206,7 +197,7 @@ class Servable:
         assert self.restore and self._weights
         self.is_complete = True
         is_compared = Requirement.SAME_TENSORS in self._settings.required
-        self.contents = checks.Contents(
+        self.contents = checks.VersionOutline(
             self.found.version.number,
             checks.describe_tensors(self.tensors) if is_compared else {},
             self._kept_non_finite | self.restore.non_finite,

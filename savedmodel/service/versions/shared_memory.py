@@ -15,7 +15,7 @@ import numpy as np
 
 from formats.dtypes import Array, DType, Shape
 from formats.errors import LimitError
-from formats.layout.buffers import ALIGNMENT
+from formats.interface import ALIGNMENT
 
 # Linux's own numbers. A Python that was built against an old C library, as conda's is, lacks these names.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x1, 0x2
@@ -30,7 +30,7 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
     return offsets, total
 
 
-class Region:
+class SharedRegion:
     """A sealed memfd, which only this process's own mapping can fill. Without seals, private memory."""
 
     def __init__(self, label: str, nbytes: int) -> None:

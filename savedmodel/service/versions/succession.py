@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from formats.errors import CheckpointError
-from restore.interface import detached
+from restore.errors import detached
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import checks
-from savedmodel.service.versions.checks import Contents
+from savedmodel.service.versions.checks import VersionOutline
 from savedmodel.service.versions.policy import Version
 
 
@@ -21,13 +21,13 @@ class Objection(NamedTuple):
 
     version: Version
     error: CheckpointError
-    predecessor: Contents
+    predecessor: VersionOutline
 
 
-class Stored(NamedTuple):
+class StoredVersion(NamedTuple):
     version: Version
     has_graph: bool
-    contents: Contents | None  # None until it has been loaded once
+    contents: VersionOutline | None  # None until it has been loaded once
     is_live: bool
     objection: Objection | None  # from the last judgement
 
@@ -39,10 +39,12 @@ class Judgement(NamedTuple):
     needs: dict[int, int]  # the lower version that has to be loaded before this one can be judged
 
 
-def judge(stored: Iterable[Stored], live: Mapping[int, Contents], settings: Settings) -> Judgement:
+def judge(
+    stored: Iterable[StoredVersion], live: Mapping[int, VersionOutline], settings: Settings
+) -> Judgement:
     """`stored` is in ascending order, without the versions that failed by themselves."""
     objections, needs = Judgement({}, {})
-    accepted: Contents | None = None
+    accepted: VersionOutline | None = None
     unknown: list[int] = []  # above `accepted`, the versions that are yet to be loaded
     has_unknown_graph = False
     for version, has_graph, contents, is_live, earlier in stored:
@@ -65,15 +67,15 @@ def judge(stored: Iterable[Stored], live: Mapping[int, Contents], settings: Sett
     return Judgement(objections, needs)
 
 
-def _stand_in(live: Mapping[int, Contents], number: int) -> Contents | None:
+def _stand_in(live: Mapping[int, VersionOutline], number: int) -> VersionOutline | None:
     """A live version is the predecessor if all the stored ones have been deleted."""
     return live.get(max((each for each in live if each <= number), default=-1))
 
 
 def _object(
     version: Version,
-    contents: Contents,
-    predecessors: list[Contents | None],
+    contents: VersionOutline,
+    predecessors: list[VersionOutline | None],
     earlier: Objection | None,
     settings: Settings,
 ) -> Objection | None:

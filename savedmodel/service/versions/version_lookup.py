@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from formats.errors import MismatchError, nearest
-from restore.interface import reraisable
+from restore.errors import reraisable
 from savedmodel.protocol.errors import ModelNotFoundError, ServiceError, ServiceTimeoutError
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.versions.manager import Manager

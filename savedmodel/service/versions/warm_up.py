@@ -13,7 +13,7 @@ from savedmodel.protocol.messages import PredictionLog
 from savedmodel.service.inference.codec import Codec
 from savedmodel.service.inference.grpc_codec import GrpcCodec
 from savedmodel.service.inference.image import ModelImage
-from savedmodel.service.inference.pool import Pool
+from savedmodel.service.inference.pool import WorkerPool
 from savedmodel.service.inference.rest import RestCodec
 from savedmodel.service.logs import log
 from savedmodel.service.settings import DEFAULT_TIMEOUT, Settings
@@ -24,7 +24,7 @@ _MOST_RECORDS = 1000
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 
-async def run(pool: Pool, image: ModelImage, version: int, settings: Settings) -> None:
+async def run(pool: WorkerPool, image: ModelImage, version: int, settings: Settings) -> None:
     """Raises unless every request succeeds. What they write to variables is discarded."""
     files, path = image.parsed.files, image.parsed.path
     timeout = max(settings.timeout, DEFAULT_TIMEOUT)  # a first call may be slower than any later one

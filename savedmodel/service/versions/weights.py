@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from formats.dtypes import OBJECT, Array
 from restore.interface import Request
-from savedmodel.service.inference.image import Placed
-from savedmodel.service.versions.shared_memory import Region, lay_out
+from savedmodel.service.inference.image import SharedTensor
+from savedmodel.service.versions.shared_memory import SharedRegion, lay_out
 
 # A sealed region is freed only as a whole. So a large tensor has one to itself, and goes when it is replaced.
 _LEAST_SHARE_FOR_OWN_REGION = 1 / 16
@@ -17,7 +17,7 @@ _MOST_INHERITED_REGIONS = 32
 
 
 class _Place(NamedTuple):
-    region: Region
+    region: SharedRegion
     offset: int
 
 
@@ -46,7 +46,7 @@ class Weights:
     def _worth_sharing(self, kept: Mapping[str, Array]) -> dict[str, _Place]:
         """A region that is mostly outdated is let go, and what is left of it is copied."""
         places = {name: self._places[name] for name in kept if name in self._places}
-        used = Counter[Region]()
+        used = Counter[SharedRegion]()
         for name, place in places.items():
             used[place.region] += kept[name].nbytes
         shared = {
@@ -71,7 +71,7 @@ class Weights:
         """Every tensor but the strings. Those that are kept have their values already."""
         for group in self._unallocated or ([] if self._regions else [{}]):
             offsets, total = lay_out(group.values())
-            self._regions.append(region := Region(label, total))
+            self._regions.append(region := SharedRegion(label, total))
             region.join(self)
             self._places |= {
                 name: _Place(region, offset) for name, offset in zip(group, offsets, strict=True)
@@ -85,10 +85,10 @@ class Weights:
         self._unallocated, self._copied = [], {}
         return arrays
 
-    def placed(self) -> dict[str, Placed]:
+    def placed(self) -> dict[str, SharedTensor]:
         numbers = {region: number for number, region in enumerate(self._regions)}
         return {
-            name: Placed(numbers[region], offset, self._recipes[name].dtype, self._recipes[name].shape)
+            name: SharedTensor(numbers[region], offset, self._recipes[name].dtype, self._recipes[name].shape)
             for name, (region, offset) in self._places.items()
         }
 

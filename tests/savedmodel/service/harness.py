@@ -20,7 +20,7 @@ import numpy as np
 import formats
 import savedmodel
 from savedmodel import TensorSpec, Variable
-from savedmodel.service.inference.pool import Pool
+from savedmodel.service.inference.pool import WorkerPool
 from savedmodel.service.metrics import Metrics
 from savedmodel.service.settings import Settings
 from savedmodel.service.versions import polling
@@ -224,7 +224,7 @@ class Server:
 async def in_process(root, **options):
     """The service once it is ready, without its servers. It scans only when it is told to."""
     settings, metrics = Settings(root=str(root), poll=math.inf, **options), Metrics()
-    manager = Manager(settings, metrics, Pool(settings, metrics))
+    manager = Manager(settings, metrics, WorkerPool(settings, metrics))
     poller = polling.Poller(settings, metrics, manager)
     with mock.patch.object(polling, "_MOST_RESCAN_SECONDS", 0.001):
         running = asyncio.create_task(poller.run())

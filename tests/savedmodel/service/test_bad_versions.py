@@ -7,7 +7,7 @@ import pytest
 import savedmodel
 from formats import CheckpointError
 from savedmodel.service.settings import Requirement, Settings
-from savedmodel.service.versions.checks import Contents, check_alone, check_succession
+from savedmodel.service.versions.checks import VersionOutline, check_alone, check_succession
 from tests import corpus
 from tests.savedmodel.service.harness import Line, Server, publish
 
@@ -31,8 +31,8 @@ def test_nan_passes_only_in_a_tensor_that_had_some(server, name, dtype):
 
 
 def test_allow_nan_does_not_lift_finite():
-    with_nan = Contents(non_finite={"w": (1, 0)})
-    check_succession(with_nan, Contents(), Settings(allow_nan=True))
+    with_nan = VersionOutline(non_finite={"w": (1, 0)})
+    check_succession(with_nan, VersionOutline(), Settings(allow_nan=True))
     with pytest.raises(CheckpointError, match="1 NaN"):
         check_alone(with_nan, Settings(allow_nan=True, required=[Requirement.FINITE]), is_step=False)
 

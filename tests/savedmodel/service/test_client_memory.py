@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from restore.interface import Borrower
+from restore.runtime.lending import Borrower
 from savedmodel.client.memory import SharedMemory
 
 

@@ -17,7 +17,7 @@ from savedmodel.cli import status
 from savedmodel.service.config.models import read_models
 from savedmodel.service.settings import ModelConfig, Requirement
 from savedmodel.service.versions import manager as managing
-from savedmodel.service.versions.last_live import LastLive, Source
+from savedmodel.service.versions.last_live import LastLive, ModelDirectory
 from savedmodel.service.versions.scanning import scan_model
 from tests.savedmodel.service.drop_in.harness import ModelServer, config_text, entry
 from tests.savedmodel.service.harness import PATIENCE, Line, Server, flip_bit, in_process, until
@@ -102,7 +102,7 @@ async def test_a_start_at_a_bucket_that_lists_but_cannot_be_read(bucket, tmp_pat
     for model in ("kept", "withdrawn"):
         for number in (1, 2):
             formats.write(bucket / f"{model}/{number}/weights", table(number))
-        keep_newest(LastLive(str(tmp_path)), Source(model, bucket / model))
+        keep_newest(LastLive(str(tmp_path)), ModelDirectory(model, bucket / model))
     formats.write(bucket / "kept/3/weights", table(3))
     bucket.store.delete([each["path"] for each in bucket.store.list("withdrawn/2").collect()])
     if fault == "silent":  # its load would hold up readiness
@@ -125,7 +125,7 @@ async def test_a_start_at_a_bucket_that_lists_but_cannot_be_read(bucket, tmp_pat
 
 
 def test_a_delta_is_kept_with_its_bases_and_each_object_is_copied_once(memory_bucket, tmp_path):
-    last_live, source = LastLive(str(tmp_path)), Source("run", memory_bucket / "run")
+    last_live, source = LastLive(str(tmp_path)), ModelDirectory("run", memory_bucket / "run")
     inodes = set()
     with savedmodel.CheckpointManager(source.directory, full_every=9) as run:
         for step in (1, 2, 4):
@@ -141,7 +141,7 @@ def test_a_delta_is_kept_with_its_bases_and_each_object_is_copied_once(memory_bu
 
 def test_a_version_shares_the_caches_bytes_and_outlives_their_eviction(memory_bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("SAVEDMODEL_CACHE", str(tmp_path))
-    last_live, source = LastLive(str(tmp_path)), Source("m", memory_bucket / "m")
+    last_live, source = LastLive(str(tmp_path)), ModelDirectory("m", memory_bucket / "m")
     memory_bucket.put("m/1/model.safetensors", safetensors.numpy.save({"w": np.ones(1 << 20)}))
     keep_newest(last_live, source)
     assert next(tmp_path.rglob("model.safetensors")).stat().st_nlink == 2
@@ -150,7 +150,7 @@ def test_a_version_shares_the_caches_bytes_and_outlives_their_eviction(memory_bu
 
 
 def test_a_damaged_copy_is_refused_and_then_replaced(memory_bucket, tmp_path):
-    last_live, source = LastLive(str(tmp_path)), Source("m", memory_bucket / "m")
+    last_live, source = LastLive(str(tmp_path)), ModelDirectory("m", memory_bucket / "m")
     memory_bucket.put("m/1/model.safetensors", safetensors.numpy.save(table(1)))
     keep_newest(last_live, source)
     flip_bit(next(tmp_path.rglob("model.safetensors")))
@@ -164,7 +164,7 @@ def test_a_damaged_copy_is_refused_and_then_replaced(memory_bucket, tmp_path):
 def test_a_failed_copy_leaves_the_old_version_unless_that_was_withdrawn(
     memory_bucket, tmp_path, number, left
 ):
-    last_live, source = LastLive(str(tmp_path)), Source("m", memory_bucket / "m")
+    last_live, source = LastLive(str(tmp_path)), ModelDirectory("m", memory_bucket / "m")
     memory_bucket.put("m/2/weights", b"old")
     keep_newest(last_live, source)
     memory_bucket.put(f"m/{number}/weights", b"loaded")

@@ -194,7 +194,7 @@ def test_sigterm_drains(tmp_path):
 def test_a_python_without_memfd_still_shares(monkeypatch):
     for module, name in ((os, "memfd_create"), (os, "MFD_CLOEXEC"), (fcntl, "F_ADD_SEALS")):
         monkeypatch.delattr(module, name, raising=False)
-    region = shared_memory.Region("m/1", 64)
+    region = shared_memory.SharedRegion("m/1", 64)
     region.view(0, np.dtype("u1"), (64,))[:] = 7
     assert os.pread(region.descriptor, 2, 0) == b"\7\7"
     with pytest.raises(PermissionError):
@@ -204,7 +204,7 @@ def test_a_python_without_memfd_still_shares(monkeypatch):
 
 def test_a_system_without_memfd_gets_private_memory(monkeypatch):
     monkeypatch.setattr(shared_memory, "_LIBC", None)
-    region = shared_memory.Region("m/1", 64)
+    region = shared_memory.SharedRegion("m/1", 64)
     array = region.view(0, np.dtype("f8"), (8,))
     array[:] = 1
     assert region.descriptor is None and not region.unmap()

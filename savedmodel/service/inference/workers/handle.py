@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from savedmodel.service.inference.workers import messages
 from savedmodel.service.inference.workers.queues import Call, HostedVersion
-from savedmodel.service.processes.channel import FrontEnd, Part
+from savedmodel.service.processes.channel import FrontEnd, MessagePart
 
 
 class Loss(NamedTuple):
@@ -29,7 +29,7 @@ class Worker:
         """The versions that it can run, each with the number of the last write that it has seen."""
         self.calls: Sequence[Call] = ()
         self._on_end = on_end
-        self._on_reply: Callable[[Any, list[Part]], None] | None = None
+        self._on_reply: Callable[[Any, list[MessagePart]], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._is_gone = False
         self._channel = FrontEnd(connection, self._receive, lambda unread: self._lose(Loss("died", unread)))
@@ -41,8 +41,8 @@ class Worker:
     def ask(
         self,
         message: object,
-        on_reply: Callable[[Any, list[Part]], None],
-        parts: Sequence[Part] = (),
+        on_reply: Callable[[Any, list[MessagePart]], None],
+        parts: Sequence[MessagePart] = (),
         descriptors: Sequence[int] = (),
     ) -> None:
         """`on_reply` gets the worker's message and its parts, or else a `Loss`."""
@@ -71,7 +71,7 @@ class Worker:
                 os.kill(self.pid, signal.SIGKILL)
         self._lose(Loss(reason))
 
-    def _receive(self, message: object, parts: list[Part]) -> None:
+    def _receive(self, message: object, parts: list[MessagePart]) -> None:
         if isinstance(message, messages.Started):
             self.pid = message.pid
             return
@@ -84,7 +84,7 @@ class Worker:
         self._end_job(loss, [])
         self._on_end(self, loss)
 
-    def _end_job(self, reply: object, parts: list[Part]) -> None:
+    def _end_job(self, reply: object, parts: list[MessagePart]) -> None:
         self._cancel_timer()
         on_reply, self._on_reply, self.calls = self._on_reply, None, ()
         if on_reply:

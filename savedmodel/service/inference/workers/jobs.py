@@ -10,18 +10,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from formats.errors import CheckpointError, LimitError, size_text
-from restore.interface import reraisable
+from restore.errors import reraisable
 from savedmodel.graph.resources import Resource
 from savedmodel.loading.binding import bind_arrays
 from savedmodel.loading.parse import parse
 from savedmodel.service.inference import batching
 from savedmodel.service.inference.codec import Decoded
-from savedmodel.service.inference.image import Placed
+from savedmodel.service.inference.image import SharedTensor
 from savedmodel.service.inference.signatures import Outputs, Signatures
 from savedmodel.service.inference.workers import memory, state
 from savedmodel.service.inference.workers.messages import Blueprint, Deferral, Ran, Run
 from savedmodel.service.logs import log
-from savedmodel.service.processes.channel import Part
+from savedmodel.service.processes.channel import MessagePart
 from savedmodel.service.settings import Batching
 
 _MOST_MESSAGE_CHARACTERS = 4000
@@ -32,7 +32,7 @@ class AttachedVersion:
         regions = [mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) for descriptor in descriptors]
         arrays = {
             name: np.ndarray(each.shape, each.dtype, regions[each.region], each.offset)
-            if isinstance(each, Placed)
+            if isinstance(each, SharedTensor)
             else each
             for name, each in blueprint.tensors.items()
         }
@@ -43,7 +43,7 @@ class AttachedVersion:
         self._batching, self._call_memory = blueprint.batching, blueprint.call_memory
         self._regions = weakref.WeakSet(regions)
 
-    def run(self, request: Run, parts: list[bytes]) -> tuple[Ran, list[Part]]:
+    def run(self, request: Run, parts: list[bytes]) -> tuple[Ran, list[MessagePart]]:
         started, count = time.perf_counter(), len(request.codecs)
         if request.state:
             state.install(self._definitions[0], dict(zip(request.state, parts[count:], strict=True)))
@@ -66,7 +66,7 @@ class _Job:
     def __init__(self, request: Run, call_memory: int) -> None:
         self._request, self._call_memory = request, call_memory
         self.outcomes: list[Exception | Deferral | None] = [None] * len(request.codecs)
-        self.answers: list[Part] = [()] * len(request.codecs)
+        self.answers: list[MessagePart] = [()] * len(request.codecs)
         self.written: set[Resource] = set()
         self.batch_rows: list[int] = []
 

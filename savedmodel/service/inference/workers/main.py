@@ -15,7 +15,7 @@ from savedmodel.service.inference import grpc_codec, rest  # noqa: F401 (here on
 from savedmodel.service.inference.workers import messages
 from savedmodel.service.inference.workers.jobs import AttachedVersion, portable
 from savedmodel.service.processes import child
-from savedmodel.service.processes.channel import ChildEnd, Part
+from savedmodel.service.processes.channel import ChildEnd, MessagePart
 
 
 def _fork_on_request(control: socket.socket) -> None:
@@ -54,7 +54,7 @@ def _reply(
     message: messages.Run | messages.Attach | messages.Detach,
     parts: list[bytes],
     descriptors: list[int],
-) -> tuple[object, list[Part]]:
+) -> tuple[object, list[MessagePart]]:
     if isinstance(message, messages.Run):
         return versions[message.key].run(message, parts)
     if isinstance(message, messages.Detach):

@@ -8,7 +8,7 @@ from formats.dtypes import Array
 from formats.errors import CheckpointError
 from savedmodel.graph.resources import Resource
 from savedmodel.service.inference.codec import Codec
-from savedmodel.service.inference.image import Placed
+from savedmodel.service.inference.image import SharedTensor
 from savedmodel.service.settings import Batching
 
 
@@ -24,7 +24,7 @@ class Blueprint(NamedTuple):
     path: str
     files: Mapping[str, bytes]
     tags: frozenset[str]
-    tensors: Mapping[str, Placed | Array]
+    tensors: Mapping[str, SharedTensor | Array]
     batching: Batching | None
     call_memory: int
     check_method_names: bool

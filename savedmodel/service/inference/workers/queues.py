@@ -11,12 +11,12 @@ from typing import NamedTuple
 from savedmodel.graph.resources import Resource
 from savedmodel.service.inference.codec import Codec
 from savedmodel.service.inference.image import ModelImage
-from savedmodel.service.processes.channel import Part
+from savedmodel.service.processes.channel import MessagePart
 from savedmodel.service.traffic import OverloadedError
 
 
 class Answer(NamedTuple):
-    chunks: Part
+    chunks: MessagePart
     nbytes: int
     run_seconds: float
 
@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Call:
     codec: Codec
-    body: Part
+    body: MessagePart
     arrived: float
     deadline: float
     answer: asyncio.Future[Answer]
@@ -44,13 +44,13 @@ class WrittenState:
     def __init__(self) -> None:
         self.writes = 0
         self.is_being_written = False
-        self._values: dict[Resource, tuple[int, Part]] = {}  # each with the number of its write
+        self._values: dict[Resource, tuple[int, MessagePart]] = {}  # each with the number of its write
 
-    def record(self, values: dict[Resource, Part]) -> None:
+    def record(self, values: dict[Resource, MessagePart]) -> None:
         self.writes += 1
         self._values |= {resource: (self.writes, value) for resource, value in values.items()}
 
-    def since(self, write: int) -> dict[Resource, Part]:
+    def since(self, write: int) -> dict[Resource, MessagePart]:
         return {resource: value for resource, (number, value) in self._values.items() if number > write}
 
 
@@ -60,7 +60,7 @@ class HostedVersion:
 
     key: int
     image: ModelImage
-    blueprint: Sequence[Part]
+    blueprint: Sequence[MessagePart]
     batched: deque[Call] = field(default_factory=deque)
     single: deque[Call] = field(default_factory=deque)
     writers: deque[Call] = field(default_factory=deque)

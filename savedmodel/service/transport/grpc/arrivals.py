@@ -13,29 +13,29 @@ import grpc
 from formats.errors import size_text
 from savedmodel.errors import InputError
 from savedmodel.service.traffic import OverloadedError
-from savedmodel.service.transport.grpc.handover import Access, Listen
+from savedmodel.service.transport.grpc.handover import GatewayAccess, Listen
 from savedmodel.service.transport.grpc.heap import Heap
 
-Arrival: TypeAlias = bytes | BaseException
+ArrivedPiece: TypeAlias = bytes | BaseException
 """A request, or what the front is to raise in its place."""
 
 _MOST_BYTES = 1 << 30
 _NEVER_SHED = 8  # as many of the largest requests as the front's budget takes
 
 
-class Arrivals:
+class RequestArrivals:
     def __init__(self, plan: Listen, heap: Heap, threads: Executor) -> None:
         self._stall_seconds, self._heap, self._threads = plan.stall_seconds, heap, threads
         # Probes need no token, so they have places of their own, and neither kind can keep the other out.
         self._probe_places = threading.Semaphore(plan.most_calls // 4)
         self._places = threading.Semaphore(plan.most_calls * 3 // 4)
-        self._awaited: dict[queue.SimpleQueue[Arrival], None] = {}  # oldest first
+        self._awaited: dict[queue.SimpleQueue[ArrivedPiece], None] = {}  # oldest first
 
-    def wait_for(self, access: Access, requests: Iterator[bytes], context: Any) -> Arrival:
-        places = self._probe_places if access is Access.PROBE else self._places
+    def wait_for(self, access: GatewayAccess, requests: Iterator[bytes], context: Any) -> ArrivedPiece:
+        places = self._probe_places if access is GatewayAccess.PROBE else self._places
         if not places.acquire(blocking=False):
             return OverloadedError("too many requests are on their way")
-        outcome: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
+        outcome: queue.SimpleQueue[ArrivedPiece] = queue.SimpleQueue()
         self._awaited[outcome] = None
         try:
             # Nothing interrupts the library's read, and only this thread can end the call with a status.
@@ -58,7 +58,7 @@ class Arrivals:
             for outcome in others[: len(others) // 2]:
                 outcome.put(OverloadedError(f"over {size_text(_MOST_BYTES)} of requests are on their way"))
 
-    def _read(self, requests: Iterator[bytes], context: Any) -> Arrival:
+    def _read(self, requests: Iterator[bytes], context: Any) -> ArrivedPiece:
         with contextlib.suppress(StopIteration, grpc.RpcError):
             request = next(requests)
             self._heap.note_message(len(request))

@@ -9,13 +9,13 @@ from formats.protos import wire
 from formats.protos.schema import Message
 from savedmodel.errors import InputError
 from savedmodel.protocol.messages import InferenceTask, ModelSpec
-from savedmodel.service.processes.channel import Part
+from savedmodel.service.processes.channel import MessagePart
 
 _MOST_FIELDS = 10_000
 _MOST_SPEC_BYTES = 256 << 10
 
 
-def model_spec_of(method: str, request: Part) -> Message:
+def model_spec_of(method: str, request: MessagePart) -> Message:
     """That of a MultiInference is its first task's. It is empty if the request has none."""
     values = _values_of_first_field(request)
     if method == "multi_inference":
@@ -27,7 +27,7 @@ def model_spec_of(method: str, request: Part) -> Message:
     return spec
 
 
-def _values_of_first_field(request: Part) -> Iterator[bytes]:
+def _values_of_first_field(request: MessagePart) -> Iterator[bytes]:
     *starts, size = itertools.accumulate(map(len, request), initial=0)
 
     def read_at(start: int, length: int) -> bytes:

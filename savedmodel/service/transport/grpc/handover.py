@@ -1,8 +1,8 @@
 """What the front and the gateway say to each other.
 
 Over the gateway's own socket go `Listen`, `Listening`, a descriptor for each new line, a `Tls` on each
-reload, and `Stop`. A line is a channel that carries one call at a time. It begins with a `Call`, and then
-the front gives its orders. The gateway hangs up if the call's client has gone.
+reload, and `Stop`. A line is a channel that carries one call at a time. It begins with a `GatewayCall`,
+and then the front gives its orders. The gateway hangs up if the call's client has gone.
 """
 
 import enum
@@ -13,7 +13,7 @@ from formats.errors import CheckpointError
 from savedmodel.service.settings import Settings, Tls
 
 
-class Access(enum.Enum):
+class GatewayAccess(enum.Enum):
     PROBE = enum.auto()  # tells only whether the server is up, and needs no token
     READ = enum.auto()
     CHANGE = enum.auto()  # changes what is served
@@ -23,7 +23,7 @@ class Listen(NamedTuple):
     settings: Settings
     port: int | None
     tls: Tls | None
-    methods: Mapping[str, Access]  # by path, such as /package.Service/Method
+    methods: Mapping[str, GatewayAccess]  # by path, such as /package.Service/Method
     stall_seconds: float
     most_connections: int
     most_calls: int
@@ -48,7 +48,7 @@ class End(NamedTuple):
     details: str = ""
 
 
-class Progress(NamedTuple):
+class RequestProgress(NamedTuple):
     """Its part is the next piece of a request, which may be empty."""
 
     request_bytes: int  # once decompressed, as far as that is known
@@ -56,7 +56,7 @@ class Progress(NamedTuple):
     failure: BaseException | None = None  # why there is no request
 
 
-class Call(NamedTuple):
+class GatewayCall(NamedTuple):
     """Its part is that of its progress. The times are by `time.monotonic`."""
 
     path: str
@@ -64,14 +64,14 @@ class Call(NamedTuple):
     began: float
     deadline: float
     rejection: End | None  # the client may not make this call
-    progress: Progress
+    progress: RequestProgress
 
 
 class Fetch(NamedTuple):
-    """The reply is a `Progress`."""
+    """The reply is a `RequestProgress`."""
 
 
-class Write(NamedTuple):
+class WriteAnswer(NamedTuple):
     """The part is an answer. The reply comes once the client has taken it."""
 
     is_last: bool  # and so the call ends well

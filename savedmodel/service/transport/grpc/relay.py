@@ -14,8 +14,14 @@ import grpc
 
 from savedmodel.service.processes.channel import ChildEnd
 from savedmodel.service.transport.access import Guard, Rejection
-from savedmodel.service.transport.grpc.arrivals import Arrivals
-from savedmodel.service.transport.grpc.handover import Access, Call, End, Listen, Progress
+from savedmodel.service.transport.grpc.arrivals import RequestArrivals
+from savedmodel.service.transport.grpc.handover import (
+    End,
+    GatewayAccess,
+    GatewayCall,
+    Listen,
+    RequestProgress,
+)
 from savedmodel.service.transport.grpc.heap import Heap
 from savedmodel.service.transport.grpc.pieces import pieces_of
 
@@ -37,7 +43,7 @@ class Relay:
         self._most_request_bytes = plan.most_request_bytes
         self._guard, self._lines, self._heap = Guard(plan.settings), _Lines(control), heap
         self._verifies_clients = plan.tls is not None and plan.tls.client_authority is not None
-        self._arrivals = Arrivals(plan, heap, threads)
+        self._arrivals = RequestArrivals(plan, heap, threads)
         self._unread: dict[Any, _Unread] = {}  # by the call's context
         self.open_calls: set[Any] = set()
 
@@ -73,7 +79,7 @@ class Relay:
         )
         with self._lines.borrowed(context) as line:
             progress, piece = next(pieces)
-            line.send(Call(path, peer_host, began, deadline, rejection, progress), [[piece]])
+            line.send(GatewayCall(path, peer_host, began, deadline, rejection, progress), [[piece]])
             self._lines.hang_up_at_end(context)
             if (refusal := _pass_rest(pieces, line)) is not None:
                 return refusal
@@ -103,11 +109,11 @@ class Relay:
         if has_stalled:
             raise TimeoutError
 
-    def rejection(self, access: Access, peer_host: str, authorization: str) -> End | None:
+    def rejection(self, access: GatewayAccess, peer_host: str, authorization: str) -> End | None:
         try:
-            if access is not Access.PROBE:
+            if access is not GatewayAccess.PROBE:
                 self._guard.check_token(authorization)
-            if access is Access.CHANGE and not self._verifies_clients:
+            if access is GatewayAccess.CHANGE and not self._verifies_clients:
                 self._guard.check_change(peer_host, authorization)
         except Rejection as error:
             return End(_REJECTIONS[error.status], str(error))
@@ -158,7 +164,7 @@ class _Lines:
         return ours
 
 
-def _pass_rest(pieces: Iterator[tuple[Progress, bytes]], line: ChildEnd) -> End | None:
+def _pass_rest(pieces: Iterator[tuple[RequestProgress, bytes]], line: ChildEnd) -> End | None:
     """The front fetches each piece, unless it ends the call."""
     for progress, piece in pieces:
         if isinstance(order := line.receive()[0], End):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from formats.protos.schema import Message
 from savedmodel.service.inference.bodies import too_large
-from savedmodel.service.processes.channel import FrontEnd, Part
-from savedmodel.service.transport.grpc.handover import Access, Call, End, Fetch, Write
+from savedmodel.service.processes.channel import FrontEnd, MessagePart
+from savedmodel.service.transport.grpc.handover import End, Fetch, GatewayAccess, GatewayCall, WriteAnswer
 
 _MOST_CONTROL_BYTES = 1 << 20
 
@@ -23,20 +23,20 @@ class Line:
         self._answer = answer
         self._channel: FrontEnd | None = FrontEnd(connection, self._receive, self._lose)
         self._task: asyncio.Task[None] | None = None
-        self._reply: asyncio.Future[tuple[Any, list[Part]]] | None = None
+        self._reply: asyncio.Future[tuple[Any, list[MessagePart]]] | None = None
 
-    def tell(self, order: object, parts: Sequence[Part] = ()) -> None:
+    def tell(self, order: object, parts: Sequence[MessagePart] = ()) -> None:
         if self._channel:
             self._channel.send(order, parts)
 
-    async def ask(self, order: object, parts: Sequence[Part] = ()) -> tuple[Any, list[Part]]:
+    async def ask(self, order: object, parts: Sequence[MessagePart] = ()) -> tuple[Any, list[MessagePart]]:
         self._reply = asyncio.get_running_loop().create_future()
         self.tell(order, parts)
         return await self._reply
 
-    def _receive(self, message: object, parts: list[Part]) -> None:
+    def _receive(self, message: object, parts: list[MessagePart]) -> None:
         reply, self._reply = self._reply, None
-        if isinstance(message, Call):
+        if isinstance(message, GatewayCall):
             self._task = asyncio.create_task(self._answer(Rpc(self, message, parts)))
         elif reply and not reply.done():
             reply.set_result((message, parts))
@@ -49,7 +49,7 @@ class Line:
 
 
 class Rpc:
-    def __init__(self, line: Line, call: Call, parts: list[Part]) -> None:
+    def __init__(self, line: Line, call: GatewayCall, parts: list[MessagePart]) -> None:
         self.call, self._line, self._parts = call, line, parts
         self._has_ended = False
         self.model = ""
@@ -61,7 +61,7 @@ class Rpc:
         """Until the client's deadline."""
         return max(0, self.call.deadline - time.monotonic())
 
-    async def read(self, admit: Callable[[int], None]) -> Part:
+    async def read(self, admit: Callable[[int], None]) -> MessagePart:
         """`admit` is told the request's size as that becomes known, and raises to refuse it."""
         progress, chunks = self.call.progress, [*self._parts[0]]
         while not progress.failure:
@@ -81,10 +81,10 @@ class Rpc:
 
         return kind.FromString(b"".join(await self.read(admit)))
 
-    async def write(self, answer: Part, *, is_last: bool = True) -> None:
+    async def write(self, answer: MessagePart, *, is_last: bool = True) -> None:
         """Returns once the client has taken it. If that takes too long, the call is cancelled."""
         self._has_ended = is_last
-        await self._line.ask(Write(is_last), [answer])
+        await self._line.ask(WriteAnswer(is_last), [answer])
 
     async def write_message(self, answer: Message, *, is_last: bool = True) -> None:
         await self.write([answer.SerializeToString()], is_last=is_last)
@@ -96,4 +96,4 @@ class Rpc:
 
 class Method(NamedTuple):
     answer: Callable[[Rpc], Awaitable[None]]
-    access: Access = Access.READ
+    access: GatewayAccess = GatewayAccess.READ

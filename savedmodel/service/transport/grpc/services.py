@@ -17,7 +17,7 @@ from savedmodel.service.traffic import ByteBudget, Held, OverloadedError
 from savedmodel.service.transport.caller import Caller
 from savedmodel.service.transport.connections import most_connections
 from savedmodel.service.transport.grpc.envelope import model_spec_of
-from savedmodel.service.transport.grpc.handover import Access
+from savedmodel.service.transport.grpc.handover import GatewayAccess
 from savedmodel.service.transport.grpc.rpc import Method, Rpc
 from savedmodel.service.versions.configuring import Configurator
 from savedmodel.service.versions.manager import Manager
@@ -62,13 +62,13 @@ class Services:
             f"{PACKAGE}.PredictionService": calls | {"GetModelMetadata": Method(self._metadata)},
             f"{PACKAGE}.ModelService": {
                 "GetModelStatus": Method(self._status),
-                "HandleReloadConfigRequest": Method(self._reload_config, Access.CHANGE),
+                "HandleReloadConfigRequest": Method(self._reload_config, GatewayAccess.CHANGE),
             },
         }
         if self._options.health_service:
             table["grpc.health.v1.Health"] = {
-                "Check": Method(self._check_health, Access.PROBE),
-                "Watch": Method(self._watch_health, Access.PROBE),
+                "Check": Method(self._check_health, GatewayAccess.PROBE),
+                "Watch": Method(self._watch_health, GatewayAccess.PROBE),
             }
         return {f"/{service}/{name}": table[service][name] for service in table for name in table[service]}
 

@@ -15,7 +15,7 @@ from savedmodel.service.inference import grpc_codec
 from savedmodel.service.settings import MAX_REQUEST_BYTES, Grpc, Settings
 from savedmodel.service.transport.grpc import relay
 from savedmodel.service.transport.grpc.envelope import model_spec_of
-from savedmodel.service.transport.grpc.handover import Access, Listen
+from savedmodel.service.transport.grpc.handover import GatewayAccess, Listen
 from tests import corpus
 from tests.savedmodel.service.drop_in.harness import (
     HEALTH,
@@ -173,8 +173,8 @@ def test_a_reload_from_another_host_is_never_anonymous(peer, token, sent, status
     """Tests use loopback alone, so the peer is made up."""
     settings = Settings(allow_anonymous=True, token=token, grpc=Grpc())
     gate = relay.Relay(Listen(settings, None, None, {}, 1, 1, 1, 1), None, None, None)
-    assert gate.rejection(Access.READ, relay._host_of(peer), sent) is None
-    rejection = gate.rejection(Access.CHANGE, relay._host_of(peer), sent)
+    assert gate.rejection(GatewayAccess.READ, relay._host_of(peer), sent) is None
+    rejection = gate.rejection(GatewayAccess.CHANGE, relay._host_of(peer), sent)
     assert (rejection and rejection.code) == status
 
 
