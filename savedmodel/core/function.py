@@ -254,12 +254,12 @@ class Function:
         return UnsupportedOpError(problem, ops=ops)
 
     def _run(self, trace: Specialization, inputs: Sequence[Array], frame: Frame) -> Any:
-        plan, access = trace.program.compiled, self.definition.access[trace]
-        assert isinstance(plan, Executable)
+        executable, access = trace.program.compiled, self.definition.access[trace]
+        assert isinstance(executable, Executable)
         publishes = not self._options.discard_writes
         # NumPy keeps its error state in the context, so in a copy not even Ctrl-C can leave it changed.
         outputs = copy_context().run(
-            access.run, frame, lambda: _run_quietly(plan, frame, inputs), publishes=publishes
+            access.run, frame, lambda: _run_quietly(executable, frame, inputs), publishes=publishes
         )
         return pack_results(trace.results, iter(outputs))
 
@@ -285,9 +285,9 @@ class Function:
         return f"<Function {self.name!r}>"
 
 
-def _run_quietly(plan: Executable, frame: Frame, inputs: Sequence[Array]) -> Sequence[Any]:
+def _run_quietly(executable: Executable, frame: Frame, inputs: Sequence[Array]) -> Sequence[Any]:
     with np.errstate(all="ignore"):
-        return plan.run(frame, inputs)
+        return executable.run(frame, inputs)
 
 
 class ExportedMethod:

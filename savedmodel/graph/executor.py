@@ -1,4 +1,4 @@
-"""Runs a flat plan, against one call's view of the variables."""
+"""Runs a flat executable, against one call's view of the variables."""
 
 import math
 import threading
@@ -14,7 +14,7 @@ from savedmodel.graph.row_update import RowUpdate
 from savedmodel.ops.op import Kernel
 
 FRAME_SLOT = 0
-"""Where a plan keeps the frame, for the instructions that take it. The arguments follow."""
+"""Where an executable keeps the frame, for the instructions that take it. The arguments follow."""
 
 KERNEL_ERRORS = (ValueError, LookupError, TypeError, ArithmeticError, AttributeError)
 """What NumPy raises for values that a caller, or a damaged graph, should not have given."""

@@ -35,14 +35,14 @@ class Program:
 
     @cached
     def compiled(self) -> Executable | tuple[str, ...]:
-        """The plan, or else all the ops that it lacks."""
+        """The executable, or else all the ops that it lacks."""
         if self.effects.missing:
             return tuple(sorted(self.effects.missing))
         compiler = Compiler(self.library)
         with damage_reported():
-            plan = compiler.compile(self.body, self.captures)
+            executable = compiler.compile(self.body, self.captures)
         self._memos += compiler.memos
-        return tuple(sorted(compiler.refused)) or plan
+        return tuple(sorted(compiler.refused)) or executable
 
     @property
     def derived_bytes(self) -> int:

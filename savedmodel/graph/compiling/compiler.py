@@ -1,4 +1,4 @@
-"""Compiles a body into one flat plan, with calls inlined, identities dropped and constants folded.
+"""Compiles a body into one flat executable, with calls inlined, identities dropped and constants folded.
 
 A value is the number of its slot. Handles are constants like any other, so they pass through calls,
 branches and loops with no special case.
@@ -48,7 +48,7 @@ _Outputs: TypeAlias = tuple[Sequence[int], Mapping[str, int]]
 
 
 class Compiler:
-    """Makes the plans of one program. They must not be run if `refused` lists anything."""
+    """Makes the executables of one program. They must not be run if `refused` lists anything."""
 
     def __init__(self, library: Library) -> None:
         self.library = library
@@ -57,10 +57,10 @@ class Compiler:
         self._plans: dict[str, Executable] = {}
 
     def compile(self, body: Body, captures: Sequence[Any] = ()) -> Executable:
-        """The plan takes the body's inputs, but for the last ones, which are `captures`."""
+        """The executable takes the body's inputs, but for the last ones, which are `captures`."""
         count = len(body.inputs) - len(captures)
         builder = _Builder(self, count)
-        return builder.plan(builder.inline(body, [*builder.arguments, *map(builder.constant, captures)]))
+        return builder.finish(builder.inline(body, [*builder.arguments, *map(builder.constant, captures)]))
 
     def function(self, name: str) -> Executable:
         if name not in self._plans:
@@ -121,7 +121,7 @@ class _Builder:
         self.constants[slot] = value
         return slot
 
-    def plan(self, results: Sequence[int]) -> Executable:
+    def finish(self, results: Sequence[int]) -> Executable:
         """Optimize what has been added, and lay it out."""
         operations = pruned(list(absorb_pads(self.operations, self.constants)), results)
         operations = list(split_batch_norms(operations, results, self._slot_count))
@@ -266,7 +266,7 @@ class _Builder:
         """Add a TF1 loop. A reference among its invariants stays one, so that the body can assign to it."""
         count = len(loop.body.outputs)
         inputs = [*self._values(inputs[:count]), *inputs[count:]]
-        plans = []
+        executables = []
         for body in loop:
             inner = _Builder(self.compiler, len(inputs))
             arguments = list(inner.arguments)
@@ -275,8 +275,8 @@ class _Builder:
                     arguments[position] = inner.constant(self.constants[slot])
                 if slot in self._references:
                     inner._references[arguments[position]] = self._references[slot]
-            plans.append(inner.plan(inner.inline(body, arguments)))
-        kernel = control.loop_kernel(plans[0], plans[1], count)
+            executables.append(inner.finish(inner.inline(body, arguments)))
+        kernel = control.loop_kernel(executables[0], executables[1], count)
         return self._emit(node, kernel, [FRAME_SLOT, *inputs], count, plural=True, needed=True)
 
     def _emit(

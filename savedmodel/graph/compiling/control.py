@@ -1,4 +1,4 @@
-"""Branches and loops, as kernels that run plans of their own."""
+"""Branches and loops, as kernels that run executables of their own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias

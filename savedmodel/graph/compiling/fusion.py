@@ -92,7 +92,7 @@ def fuse(operations: Sequence[Operation], results: Sequence[int]) -> list[Operat
         for each in items
     ]
     rewritten = []
-    private: set[int] = set()  # slots whose arrays this plan made, and that no other slot or caller can see
+    private: set[int] = set()  # slots whose arrays were made here, and that no other slot or caller can see
     for item, operation, done in zip(items, outline, last_uses(outline, results), strict=True):
         spare = private & done
         if isinstance(item, Region):

@@ -1,4 +1,4 @@
-"""Operations over numbered slots, and how a list of them becomes a plan."""
+"""Operations over numbered slots, and how a list of them becomes an executable."""
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
@@ -48,7 +48,7 @@ def lay_out(
     arguments: Sequence[int],
     results: Sequence[int],
 ) -> Executable:
-    """A plan that frees each value after its last use."""
+    """An executable that frees each value after its last use."""
     # Every call copies the slots, so they are numbered anew, without the unused ones.
     given = [FRAME_SLOT, *arguments]
     used = set(results).union(*({*each.inputs, *each.outputs} for each in operations))

@@ -22,8 +22,9 @@ class Region(NamedTuple):
 
     def as_kernel(self, inputs: Sequence[int], constants: Mapping[int, Any]) -> Kernel:
         """Runs the operations one by one, so that an error names the node that it came from."""
-        plan, frame = lay_out(self.operations, constants, inputs, self.operations[-1].outputs), Frame({})
-        return lambda *values: plan.run(frame, values)[0]
+        executable = lay_out(self.operations, constants, inputs, self.operations[-1].outputs)
+        frame = Frame({})
+        return lambda *values: executable.run(frame, values)[0]
 
     def replaced(self, kernel: Kernel, inputs: Sequence[int], op: str = "") -> Operation:
         return self.operations[-1]._replace(kernel=kernel, inputs=inputs, op=op)
