@@ -227,9 +227,10 @@ def test_a_killed_save_leaves_nothing_local_and_the_next_goes_ahead(name, moment
     with subprocess.Popen(
         [sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)}
     ) as child:
-        assert reached.wait(60)
-        child.kill()
+        has_reached = reached.wait(60)
+        child.kill()  # in any case, or the `with` would wait for a child whose request is held
     killed.set()
+    assert has_reached
     assert not os.listdir(tmp_path)
     with pytest.raises(formats.CheckpointNotFoundError):
         formats.open(server / name)
