@@ -20,9 +20,6 @@ class Ledger:
         self._layout = layout
         self._passed: dict[str, dict[int, tuple[Sum, ...] | None]] = {}  # by tensor, then by shard
 
-    def has_passed(self, name: str) -> bool:
-        return name in self._passed
-
     def questions(self, names: Iterable[str]) -> dict[int, list[str | None]]:
         """What each shard must report on, before these tensors can be judged."""
         layout, asked = self._layout, defaultdict[int, list[str | None]](list)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from formats import storage
 from formats.errors import CheckpointError, CheckpointNotFoundError, LimitError, located
-from formats.interface import GRAPH_FILES, INDEX_SUFFIX, Digests, hub_cache, retry_if_replaced
-from formats.protos.large_constants import LEAST_GRAPH_BYTES
+from formats.interface import GRAPH_FILES, INDEX_SUFFIX, hub_cache, retry_if_replaced
 from formats.storage import Entry, PathLike
 from savedmodel.loading import messages
 from savedmodel.loading.model_files import ModelFiles
@@ -105,20 +104,7 @@ def read_files(listing: Listing, *, lazy: bool = False) -> Mapping[str, bytes]:
 
 
 async def read_files_async(listing: Listing) -> Mapping[str, bytes]:
-    import asyncio
+    import aiofiles.os
 
-    import aiofiles
-
-    # A pipe or a device has no size, and a plain read of it might never end.
-    # A large graph is read in pieces, and files that have digests are checked.
-    is_plain = all(0 < entry.size < LEAST_GRAPH_BYTES for entry in listing.entries.values())
-    paths = [storage.join(listing.directory, name) for name in listing.entries]
-    is_plain = is_plain and not storage.is_url(listing.directory)
-    if is_plain and not await asyncio.to_thread(any, map(Digests(listing.directory).find, paths)):
-        with contextlib.suppress(OSError):  # the storage layer meets the fault again, and explains it
-            files = {}
-            for name, path in zip(listing.entries, paths, strict=True):
-                async with aiofiles.open(path, "rb") as file:
-                    files[name] = await file.read()
-            return files
-    return await asyncio.to_thread(read_files, listing)
+    files: Mapping[str, bytes] = await aiofiles.os.wrap(read_files)(listing)
+    return files
