@@ -47,7 +47,7 @@ def _dispatch(key: Any, function: Handler, name: str, args: Any, kwargs: dict[st
     if not is_tracing():
         return function(*args, **kwargs)
     if key not in HANDLERS:
-        raise refusal(f"{name} cannot be traced. Build it from the functions that docs/tracing.md lists.")
+        raise refusal(f"{name} cannot be traced. Build it from the functions that docs/exporting.md lists.")
     kwargs.pop("out", None)
     try:
         _signature(HANDLERS[key]).bind(*args, **kwargs)

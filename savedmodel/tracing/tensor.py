@@ -129,7 +129,7 @@ class Tensor(Operand):
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced tensor has no {name!r}")
-        raise refusal(f"a traced tensor has no {name!r}. Use the functions that docs/tracing.md lists.")
+        raise refusal(f"a traced tensor has no {name!r}. Use the functions that docs/exporting.md lists.")
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise refusal(

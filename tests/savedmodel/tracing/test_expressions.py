@@ -239,7 +239,7 @@ def test_a_tensor_of_unknown_rank_takes_elementwise_functions():
 
 
 def test_the_manual_lists_exactly_the_functions_that_can_be_traced():
-    page = (Path(__file__).parents[3] / "docs" / "tracing.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "exporting.md").read_text()
     table = page.partition("| Kind | Functions |")[2].partition("\n\n")[0]
     listed = {operator.attrgetter(name)(np) for name in re.findall(r"`([a-z][\w.]*)`", table)}
     module_of(abs)  # the first export registers them
