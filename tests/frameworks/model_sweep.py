@@ -23,6 +23,7 @@ from tests.frameworks import small_models
 WAYS = ("from_pretrained", "load", "swap")
 _SECONDS_FOR_A_TYPE = 30  # of the processor's time
 _LEAST_TYPES, _MOST_REFUSED = 300, 0.02
+_LOSE_PADDING_ROWS = ("chinese_clip",)  # in the library
 
 
 def _by_library(model_class, path, dtype):
@@ -78,18 +79,26 @@ def _described(error):
 
 
 def _save_versions(model, directory):
-    """The noise makes every bias and norm differ from every other.
-
-    It spares padding rows, as training does: the library zeroes some of those after it has loaded them.
-    """
+    """The noise makes every bias, norm, padding row and running statistic differ from every other."""
     for version in ("old", "new"):
-        for parameter in model.parameters():
-            if parameter.is_floating_point():
-                parameter.data += torch.randn_like(parameter) * 0.02
-        for module in model.modules():
-            if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
-                module.weight.data[module.padding_idx] = 0
+        for tensor in {id(x): x for x in model.state_dict(keep_vars=True).values()}.values():
+            if tensor.is_floating_point():
+                tensor.data += torch.randn_like(tensor) * 0.02
         model.save_pretrained(directory / version)
+
+
+def _put_back_padding_rows(reference, source):
+    """The library zeroes them after it has loaded them. `load` and `swap` rightly keep what was stored."""
+    for name, module in reference.named_modules():
+        if isinstance(module, torch.nn.Embedding) and (row := module.padding_idx) is not None:
+            module.weight.data[row] = source.get_submodule(name).weight.data[row]
+
+
+def _expected(reference, inputs, dtype):
+    state, outputs = _state_of(reference), {}
+    with contextlib.suppress(Exception):  # the library cannot run every type in bfloat16
+        outputs = _outputs_of(reference, inputs, dtype)
+    return state, outputs
 
 
 def check(model_type, ways=WAYS):
@@ -107,11 +116,13 @@ def check(model_type, ways=WAYS):
         except Exception as error:
             return {"type": model_type, "unbuilt": _described(error)}
         for dtype, reference in references.items():
-            state, outputs = _state_of(reference), {}
-            with contextlib.suppress(Exception):  # the library cannot run every type in bfloat16
-                outputs = _outputs_of(reference, inputs, dtype)
-            has_outputs |= bool(outputs)
+            expected = dict.fromkeys(WAYS, _expected(reference, inputs, dtype))
+            if model_type in _LOSE_PADDING_ROWS:
+                _put_back_padding_rows(reference, source)
+                expected["load"] = expected["swap"] = _expected(reference, inputs, dtype)
             for way in ways:
+                state, outputs = expected[way]
+                has_outputs |= bool(outputs)
                 try:
                     model = globals()[f"_by_{way}"](type(source), directory, dtype)
                     names = _differing(_state_of(model), state)
