@@ -22,6 +22,7 @@ from savedmodel.torch.names import uncompiled
 
 _CALL_FRAMES = ("_wrapped_call_impl", "forward", "generate")
 _CALL_ATTRIBUTE = "_compiled_call_impl"  # which `Module.__call__` prefers, and copies of a module leave out
+_COMPILED_MARK = "_torchdynamo_orig_callable"  # of a compiled function
 _POLL_SECONDS = 0.001
 _FIRST_TIMEOUT_SECONDS = 1.0
 
@@ -128,7 +129,7 @@ class _Gate:
         self.opened: Future[None] = Future()
 
     def __enter__(self) -> "_Gate":
-        while True:  # two models may share a module, which has room for one gate
+        while True:  # two models may share a module, whose swaps take turns
             with LOCK:
                 if not (earlier := [each for each in _gates if each.modules & self.modules]):
                     self._close()
@@ -137,33 +138,24 @@ class _Gate:
 
     def _close(self) -> None:
         _gates.append(self)
-        _gate_compiled_wrappers()
+        _route_calls()
         for module in self._model.modules():
-            compiled = vars(module).get(_CALL_ATTRIBUTE)
-            self._set(module, _CALL_ATTRIBUTE, functools.partial(_gated_call, module, compiled))
             if callable(getattr(type(module), "generate", None)) and "generate" not in vars(module):
-                self._set(module, "generate", types.MethodType(_gated_generate(type(module)), module))
-
-    def _set(self, module: torch.nn.Module, name: str, value: Any) -> None:
-        attributes = vars(module)
-        if name in attributes:
-            self._undo.callback(attributes.update, {name: attributes[name]})
-        else:
-            self._undo.callback(attributes.pop, name, None)
-        attributes[name] = value
+                vars(module)["generate"] = types.MethodType(_gated_generate(type(module)), module)
+                self._undo.callback(vars(module).pop, "generate", None)
 
     def __exit__(self, *exception: object) -> None:
         with LOCK:
             self._undo.close()
             _gates.remove(self)
-            _gate_compiled_wrappers()
+            _route_calls()
         self.opened.set_result(None)
 
     def guards(self, module: torch.nn.Module) -> bool:
         """The model's modules, and any compiled one around them, whose code uses them with no call."""
         if id(inner := uncompiled(module)) in self.modules:
             return True
-        return inner is not module and not self.modules.isdisjoint(self._parts_of(inner))
+        return _is_compiled(module) and not self.modules.isdisjoint(self._parts_of(inner))
 
     def _parts_of(self, module: torch.nn.Module) -> set[int]:
         if id(module) not in self._parts:
@@ -197,7 +189,9 @@ class _Gate:
         while frame:
             if frame.f_code.co_name in _CALL_FRAMES:
                 module = frame.f_locals.get("self")
-                if isinstance(module, torch.nn.Module) and self.guards(module):
+                # Nothing holds back the `generate` of a module around the model, so that is no call.
+                is_call = frame.f_code.co_name != "generate" or id(module) in self.modules
+                if is_call and isinstance(module, torch.nn.Module) and self.guards(module):
                     yield uncompiled(module)
             frame = frame.f_back
 
@@ -225,16 +219,35 @@ def _gated_generate(kind: Any) -> Callable[..., Any]:
     return generate
 
 
-def _gate_compiled_wrappers() -> None:
-    """Compiled code passes no gate, and a model does not know its `torch.compile` wrappers: all get one."""
-    if wrapper := getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None):
-        setattr(wrapper, _CALL_ATTRIBUTE, _gated_wrapper_call if _gates else None)
+def _is_compiled(module: torch.nn.Module) -> bool:
+    """As a wrapper, in place, or by its `forward`."""
+    own = vars(module)
+    is_wrapper = "_orig_mod" in own.get("_modules", ())
+    return is_wrapper or bool(own.get(_CALL_ATTRIBUTE)) or hasattr(own.get("forward"), _COMPILED_MARK)
 
 
-def _gated_wrapper_call(wrapper: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        _wait_if_new(wrapper, sys._getframe(1).f_back)
-    return wrapper._call_impl(*args, **kwargs)
+def _call_of(module: torch.nn.Module) -> Any:
+    """What `Module.__call__` runs while there is a gate. None means the usual."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    is_gated = _is_compiled(module)
+    for gate in _gates[:]:  # a generator would be a frame for Dynamo to compile
+        is_gated |= id(module) in gate.modules
+    return functools.partial(_gated_call, module, vars(module).get(_CALL_ATTRIBUTE)) if is_gated else None
+
+
+_GATED_CALL = property(_call_of, lambda module, call: vars(module).update({_CALL_ATTRIBUTE: call}))
+
+
+def _route_calls() -> None:
+    """Compiled code passes no gate, and a model does not know what is compiled around it.
+
+    So the gates are on the class of all modules, where a property goes before a module's own attribute.
+    """
+    if skip_code := getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None):
+        skip_code(_call_of.__code__)  # or other models' graph breaks would have these compiled
+        skip_code(_is_compiled.__code__)
+    setattr(torch.nn.Module, _CALL_ATTRIBUTE, _GATED_CALL if _gates else None)
 
 
 def _forget_other_threads() -> None:

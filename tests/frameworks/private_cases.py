@@ -82,6 +82,8 @@ def test_a_call_passes_through_the_gates_attribute_and_a_copy_drops_it():
     module, compiled = nn.Identity(), torch.compile(nn.Identity(), backend="eager")
     assert type(compiled) is sys.modules["torch._dynamo.eval_frame"].OptimizedModule
     assert isinstance(compiled._modules["_orig_mod"], nn.Identity) and module._call_impl(1) == 1
+    assert hasattr(torch.compile(module.forward, backend="eager"), calls._COMPILED_MARK)
+    assert callable(sys.modules["torch._dynamo.eval_frame"].skip_code)
     for each in module, compiled:
         vars(each)[calls._CALL_ATTRIBUTE] = lambda: sys._getframe(1)
         assert (frame := each()).f_code.co_name in calls._CALL_FRAMES and frame.f_locals["self"] is each

@@ -126,15 +126,35 @@ def test_a_compiled_model_swaps_and_frees_its_old_weights():
     assert_same(compiled(x), versions[1](x))
 
 
-def swap_during_a_compiled_call(path):
-    versions, x = [nn.Sequential(nn.Linear(2, 2)) for _ in range(2)], torch.ones(2)
-    formats.write("new", versions[1].get_submodule(path).state_dict())
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.part = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.part(self.part(x))
+
+
+def compile_in_place(model, **options):
+    model.compile(**options)
+    return model
+
+
+def compile_forward(model, **options):
+    model.forward = torch.compile(model.forward, **options)
+    return model
+
+
+def swap_during_a_compiled_call(path, compile_):
+    torch.compiler.reset()
+    versions, x = [Twice() for _ in range(2)], torch.ones(2)
+    formats.write("new", versions[1].get_submodule(path).state_dict(), overwrite=True)
     model, started, go_on = copy.deepcopy(versions[0]), threading.Event(), threading.Event()
 
     def pausing_backend(graph, _):
         return lambda *inputs: (started.set(), go_on.wait(PATIENCE), graph(*inputs))[-1]
 
-    compiled = torch.compile(model, backend=pausing_backend, fullgraph=True)
+    compiled = compile_(model, backend=pausing_backend, fullgraph=True)
     with ThreadPoolExecutor() as pool, gates() as busy:
         early = pool.submit(compiled, x)
         assert started.wait(PATIENCE)
@@ -149,11 +169,27 @@ def swap_during_a_compiled_call(path):
 
 
 def test_a_swap_waits_for_a_compiled_call():
-    swap_during_a_compiled_call("")
+    for compile_ in torch.compile, compile_in_place, compile_forward:
+        swap_during_a_compiled_call("", compile_)
 
 
 def test_a_swap_of_a_part_waits_for_the_compiled_model_around_it():
-    swap_during_a_compiled_call("0")
+    for compile_ in torch.compile, compile_in_place, compile_forward:
+        swap_during_a_compiled_call("part", compile_)
+
+
+def test_a_gate_makes_no_other_model_compile_again():
+    class Broken(Twice):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return self.part(x)
+
+    (other := Twice()).part = Broken()
+    calls_of = torch.compile(other, backend="eager"), torch.compile(Twice().__call__, backend="eager")
+    expected = [call(torch.ones(2)) for call in calls_of]
+    with calls._Gate(Twice()), torch.compiler.set_stance("fail_on_recompile"):
+        for call, output in zip(calls_of, expected, strict=True):
+            assert_same(call(torch.ones(2)), output)
 
 
 def test_a_child_forked_during_a_swap_keeps_the_old_weights():
