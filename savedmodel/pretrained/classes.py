@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from formats.errors import UnsupportedError
@@ -18,6 +18,8 @@ _TASKS = {
     "QUESTION_ANS": "ForQuestionAnswering",
     "FEATURE_EXTRACTION": "ForFeatureExtraction",
 }
+_TEXT_LAYERS = "base_model.model.model.layers."
+_LOST_BY_TRANSFORMERS = ("use_dora", "alora_invocation_tokens")  # of an adapter's settings
 
 
 def library(name: str) -> Any:
@@ -39,28 +41,53 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def is_learned_prompt(adapter: Mapping[str, Any]) -> bool:
-    """Only PEFT's own wrapper applies one."""
-    return "num_virtual_tokens" in adapter
-
-
 def class_name(config: Mapping[str, Any], adapter: Mapping[str, Any], path: str) -> str:
-    """The one that the configs mean. An adapter may bring another head than its base model has."""
-    stated = config.get("architectures") or [config.get("_class_name")]
-    names = [str(each) for each in (stated if isinstance(stated, list) else [stated]) if each]
-    if (task := adapter.get("task_type")) in _TASKS:
-        if is_learned_prompt(adapter):
-            return f"AutoPeftModel{_TASKS[task]}"
-        # The Auto class would take only the text model of one that also sees or hears.
-        if not (task.endswith("_LM") and names and names[0].endswith("ConditionalGeneration")):
-            return f"AutoModel{_TASKS[task]}".removesuffix("ForFeatureExtraction")
-    elif recorded := (adapter.get("auto_mapping") or {}).get("base_model_class"):
-        return str(recorded)
-    if not names:
+    """The one that the configs mean. Only PEFT's own classes apply every kind of adapter."""
+    if adapter:
+        return f"AutoPeftModel{_TASKS.get(str(adapter.get('task_type')), '')}"
+    if not (name := _stated_class(config)):
         raise UnsupportedError(
             "its config names no class. Pass one, as in model_class='AutoModelForCausalLM'.", path=path
         )
-    return names[0]
+    return name
+
+
+def _stated_class(config: Mapping[str, Any]) -> str:
+    stated = config.get("architectures") or [config.get("_class_name")]
+    return next((str(each) for each in (stated if isinstance(stated, list) else [stated]) if each), "")
+
+
+def with_base_class(adapter: dict[str, Any], config: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """PEFT needs a task or a recorded class, and an adapter that Transformers saved may have neither."""
+    if adapter.get("task_type") or adapter.get("auto_mapping"):
+        return adapter
+    recorded = {"base_model_class": class_name(config, {}, path), "parent_library": "transformers"}
+    return adapter | {"auto_mapping": recorded}
+
+
+def around_trained_model(
+    peft_class: Any, config: Mapping[str, Any], tensors: Iterable[str], path: str
+) -> Any:
+    """Of a model that also sees or hears, PEFT's class takes only the text part.
+
+    An adapter may have been trained on that part or on the whole, and only its tensors' names tell.
+    """
+    name, auto = _stated_class(config), library("transformers").models.auto.modeling_auto
+    has_text_part = config.get("model_type") in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_of_text_part = has_text_part and any(each.startswith(_TEXT_LAYERS) for each in tensors)
+    if is_of_text_part or not (peft_class.__name__.endswith("LM") and name.endswith("ConditionalGeneration")):
+        return peft_class
+    base_class = find_class(name, is_diffusers=False, path=path)
+    return type(peft_class.__name__, (peft_class,), {"_target_class": base_class})
+
+
+def check_transformers_applies(adapter: Mapping[str, Any], path: str) -> None:
+    for setting in filter(adapter.get, _LOST_BY_TRANSFORMERS):
+        raise UnsupportedError(
+            f"a class of Transformers would not apply this adapter's {setting}. "
+            "Leave out model_class, or pass one of PEFT's.",
+            path=path,
+        )
 
 
 def find_class(name: str, *, is_diffusers: bool, path: str) -> Any:

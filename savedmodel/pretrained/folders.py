@@ -14,6 +14,7 @@ from formats.limits import MAX_INDEX_BYTES
 from formats.storage import PathLike
 
 CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG = "config.json", "model_index.json", "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 

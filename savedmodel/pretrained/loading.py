@@ -1,5 +1,6 @@
 """`from_pretrained`."""
 
+import contextlib
 import importlib.util
 import itertools
 import json
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from formats import storage
-from formats.errors import UnsupportedError
+from formats.errors import CorruptCheckpointError, UnsupportedError
 from formats.extras import require
 from formats.storage import PathLike
 from restore.frameworks import find_device
@@ -20,6 +21,7 @@ from savedmodel.pretrained import classes
 from savedmodel.pretrained.folders import (
     ADAPTER_CONFIG,
     CONFIG,
+    GENERATION_CONFIG,
     PIPELINE_CONFIG,
     Folder,
     expect_download,
@@ -87,12 +89,22 @@ def from_pretrained(
         parts = _find_parts(top, os.fspath(source), staging, keywords, model_class)
         if model_class is None and "gguf_file" in keywords:
             model_class = "AutoModelForCausalLM"
-        model_class = model_class or classes.class_name(_named_config(parts, adapter), adapter, top.path)
-        _stage(parts, staging, dtype, device, keywords, for_peft="Peft" in str(model_class))
+        is_chosen, config = bool(model_class), parts[-1 if adapter else 0].config
+        model_class = model_class or classes.class_name(config, adapter, top.path)
+        if not (for_peft := "Peft" in str(model_class)):
+            classes.check_transformers_applies(adapter, top.path)
+        _stage(parts, staging, dtype, device, keywords, for_peft=for_peft)
         with classes.collector_paused():
             model_class = _import_class(model_class, parts, staging, has_adapter=bool(adapter))
+            if adapter and not is_chosen:
+                tensors = (name for file in staging.files.values() for name in file.tensors)
+                model_class = classes.around_trained_model(model_class, config, tensors, top.path)
         result = _build(model_class, parts[0], staging, dtype, device, keywords)
-        _finish(result[0] if isinstance(result, tuple) else result, staging, options)
+        model = result[0] if isinstance(result, tuple) else result
+        _finish(model, staging, options)
+        if "generation_config" in getattr(model, "__dict__", ()):  # for a later swap
+            with contextlib.suppress(CorruptCheckpointError):  # which the library has passed over
+                model._stored_generation_config = top.config(GENERATION_CONFIG)
         return result
 
 
@@ -126,12 +138,22 @@ def _find_parts(
         for each, folder, config in zip(names, folders, configs, strict=True):
             parts += _with_sequels(_Part(folder, os.path.join(staged, each), config, each), pipeline[each])
         return parts
-    adapter = top.config(ADAPTER_CONFIG)
-    for_peft = "Peft" in str(model_class) if model_class else classes.is_learned_prompt(adapter)
     # Transformers applies an adapter to the model beside it, except on the Hub. PEFT takes the one named.
-    is_beside = CONFIG in top.files and not (for_peft or storage.is_on_hub(top.path))
-    if ADAPTER_CONFIG not in top.files or is_beside:
+    is_beside = CONFIG in top.files and "Peft" not in str(model_class) and not storage.is_on_hub(top.path)
+    if ADAPTER_CONFIG not in top.files or (is_beside and model_class):
         return list(_with_sequels(_Part(top, staged, top.config(CONFIG)), model_class))
+    if is_beside and top.likely_weights("model", keywords.get("variant"), None):
+        base_name, base = name, Folder(top.path, verify=top.verify)
+        base.files.remove(ADAPTER_CONFIG)
+    else:
+        base_name, base = _named_base(top)
+    if model_class and "Peft" not in str(model_class):  # so that Transformers follows the name
+        top.files = [each for each in top.files if each != CONFIG]
+    return [_Part(top, staged, {}), _Part(base, staging.new_folder(base_name), base.config(CONFIG))]
+
+
+def _named_base(top: Folder) -> tuple[str, Folder]:
+    adapter = top.config(ADAPTER_CONFIG)
     if not (base_name := adapter.get("base_model_name_or_path")):
         raise UnsupportedError("it names no base model.", path=top.place(ADAPTER_CONFIG))
     base_path = resolve(base_name, adapter.get("revision"))
@@ -139,8 +161,7 @@ def _find_parts(
         raise UnsupportedError("an adapter on the Hub may not name a bucket.", path=top.place(ADAPTER_CONFIG))
     if CONFIG not in (base := Folder(base_path, verify=top.verify)).files:
         raise base.explain_missing_config()
-    top.files = [each for each in top.files if each != CONFIG]
-    return [_Part(top, staged, {}), _Part(base, staging.new_folder(base_name), base.config(CONFIG))]
+    return base_name, base
 
 
 def _with_sequels(first: _Part, its_class: object) -> Iterator[_Part]:
@@ -151,10 +172,6 @@ def _with_sequels(first: _Part, its_class: object) -> Iterator[_Part]:
         if not folder.files:
             return
         yield _Part(folder, f"{first.staged}_{number}", folder.config(CONFIG), first.component)
-
-
-def _named_config(parts: list[_Part], adapter: dict[str, Any]) -> dict[str, Any]:
-    return parts[-1 if adapter else 0].config
 
 
 def _stage(
@@ -186,6 +203,8 @@ def _stage(
         keywords["gguf_file"] = staging.add_copy(path, parts[0].staged)
     if len(staging.names) > 1:
         adapter = parts[0].folder.config(ADAPTER_CONFIG) | {"base_model_name_or_path": parts[1].staged}
+        if for_peft:
+            adapter = classes.with_base_class(adapter, parts[1].config, parts[1].folder.path)
         Path(parts[0].staged, ADAPTER_CONFIG).write_text(json.dumps(adapter))
 
 

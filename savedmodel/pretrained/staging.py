@@ -15,13 +15,13 @@ from formats import storage
 from formats.errors import CheckpointError, CorruptCheckpointError, LimitError, size_text
 from formats.interface import HubUnreachableError, vouching
 from restore.interface import Options, available_bytes
-from savedmodel.pretrained.folders import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG, Folder
+from savedmodel.pretrained.folders import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PIPELINE_CONFIG, Folder
 from savedmodel.pretrained.redirecting import Opener
 from savedmodel.pretrained.weights import Forecast, WeightFile
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin)")
 _INDEX = re.compile(r".*\.(safetensors|bin)\b.*\.index\b.*json")
-_MODEL_FILES = (CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG, "generation_config.json")
+_MODEL_FILES = (CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG)
 _PROCESSOR_FILES = re.compile(r".*\.(json|txt|model|spm|jinja|tiktoken|codes)")  # never code
 _TEMPLATES = "additional_chat_templates"  # a folder
 _COPIED_BYTES = 16 << 20  # at once
@@ -65,6 +65,11 @@ class Staging:
                 self.copiers[placeholder] = functools.partial(self._copy_pickle, folder.place(name), staged)
             else:
                 self.openers[placeholder] = functools.partial(self._open, placeholder, folder.place(name))
+        # In a directory, Transformers never looks for an adapter's pickle.
+        pickled, usual = (os.path.join(staged, f"adapter_model.{each}") for each in ("bin", "safetensors"))
+        if pickled in self.openers and usual not in self.openers:
+            Path(usual).touch()
+            self.openers[usual] = self.openers[pickled]
 
     def _copy_pickle(self, path: str, staged: str) -> None:
         with self._noting_failure():

@@ -89,6 +89,8 @@ class WeightFile:
 
     def close(self) -> None:
         self._cancel()
+        for future in self._ahead.values():
+            future.add_done_callback(TensorFuture.exception)  # nobody wants these, so none is to be logged
         self._ahead.clear()
         self._catalogue.__exit__()
 

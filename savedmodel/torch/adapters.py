@@ -23,7 +23,7 @@ class Adapter(NamedTuple):
 
 
 def find_adapter(
-    model: Any, state: Mapping[str, Any], stored: Collection[str], catalogue: Catalogue
+    model: Any, state: Mapping[str, Any], stored: Collection[str], catalogue: Catalogue, *, verify: bool
 ) -> Adapter | None:
     """None unless the model has an adapter, and the checkpoint holds one as PEFT saves it."""
     peft, configs = sys.modules.get("peft"), getattr(model, "peft_config", None)
@@ -48,7 +48,7 @@ def find_adapter(
     if any(each.merged for each in layers):
         problems.append("the model's adapter is merged into its weights. Call unmerge_adapter first")
     problems += _differences(
-        configs[active[0]].to_dict(), read_config(catalogue, "adapter_config.json") or {}
+        configs[active[0]].to_dict(), read_config(catalogue, "adapter_config.json", verify=verify) or {}
     )
     return Adapter({key: name for key, name in names.items() if name}, problems)
 

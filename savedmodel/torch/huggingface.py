@@ -3,14 +3,13 @@
 Neither library is ever imported: if it made the model, it is loaded already.
 """
 
-import contextlib
 import copy
 import functools
 import inspect
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ import torch
 from formats import storage
 from formats.dtypes import as_stored_type
 from formats.errors import CorruptCheckpointError, MismatchError
+from formats.interface import vouching
 from restore.interface import Catalogue, composing
 from savedmodel.torch.conversions import ConversionTable, Sources
 from savedmodel.torch.empty import empty_parameters
@@ -295,26 +295,42 @@ def find_conventions(
     return [*found, Conventions(modules[""], "", state, dtype)]
 
 
-def read_config(catalogue: Catalogue, name: str) -> dict[str, Any] | None:
+def read_config(catalogue: Catalogue, name: str, *, verify: bool) -> dict[str, Any] | None:
     """A JSON file that lies beside the checkpoint, if there is one."""
     if catalogue.index.format == "tensors":
         return None
-    if not (file := storage.try_open(storage.join(storage.split(catalogue.path)[0], name))):
+    if not (file := storage.try_open(path := storage.join(storage.split(catalogue.path)[0], name))):
         return None
-    with contextlib.closing(file):
-        try:
-            return dict(json.loads(storage.read_whole(file, _MOST_CONFIG_BYTES)))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise CorruptCheckpointError(f"it is no JSON object: {error}.", path=file.path) from None
+    file.close()
+    text = (vouching.read_file if verify else storage.read_file)(path, _MOST_CONFIG_BYTES)
+    try:
+        return dict(json.loads(text))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CorruptCheckpointError(f"it is no JSON object: {error}.", path=path) from None
 
 
-def stored_generation_config(model: Any, catalogue: Catalogue) -> Any:
-    """The checkpoint's settings for `generate`. None if it has none, or if the model has some of its own."""
-    own = vars(model).get("generation_config")
-    if own is None or not is_transformers_model(model) or own != type(own).from_model_config(model.config):
-        return None
-    settings = read_config(catalogue, "generation_config.json")
-    return None if settings is None else type(own).from_dict(settings)
+def generation_config_update(model: Any, catalogue: Catalogue, *, verify: bool) -> Callable[[], None]:
+    """A function that gives the model the checkpoint's settings for `generate`, unless it has the user's."""
+    if not _has_stock_generation_config(model):
+        return lambda: None
+    settings = read_config(catalogue, "generation_config.json", verify=verify)
+    config = settings and type(model.generation_config).from_dict(copy.deepcopy(settings))
+
+    def update() -> None:
+        if config and _has_stock_generation_config(model):
+            model.generation_config, model._stored_generation_config = config, settings
+
+    return update
+
+
+def _has_stock_generation_config(model: Any) -> bool:
+    """Whether it is the default, or what the last `from_pretrained`, `load` or `swap` read."""
+    if (own := vars(model).get("generation_config")) is None or not is_transformers_model(model):
+        return False
+    stored = vars(model).get("_stored_generation_config")
+    return bool(
+        own == (own.from_dict(copy.deepcopy(stored)) if stored else own.from_model_config(model.config))
+    )
 
 
 @functools.cache

@@ -44,6 +44,8 @@ class LeafSettings(NamedTuple):
     """The checkpoint, for a library's conversions and for the modules' versions. The manager has none."""
     follows_ties: bool = False
     """Whether declared ties are made or cut to follow the checkpoint."""
+    verify: bool = True
+    """Whether the configs beside the checkpoint are checked."""
 
 
 @dataclass(eq=False, slots=True)
@@ -174,7 +176,9 @@ class ModuleLeaves:
         if not all(name in self.state for name in stored):
             plain = dict(zip(stored, plain_stored_names(self.model, stored, self.state), strict=True))
         if catalogue and (
-            adapter := find_adapter(unwrapped(self.model), self.state, plain.values(), catalogue)
+            adapter := find_adapter(
+                unwrapped(self.model), self.state, plain.values(), catalogue, verify=self.settings.verify
+            )
         ):
             self._adapter_names = set(adapter.names.values())
             self.problems += adapter.problems

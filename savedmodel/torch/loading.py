@@ -13,7 +13,7 @@ from restore.frameworks import find_device, framework_call
 from restore.interface import Rename, Restore, RestoreOptions, Source, derive, open_catalogue
 from savedmodel.torch import pending
 from savedmodel.torch.calls import is_held
-from savedmodel.torch.huggingface import stored_generation_config
+from savedmodel.torch.huggingface import generation_config_update
 from savedmodel.torch.leaves import LeafSettings, Weight
 from savedmodel.torch.names import uncompiled, unwrapped
 from savedmodel.torch.pending import Arrival
@@ -54,11 +54,10 @@ def load(
         open_catalogue(source, engine, subtree=subtree, rename=rename) as catalogue,
     ):
         reads = WeightReads(model, catalogue, settings, policy, engine)
-        generation_config = stored_generation_config(unwrapped(model), catalogue)
+        update_generation = generation_config_update(unwrapped(model), catalogue, verify=engine.verify)
         values = _read_to_host(reads)
         loading = _start(reads, reads.plan(reads.replaced, frees_old=True), values)
-    if generation_config:
-        unwrapped(model).generation_config = generation_config
+    update_generation()
     return loading
 
 

@@ -57,7 +57,7 @@ class WeightReads:
         options: Options,
     ) -> None:
         self._model = uncompiled(model)
-        settings = settings._replace(catalogue=catalogue)
+        settings = settings._replace(catalogue=catalogue, verify=options.verify)
         self.leaves = leaves = ModuleLeaves(model, catalogue, settings)
         self.installation = Installation(leaves, policy, options)
         wanted = [_dequantized(leaf, catalogue) for leaf in leaves.wanted]

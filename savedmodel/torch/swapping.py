@@ -1,6 +1,7 @@
 """`swap`."""
 
 import os
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import torch
@@ -21,8 +22,9 @@ from restore.interface import (
 )
 from savedmodel.torch import pending, stale
 from savedmodel.torch.calls import LOCK, between_calls, module_ids
+from savedmodel.torch.huggingface import generation_config_update
 from savedmodel.torch.leaves import LeafSettings
-from savedmodel.torch.names import uncompiled
+from savedmodel.torch.names import uncompiled, unwrapped
 from savedmodel.torch.reading import WeightReads, read_options, read_policy
 
 hold_across_fork(LOCK)  # which also decides between a switch and a cancel
@@ -54,9 +56,10 @@ def swap(
                 "a sharded model cannot be swapped, since its ranks would switch at different calls. "
                 "Call savedmodel.torch.load on every rank, between two calls."
             )
+        update_generation = generation_config_update(unwrapped(model), catalogue, verify=engine.verify)
         restore = reads.plan([*reads.replaced, *reads.on_host], reuses_old=True)
     restore.start()
-    this = _Swap(reads, restore)
+    this = _Swap(reads, restore, update_generation)
     cancel_swaps(reads, successor=this)
     in_background(lambda: this.run(model, reads, restore.tensors))
     return Tensors(reads.by_state_names(this.futures), this.cancel)
@@ -80,7 +83,8 @@ def _members(reads: WeightReads) -> set[int]:
 class _Swap:
     """It is open until its thread switches or fails, or until a cancel."""
 
-    def __init__(self, reads: WeightReads, restore: Restore) -> None:
+    def __init__(self, reads: WeightReads, restore: Restore, update_generation: Callable[[], None]) -> None:
+        self._update_generation = update_generation
         self._is_open, self._cancel_reads = True, restore.control().cancel
         self._switched: WeightReads | None = None  # until the futures are resolved
         self.futures, self.members = reads.futures(), _members(reads)
@@ -119,6 +123,7 @@ class _Swap:
                     old.extend(each.detach() for each in replaced if not pending.arrival_of(each))
                     with reads.installation.undo_on_error():
                         reads.installation.install(values)
+                    self._update_generation()
                     stale.refuse_recomputation(reads.filled_tensors)
                     self._switched = reads
 

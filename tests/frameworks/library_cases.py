@@ -19,6 +19,7 @@ import formats
 import restore
 from restore.interface import Options, open_catalogue
 from restore.matching.composing import Computed, Concatenate, Cut, Stack, Transpose
+from savedmodel import from_pretrained
 from savedmodel.torch import empty_parameters, load, swap
 from savedmodel.torch.conversions import ConversionTable
 from tests.frameworks import small_models
@@ -182,6 +183,44 @@ def test_generation_settings_are_loaded_unless_the_model_has_its_own():
     (model := empty_like(saved)).generation_config.eos_token_id = 4
     load(model, "model").result()
     assert model.generation_config.eos_token_id == 4
+
+
+def test_generation_settings_follow_the_weights_unless_the_user_changed_them():
+    for path, end in ("base", 2), ("chat", [2, 9]):
+        (saved := llama()).generation_config.update(eos_token_id=end, max_length=7)
+        saved.save_pretrained(path)
+    for fill in load, swap:
+        fill(model := from_pretrained("base"), "chat").result()
+        assert model.generation_config.eos_token_id == [2, 9]
+        fill(model, "base").result()
+        assert model.generation_config.eos_token_id == 2
+        fill(model, "chat").result()
+        model.generation_config.eos_token_id.append(4)
+        fill(model, "base").result()
+        assert model.generation_config.eos_token_id == [2, 9, 4]
+        fill(
+            model := from_pretrained("base", generation_config=transformers.GenerationConfig(max_length=5)),
+            "chat",
+        ).result()
+        assert model.generation_config.max_length == 5
+
+
+def test_the_configs_that_a_load_reads_are_checked():
+    (tuned := peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj"]))).save_pretrained(
+        "lora"
+    )
+    (plain := llama()).save_pretrained("model")
+    for model, config in (
+        (tuned, Path("lora/adapter_config.json")),
+        (plain, Path("model/generation_config.json")),
+    ):
+        digest = hashlib.sha256(text := config.read_bytes()).hexdigest()
+        config.with_name("SHA256SUMS").write_text(f"{digest}  {config.name}\n")
+        config.write_bytes(text + b" ")
+        for fill in load, swap:
+            with pytest.raises(restore.CorruptCheckpointError, match=config.name):
+                fill(model, config.parent)
+            fill(model, config.parent, verify=False).result()
 
 
 def test_a_peft_model_takes_an_adapters_folder():

@@ -11,6 +11,7 @@ import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import diffusers
 import gguf
@@ -24,11 +25,12 @@ from torch.testing._internal.two_tensor import TwoTensor
 from transformers import AutoModelForCausalLM
 
 import savedmodel
+from restore.runtime import promise
 from savedmodel import from_pretrained
 from savedmodel.pretrained import redirecting, weights
 from tests import minio
 from tests.formats import test_hub as hub_tests
-from tests.frameworks import model_sweep
+from tests.frameworks import model_sweep, small_models
 from tests.frameworks.tensors import assert_same
 
 IDS = torch.arange(3, 11)[None]
@@ -83,7 +85,7 @@ def loopback_hub():
 
 
 def test_a_sample_of_the_sweep():
-    for name in ("mixtral", "deepseek_v3", "gptj", "marian", "llava", "mamba", "wav2vec2"):
+    for name in ("mixtral", "deepseek_v3", "gptj", "marian", "llava", "mamba", "wav2vec2", "chinese_clip"):
         result = model_sweep.check(name)
         assert result["has_outputs"] and set(result["verdicts"].values()) == {"exact"}, result
 
@@ -202,37 +204,86 @@ def test_offloaded_layers_outlive_the_call():
 
 
 @loopback_hub()  # which PEFT asks for a tokenizer
-def test_adapters():
+def adapt(base, config, path, **saving):
+    tuned = peft.get_peft_model(base, config).eval()
+    for each in tuned.parameters():
+        each.data += torch.randn_like(each) * each.requires_grad
+    tuned.save_pretrained(path, **saving)
+    return tuned
+
+
+def lora(task="CAUSAL_LM", **settings):
+    return peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type=task, **settings)
+
+
+def test_every_kind_of_adapter_acts_as_it_was_trained():
     llama("base")
-    lora = {"r": 2, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
-    classifier = transformers.AutoModelForSequenceClassification
-    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    for path, base_class, config, loader in (
-        ("lora", AutoModelForCausalLM, peft.LoraConfig(**lora), AutoModelForCausalLM),
-        ("head", classifier, peft.LoraConfig(task_type="SEQ_CLS", **lora), classifier),
-        ("prompt", AutoModelForCausalLM, prompt, peft.AutoPeftModelForCausalLM),
-        ("base", AutoModelForCausalLM, peft.LoraConfig(**lora), AutoModelForCausalLM),
-    ):
-        (tuned := peft.get_peft_model(base_class.from_pretrained("base"), config).eval()).save_pretrained(
-            path
-        )
-        torch.manual_seed(0)  # for the head that the adapter's replaces
+    for path, config in {
+        "lora": lora(),
+        "pickled": lora(),
+        "taskless": lora(None),
+        "dora": lora(use_dora=True),
+        "activated": lora(alora_invocation_tokens=[7]),
+        "vera": peft.VeraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"),
+        "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    }.items():
+        base = AutoModelForCausalLM.from_pretrained("base")
+        tuned = adapt(base, config, path, safe_serialization=path != "pickled")
         model = from_pretrained(path)
-        torch.manual_seed(0)
-        assert_same_model(model, loader.from_pretrained(path))
-        torch.testing.assert_close(model(IDS).logits, tuned(IDS).logits)
+        assert type(model) is type(tuned)
+        assert_same(model(input_ids=IDS).logits, tuned(input_ids=IDS).logits)
         assert model.peft_config["default"].base_model_name_or_path == "base"
-    os.unlink("base/adapter_config.json")
-    model = from_pretrained("lora", "AutoPeftModel")
-    assert_same_model(model, peft.AutoPeftModel.from_pretrained("lora"))
-    llama("prompt", seed=1)  # which PEFT passes over, for the model that the adapter names
-    assert_same_model(from_pretrained("prompt"), peft.AutoPeftModelForCausalLM.from_pretrained("prompt"))
+        if path in ("lora", "pickled"):
+            assert_same(from_pretrained(path, AutoModelForCausalLM)(IDS).logits, tuned(IDS).logits)
+        elif path in ("dora", "activated"):
+            with pytest.raises(savedmodel.UnsupportedError, match="would not apply"):
+                from_pretrained(path, AutoModelForCausalLM)
+
+
+def test_an_adapter_finds_its_base_model_and_its_class():
+    llama("base")
+    tuned = adapt(
+        transformers.AutoModelForSequenceClassification.from_pretrained("base"), lora("SEQ_CLS"), "head"
+    )
+    tuned.config.save_pretrained("head")  # with no weights, which some trainers leave
+    assert_same(from_pretrained("head")(IDS).logits, tuned(IDS).logits)
+
+    tuned = adapt(llama("beside", seed=1), lora(), "beside")
+    edit_config("beside/adapter_config.json", base_model_name_or_path="base")
+    for model_class in None, AutoModelForCausalLM:
+        assert_same(from_pretrained("beside", model_class)(IDS).logits, tuned(IDS).logits)
+    named = peft.AutoPeftModelForCausalLM
+    assert_same_model(from_pretrained("beside", named), named.from_pretrained(os.path.abspath("beside")))
+
+    (injected := AutoModelForCausalLM.from_pretrained("base")).add_adapter(
+        lora(None, init_lora_weights=False)
+    )
+    injected.save_pretrained("injected")
+    assert_same(from_pretrained("injected")(IDS).logits, injected(IDS).logits)
+
+    (seeing := small_models.build("qwen3_5")[0]).save_pretrained("seeing")
+    for trained_on in type(seeing), AutoModelForCausalLM:  # the whole, or its text part
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["up_proj"])
+        tuned = adapt(trained_on.from_pretrained("seeing"), config, "tuned")
+        assert_same(from_pretrained("tuned").state_dict(), tuned.state_dict())
+
+
+def test_damage_to_an_adapter_or_its_base_is_one_error():
+    llama("base")
+    adapt(AutoModelForCausalLM.from_pretrained("base"), lora(), "lora")
     vouch("base")
     with damaged("base/model.safetensors"), pytest.raises(savedmodel.CorruptCheckpointError):
-        from_pretrained("prompt")
+        from_pretrained("lora")
     vouch("lora")
     with damaged("lora/adapter_model.safetensors"), pytest.raises(savedmodel.CorruptCheckpointError):
         from_pretrained("lora")
+    llama("unread", seed=3)
+    vouch("unread")
+    with mock.patch.object(promise.log, "error") as log_error:
+        with damaged("unread/model.safetensors"), pytest.raises(savedmodel.CorruptCheckpointError):
+            from_pretrained("unread", "AutoModel", num_hidden_layers=1)  # which leaves tensors untaken
+        gc.collect()
+    log_error.assert_not_called()
 
 
 def test_a_diffusers_model_keeps_its_float32_layers():
