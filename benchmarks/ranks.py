@@ -1,16 +1,18 @@
 """Two ranks save and resume, beside PyTorch's DCP and Orbax. A time is that of the slower rank."""
 
-import gc
+import functools
 import itertools
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import savedmodel
-from benchmarks.harness import Row, Timings, bytes_read, ratios, touch_free_memory, warm
+from benchmarks.harness import Row, Timings, bytes_read, ratios, touch_free_memory, trim_allocator, warm
+from restore.engine.memory import allocate
 from tests.frameworks.job import Job
 
 # How many tensors, of which shape. The first is 512 MiB.
@@ -37,6 +39,7 @@ def run(directory: Path, repeats: int) -> list[Row]:
         row("saving 2,000 small tensors: speed over DCP", "DCP small", "small", at_least=2),
         row("resuming 512 MiB in the same layout: speed over DCP", "DCP rows", "rows", at_least=2),
         row("resuming its rows as columns: speed over DCP", "DCP columns", "columns", at_least=2),
+        row("the limit of both, a bare read into fresh memory: speed over DCP", "DCP rows", "bare"),
         row("resuming 512 MiB in JAX: speed over Orbax", "Orbax", "jax", at_least=2),
         Row("2 ranks' rows resumed on 3: bytes that all read over the step", [read / stored], at_most=1.25),
     ]
@@ -48,18 +51,22 @@ def _race(
     barrier: Callable[[], object],
     before: Callable[[], object],
 ) -> _Times:
-    """The first round is discarded. A result that is a future is waited for after the clock has stopped."""
+    """As `harness.race`, but on every rank. A future is waited for after the clock has stopped."""
     times: _Times = {name: [] for name in contenders}
-    for _, (name, contender) in itertools.product(range(repeats + 1), contenders.items()):
-        barrier()
-        before()
-        gc.collect()
-        barrier()
-        started = time.perf_counter()
-        result = contender()
-        times[name].append(time.perf_counter() - started)
-        getattr(result, "result", dict)()
-        del result
+    names = deque(contenders)
+    for _ in range(repeats + 1):
+        for name in names:
+            trim_allocator()
+            barrier()
+            before()
+            barrier()
+            started = time.perf_counter()
+            result = contenders[name]()
+            times[name].append(time.perf_counter() - started)
+            barrier()  # or freeing the result would slow a rank that is still timed
+            getattr(result, "result", dict)()
+            del result
+        names.rotate()
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
@@ -102,23 +109,41 @@ def _pytorch(directory: Path, repeats: int) -> _Times:
             warm(directory)
             touch_free_memory()
 
-    small, large = _state(*_SMALL, 0, 1), _state(*_LARGE, 0, 1)
+    state = _state(*_SMALL, 0, 1)
     saves: dict[str, Callable[[], Any]] = {
-        "small": lambda: manager.save(small, next(steps)).result(),
-        "DCP small": lambda: dcp.save(small, checkpoint_id=theirs),
-        "pause": lambda: manager.save(large, next(steps)),
-        "DCP pause": lambda: dcp.async_save(large, checkpoint_id=theirs),
+        "small": lambda: manager.save(state, next(steps)).result(),
+        "DCP small": lambda: dcp.save(state, checkpoint_id=theirs),
     }
     times = _race(saves, repeats, dist.barrier, before_saves)
+    state = _state(*_LARGE, 0, 1)
+    # DCP's writer runs collectives, which must not pair with our barriers.
+    group = dist.new_group()
+    saves = {
+        "pause": lambda: manager.save(state, next(steps)),
+        "DCP pause": lambda: dcp.async_save(state, checkpoint_id=theirs, process_group=group),
+    }
+    times |= _race(saves, repeats, dist.barrier, before_saves)
+    dcp.save(state, checkpoint_id=(theirs := directory / "dcp-resumed"))
+    own_file = sorted(ours.glob("*.data-*"))[dist.get_rank()]
     for axis, layout in enumerate(["rows", "columns"]):
         live, peers = _state(*_LARGE, axis, 0), _state(*_LARGE, axis, 0)
         resumes: dict[str, Callable[[], Any]] = {
-            layout: lambda live=live: manager.restore(live),  # type: ignore[misc]
-            f"DCP {layout}": lambda peers=peers: dcp.load(peers, checkpoint_id=theirs),  # type: ignore[misc]
+            layout: functools.partial(manager.restore, live),
+            f"DCP {layout}": functools.partial(dcp.load, peers, checkpoint_id=theirs),
         }
+        if layout == "rows":
+            resumes["bare"] = functools.partial(_bare_read, own_file)
         times |= _race(resumes, repeats, dist.barrier, before_resumes)
-        assert all(torch.equal(live[name].to_local(), peers[name].to_local()) for name in live)
+        for name, saved in _state(*_LARGE, axis, 1).items():
+            assert all(torch.equal(each[name].to_local(), saved.to_local()) for each in (live, peers))
     return times
+
+
+def _bare_read(path: Path) -> object:
+    """The limit: one rank's bytes come into fresh memory, unchecked, and go no further."""
+    with path.open("rb", buffering=0) as file:
+        file.readinto((memory := allocate(path.stat().st_size)).data)
+    return memory
 
 
 def _jax(directory: Path, repeats: int) -> _Times:

@@ -40,7 +40,8 @@ class Job:
         return [future.result(0) for future in futures]
 
     def close(self):
-        for pid, pool in zip(self.pids, self._pools, strict=False):
+        """Rank 0 goes last, since a JAX rank that outlives it aborts with a fatal message."""
+        for pid, pool in reversed(list(zip(self.pids, self._pools, strict=False))):
             if pid in (pool._processes or ()):
                 pool._processes[pid].kill()
             pool.shutdown()
