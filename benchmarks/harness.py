@@ -162,9 +162,9 @@ def trim_allocator() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def touch_free_memory() -> None:
+def touch_free_memory(nbytes: int = _TOUCHED_BYTES) -> None:
     """A virtual machine's host takes idle pages back, and whoever touches them next would pay for that."""
-    np.empty(_TOUCHED_BYTES, np.uint8)[:: mmap.PAGESIZE] = 1
+    np.empty(nbytes, np.uint8)[:: mmap.PAGESIZE] = 1
 
 
 def _digest(arrays: Mapping[str, np.ndarray]) -> int:

@@ -17,6 +17,7 @@ from tests.frameworks.job import Job
 
 # How many tensors, of which shape. The first is 512 MiB.
 _LARGE, _SMALL = (32, (2048, 2048)), (2000, (64, 64))
+_TOUCHED_BYTES = 640 << 20  # by each rank, which takes 256 MiB and as much page cache
 _Times = dict[str, list[float]]
 
 
@@ -60,6 +61,8 @@ def _race(
             barrier()
             before()
             barrier()
+            touch_free_memory(_TOUCHED_BYTES)
+            barrier()
             started = time.perf_counter()
             result = contenders[name]()
             times[name].append(time.perf_counter() - started)
@@ -102,12 +105,10 @@ def _pytorch(directory: Path, repeats: int) -> _Times:
         if dist.get_rank() == 0:
             shutil.rmtree(theirs, ignore_errors=True)
             os.sync()
-            touch_free_memory()
 
     def before_resumes() -> None:
         if dist.get_rank() == 0:
             warm(directory)
-            touch_free_memory()
 
     state = _state(*_SMALL, 0, 1)
     saves: dict[str, Callable[[], Any]] = {
@@ -175,6 +176,5 @@ def _jax(directory: Path, repeats: int) -> _Times:
     def before() -> None:
         if jax.process_index() == 0:
             warm(directory)
-            touch_free_memory()
 
     return _race(resumes, repeats, lambda: sync_global_devices("race"), before)

@@ -39,6 +39,14 @@ CRC32C = _algorithm("CRC-32C", 1, "crc32c")
 CRC32 = _algorithm("CRC-32", 2, "crc32")
 
 
+def copy_past_cache(out: npt.NDArray[np.uint8], data: npt.NDArray[np.uint8]) -> None:
+    """`copy_and_update` without a checksum. Unlike an ordinary copy, it does not first fetch `out`."""
+    if native is None:
+        out[:] = data
+    else:
+        native.checksum_copy(0, out.data, data.data, 0)
+
+
 def sum_parts(
     algorithm: Algorithm,
     data: memoryview,

@@ -2,6 +2,7 @@
 
 from restore.frameworks.exiting import framework_call
 from restore.frameworks.jax_arrays import JaxForm, JaxSpec, copy_from_jax, is_jax
+from restore.frameworks.overwriting import overwrite
 from restore.frameworks.placement import Framework, converter
 from restore.frameworks.pytorch import TorchDevices, find_device, memory_identity, to_torch
 from restore.frameworks.shards import is_dtensor, is_sharded, local_boxes, shards_of
@@ -22,6 +23,7 @@ __all__ = [
     "is_sharded",
     "local_boxes",
     "memory_identity",
+    "overwrite",
     "shards_of",
     "to_torch",
 ]

@@ -13,7 +13,7 @@ import torch
 
 from formats.dtypes import DType, Shape
 from formats.interface import Box, as_slices
-from restore.frameworks import is_dtensor, local_boxes, to_torch
+from restore.frameworks import is_dtensor, local_boxes, overwrite, to_torch
 
 _FSDP = "torch.distributed.fsdp._fully_shard."
 
@@ -23,20 +23,21 @@ def local_part(tensor: Any) -> Any:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
-def fill(tensor: Any, result: Any) -> None:
-    """Write what a leaf with its `local_boxes` has read: one box's values, or a dict of them by box."""
-    places = local_boxes(tensor)
+def writes(tensor: Any, result: Any) -> list[tuple[Any, Any]]:
+    """For `overwrite`. A leaf with its `local_boxes` has read one box's values, or a dict by box."""
+    places, local = local_boxes(tensor), tensor._local_tensor
     parts: dict[Box, Any] = result if isinstance(result, dict) else dict.fromkeys(places, result)
-    with torch.inference_mode():  # in which tensors of either mode may be written
-        for box, place in places.items():
-            if parts[box] is not tensor._local_tensor:
-                tensor._local_tensor[as_slices(place)].copy_(to_torch(parts[box]).view(tensor.dtype))
+    return [
+        (local.detach()[as_slices(place)], to_torch(parts[box]).view(tensor.dtype))
+        for box, place in places.items()
+        if parts[box] is not local
+    ]
 
 
 def like(tensor: Any, whole: torch.Tensor) -> Any:
     """A new DTensor with its placements, and this rank's part of values that every rank has."""
     made = around(torch.empty_like(tensor._local_tensor, requires_grad=False), tensor)
-    fill(made, {box: whole[as_slices(box)] for box in local_boxes(tensor)})
+    overwrite(writes(made, {box: whole[as_slices(box)] for box in local_boxes(tensor)}))
     return made
 
 

@@ -11,7 +11,7 @@ from formats import dlpack
 from formats.devices.pytorch import wait_for_devices
 from formats.dtypes import OBJECT, as_dtype, as_stored_type
 from restore import TensorFuture, Tensors
-from restore.frameworks import is_dtensor, to_torch
+from restore.frameworks import is_dtensor, overwrite, to_torch
 from restore.interface import Catalogue, Leaf, Options, Policy, Report, Spec, match, open_catalogue, plan
 from savedmodel.torch import dtensors, own_code, pending, sharing, undoing
 from savedmodel.torch.garbage import is_garbage
@@ -87,19 +87,20 @@ class Installation:
 
     def write(self, values: Mapping[str, Any]) -> None:
         """Put in the weights that have values here."""
+        writes = []
         for name, weight in self._leaves.weights.items():
             if name not in values:
                 continue
             if weight.boxes is not None:
                 self._give_memory(weight, values[name])
-                dtensors.fill(weight.tensors[0], values[name])
+                writes += dtensors.writes(weight.tensors[0], values[name])
                 torch.autograd.graph.increment_version(weight.tensors)
             elif not weight.is_overwritten or pending.arrival_of(weight.tensors[0]):
                 self.replace(weight, values[name].to(weight.device))
             else:
-                with torch.inference_mode():  # in which tensors of either mode may be written
-                    weight.tensors[0].copy_(values[name])
+                writes.append((weight.tensors[0], values[name]))
                 torch.autograd.graph.increment_version(weight.tensors)
+        overwrite(writes)
 
     @staticmethod
     def _give_memory(weight: Weight, result: Any = None) -> None:

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 from formats import dlpack
-from formats.devices.pytorch import is_wrapper
+from formats.devices.pytorch import is_dense, is_wrapper
 from formats.dtypes import as_dtype
 from formats.errors import CheckpointError, MismatchError, bulleted, located
 from formats.interface import OBJECT_GRAPH_KEY
-from restore.frameworks import is_dtensor, to_torch
+from restore.frameworks import is_dtensor, overwrite, to_torch
 from restore.interface import Catalogue
 from savedmodel.training import optimizers, tags
 from savedmodel.training.assembly import Assembly, describe
@@ -54,6 +54,7 @@ class Resumption(Assembly):
         self._loads: list[Installer] = []  # these may yet be refused
         self._changes: list[Callable[[], object]] = []  # these cannot
         self._writes: list[tuple[str, Any, Any]] = []  # a name, a live tensor and its new values
+        self._dense_writes: list[tuple[Any, Any]] = []  # those outside modules, which are made together
         self._refilled: dict[int, Any] = {}  # by a live container's id, its new contents
         self._optimizers: list[tuple[StateNode, StateNode, IndexPath]] = []
         self._matches: list[OptimizerMatch] = []
@@ -81,6 +82,8 @@ class Resumption(Assembly):
                 for load in self._loads:
                     load(undo)
             yield
+        if self._dense_writes:
+            overwrite(self._dense_writes)
         for change in self._changes:
             change()
         vars(self).clear()  # or cycles would keep the step, and the state that it has replaced
@@ -174,7 +177,10 @@ class Resumption(Assembly):
         def build() -> Any:
             values = to_torch(read())
             self._writes.append((dotted(path), target, values))
-            self._changes.append(functools.partial(_overwrite, target, values))
+            if is_dense(target):
+                self._dense_writes.append((target, values))
+            else:
+                self._changes.append(functools.partial(_overwrite_unusual, target, values))
             return tensor
 
         return build
@@ -385,7 +391,8 @@ def _copy_of(live: StateNode) -> Any:
     return copy.deepcopy(live.value, {id(each): each for each in inner})
 
 
-def _overwrite(tensor: Any, values: Any) -> None:
+def _overwrite_unusual(tensor: Any, values: Any) -> None:
+    """A sparse one, or one that is still arriving."""
     with sys.modules["torch"].inference_mode(tensor.is_inference()), sys.modules["torch"].no_grad():
         is_compressed = tags.is_sparse(tensor) and not tensor.is_sparse
         (tensor.resize_as_sparse_(values) if is_compressed else tensor).copy_(values)

@@ -542,3 +542,40 @@ def test_any_pytree_comes_back_in_its_own_types():
         for step, (saved, template) in enumerate(zip(trees(1), trees(2), strict=True)):
             manager.save(saved, step=step)
             assert_same_tree(manager.load(like=template), saved)
+
+
+def large_tensors(seed):
+    """In each form that a copy of bytes would get wrong, and in some where it is right."""
+    torch.manual_seed(seed)
+    flat, waves = torch.randn(1_500_001), torch.randn(2, 400, 400, dtype=torch.complex64)
+    with torch.inference_mode():
+        inferred = torch.randn(300_000)
+    return {
+        "flat": flat,
+        "window": flat[3:-5],
+        "weight": torch.nn.Parameter(torch.randn(700_001).bfloat16()),
+        "transposed": torch.randn(600, 600).T,
+        "conjugate": waves[0].conj(),
+        "negative": torch._neg_view(torch.randn(300_000)),
+        "inferred": inferred,
+        "float8": torch.randn(1 << 20).to(torch.float8_e4m3fn),
+        "linear": torch.nn.Linear(600, 600),
+    }
+
+
+def test_large_tensors_are_resumed_in_their_own_memory():
+    saved, live = large_tensors(0), large_tensors(1)
+    (manager := CheckpointManager("run")).save(saved, 1).result()
+    outside, weight = live["flat"].numpy(), live["linear"].weight
+    address, clone, before = weight.data_ptr(), live["weight"]._lazy_clone(), live["weight"].clone()
+    loss = live["weight"].square().sum()
+    assert manager.restore(live) == 1
+    for name in saved.keys() - {"linear"}:
+        assert torch.equal(live[name].to(torch.complex64), saved[name].to(torch.complex64)), name
+    assert torch.equal(weight, saved["linear"].weight)
+    assert np.array_equal(outside, saved["flat"].numpy())
+    assert torch.equal(clone, before)
+    assert weight.data_ptr() == address
+    assert weight.untyped_storage().resizable()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
