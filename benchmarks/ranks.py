@@ -17,7 +17,7 @@ from tests.frameworks.job import Job
 
 # How many tensors, of which shape. The first is 512 MiB.
 _LARGE, _SMALL = (32, (2048, 2048)), (2000, (64, 64))
-_TOUCHED_BYTES = 640 << 20  # by each rank, which takes 256 MiB and as much page cache
+_TOUCHED_BYTES = 1 << 30  # by each rank
 _Times = dict[str, list[float]]
 
 

@@ -1,6 +1,7 @@
 """Fresh memory for results."""
 
 import contextlib
+import ctypes
 import mmap
 import weakref
 
@@ -11,6 +12,7 @@ from formats.layout.buffers import aligned_empty
 
 LEAST_MAPPED_BYTES = 64 << 10
 _HUGE_PAGE = 2 << 20
+_LIBC = ctypes.CDLL(None)
 
 
 class Arena(mmap.mmap):
@@ -51,6 +53,16 @@ class Arena(mmap.mmap):
 def allocate(nbytes: int) -> Array:
     """Private, aligned bytes."""
     return aligned_empty(nbytes) if nbytes < LEAST_MAPPED_BYTES else Arena.reserve(nbytes).block(0, nbytes)
+
+
+def ask_for_huge_pages(array: Array) -> None:
+    """For another allocator's large block, which may never have been written, and is about to be filled."""
+    if array.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        # All its pages, so that the kernel joins neighbouring blocks. A refusal changes nothing.
+        before = (address := address_of(array)) % mmap.PAGESIZE
+        _LIBC.madvise(
+            ctypes.c_void_p(address - before), ctypes.c_size_t(before + array.nbytes), mmap.MADV_HUGEPAGE
+        )
 
 
 def is_private(array: Array) -> bool:

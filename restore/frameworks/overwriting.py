@@ -1,8 +1,9 @@
 """Copies verified values into PyTorch tensors that must keep their memory.
 
-Handing them the memory that was read would be slower, since freeing their small pages costs more than this.
+Others may hold its address. Besides, freeing small pages that have been written costs more than the copy.
 """
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from formats import dlpack
+from formats.cgroups import usable_cores
 from formats.checksums import copy_past_cache
 from formats.devices.pytorch import is_dense
 from formats.dtypes import Array
 from formats.storage.threads import map_concurrently
+from restore.engine.memory import ask_for_huge_pages
 from restore.runtime.pool import LOCAL_POOL
 
 _LEAST_BYTES, _PART_BYTES = 1 << 20, 4 << 20
@@ -31,10 +34,17 @@ def overwrite(writes: Iterable[tuple[Any, Any]]) -> None:
                 tensor.copy_(values)
                 continue
             out, data = found
+            ask_for_huge_pages(out)  # after `to_empty`, faults would take longer than all the rest
             starts = range(0, len(out), _PART_BYTES)
             parts += [(out[at : at + _PART_BYTES], data[at : at + _PART_BYTES]) for at in starts]
             torch.autograd.graph.increment_version(tensor)
-    map_concurrently(lambda part: copy_past_cache(*part), parts, LOCAL_POOL.default_size)
+    map_concurrently(lambda part: copy_past_cache(*part), parts, _own_cores() if parts else 1)
+
+
+def _own_cores() -> int:
+    """The ranks on a host all copy at once, and more threads than cores would slow them."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return min(usable_cores() // max(int(ranks) if ranks.isdecimal() else 1, 1), LOCAL_POOL.default_size)
 
 
 def _as_bytes(tensor: Any, values: Any) -> tuple[Array, Array] | None:

@@ -66,8 +66,8 @@ def _call(function, *args):
 def _join_torch(rank, count, directory):
     import torch
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(count))
+    torch.set_num_threads(1)  # this and the size are as under `torchrun`
     torch.distributed.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=count)
 
 

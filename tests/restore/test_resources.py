@@ -1,6 +1,9 @@
 """A restore keeps within the process's descriptors, and leaves nothing behind in the pool."""
 
 import math
+import mmap
+import os
+import re
 import resource
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 
 import formats
 import restore
+from restore.engine.memory import address_of, ask_for_huge_pages
 from restore.interface import Item, Options, Selection
 from restore.runtime.pool import LOCAL_POOL
 from tests import descriptors
@@ -66,3 +70,12 @@ def test_a_file_that_fails_to_close_loses_no_waiter(prefix, monkeypatch, caplog)
     assert_all_identical(restore.load(prefix).result(PATIENCE), ARRAYS)
     drain_the_pool()
     assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.skipif(not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="needs huge pages")
+def test_huge_pages_are_asked_for_over_all_of_a_foreign_block_and_no_more():
+    whole = np.frombuffer(mmap.mmap(-1, 8 << 20, flags=mmap.MAP_PRIVATE), np.uint8)
+    ask_for_huge_pages(whole[mmap.PAGESIZE + 64 : -mmap.PAGESIZE - 64])
+    start, end = address_of(whole) + mmap.PAGESIZE, address_of(whole) + whole.nbytes - mmap.PAGESIZE
+    with open("/proc/self/smaps") as file:
+        assert re.search(rf"(?m)^{start:08x}-{end:08x} .*\n(?:[A-Z].*\n)*VmFlags:.* hg", file.read())
