@@ -91,7 +91,7 @@ class SaveQueue:
         _queues.add(self)
         weakref.finalize(self, _log_unseen, self._saves)
 
-    def submit(self, step: int, prepare: Callable[[], StepWrite]) -> SaveFuture:
+    def submit(self, step: int, prepare: Callable[[], StepWrite], *, despite_failure: bool) -> SaveFuture:
         """`prepare` runs here, once there is room, so that the bound is also one on snapshots."""
         save, is_interrupting = _Save(step, prepare), self._finish_if_interrupting()
         with self._submitting:
@@ -104,7 +104,8 @@ class SaveQueue:
                 if not save.future.done():
                     if self._is_closed:
                         raise ValueError("the CheckpointManager is closed")
-                    self.raise_failure()
+                    if not despite_failure:
+                        self.raise_failure()
                 save.prepare()
                 work = functools.partial(self._finish_all, [*earlier, save])
                 # In an `atexit` function, nothing waits for a new thread.
@@ -144,9 +145,10 @@ class SaveQueue:
     def close(self) -> None:
         self._is_closed = True
 
-    def raise_failure(self) -> None:
+    def raise_failure(self, but: SaveFuture | None = None) -> None:
         """The first that nobody has seen. Any others are told in its notes."""
-        if unseen := [each.future for each in self._saves if each.future.has_unseen_failure()]:
+        futures = [each.future for each in self._saves if each.future is not but]
+        if unseen := [each for each in futures if each.has_unseen_failure()]:
             error = unseen[0].exception()
             for other in unseen[1:]:
                 error.add_note(f"Step {other.step} failed too: {other.exception()}")

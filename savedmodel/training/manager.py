@@ -92,7 +92,7 @@ class CheckpointManager:
 
         `source` is a module, an object with `state_dict()` and `load_state_dict()`, or any pytree of those
         and of arrays. If an earlier save failed and nobody has seen that, its error is raised here and
-        nothing is saved.
+        nothing is saved. With `distributed` it is saved all the same, since the other ranks count on it.
         """
         meeting = self._meeting(number := check_step(step))
 
@@ -108,7 +108,11 @@ class CheckpointManager:
             )
 
         with meeting.sharing_errors():
-            return self._queue.submit(number, functools.partial(prepare, check_metrics(metrics)))
+            write = functools.partial(prepare, check_metrics(metrics))
+            future = self._queue.submit(number, write, despite_failure=self._is_distributed)
+        if self._is_distributed:
+            self._queue.raise_failure(but=future)
+        return future
 
     def _write(self, snapshot: StateSnapshot, step: int, **options: Any) -> str:
         return self._steps.save(

@@ -2,11 +2,15 @@
 
 A store is safe on any thread, whereas a collective in the background would pair with one of the training
 loop's. Rank 0 leads. Each message has a key of its own, which its one reader deletes.
+
+A store can outlive its job, as `torchrun`'s does when it restarts the ranks, and then still holds the dead
+ranks' messages. So each key starts with a token that rank 0 has drawn for this start.
 """
 
 import contextlib
 import io
 import pickle
+import secrets
 import sys
 import time
 import weakref
@@ -62,7 +66,26 @@ class _JaxStore(NamedTuple):
         self.client.key_value_delete(key)
 
 
-@dataclass(frozen=True)
+class _Scope(NamedTuple):
+    """The keys under one token."""
+
+    store: _Store
+    token: bytes
+
+    def put(self, key: str, value: bytes) -> None:
+        self.store.put(self._whole(key), value)
+
+    def peek(self, key: str) -> bytes | None:
+        return self.store.peek(self._whole(key))
+
+    def delete(self, key: str) -> None:
+        self.store.delete(self._whole(key))
+
+    def _whole(self, key: str) -> str:
+        return f"savedmodel/{self.token.decode()}/{key}"
+
+
+@dataclass
 class Job:
     """This process's place among the ranks. The default is a process on its own."""
 
@@ -70,6 +93,8 @@ class Job:
     size: int = 1
     store: _Store | None = None
     calls: Counter[str] = field(default_factory=Counter)  # by subject, so that the ranks' calls pair up
+    token: bytes = field(default_factory=lambda: secrets.token_hex(8).encode())
+    leaders_token: bytes | None = None  # once the ranks have greeted
 
 
 _jobs: "weakref.WeakKeyDictionary[Any, Job]" = weakref.WeakKeyDictionary()
@@ -172,7 +197,8 @@ class Meeting:
         self._subject = "restore" if step is None else f"save-{step}"
         if job.size > 1:
             job.calls[self._subject] += 1
-        self._name = f"savedmodel/{self._subject}/{job.calls[self._subject]}"
+        self._name = f"{self._subject}/{job.calls[self._subject]}"
+        self._token: bytes | None = None  # rank 0's, or after a failed greeting the last that was seen
         self._round, self.has_failed = 0, False
 
     @property
@@ -197,7 +223,9 @@ class Meeting:
             yield
         except BaseException as error:
             if self.job.size > 1 and not self.has_failed:
-                self.has_failed = True
+                self.has_failed, self._timeout = True, min(self._timeout, _PARTING_SECONDS)
+                with contextlib.suppress(CheckpointError), self._store():
+                    pass  # the greeting, whose failure must not hold the error back
                 with contextlib.suppress(CheckpointError):
                     self._send("fault", Fault.of(self.job.rank, error))
             raise
@@ -231,11 +259,46 @@ class Meeting:
     def _store(self) -> Iterator[_Store]:
         assert self.job.store
         try:
-            yield self.job.store
+            if self._token is None:
+                self._token = self.job.leaders_token or b""
+                if not self._token:
+                    self._token = self.job.leaders_token = self._greet(self.job.store)
+            yield _Scope(self.job.store, self._token)
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
             problem = f"the job's store cannot be reached, so its host has probably ended: {reason}"
             raise StorageError(problem, path=self._directory) from error
+
+    def _greet(self, store: _Store) -> bytes:
+        """Rank 0's token. The posted one may be stale, so a rank trusts only an answer to its own."""
+        job, board = self.job, _Scope(store, b"all")
+        if self.is_leader:
+            self._token = job.token
+            board.put("leader", job.token)
+            for rank in range(1, job.size):
+                guests = (_Scope(store, job.token).peek(f"hello/{rank}") for _ in self._looks(rank))
+                _Scope(store, next(filter(None, guests))).put("welcome", job.token)
+            return job.token
+        looks = self._looks(0)
+        while not (answer := _Scope(store, job.token).peek("welcome")):
+            next(looks)
+            if (posted := board.peek("leader")) and posted != self._token:
+                self._token = posted
+                _Scope(store, posted).put(f"hello/{job.rank}", job.token)
+        return answer
+
+    def _looks(self, sender: int) -> Iterator[float]:
+        """Paces a wait for a rank, and gives the seconds that have passed."""
+        started, waited = time.monotonic(), 0.0
+        while waited <= self._timeout:
+            time.sleep(min(max(waited / 16, _LEAST_PAUSE), _MOST_PAUSE))
+            yield (waited := time.monotonic() - started)
+        who = f"rank {sender}" if sender or self.job.size == 2 else "rank 0, or a rank that it waits for,"
+        raise StorageError(
+            f"{who} did not answer within {self._timeout:g} s. It has died, has not made this call, or needs "
+            "a longer timeout=.",
+            path=self._directory,
+        )
 
     def _send(self, label: str, value: object) -> None:
         """The first chunk goes last, and says how many there are."""
@@ -258,12 +321,10 @@ class Meeting:
 
     def _wait(self, store: _Store, key: str, sender: int) -> bytes:
         """A rank that waits long in a save says for which step, which shows up a rank that has skipped it."""
-        started, saving = time.monotonic(), f"savedmodel/saving/{self._directory!a}/"
-        is_late = False
+        looks, saving, is_late = self._looks(sender), f"saving/{self._directory!a}/", False
         try:
             while True:
-                waited = time.monotonic() - started
-                time.sleep(min(max(waited / 16, _LEAST_PAUSE), _MOST_PAUSE))
+                waited = next(looks)
                 if self._step is not None and waited > _LATE_SECONDS and not is_late:
                     is_late = True
                     store.put(f"{saving}{self.job.rank}", b"%d" % self._step)
@@ -278,12 +339,6 @@ class Meeting:
                 if self._step is not None and other_step > self._step:
                     problem = f"rank {sender} has gone on to step {other_step} without step {self._step}."
                     raise MismatchError(f"{problem} Save each step on every rank.", path=self._directory)
-                if waited > self._timeout:
-                    raise StorageError(
-                        f"rank {sender} did not answer within {self._timeout:g} s. It has died, has not made "
-                        "this call, or needs a longer timeout=.",
-                        path=self._directory,
-                    )
         finally:
             if is_late:
                 store.put(f"{saving}{self.job.rank}", b"-1")

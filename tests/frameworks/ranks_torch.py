@@ -21,6 +21,7 @@ import savedmodel
 import savedmodel.torch
 from formats.writing import parts
 from savedmodel import CheckpointManager
+from savedmodel.training import ranks
 from tests.formats.samples import flip
 
 
@@ -398,6 +399,44 @@ def test_a_rank_that_never_calls_or_skips_a_step():
     manager.save(rows(20.0), 103).result()
     assert not skipped or "rank 3 has gone on to step 103" in str(skipped.exception())
     assert manager.steps == [103]
+
+
+def restart():
+    """As under `torchrun --max-restarts`: the ranks know nothing, and the store has all that they left."""
+    dist.barrier()
+    ranks._jobs.clear()
+
+
+def test_a_restarted_job_ignores_the_messages_of_the_last():
+    rank = dist.get_rank()
+    restart()
+    manager_on().save(rows(10.0), 1).result()
+    if rank:
+        assert manager_on(timeout=0.05).save({"w": torch.zeros(1), "position": 0}, 2).exception()
+    restart()
+    manager, state = manager_on(timeout=60), {"w": torch.full([1], float(rank)), "position": rank}
+    saving = manager.save(state, 2) if rank else None  # these find the last rank 0's token
+    dist.barrier()
+    (saving or manager.save(state, 2)).result()
+    assert_same(manager.load(like=state), state)
+
+
+def test_an_error_in_the_first_call_of_a_job_reaches_all():
+    for culprit in 0, 2:
+        restart()
+        with pytest.raises(formats.UnsupportedError, match="this object cannot be saved"):
+            manager_on(timeout=60).save({"bad": object() if dist.get_rank() == culprit else 0}, 1).result()
+
+
+def test_one_failure_costs_one_step_and_is_raised_once_on_each_rank():
+    manager, errors = manager_on(max_pending=1), []
+    for step in range(1, 5):
+        try:
+            manager.save({"w": object() if (step, dist.get_rank()) == (1, 2) else 0}, step)
+        except formats.UnsupportedError as error:
+            errors.append(error)
+    manager.close()
+    assert (manager.steps, len(errors)) == ([2, 3, 4], 1)
 
 
 def test_saves_leave_the_training_group_alone_and_keep_milestones():
