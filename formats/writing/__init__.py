@@ -1,9 +1,11 @@
 """Saves tensors in any writable format: check everything, stage, commit."""
 
 import contextlib
+import glob
 import importlib
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -271,7 +273,8 @@ def check_tensors(destination: str, format: str, infos: Sequence[TensorInfo], wr
         elif info.name in seen:
             problems.append(f"{info.name!r}: the name is used twice")
         elif reason := writer.refusal(info):
-            problems.append(f"{info.name!r}: {reason}. Leave it out")
+            pattern = shlex.quote(glob.escape(info.name))
+            problems.append(f"{info.name!r}: {reason}. Leave it out (in a command, --exclude {pattern})")
         seen.add(info.name)
     if problems:
         raise UnsupportedError(f"cannot be saved as {format}:{bulleted(problems)}", path=destination)

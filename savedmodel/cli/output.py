@@ -29,7 +29,7 @@ _KEYWORD = re.compile(
 _OTHER_WORDING = {
     "with verify=False": "with --no-verify",
     "with names=": "with --only",
-    "Leave it out": "Leave it out with --exclude",
+    "Leave it out.": "Leave it out with --exclude.",
 }
 
 

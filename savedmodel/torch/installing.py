@@ -76,7 +76,7 @@ class Installation:
             self.replace(weight, computed.to(weight.device))
         for weight in (*leaves.own_weights, *leaves.unfilled):
             if weight.is_converted and not weight.tensors[0].is_meta:
-                values = weight.tensors[0].data.to(weight.device, weight.dtype)
+                values = pending.memory_of(weight.tensors[0]).to(weight.device, weight.dtype)
                 for tensor in weight.tensors:
                     pending.fill(tensor, values)
 
@@ -140,8 +140,8 @@ class Installation:
         state |= {name: values[leaf] for leaf, names in inputs.items() for name in names}
         state_dict = OrderedDict((own_name(model, name), each) for name, each in state.items())
         state_dict._metadata = leaves.versions()  # type: ignore[attr-defined]
-        weights = (*leaves.weights.values(), *leaves.own_weights)
-        with torch.inference_mode(any(weight.tensors[0].data.is_inference() for weight in weights)):
+        tensors = (weight.tensors[0] for weight in (*leaves.weights.values(), *leaves.own_weights))
+        with torch.inference_mode(any(pending.memory_of(each).is_inference() for each in tensors)):
             strict = not (self._policy.allow_missing or self._policy.allow_extra)
             watched = {id(module): module for _, module in leaves.own_modules}.values()
             outcome = own_code.run(model, state_dict, watched, self._receive, strict=strict)

@@ -3,7 +3,7 @@
 A tensor of the state dict takes one of three ways:
 
     replaced      it is alone in its memory, and takes that of the values which were read
-    overwritten   other tensors share its memory, or it is a DTensor, so the values are copied into it
+    overwritten   other tensors or processes share its memory, or it is a DTensor: the values are copied in
     own code      its module, or one above it, has loading code, which gets the stored tensors as they are
 """
 
@@ -29,6 +29,7 @@ from savedmodel.torch.garbage import is_garbage, was_emptied
 from savedmodel.torch.huggingface import Conventions, find_conventions
 from savedmodel.torch.names import plain_names, plain_stored_names, unwrapped
 from savedmodel.torch.sharing import Kept
+from savedmodel.values.memory import overlapping
 
 _MOST_NAMED = 4  # of tensors that share memory
 _CPU = torch.device("cpu")
@@ -362,18 +363,23 @@ class ModuleLeaves:
                 )
         if any(weight.tensors[0].is_meta for weight in weights):
             holders += _emptied(holders)
-        for group in sharing.overlapping(holders, lambda each: sharing.allocation_of(each.value)):
+        for group in overlapping(holders, lambda each: sharing.allocation_of(each.value)):
             if not any(each.is_moved for each in group):
                 for weight in (each.weight for each in group if each.weight):
                     weight.is_overwritten = True
                 continue
-            for overlap in sharing.overlapping(group, lambda each: sharing.span_of(each.value)):
+            for overlap in overlapping(group, lambda each: sharing.span_of(each.value)):
                 if any(each.weight for each in overlap):
                     names = list(dict.fromkeys(repr(self.prefix + each.name) for each in overlap))
                     self.problems.append(
                         f"{' and '.join(names[:_MOST_NAMED])} share memory, and would come apart. Build "
                         "the model with memory, in the dtype and on the device that it is to have"
                     )
+        for weight in self.weights.values():
+            tensor = weight.tensors[0]
+            weight.is_overwritten |= sharing.is_in_shared_memory(tensor) and not weight.is_converted
+            if weight.is_overwritten and sharing.repeats_elements(tensor):
+                self.problems.append(f"{self.prefix + weight.names[0]!r} {sharing.REPEATS_ELEMENTS}")
 
     def _list_unsaved(self) -> None:
         """Buffers that no checkpoint holds go to the device, and are computed again if they are empty."""

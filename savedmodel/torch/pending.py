@@ -142,6 +142,12 @@ def defer(tensor: Any, arrival: Arrival) -> None:
             _set_values(other, torch.empty(0, dtype=arrival.outline.dtype, device=arrival.device))
 
 
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its `.data`, as a plain tensor also where it is a lazy layer's buffer."""
+    with _without_waiting() if torch.nn.parameter.is_lazy(tensor) else contextlib.nullcontext():
+        return tensor.data
+
+
 def fill(tensor: Any, values: torch.Tensor, arrival: Arrival | None = None) -> None:
     """Make it a plain tensor with these values. With `arrival`, only if it still waits for that one."""
     with _lock, _without_waiting():

@@ -5,13 +5,12 @@ A weight that is alone in its memory may be given other memory. One that is not 
 
 import gc
 import types
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections import OrderedDict, deque
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.lib.array_utils import byte_bounds
 
 from formats.devices.pytorch import is_wrapper
 from restore import Tensors
@@ -19,8 +18,10 @@ from restore.frameworks import is_dtensor, memory_identity
 from restore.interface import Future
 from savedmodel.torch import pending
 from savedmodel.torch.dtensors import local_part
+from savedmodel.values.memory import MemoryRange, overlapping, span_of_array
 
-_T = TypeVar("_T")
+REPEATS_ELEMENTS = "is expanded, so it cannot be filled in place. Make it contiguous"
+
 _REGISTRIES = frozenset(["_parameters", "_buffers", "_modules"])
 _SCALARS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype])
 _CONTAINERS = (OrderedDict, dict, set, list, tuple, frozenset, deque)
@@ -69,7 +70,7 @@ def _renewed_attributes(module: torch.nn.Module) -> set[str]:
 
 
 def _reachable(root: object, seen: set[int]) -> Iterator[tuple[Any, bool]]:
-    stack = [(root, True)]
+    stack: list[tuple[Any, bool]] = [(root, True)]
     while stack:
         value, is_own = stack.pop()
         if id(value) in seen or issubclass(kind := type(value), _NOT_SEARCHED):
@@ -77,6 +78,9 @@ def _reachable(root: object, seen: set[int]) -> Iterator[tuple[Any, bool]]:
         seen.add(id(value))
         if issubclass(kind, torch.Tensor | np.ndarray):
             yield value, is_own
+            continue
+        if kind is torch.UntypedStorage:
+            yield torch.empty(0, dtype=torch.uint8, device=value.device).set_(value), False
             continue
         if isinstance(value, types.FunctionType):  # without its globals
             children: Iterable[object] = (value.__closure__, value.__defaults__, value.__kwdefaults__)
@@ -103,6 +107,20 @@ def has_memory(value: Any) -> bool:
     return is_plain(value) and not pending.arrival_of(value) and value.numel() > 0
 
 
+def is_in_shared_memory(value: Any) -> bool:
+    """Whether other processes may compute with it, as after `share_memory()`."""
+    return has_memory(value) and value.is_cpu and value.is_shared()
+
+
+def repeats_elements(value: Any) -> bool:
+    """Whether it has one element at several positions, as after `expand`. PyTorch cannot copy into that."""
+    return (
+        has_memory(value)
+        and 0 in value.stride()
+        and any(size > 1 and not stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    )
+
+
 def tie_identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are tied. This never waits."""
     if arrival := pending.arrival_of(tensor):
@@ -112,18 +130,10 @@ def tie_identity(tensor: torch.Tensor) -> Hashable:
     return memory_identity(tensor) if is_plain(tensor) else id(tensor)
 
 
-class MemoryRange(NamedTuple):
-    """A range of bytes."""
-
-    space: Hashable  # a device; or a storage on the meta device, which has no addresses
-    start: int
-    end: int
-
-
 def span_of(value: Any) -> MemoryRange | None:
     """From the first byte of a tensor or array to its last. None if it has no memory to share."""
     if isinstance(value, np.ndarray):
-        return MemoryRange(torch.device("cpu"), *byte_bounds(value)) if value.size else None
+        return span_of_array(value, torch.device("cpu"))
     if not has_memory(value):
         return None
     last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
@@ -149,23 +159,6 @@ def allocation_of(value: Any) -> MemoryRange | None:
 def _place_of(storage: torch.UntypedStorage) -> tuple[Hashable, int]:
     device = storage.device
     return (storage._cdata, 0) if device == _META else (device, storage.data_ptr())
-
-
-def overlapping(members: Iterable[_T], span: Callable[[_T], MemoryRange | None]) -> list[list[_T]]:
-    """The groups of two or more members whose spans overlap, directly or through others."""
-    spaces: dict[Hashable, list[tuple[MemoryRange, _T]]] = defaultdict(list)
-    for member in members:
-        if found := span(member):
-            spaces[found.space].append((found, member))
-    groups: list[list[_T]] = []
-    for spans in (each for each in spaces.values() if len(each) > 1):
-        reach = 0
-        for (_, start, end), member in sorted(spans, key=lambda each: each[0].start):
-            if start >= reach:
-                groups.append([])
-            groups[-1].append(member)
-            reach = max(reach, end)
-    return [group for group in groups if len(group) > 1]
 
 
 def disagreements(writes: Sequence[tuple[str, torch.Tensor, torch.Tensor]]) -> list[list[str]]:

@@ -30,7 +30,7 @@ def undo_on_error(
             for container in vars(module), *containers:
                 undo.callback(_refill, container, copy.copy(container))
         for tensor in map(_arrived, overwritten):
-            memory = tensor.data
+            memory = pending.memory_of(tensor)
             values = None if memory.is_meta else memory.to("cpu", copy=True)
             undo.callback(_put_back, tensor, type(tensor), memory, memory.device, values)
         for tensor in map(_arrived, replaced):

@@ -20,7 +20,7 @@ from savedmodel.checkpoints.stored import read_objects
 from savedmodel.training import tags
 from savedmodel.training.choices import Choices
 from savedmodel.training.notes import StoredLeaf, read_state
-from savedmodel.training.renaming import viewed
+from savedmodel.training.renaming import redivide, viewed
 from savedmodel.training.shares import Share, hide_others
 from savedmodel.training.trees import StateNode, is_array, is_jax_node, is_plain
 from savedmodel.training.wanted import Build, Wanted
@@ -263,7 +263,7 @@ def _kind_of(node: StateNode) -> str:
 
 
 def _align(stored: StateNode, live: StateNode) -> None:
-    """Give the stored children the live keys, where only a named tuple or a wrapper has changed them."""
+    """Give the stored children the live keys, where a named tuple, a wrapper or nesting changed them."""
     if tags.NAMED_TUPLE in (stored.kind, live.kind) and (stored.form == "dict") != (live.form == "dict"):
         keys = [*live.children, *range(len(live.children), len(stored.children))]
         stored.children = dict(zip(keys, stored.children.values(), strict=False))
@@ -271,6 +271,7 @@ def _align(stored: StateNode, live: StateNode) -> None:
         saved, own = ({key: None for key in each.children if isinstance(key, str)} for each in (stored, live))
         respelled = {old: new for new, old in stored_spellings(saved, list(own)).items()}
         stored.children = {respelled.get(key, key): child for key, child in stored.children.items()}
+        redivide(stored, live)
 
 
 def _typed(

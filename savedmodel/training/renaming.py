@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from formats.errors import MismatchError, TensorNotFoundError
-from restore.interface import Rename, renaming
+from restore.interface import Rename, renaming, stored_spellings
 from savedmodel.training.trees import StateNode
 from savedmodel.values.nest import dotted
 
@@ -30,6 +30,30 @@ def viewed(
     for (path, route), name in zip(ends, renaming.rename_all(names, rename).names, strict=True):
         new = path if name == dotted(path) else _divided(name, path, live, keys_of)
         _place(top, (None, *new), (None, *path), route)
+    return _settled(top)
+
+
+def redivide(stored: StateNode, live: StateNode) -> None:
+    """Divide stored paths where the live ones divide: a state dict's one key `a.w` is a pytree's two."""
+    strays = {key: child for key, child in stored.children.items() if key not in live.children}
+    lacking = {key: child for key, child in live.children.items() if key not in stored.children}
+    if not (strays and lacking):
+        return
+    ends = list(_ends(StateNode("dict", children=strays), (), ()))
+    depths = {dotted(path): len(path) for path, _ in ends}
+    places = {dotted(path): path for path, _ in _ends(StateNode("dict", children=lacking), (), ())}
+    spellings = stored_spellings(depths, list(places)).items()
+    if not (moves := {old: places[new] for new, old in spellings if len(places[new]) != depths[old]}):
+        return
+    top = StateNode("dict", children={})
+    for path, route in ends:
+        _place(top, (None, *moves.pop(dotted(path), path)), (None, *path), route)
+    kept = {key: child for key, child in stored.children.items() if key not in strays}
+    stored.children = {**kept, **_settled(top).children}
+
+
+def _settled(top: StateNode) -> StateNode:
+    """What was placed below it. A sequence that now has gaps becomes a dict."""
     for node in top.nodes():
         if node.form in ("list", "tuple"):
             if node.children.keys() == set(range(len(node.children))):

@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from formats import dlpack
 from formats.devices.pytorch import is_dense, is_wrapper
 from formats.dtypes import as_dtype
@@ -21,7 +23,9 @@ from restore.interface import Catalogue
 from savedmodel.training import optimizers, tags
 from savedmodel.training.assembly import Assembly, describe
 from savedmodel.training.choices import Choices
+from savedmodel.training.notes import StoredLeaf
 from savedmodel.training.pairing import OptimizerMatch, Places
+from savedmodel.training.renaming import redivide
 from savedmodel.training.shares import Share, join_stages, parameter_keys, stages_of
 from savedmodel.training.trees import (
     StateNode,
@@ -33,6 +37,7 @@ from savedmodel.training.trees import (
     is_torch_module,
 )
 from savedmodel.training.wanted import Build, Wanted
+from savedmodel.values.memory import overlapping, sharing_as, span_of_array
 from savedmodel.values.nest import IndexPath, dotted
 
 Installer: TypeAlias = Callable[[contextlib.ExitStack], object]
@@ -55,6 +60,8 @@ class Resumption(Assembly):
         self._changes: list[Callable[[], object]] = []  # these cannot
         self._writes: list[tuple[str, Any, Any]] = []  # a name, a live tensor and its new values
         self._dense_writes: list[tuple[Any, Any]] = []  # those outside modules, which are made together
+        self._arrays: dict[IndexPath, tuple[Any, Build]] = {}  # each live NumPy array, and its new values
+        self._views: dict[IndexPath, Any] | None = None  # the new values of those that share memory
         self._refilled: dict[int, Any] = {}  # by a live container's id, its new contents
         self._optimizers: list[tuple[StateNode, StateNode, IndexPath]] = []
         self._matches: list[OptimizerMatch] = []
@@ -161,12 +168,31 @@ class Resumption(Assembly):
 
     # ---- Tensors
 
+    def _array(self, stored: StoredLeaf, like: Any, path: IndexPath) -> Build:
+        read = super()._array(stored, like, path)
+        if not isinstance(like, np.ndarray):
+            return read
+        self._arrays[path] = like, read
+        return lambda: self._shared_arrays().get(path, read())
+
+    def _shared_arrays(self) -> dict[IndexPath, Any]:
+        if self._views is None:
+            self._views, arrays = {}, self._arrays
+            for paths in overlapping(arrays, lambda path: span_of_array(arrays[path][0])):
+                views = sharing_as([arrays[path][0] for path in paths], [arrays[path][1]() for path in paths])
+                self._views.update(zip(paths, views, strict=True))
+        return self._views
+
     def _tensor(self, stored: StateNode, live: StateNode, path: IndexPath) -> Build:
+        from savedmodel.torch.sharing import REPEATS_ELEMENTS, repeats_elements
+
         tensor = target = live.value
         if is_dtensor(tensor):
             target = tensor._local_tensor
         if target.is_meta or (is_wrapper(target) and is_wrapper(target.detach())):
             return self._misfit(path, "has no memory of its own to fill. Use `load`")
+        if repeats_elements(target):
+            return self._misfit(path, REPEATS_ELEMENTS)
         if live.kind == tags.SPARSE or stored.tag:
             read = super()._fit(stored, live, path)
         elif target is not tensor:
@@ -223,6 +249,7 @@ class Resumption(Assembly):
         from savedmodel.torch.leaves import LeafSettings, ModuleLeaves
         from savedmodel.torch.names import plain_stored_names
 
+        redivide(stored, live)
         wanted, saved = self._wanted, {str(key): child for key, child in stored.children.items()}
         if stored.form != "dict":
             return self._misfit(path, "is a module, but was not saved as one")
@@ -387,8 +414,14 @@ def _optimizer_load(live: StateNode, states: Mapping[IndexPath, Build], path: In
 
 def _copy_of(live: StateNode) -> Any:
     """Of an object's state. The objects inside that stay themselves."""
-    inner = (node.held for node in live.nodes() if node.stateful)
-    return copy.deepcopy(live.value, {id(each): each for each in inner})
+    copies = {}
+    for node in live.nodes():
+        value = node.value
+        if node.stateful:
+            copies[id(node.held)] = node.held
+        if dlpack.is_torch(value) and (tags.is_sparse(value) or not value.is_leaf):
+            copies[id(value)] = value.detach().clone()  # which `deepcopy` may refuse
+    return copy.deepcopy(live.value, copies)
 
 
 def _overwrite_unusual(tensor: Any, values: Any) -> None:

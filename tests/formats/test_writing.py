@@ -64,7 +64,7 @@ def test_no_bundle_is_written_under_another_formats_name(suffix, tmp_path):
     ],
 )
 def test_a_dtype_that_does_not_fit_is_refused_before_writing(name, array, tmp_path):
-    with pytest.raises(formats.UnsupportedError, match="(?s)'a': .*cannot hold.*'b c': .*Leave it out"):
+    with pytest.raises(formats.UnsupportedError, match="(?s)'a': .*cannot hold.*'b c': .*--exclude 'b c'"):
         formats.write(tmp_path / name, {"fine": np.ones(2), "a": array, "b c": array})
     assert not list(tmp_path.iterdir())
 

@@ -18,6 +18,7 @@ import savedmodel.jax
 import savedmodel.torch
 from formats import dlpack
 from restore import CastError, MismatchError
+from restore.frameworks import to_torch
 from tests.savedmodel.service.harness import Server, publish
 
 A, B = np.float32([[1, 2], [3, 4]]), np.float32([5, 6, 7])
@@ -114,7 +115,7 @@ def own_module(model):
 
 def torch_module(model):
     module = torch.nn.Module()
-    for name, tensor in members(model, lambda each: restore.interface.to_torch(each.copy())).items():
+    for name, tensor in members(model, lambda each: to_torch(each.copy())).items():
         module.register_buffer(name, tensor)
     return module, lambda: {name: dlpack.to_host(each) for name, each in module.state_dict().items()}
 

@@ -117,6 +117,8 @@ def test_lazy_modules_and_old_names_load():
     formats.write("sized", (sized := nn.Linear(2, 3)).state_dict())
     load(lazy := nn.LazyLinear(3), "sized", dtype="float64")
     assert_same(lazy.state_dict(), sized.double().state_dict())
+    (norm := nn.BatchNorm1d(3))(torch.randn(2, 3))
+    assert_loads_as_pytorch_does(nn.LazyBatchNorm1d, norm.state_dict())
     old = {"weight_g": torch.randn(2, 1), "weight_v": torch.randn(2, 2), "bias": torch.randn(2)}
     assert_loads_as_pytorch_does(lambda: parametrizations.weight_norm(nn.Linear(2, 2)), old)
     assert_loads_as_pytorch_does(lambda: checkpoint_wrapper(Derived()), Derived().state_dict())

@@ -46,6 +46,17 @@ def test_a_view_follows_its_weight_wherever_it_is_kept():
             assert not get(model.kept).any()
 
 
+def test_a_kept_storage_and_memory_that_processes_share_get_the_new_values():
+    new = torch.randn(4, 3)
+    for fill in fills({"weight": new}):
+        fill(model := Keeping(lambda view: view.untyped_storage()))
+        assert_same(torch.empty(0).set_(model.kept), new.flatten())
+        others = (model := nn.Linear(3, 4, bias=False).share_memory()).weight.data
+        fill(model)
+        assert_same(others, new)
+        assert model.weight.is_shared()
+
+
 def test_a_view_that_cannot_follow_is_refused():
     formats.write("model", {"weight": torch.zeros(4, 3)})
     fill = functools.partial(load, source="model")

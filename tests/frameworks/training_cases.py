@@ -9,6 +9,7 @@ import operator
 import random
 import subprocess
 import sys
+import tempfile
 import warnings
 from collections import Counter, defaultdict, deque
 from pathlib import Path
@@ -579,3 +580,55 @@ def test_large_tensors_are_resumed_in_their_own_memory():
     assert weight.untyped_storage().resizable()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def resumed(saved, live, **options):
+    with CheckpointManager(tempfile.mkdtemp(dir=".")) as manager:
+        manager.save(saved, step=1)
+        manager.restore(live, **options)
+    return live
+
+
+def test_a_state_dict_and_a_pytree_fill_each_other():
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+
+    def tree(model):
+        return {at: dict(layer.state_dict()) for at, layer in model.named_children()}
+
+    saved = build()
+    for state in tree(saved), {"module": tree(saved)}:
+        assert_same(resumed(state, build()).state_dict(), saved.state_dict())
+    assert_same(resumed(saved, tree(build())), tree(saved))
+    assert_same(resumed(tree(saved), build()[:1], allow_extra=True).state_dict(), saved[:1].state_dict())
+    with pytest.raises(restore.MismatchError, match="nothing takes the tensor '1"):
+        resumed(tree(saved), build()[:1])
+
+
+def test_an_objects_state_may_hold_tensors_that_deepcopy_refuses():
+    for make in torch.Tensor.to_sparse_csr, lambda each: each.requires_grad_() * 1:
+        live = resumed(*({"o": Holder(make(torch.eye(2) * scale))} for scale in (3, 1)))
+        assert_same(next(iter(vars(live["o"]).values())).to_dense(), torch.eye(2) * 3)
+
+
+def test_an_expanded_tensor_is_refused_before_anything_changes():
+    def build(value):
+        (module := torch.nn.Module()).register_buffer("first", torch.full([1], value))
+        module.register_buffer("wide", torch.full([1], value).expand(3))
+        return module
+
+    for as_state in lambda module: module, lambda module: dict(module.named_buffers()):
+        with pytest.raises(restore.MismatchError, match="'wide' is expanded"):
+            resumed(as_state(build(1)), as_state(live := build(0)))
+        assert live.first == 0
+
+
+def test_numpy_arrays_that_share_memory_still_do():
+    def build(array):
+        return {"whole": array, "tied": array, "view": array.T[::-1, 1:]}
+
+    live = resumed(build(saved := np.arange(6.0).reshape(2, 3)), build(np.zeros((2, 3))))
+    live["whole"] += 1
+    np.testing.assert_equal(live, build(saved + 1))
+    apart = {"a": np.ones(2), "b": np.zeros(2)}
+    np.testing.assert_equal(resumed(apart, dict.fromkeys("ab", np.zeros(2))), apart)
