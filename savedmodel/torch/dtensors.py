@@ -51,14 +51,24 @@ def as_local(tensor: Any, result: Any, dtype: DType) -> Any:
     return to_torch(local)
 
 
-def state_like(parameter: Any, shape: Shape) -> Any:
-    """The layout of an optimizer's tensor: its parameter's, or for another shape a replica on each rank."""
+def state_like(parameter: Any, shape: Shape, *, is_cut: bool) -> Any:
+    """The layout of an optimizer's tensor: its parameter's, or for another shape a replica on each rank.
+
+    One that `is_cut`, such as a sum for each row, is split along the axes that it shares with its parameter.
+    """
     if shape == parameter.shape:
         return parameter
-    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor import Replicate, empty
 
-    mesh = parameter.device_mesh
-    return DTensor.from_local(parameter._local_tensor.new_empty(shape), mesh, [Replicate()] * mesh.ndim)
+    shared = {
+        axis for axis, (own, other) in enumerate(zip(shape, parameter.shape, strict=False)) if own == other
+    }
+    placements = [
+        each if is_cut and getattr(each, "dim", None) in shared else Replicate()
+        for each in parameter.placements
+    ]
+    made = empty(shape, dtype=parameter.dtype, device_mesh=parameter.device_mesh, placements=placements)
+    return around(made._local_tensor.to(parameter._local_tensor.device), made)
 
 
 def give_memory(tied: Sequence[Any], dtype: torch.dtype, device: torch.device, result: Any = None) -> None:

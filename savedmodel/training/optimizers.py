@@ -1,7 +1,7 @@
 """What a save records of a PyTorch optimizer, and loading its state with no cast.
 
 A state dict only numbers the parameters. So the record has the optimizer's class, and for each parameter its
-dtype, its shape, and which of the step's tensors it is.
+dtype, its shape, and which of the step's tensors it is. Beside DTensors it also has the state's layouts.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any
 
 from formats import dlpack
 from formats.dtypes import Shape
+from restore.frameworks import is_dtensor
 from savedmodel.training.trees import StateNode
 
 
@@ -55,7 +56,20 @@ def record(owner: Any, nodes: Mapping[Hashable, int]) -> dict[str, Any]:
         for group in optimizer.param_groups
         for each in group["params"]
     ]
-    return {"optimizer": class_name(optimizer), "parameters": parameters}
+    noted = {"optimizer": class_name(optimizer), "parameters": parameters}
+    return noted | {"layouts": layouts} if (layouts := _layouts(optimizer)) else noted
+
+
+def _layouts(optimizer: Any) -> dict[str, str]:
+    """By key, the state of DTensors that is "plain", or is "cut" in a shape other than its parameter's."""
+    layouts = {}
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        for key, value in state.items() if is_dtensor(parameter) and isinstance(state, dict) else ():
+            if not is_dtensor(value):
+                layouts[str(key)] = "plain"
+            elif value.shape != parameter.shape and not all(x.is_replicate() for x in value.placements):
+                layouts[str(key)] = "cut"
+    return layouts
 
 
 def with_keys(noted: Mapping[str, Any], keys: Mapping[int, str]) -> Mapping[str, Any]:
@@ -66,7 +80,7 @@ def with_keys(noted: Mapping[str, Any], keys: Mapping[int, str]) -> Mapping[str,
         (keys.get(node), dtype, None if shape is None else tuple(shape))
         for node, dtype, shape in noted["parameters"]
     ]
-    return {"optimizer": noted["optimizer"], "parameters": parameters}
+    return {**noted, "parameters": parameters}
 
 
 def has_usual_layout(state: StateNode) -> bool:

@@ -331,7 +331,7 @@ class Resumption(Assembly):
         for number, saved_number, dtypes, parameter in found.entries():
             entry, like = saved[saved_number], own.get(number)
             if is_dtensor(parameter):
-                like = self._sharded_like(parameter, entry, like)
+                like = self._sharded_like(parameter, entry, like, (stored.record or {}).get("layouts", {}))
             entries[number] = self._as_saved(entry, like, (*path, "state", number), dtypes)
         rest = {
             key: self._as_saved(child, live.children.get(key), (*path, key))
@@ -340,14 +340,17 @@ class Resumption(Assembly):
         }
         return lambda: _built(rest) | found.state_dict(_built(entries))
 
-    def _sharded_like(self, parameter: Any, stored: StateNode, live: StateNode | None) -> StateNode:
+    def _sharded_like(
+        self, parameter: Any, stored: StateNode, live: StateNode | None, layouts: Mapping[str, str]
+    ) -> StateNode:
         """The template for a DTensor's state, of which a fresh optimizer has none. A counter stays plain."""
         from savedmodel.torch import dtensors
 
         children = {
-            key: StateNode("leaf", dtensors.state_like(parameter, shape))
+            key: StateNode("leaf", dtensors.state_like(parameter, shape, is_cut=str(key) in layouts))
             for key, child in stored.children.items()
             if child.form == "leaf" and child.data.library == "torch" and key != "step"
+            if layouts.get(str(key)) != "plain"
             if (shape := self._catalogue[child.data.key].shape) or not parameter.ndim
         }
         return StateNode(stored.form, {}, children | dict(live.children if live else {}))

@@ -172,6 +172,31 @@ def test_an_optimizer_whose_state_has_other_shapes():
     check_resume("rows on 2", 1, saved, later, optimizer=Factored)
 
 
+class OnLocalTensors(torch.optim.SGD):
+    """Works on each rank's own memory, as fused kernels do: a plain momentum, and a DTensor of row sums."""
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            state, grad = self.state[each], each.grad.to_local()
+            momentum = state.setdefault("momentum", torch.zeros_like(grad)).add_(grad)
+            if each.ndim == 2:
+                sums = state.setdefault("rows", torch.zeros_like(each[:, :1])).to_local()
+                momentum = momentum / (1 + sums.add_(grad.square().sum(1, keepdim=True)))
+            each.to_local().sub_(momentum / 64)
+
+
+def test_an_optimizer_that_works_on_local_tensors():
+    manager, state = training("rows on 4", 1, OnLocalTensors)
+    train(state)
+    manager.save(state, 1)
+    _, resumed = training("rows on 4", 99, OnLocalTensors)
+    manager.restore(resumed)
+    train(state)
+    train(resumed)
+    assert_same(values(resumed), values(state))
+
+
 def test_load_gives_the_layout_of_its_template():
     table = torch.arange(35.0).view(7, 5).bfloat16()
     sharded = distribute_tensor(table, first(4), [Shard(0)])
