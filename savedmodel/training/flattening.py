@@ -19,7 +19,7 @@ from restore.frameworks import (
     memory_identity,
     shards_of,
 )
-from savedmodel.training import optimizers
+from savedmodel.training import optimizers, zero
 from savedmodel.training.notes import Outline
 from savedmodel.training.trees import StateNode, has_variables, is_torch_module, walk
 from savedmodel.values.nest import dotted
@@ -60,7 +60,9 @@ class Flat:
         if node.tag:
             self.outline.tags[number] = node.tag
         if node.stateful:
-            self._add_object(number, node.stateful.owner)
+            self._add_object(number, owner := node.stateful.owner)
+            if not self._is_distributed and zero.local_optimizer(owner):
+                node = walk(owner.state_dict())  # which raises unless this rank has gathered it all
         try:
             forms.append(self._form(number, node))
         except UnsupportedError as error:

@@ -13,6 +13,7 @@ from typing import Any
 from formats import dlpack
 from formats.dtypes import Shape
 from restore.frameworks import is_dtensor
+from savedmodel.training import zero
 from savedmodel.training.trees import StateNode
 
 
@@ -27,7 +28,7 @@ def unwrapped(value: Any) -> Any:
 
 def class_name(optimizer: Any) -> str:
     """A subclass of one of PyTorch's optimizers counts as that one."""
-    kinds = type(optimizer).__mro__
+    kinds = type(zero.local_optimizer(optimizer) or optimizer).__mro__
     own = [kind for kind in kinds if is_pytorchs(kind) and kind is not sys.modules["torch"].optim.Optimizer]
     return str((own or kinds)[0].__name__)
 
@@ -56,7 +57,11 @@ def record(owner: Any, nodes: Mapping[Hashable, int]) -> dict[str, Any]:
         for group in optimizer.param_groups
         for each in group["params"]
     ]
-    noted = {"optimizer": class_name(optimizer), "parameters": parameters}
+    noted: dict[str, Any] = {"optimizer": class_name(optimizer), "parameters": parameters}
+    if zero.local_optimizer(optimizer):
+        noted["is_divided"] = (
+            True  # its entries belong to their parameters, and not to the ranks that had them
+        )
     return noted | {"layouts": layouts} if (layouts := _layouts(optimizer)) else noted
 
 
@@ -110,6 +115,8 @@ def load_exactly(owner: Any, state: Mapping[str, Any]) -> None:
             if number in given["state"]:
                 optimizer.state[parameter] = _uncast(optimizer.state[parameter], given["state"][number])
 
+    if local := zero.local_optimizer(optimizer):
+        local.state.clear()  # which its loading only adds to
     with contextlib.ExitStack() as hooks:
         # The first runs after the optimizer's own hooks, and the second before them.
         hooks.enter_context(optimizer.register_load_state_dict_pre_hook(lambda _, final: given.update(final)))

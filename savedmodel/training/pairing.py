@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from formats import TensorInfo, dlpack
 from formats.dtypes import DType, Shape, as_dtype
 from restore.interface import renaming
+from savedmodel.training import zero
 from savedmodel.training.optimizers import class_name, identity_of, is_pytorchs, shape_of, unwrapped
 from savedmodel.training.trees import StateNode, are_equal, is_torch_module
 from savedmodel.values.nest import IndexPath, dotted
@@ -164,7 +165,7 @@ class OptimizerMatch:
     def _other_optimizer(self) -> Iterator[str]:
         name, defaults = class_name(self._optimizer), getattr(self._optimizer, "defaults", {})
         if saved_name := self._recorded("optimizer"):
-            if saved_name != name:
+            if saved_name not in (name, type(self._optimizer).__name__):  # older steps name ZeRO itself
                 yield f"is {name}, but the saved state is {saved_name}'s"
             return
         own = {key for group in self._current["param_groups"] for key in group}
@@ -247,7 +248,7 @@ class OptimizerMatch:
 
     def entries(self) -> Iterator[ParameterState]:
         for own, saved in self._pairs.items():
-            if saved.number in self._states:
+            if saved.number in self._states and not zero.is_elsewhere(self._optimizer, own.tensor):
                 yield ParameterState(own.number, saved.number, self._changed_dtypes(own, saved), own.tensor)
         for number in self._states.keys() - {each.number for each in self._saved}:
             yield ParameterState(number, number, {})  # which belongs to no parameter

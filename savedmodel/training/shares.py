@@ -53,6 +53,8 @@ def hide_others(
 ) -> set[str]:
     """Remove what `live` lacks, if another rank wants it or saved it. Returns those tensors' keys."""
     kept, hidden = {}, set[str]()
+    if stored.record and stored.record.get("is_divided"):
+        return hidden
     for key, child in stored.children.items():
         own = live.children.get(key) if live else None
         is_others = child.is_foreign or str(key) in elsewhere or (and_variants and child.form == "ranks")

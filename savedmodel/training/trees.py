@@ -16,7 +16,7 @@ from formats.limits import MAX_NESTING
 from restore.frameworks import is_jax
 from savedmodel.core.module import Module
 from savedmodel.core.variable import Variable
-from savedmodel.training import tags
+from savedmodel.training import tags, zero
 from savedmodel.training.tags import Tag
 from savedmodel.values.nest import unique
 from savedmodel.values.object_graph import Label
@@ -194,6 +194,8 @@ def _as_stateful(value: Any) -> Stateful | None:
     if isinstance(value, type):
         return None
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+        if zero.local_optimizer(value):
+            return Stateful(value, lambda: zero.own_state(value), value.load_state_dict)
         get = (lambda: _module_state(value)) if is_torch_module(value) else value.state_dict
         return Stateful(value, get, value.load_state_dict)
     if isinstance(value, random.Random):

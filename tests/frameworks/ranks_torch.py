@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -113,8 +114,12 @@ def train(state):
 def values(state):
     optimizer = state["optimizer"]
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    states = [getattr(optimizer, "optim", optimizer).state.get(each, {}) for each in parameters]
+    if isinstance(optimizer, ZeroRedundancyOptimizer):
+        dist.all_gather_object(ranks := [None] * optimizer.world_size, states, optimizer.process_group)
+        states = [next(filter(None, each), {}) for each in zip(*ranks, strict=True)]
     return [
-        [whole({"value": each.detach(), **optimizer.state[each]}) for each in parameters],
+        [whole({"value": x.detach(), **own}) for x, own in zip(parameters, states, strict=True)],
         [optimizer.param_groups[0]["lr"], state["epoch"]],
     ]
 
@@ -156,6 +161,34 @@ def test_every_layout_resumes_as_itself_and_on_three_ranks():
         saved, later = save_trained(layout, step)
         check_resume(layout, step, saved, later)
         check_resume("rows on 3", step, saved)
+
+
+def zero(parameters, order=list, **options):
+    return ZeroRedundancyOptimizer(order([*parameters]), torch.optim.AdamW, first(3).get_group(), **options)
+
+
+def test_a_zero_redundancy_optimizer_resumes_as_itself_and_as_a_plain_one():
+    saved, later = save_trained("DDP", 1, optimizer=zero)
+    assert all("exp_avg" in each for each in saved[0])
+    check_resume("DDP", 1, saved, later, optimizer=zero)
+    for layout in "one process", "DDP", "rows on 2":
+        check_resume(layout, 1, saved)
+    backwards = functools.partial(zero, order=lambda each: each[::-1])
+    check_resume("DDP", 1, [saved[0][::-1], saved[1]], optimizer=backwards)
+    saved, _ = save_trained("rows on 4", 2)
+    check_resume("DDP", 2, saved, optimizer=zero)
+
+
+def test_a_zero_redundancy_optimizer_is_never_saved_in_part():
+    if run := training("DDP", 1, zero):
+        manager, state = run
+        fresh = values(state)
+        manager.save(state, 1)
+        train(state)
+        with pytest.raises(RuntimeError, match="not been consolidated"):
+            CheckpointManager("alone").save(state, 1)
+        manager.restore(state)
+        assert_same(values(state), fresh)
 
 
 class Factored(torch.optim.SGD):
