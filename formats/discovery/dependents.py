@@ -21,6 +21,7 @@ from formats.discovery.survey import shards_of
 from formats.dtypes import Array
 from formats.errors import CheckpointError, CheckpointExistsError, StorageError, bulleted
 from formats.layout.index import TensorInfo
+from formats.storage.seam import AccessDeniedError
 
 _MOST_NEIGHBOURS = 10_000  # names in another directory, and objects in one listing of a bucket
 _VARIABLES = posixpath.dirname(VARIABLES_PREFIX)
@@ -67,7 +68,7 @@ def protect_bases(
 
 def _delta_entries(path: str) -> list[manifest.DeltaEntry]:
     """The tensors of the delta that a path or a prefix opens. Empty if it opens anything else."""
-    with contextlib.suppress(CheckpointError):
+    with _unless_unreadable():
         if file := storage.open_first([path + INDEX_SUFFIX, path, path + DELTA_SUFFIX]):
             with contextlib.closing(file):
                 return manifest.read(file).tensors
@@ -102,7 +103,7 @@ def _resolve(path: str) -> str:
 
 def _needed_paths(delta: str) -> list[str]:
     """Every spelling of the files that hold a delta's base."""
-    try:
+    with _unless_unreadable():
         if (name := manifest.peek_base(delta)) is None:
             return []
         base = bases.find_base(delta, name)
@@ -110,9 +111,19 @@ def _needed_paths(delta: str) -> list[str]:
         if base.endswith(table.SHARD_INDEX_SUFFIXES):
             directory, index = storage.split(base)
             paths += [storage.join(directory, shard) for shard in shards_of(directory, index)]
-    except CheckpointError:  # someone else's file, which we may not read, must not stop a save
-        return []
-    return [*map(_resolve, paths), *map(bases.identity, paths)]
+        return [*map(_resolve, paths), *map(bases.identity, paths)]
+    return []
+
+
+@contextlib.contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """Someone else's file, damaged or not ours to read, must not stop a save. A fault of the storage must."""
+    try:
+        yield
+    except CheckpointError as error:
+        is_denied = isinstance(error, AccessDeniedError) or isinstance(error.__context__, PermissionError)
+        if isinstance(error, StorageError) and not is_denied:
+            raise
 
 
 def _deltas_near(directory: str) -> list[str]:

@@ -1,5 +1,9 @@
 """No writer destroys the base of a delta that lies near it."""
 
+import contextlib
+import errno
+import os
+
 import pytest
 
 import formats
@@ -35,6 +39,22 @@ def test_a_base_is_replaced_only_once_its_delta_is_gone(tmp_path, base, delta, o
     assert version_at(tmp_path / delta) == 2
     (tmp_path / delta).unlink()
     write(tmp_path / base, 3, overwrite=True, **options)
+
+
+@pytest.mark.parametrize(("code", "version"), [(errno.EIO, 1), (errno.EACCES, 3)])
+def test_a_delta_that_fails_to_open_stops_a_save_unless_it_is_forbidden(tmp_path, monkeypatch, code, version):
+    write(tmp_path / "v1.npz", 1)
+    write(tmp_path / "v2.delta", 2, base=tmp_path / "v1.npz")
+
+    def fail_for_deltas(path, *args, real=os.open, **options):
+        if os.fsdecode(path).endswith("v2.delta"):
+            raise OSError(code, os.strerror(code))
+        return real(path, *args, **options)
+
+    monkeypatch.setattr(os, "open", fail_for_deltas)
+    with contextlib.suppress(formats.StorageError):
+        write(tmp_path / "v1.npz", 3, overwrite=True)
+    assert version_at(tmp_path / "v1.npz") == version
 
 
 def test_relative_paths_and_a_shard(tmp_path, monkeypatch):

@@ -7,8 +7,8 @@ import operator
 import re
 import zipfile
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -113,7 +113,7 @@ def read_index(file: File, resources: ExitStack) -> Index:
         others = list(_other_ranks(file, resources))
         found, values, places = _read_metadata([file, *others])
         files = open_siblings(file, {place.file_name for place, _ in places}, resources)
-        _check_places(places)
+        _check_places(places, files)
     saves = zipped.TensorReader()
     work = [
         (files[chunk.place.file_name], tensor, chunk)
@@ -147,11 +147,15 @@ def read_index(file: File, resources: ExitStack) -> Index:
     )
 
 
-def _check_places(places: Iterable[tuple[_Place, str]]) -> None:
+def _check_places(places: Iterable[tuple[_Place, str]], files: Mapping[str, File]) -> None:
     by_file = defaultdict[str, list[tuple[int, int, str]]](list)
     for place, name in places:
         by_file[place.file_name].append((place.offset, place.length, name))
-    for ranges in by_file.values():
+    for name, ranges in by_file.items():
+        # All the tensors in a file of safetensors have one offset, which is no damage.
+        [(offset, count)] = Counter(offset for offset, _, _ in ranges).most_common(1)
+        if count > 1 and offset < files[name].size:
+            zipped.refuse_safetensors(files[name], offset)
         check_disjoint(ranges)
 
 

@@ -55,6 +55,15 @@ def _read_record(archive: zips.Archive, member: zips.Member) -> bytes:
     return b"".join(zips.inflate(archive.file, member, stored, verify=member.checksum != 0))
 
 
+def refuse_safetensors(file: File, offset: int) -> None:
+    """Raise if a distributed checkpoint has safetensors where a `torch.save` should be."""
+    if _SAFETENSORS.match(read_bytes(file, offset, min(9, file.size - offset))):
+        raise UnsupportedError(
+            "it was saved with SerializationFormat.SAFETENSORS, whose offsets PyTorch does not record. "
+            "Save it in the default format, or with HuggingFaceStorageWriter."
+        )
+
+
 class TensorReader:
     """Reads many saves of one tensor each, as a distributed checkpoint has.
 
@@ -76,11 +85,7 @@ class TensorReader:
             if signature == _DESCRIPTOR_SIGNATURE:
                 member = first.member._replace(offset=offset + start, checksum=checksum)
                 return view, TorchStorage(file, member, swapped=first.swapped)
-        if _SAFETENSORS.match(read_bytes(file, offset, min(9, file.size - offset))):
-            raise UnsupportedError(
-                "it was saved with SerializationFormat.SAFETENSORS, whose offsets PyTorch does not record. "
-                "Save it in the default format, or with HuggingFaceStorageWriter."
-            )
+        refuse_safetensors(file, offset)
         saved = read(zips.Archive(window), file, offset)
         found = describe(saved.value) if is_tensor(saved.value) else None
         if not isinstance(found, View):
