@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from formats.checkpoint import Checkpoint
 from formats.codecs.bundle.names import OBJECT_GRAPH_KEY
@@ -17,7 +17,9 @@ from formats.errors import (
     located,
 )
 from formats.limits import MAX_NESTING
-from formats.protos.schema import Message
+
+if TYPE_CHECKING:
+    from formats.protos.schema import Message
 
 _ATTRIBUTES = "/.ATTRIBUTES/"
 _BOOKKEEPING = (OBJECT_GRAPH_KEY, "save_counter", "save_counter/.ATTRIBUTES/VARIABLE_VALUE")
@@ -73,7 +75,7 @@ class _NameTree:
 class _ObjectTree:
     """The tree that an object graph's edges spell. An edge's label may itself hold dots."""
 
-    def __init__(self, nodes: Sequence[Message], keys: Sequence[str]) -> None:
+    def __init__(self, nodes: Sequence["Message"], keys: Sequence[str]) -> None:
         self._nodes = nodes
         self._edges = [[(each.local_name, each.node_id) for each in node.children] for node in nodes]
         mentioned = [child for edges in self._edges for _, child in edges]
@@ -144,7 +146,7 @@ class _ObjectTree:
         return [key for owner in sorted(owners) for key in self._keys_by_owner.get(owner, ())]
 
 
-def read_object_graph(checkpoint: Checkpoint, *, verify: bool) -> tuple[Sequence[Message], bytes]:
+def read_object_graph(checkpoint: Checkpoint, *, verify: bool) -> tuple[Sequence["Message"], bytes]:
     """The nodes of an object-based checkpoint, and the tensor that encodes them. Any other has no nodes."""
     info = checkpoint.tensors.get(OBJECT_GRAPH_KEY)
     if info is None or (info.stored_type, info.shape) != ("string", ()):

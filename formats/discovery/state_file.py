@@ -11,10 +11,7 @@ import posixpath
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
-
-from google.protobuf import text_format
-from google.protobuf.text_encoding import CEscape
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from formats import storage
 from formats.codecs.bundle.names import INDEX_SUFFIX
@@ -22,8 +19,9 @@ from formats.codecs.delta import manifest
 from formats.codecs.wrong_files import HEAD_BYTES, explain_impostor
 from formats.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, bulleted
 from formats.limits import MAX_STATE_BYTES
-from formats.protos.bundle import CheckpointState
-from formats.protos.schema import Message
+
+if TYPE_CHECKING:  # protobuf is slow to import, and most paths have no state file
+    from formats.protos.schema import Message
 
 STATE_FILE = "checkpoint"
 JOURNAL_FILE = ".checkpoint.journal"
@@ -54,7 +52,7 @@ class CheckedState(NamedTuple):
 
     path: str
     data: bytes
-    message: Message
+    message: "Message"
     deltas: dict[str, list[DeltaStep]]  # the chain over each whole save, by that one's name
     metrics: dict[str, dict[str, float]]  # by the save's name
     milestones: Milestones
@@ -68,6 +66,8 @@ class CheckedState(NamedTuple):
 
 
 def quote(recorded: bytes) -> str:
+    from google.protobuf.text_encoding import CEscape
+
     return f'"{CEscape(recorded, as_utf8=False)}"'
 
 
@@ -101,6 +101,8 @@ def _checksum(text: str, highest: int) -> list[int]:
 
 def just_written(path: str, data: bytes, latest: str, highest: int) -> CheckedState:
     """Only what `check_directory` needs, for a writer that knows the rest. Parsing a long file is slow."""
+    from formats.protos.bundle import CheckpointState
+
     message = CheckpointState(model_checkpoint_path=os.fsencode(latest))
     return CheckedState(path, data, message, {latest: []}, {}, Milestones(), highest)
 
@@ -110,6 +112,10 @@ def read(path: str) -> CheckedState:
 
 
 def parse(path: str, data: bytes) -> CheckedState:
+    from google.protobuf import text_format
+
+    from formats.protos.bundle import CheckpointState
+
     if error := explain_impostor(path, data[:HEAD_BYTES]):
         raise refusal(path, error.message.rstrip("."), type(error))
     try:
@@ -135,7 +141,7 @@ def parse(path: str, data: bytes) -> CheckedState:
 
 
 def _parse_notes(
-    path: str, data: bytes, message: Message
+    path: str, data: bytes, message: "Message"
 ) -> tuple[list[DeltaStep], dict[str, dict[str, float]], Milestones, int | None]:
     deltas, milestones, checksum, lines = [], Milestones(), None, []
     for line in filter(None, map(_NOTE.match, data.splitlines())):

@@ -119,6 +119,16 @@ def test_ml_dtypes_is_imported_only_for_a_tensor_that_needs_it(tmp_path, name):
     assert run(code, tmp_path, prelude="") == "False bfloat16"
 
 
+def test_protobuf_is_not_imported_for_safetensors(tmp_path):
+    formats.write(tmp_path / "model.safetensors", {"w": [1.5]})
+    code = """
+        import sys, restore
+        restore.load("model.safetensors").result()
+        print("google.protobuf" in sys.modules)
+    """
+    assert run(code, tmp_path, prelude="") == "False"
+
+
 @pytest.mark.parametrize("module", ["formats.codecs.hdf5.library", "formats.codecs.hdf5.reader"])
 def test_a_fork_during_a_first_import_leaves_a_child_that_works(tmp_path, module):
     formats.write(tmp_path / "model.h5", {"w": [1.5]})

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from formats.dtypes import Shape
-from formats.protos.schema import Message
+
+if TYPE_CHECKING:  # every format is looked for with this module, and protobuf is slow to import
+    from formats.protos.schema import Message
 
 INDEX_SUFFIX = ".index"
 SHARD_SUFFIX = re.compile(r"\.data-\d{5,}-of-\d{5,}$")
@@ -26,7 +29,7 @@ def encode_name(name: str) -> bytes:
     return name.encode("utf-8", "surrogateescape")
 
 
-def read_extents(slice_proto: Message) -> Extents:
+def read_extents(slice_proto: "Message") -> Extents:
     return [
         (axis.start, axis.length if axis.HasField("length") else WHOLE_AXIS) for axis in slice_proto.extent
     ]

@@ -9,16 +9,12 @@ from typing import Any, TypeAlias
 from formats import dtypes, storage
 from formats.checksums import mask
 from formats.codecs.bundle import blocks, names, objects
-from formats.codecs.bundle.entries import FORMAT_VERSION
-from formats.codecs.bundle.reader import load_entries
 from formats.codecs.bundle.sorted_table import build_table
 from formats.codecs.output import Output
 from formats.codecs.writer import Feed, WriteRequest
 from formats.dtypes import Array, Shape
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError
 from formats.layout.index import TensorInfo, check_count, check_written_index
-from formats.protos.bundle import BundleEntryProto, BundleHeaderProto
-from formats.protos.tensors import encode_shape
 from formats.storage import Sinks, Stage
 
 IndexRecord: TypeAlias = tuple[
@@ -97,11 +93,23 @@ def _append(output: Output, info: TensorInfo, array: Array, record: Callable[...
 
 
 def encode_entry(stored_type: str, shape: Shape, **fields: Any) -> bytes:
-    dtype, encoded = dtypes.BY_NAME[stored_type].number, encode_shape(shape).SerializeToString()
-    return bytes(BundleEntryProto(dtype=dtype, shape=encoded, **fields).SerializeToString())
+    return bytes(_entry_maker(stored_type, tuple(shape))(**fields).SerializeToString())
+
+
+@functools.lru_cache(maxsize=256)
+def _entry_maker(stored_type: str, shape: Shape) -> Callable[..., Any]:
+    # Every program imports this module, and protobuf is slow to import.
+    from formats.protos.bundle import BundleEntryProto
+    from formats.protos.tensors import encode_shape
+
+    encoded = encode_shape(shape).SerializeToString()
+    return functools.partial(BundleEntryProto, dtype=dtypes.BY_NAME[stored_type].number, shape=encoded)
 
 
 def write_index(stage: Stage, prefix: str, count: int, records: Sequence[IndexRecord]) -> None:
+    from formats.codecs.bundle.entries import FORMAT_VERSION
+    from formats.protos.bundle import BundleHeaderProto
+
     check_count(len(records), prefix)
     records = sorted(records, key=operator.itemgetter(0))
     header = BundleHeaderProto(num_shards=count, version={"producer": FORMAT_VERSION})
@@ -118,6 +126,8 @@ def count_shards(prefix: str, needed: int) -> int:
 
 
 def committed_shard_count(prefix: str) -> int | None:
+    from formats.codecs.bundle.reader import load_entries
+
     try:
         with contextlib.closing(storage.open_file(prefix + names.INDEX_SUFFIX)) as file:
             return int(load_entries(file).header.num_shards)
