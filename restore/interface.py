@@ -10,7 +10,7 @@ The rest are the types that those take and give. None of it is a promise to othe
 
 from restore.engine.destinations import Targets
 from restore.engine.headroom import available_bytes
-from restore.engine.memory import allocate
+from restore.engine.memory import Allotment, allocate
 from restore.engine.native import describe_runner
 from restore.engine.restore import Restore, verify
 from restore.matching import composing, reuse, streaming
@@ -41,6 +41,7 @@ from restore.variables.store import STORE, IfExists, Snapshot, check_if_exists
 
 __all__ = [
     "STORE",
+    "Allotment",
     "Catalogue",
     "Cell",
     "Claim",

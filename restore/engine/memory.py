@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import weakref
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -63,6 +64,26 @@ def ask_for_huge_pages(array: Array) -> None:
         _LIBC.madvise(
             ctypes.c_void_p(address - before), ctypes.c_size_t(before + array.nbytes), mmap.MADV_HUGEPAGE
         )
+
+
+class Allotment:
+    """Allocates several results, whose total is about known, from one arena."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._left = sum(_in_pages(each) for each in sizes if each >= LEAST_MAPPED_BYTES)
+        self._arena, self._used = Arena.reserve(self._left) if self._left else None, 0
+
+    def __call__(self, nbytes: int) -> Array:
+        if self._arena is None or not LEAST_MAPPED_BYTES <= nbytes <= self._left:
+            return allocate(nbytes)
+        block = self._arena.block(self._used, nbytes)
+        self._used += _in_pages(nbytes)
+        self._left -= _in_pages(nbytes)
+        return block
+
+
+def _in_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % mmap.PAGESIZE
 
 
 def is_private(array: Array) -> bool:

@@ -203,7 +203,9 @@ class Channel:
                 raise ConnectionResetError("it closed the connection")
             self._received += count
 
-    def read_frame(self, resumed: PartialFrame | None = None) -> tuple[Header, Array | None]:
+    def read_frame(
+        self, resumed: PartialFrame | None = None, allocate: Callable[[int], Array] = allocate
+    ) -> tuple[Header, Array | None]:
         """The payload is None if it fails its checksum. An error that the server sent is raised.
 
         A frame with the header of `resumed` holds the rest of that one. A cut in a payload sets `partial`.

@@ -18,12 +18,12 @@ from formats.errors import CheckpointError
 from formats.interface import Box
 from restore import RestoreCancelledError, TensorFuture
 from restore.errors import detached
-from restore.interface import Future, Interest, Spec, in_background, uninterrupted
+from restore.interface import Allotment, Future, Interest, Spec, in_background, uninterrupted
 from savedmodel.client.channels import Address, Channel, ConnectionLostError, PartialFrame, Scope
 from savedmodel.protocol import wire
 from savedmodel.protocol.errors import ServiceError, ServiceTimeoutError, decode_error
 
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 32 << 20  # each batch costs a connection, and a wait for its last tensor costs all of it
 _BATCH_TENSORS = 20_000
 _RETRY_PAUSES = (0, 0.1, 0.2, 0.4, 0.8, 1.6)  # in seconds, between connections that bring nothing
 _unfinished: "weakref.WeakSet[Fetcher]" = weakref.WeakSet()
@@ -164,8 +164,9 @@ class Fetcher:
     def _receive(
         self, channel: Channel, batch: dict[int, PendingFetch], partial: PartialFrame | None
     ) -> None:
+        allotment = Allotment(wanted.spec.nbytes for wanted in batch.values() if wanted.mapped is None)
         while batch:
-            header, payload = channel.read_frame(partial)
+            header, payload = channel.read_frame(partial, allotment)
             for slot in header["slots"]:
                 _, name, (dtype, shape, _), _, mapped = batch[slot]
                 if "failure" in header:

@@ -14,7 +14,7 @@ import pytest
 import formats
 import restore
 from formats.storage.local import LocalFile
-from restore.engine.memory import Arena
+from restore.engine.memory import Allotment, Arena
 from restore.interface import Item, Options, Trace
 from restore.runtime.pool import LOCAL_POOL
 from restore.runtime.threads import holds_lock, log
@@ -278,6 +278,17 @@ async def test_a_held_exception_keeps_no_buffer(large, awaited, monkeypatch):
         await restore.load(large) if awaited else restore.load(large).result()
     drain_the_pool()
     assert held.value and [block() for block in blocks] == [None] * 5
+
+
+def test_an_allotment_gives_separate_blocks_even_past_its_estimate():
+    allotment = Allotment([100_001, 5, 70_000])
+    sizes = [100_001, 5, 0, 70_000, 70_000]
+    blocks = [allotment(size) for size in sizes]
+    for number, block in enumerate(blocks):
+        block[:] = number
+    assert blocks[0].base.obj is blocks[3].base.obj is not blocks[4].base.obj
+    blocks[0], sizes[0] = blocks[0][:0].copy(), 0  # its pages go back, and no others
+    assert [block.tobytes() for block in blocks] == [bytes([at]) * size for at, size in enumerate(sizes)]
 
 
 def test_one_future_keeps_no_other_result_alive(large):

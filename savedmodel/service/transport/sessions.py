@@ -28,6 +28,7 @@ from savedmodel.service.versions.polling import Poller
 from savedmodel.service.versions.version_lookup import Finder
 
 INLINE_BYTES = 256 << 10  # less than this is quicker to handle on the loop than to hand to a thread
+_INLINE_CHECKSUM_BYTES = 4 << 20  # the same, where there is nothing to copy
 _FRAMES_PER_TURN = 64
 _REQUEST_BYTES_PER_TENSOR = 256  # for its slot and its slice
 
@@ -43,7 +44,8 @@ class Peer(Protocol):
 async def payload_of(array: Array, index: Any) -> Payload:
     if index is not None:
         array = array[boxes.as_slices(boxes.select(array.shape, index)[0])]
-    if array.dtype != OBJECT and array.nbytes < INLINE_BYTES:
+    most_bytes = _INLINE_CHECKSUM_BYTES if array.flags.c_contiguous else INLINE_BYTES
+    if array.dtype != OBJECT and array.nbytes < most_bytes:
         return Payload(array)
     return await off_loop(lambda: Payload(array))
 
