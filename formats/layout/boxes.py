@@ -34,7 +34,9 @@ def as_slices(box: Box) -> Slices:
 
 def select(shape: Shape, index: Any) -> tuple[Box, Shape]:
     """The box that a NumPy-style index picks, and the result's shape, where an integer drops its axis."""
-    parts = [] if index is None else list(index) if isinstance(index, tuple) else [index]
+    if index is None:
+        return tuple(map(range, shape)), tuple(shape)
+    parts = list(index) if isinstance(index, tuple) else [index]
     ellipses = [position for position, part in enumerate(parts) if part is Ellipsis]
     position = ellipses[0] if ellipses else len(parts)
     del parts[position : position + 1]
@@ -79,9 +81,10 @@ def strides(shape: Shape) -> list[int]:
 
 def flat_span(box: Box, shape: Shape) -> range:
     """From the first element of a box that is not empty to its last, in C order."""
-    steps = strides(shape)
-    first = sum(axis[0] * step for axis, step in zip(box, steps, strict=True))
-    return range(first, sum(axis[-1] * step for axis, step in zip(box, steps, strict=True)) + 1)
+    first = last = 0
+    for axis, size in zip(box, shape, strict=True):
+        first, last = first * size + axis[0], last * size + axis[-1]
+    return range(first, last + 1)
 
 
 def flat_blocks(first: int, end: int, shape: Shape) -> Iterator[Box]:

@@ -14,7 +14,7 @@ _REMOTE_SMALL_BYTES = 768 << 10
 
 def locate(index: Index, rows: Column) -> tuple[Array, Array, Array]:
     """Each tensor's file, offset and length. One in several pieces lies at its first, and has no length."""
-    _, files, offsets, lengths, _ = index.table.take(rows, axis=0).T
+    files, offsets, lengths = index.file_ids[rows], index.offsets[rows], index.lengths[rows]
     if index.irregular:
         file_ids = {file: number for number, file in enumerate(index.files)}
         for slot in np.flatnonzero(files == NO_FILE).tolist():

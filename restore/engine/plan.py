@@ -305,11 +305,12 @@ class _Planner:
         """A row for each run of bytes, however long, in order of unit; and each row's unit."""
         slots = order[self.is_whole[order]]
         rows = np.zeros(len(slots), ROW)
-        _, rows["file"], rows["offset"], rows["length"], checksums = self.index.table.take(
-            self.request.rows[slots], axis=0
-        ).T
-        rows["expected"] = checksums if self.options.verify else NO_CHECKSUM
-        rows["pattern"], rows["skipped"] = self.picks[slots].T
+        index, stored = self.index, self.request.rows[slots]
+        rows["file"] = index.file_ids[stored]
+        rows["offset"], rows["length"] = index.offsets[stored], index.lengths[stored]
+        rows["expected"] = index.checksums[stored] if self.options.verify else NO_CHECKSUM
+        if self.context.patterns:
+            rows["pattern"], rows["skipped"] = self.picks[slots].T
         self._direct(rows, slots)
         parts = [(rows, self.numbers[slots])]
         if self.runs:

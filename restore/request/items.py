@@ -79,7 +79,7 @@ class Request:
 
     @property
     def recipes(self) -> list[Recipe]:
-        return list(map(self.distinct_recipes.__getitem__, self.recipe_ids.tolist()))
+        return list(np.fromiter(self.distinct_recipes, object)[self.recipe_ids].tolist())
 
     def recipe(self, slot: int) -> Recipe:
         return self.distinct_recipes[self.recipe_ids.item(slot)]

@@ -103,6 +103,7 @@ def _read_header(file: File) -> tuple[_Header, int]:
     checksums.check_seal(header := read_bytes(file, PREFIX_BYTES, length))
     try:
         text = header.decode()
+        del header  # the parse reuses its memory, which is quicker than fresh pages
         if length > MAX_TENSORS:  # parsing so many would take a minute, and many GiB
             check_count(text.count('"data_offsets"'), file.path)
         return _parse_compact(text) or _parse(text), PREFIX_BYTES + length
