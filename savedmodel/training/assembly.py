@@ -5,17 +5,18 @@ nodes yields a function that later builds its value from the verified tensors.
 """
 
 import functools
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from formats.dtypes import Array, DType, as_dtype, is_integer
+from formats.dtypes import Array, DType, as_dtype, as_stored_type, is_integer
 from formats.errors import MismatchError, UnsupportedError, located
 from formats.interface import OBJECT_GRAPH_KEY, decode_name
 from restore.frameworks import JaxForm, JaxSpec, is_dtensor, is_jax, is_sharded, local_boxes, to_torch
-from restore.interface import Catalogue, stored_spellings
+from restore.interface import Catalogue, Policy, stored_spellings
 from savedmodel.checkpoints.stored import read_objects
 from savedmodel.training import tags
 from savedmodel.training.choices import Choices
@@ -41,6 +42,7 @@ class Assembly:
     ) -> None:
         self._catalogue, self._choices, self._wanted = catalogue, choices, Wanted(catalogue, choices)
         self._has_template = template is not None
+        self._optax_paths: set[IndexPath] = set()
         examples = [(node.tag, node.value) for node in template.nodes() if node.tag] if template else ()
         self._types = tags.Types(examples, is_strict=self._has_template)
         with located(catalogue.path):
@@ -97,6 +99,9 @@ class Assembly:
         if stored.form in ("leaf", "none"):
             return self._misfit(path, f"is a container, but was saved as {_kind_of(stored)}")
         _align(stored, live)
+        # NNX keeps none of Optax's classes in a state, only this name.
+        if type(live.value).__module__.startswith("optax.") or path[-1:] == ("opt_state",):
+            self._optax_paths.add(path)
         for key, child in stored.children.items():
             if key not in live.children:
                 self._note_extra(child, (*path, key))
@@ -143,13 +148,27 @@ class Assembly:
 
     def _array(self, stored: StoredLeaf, like: Any, path: IndexPath) -> Build:
         if is_jax(like):
-            return self._jax_array(stored, JaxSpec.of(like), path)
+            spec = JaxSpec.of(like)
+            spec = spec._replace(dtype=self._dtype_for(stored, spec.dtype, path))
+            return self._jax_array(stored, spec, path)
         if is_dtensor(like):
             return self._dtensor(stored, like, path, as_dtype(like.dtype))
-        read = self._read(stored, path, as_dtype(like.dtype), tuple(like.shape))
+        dtype = self._dtype_for(stored, as_dtype(like.dtype), path)
+        read = self._read(stored, path, dtype, tuple(like.shape))
         if isinstance(like, np.ndarray):
             return read
         return lambda: to_torch(read(), None if like.is_meta else like.device)
+
+    def _dtype_for(self, stored: StoredLeaf, dtype: DType, path: IndexPath) -> DType:
+        """The template's, unless that would round Optax's state, which wider gradients widen after `init`."""
+        paths = self._optax_paths
+        if not paths or stored.form == "python" or paths.isdisjoint(path[:at] for at in range(len(path))):
+            return dtype
+        saved, own = self._catalogue[stored.key].type, as_stored_type(dtype)
+        if not (saved.is_floating and own.is_floating and Policy().cast_problem(saved, own)):
+            return dtype
+        jax = sys.modules.get("jax")  # which has no float64 by default
+        return dtype if jax and jax.dtypes.canonicalize_dtype(saved.dtype) != saved.dtype else saved.dtype
 
     def _dtensor(self, stored: StoredLeaf, like: Any, path: IndexPath, dtype: DType) -> Build:
         from savedmodel.torch import dtensors

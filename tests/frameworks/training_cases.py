@@ -632,3 +632,25 @@ def test_numpy_arrays_that_share_memory_still_do():
     np.testing.assert_equal(live, build(saved + 1))
     apart = {"a": np.ones(2), "b": np.zeros(2)}
     np.testing.assert_equal(resumed(apart, dict.fromkeys("ab", np.zeros(2))), apart)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda x: {"adam": x}, lambda x: {"adam": jax.device_get(x)}, lambda x: {"opt_state": x[0]._asdict()}],
+)
+def test_optax_moments_that_grew_wider_are_not_rounded(arrange):
+    adam, params = optax.adam(0.1), jnp.ones(2, jnp.bfloat16)
+    grown = arrange(adam.update(jnp.full(2, 1.001), adam.init(params))[1])
+    like = {"params": params, **arrange(adam.init(params))}
+    with CheckpointManager("run") as manager:
+        manager.save({"params": params, **grown}, step=1)
+        manager.restore(resumed := dict(like))
+        results = [resumed, manager.load(like=like)]
+        manager.save({"params": jnp.ones(2), **grown}, step=2)
+        with pytest.raises(savedmodel.MismatchError, match=r"'params' is bfloat16.*narrow=True"):
+            manager.load(like=like)
+        results.append(manager.load(like=like, narrow=True))
+    for result in results:
+        assert result.pop("params").dtype == jnp.bfloat16
+        for own, saved in zip(jax.tree.leaves(result), jax.tree.leaves(grown), strict=True):
+            np.testing.assert_array_equal(own, saved, strict=True)
