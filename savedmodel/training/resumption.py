@@ -180,6 +180,8 @@ class Resumption(Assembly):
             self._views, arrays = {}, self._arrays
             for paths in overlapping(arrays, lambda path: span_of_array(arrays[path][0])):
                 views = sharing_as([arrays[path][0] for path in paths], [arrays[path][1]() for path in paths])
+                if views is None:
+                    raise _sharing_error([list(map(dotted, paths))], self._catalogue.path)
                 self._views.update(zip(paths, views, strict=True))
         return self._views
 
@@ -217,9 +219,7 @@ class Resumption(Assembly):
             from savedmodel.torch.sharing import disagreements
 
             if groups := disagreements(self._writes):
-                lines = bulleted([" and ".join(map(repr, names)) for names in groups])
-                problem = f"these share memory in the state, but the step holds different values:{lines}"
-                raise MismatchError(problem, path=self._catalogue.path)
+                raise _sharing_error(groups, self._catalogue.path)
 
     # ---- Stateful objects
 
@@ -363,6 +363,12 @@ class Resumption(Assembly):
         self._keys_read_ahead |= self._wanted.stored_keys()
         self._wanted = later
         return build()
+
+
+def _sharing_error(groups: list[list[str]], path: str | None) -> MismatchError:
+    lines = bulleted([" and ".join(map(repr, names)) for names in groups])
+    problem = f"these share memory in the state, but the step holds different values:{lines}"
+    return MismatchError(problem, path=path)
 
 
 def _built(builds: Mapping[Any, Build]) -> dict[Any, Any]:

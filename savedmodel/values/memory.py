@@ -41,8 +41,8 @@ def overlapping(members: Iterable[_T], span: Callable[[_T], MemoryRange | None])
     return [group for group in groups if len(group) > 1]
 
 
-def sharing_as(arrays: Sequence[Array], values: Sequence[Array]) -> Sequence[Array]:
-    """The values in new memory that they share as these arrays do theirs, unless they differ there."""
+def sharing_as(arrays: Sequence[Array], values: Sequence[Array]) -> Sequence[Array] | None:
+    """The values in new memory that they share as these arrays do theirs. None if they differ there."""
     starts, ends = zip(*map(byte_bounds, arrays), strict=True)
     origin = min(starts)
     memory = np.zeros(max(ends) - origin, np.uint8)
@@ -50,4 +50,4 @@ def sharing_as(arrays: Sequence[Array], values: Sequence[Array]) -> Sequence[Arr
     pairs = list(zip(views, values, strict=True))
     for view, each in pairs:
         view[...] = each
-    return views if all(view.tobytes() == each.tobytes() for view, each in pairs) else values
+    return views if all(view.tobytes() == each.tobytes() for view, each in pairs) else None

@@ -308,3 +308,15 @@ def test_an_object_inside_a_state_dict_resumes_as_itself(tmp_path):
     assert loader.state["random"] is own and own.random() == saved.random()
     with pytest.raises(savedmodel.MismatchError, match="'random' was saved from a stateful object"):
         manager.restore(Holder({}))
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::-1]])
+def test_arrays_that_differ_never_fill_one_tie(view, tmp_path):
+    tied = np.zeros(2)
+    state = {"epoch": 0, "a": tied, "b": view(tied)}
+    with CheckpointManager(tmp_path) as manager:
+        manager.save({"epoch": 1, "a": tied + 1, "b": tied + 2}, step=1)
+        with pytest.raises(MismatchError, match=r"(?s)share memory.*'a' and 'b'"):
+            manager.restore(state)
+        assert state["a"] is tied and state["epoch"] == 0 and not tied.any()
+        assert manager.load(like=state)["b"].tolist() == [2, 2]
