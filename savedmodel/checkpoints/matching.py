@@ -61,11 +61,17 @@ def by_objects(
         ]
     else:
         seeds = list(_computed_pairs(tree, stored, shown, rename)) if rename else []
-    problems += renaming.collisions([tree.graph.names[ours] for ours, _ in set(seeds) if ours in tree.leaves])
     names = defaultdict(list)
     for ours, other in _walk(tree.graph, stored.graph, seeds):
         if ours in tree.leaves and other in stored.keys:
             names[ours].append(shown[stored.keys[other]])
+    if seeds:
+        taken = {name for each in names.values() for name in each}
+        staying = (shown[stored.keys[x]] for x in _unmoved(stored.graph, seeds) if x in stored.keys)
+        displaced = [x for name in staying if name not in taken and (x := _find(tree.graph, name)) in names]
+        claims = [ours for ours, _ in set(seeds) if ours in tree.leaves]
+        claims += [*displaced, *set(displaced).difference(claims)]
+        problems += renaming.collisions([tree.graph.names[ours] for ours in claims])
     catalogue = catalogue.under(keys)
     if rename is None and len(names) < len(tree.leaves):  # one edge of a state dict spells a whole path
         unpaired = {tree.graph.names[node]: node for node in tree.leaves if node not in names}
@@ -101,6 +107,18 @@ def _walk(ours: ObjectGraph, theirs: ObjectGraph, seeds: Iterable[_Pair]) -> lis
         if slot in their_slots:
             pairs[node, their_slots[slot]] = None
     return list(pairs)
+
+
+def _unmoved(graph: ObjectGraph, seeds: Iterable[_Pair]) -> list[int]:
+    """The stored nodes that the root leads to through no seed, and that so keep their names."""
+    seen = {node for _, node in seeds}
+    found, pending = [], [0]
+    for node in pending:
+        if node not in seen:
+            seen.add(node)
+            found.append(node)
+            pending += graph.children[node].values()
+    return found
 
 
 def _computed_pairs(

@@ -25,9 +25,13 @@ def viewed(
         if not (below := [at for at, name in enumerate(names) if inner[at] != name]):
             raise TensorNotFoundError(f"there is no subtree {subtree!r}. It has {list(stored.children)}.")
         ends, names = [ends[at] for at in below], [inner[at] for at in below]
+    new_names = renaming.rename_all(names, rename).names
+    # Two paths that were spelled alike before are still told apart by their keys.
+    if collisions := renaming.collisions(list(dict(zip(names, new_names, strict=True)).values())):
+        raise MismatchError(f"rename= gives several entries one place: {collisions[0]}.")
     keys_of = functools.cache(lambda node: {str(key): key for key in node.children})
     top = StateNode("dict", children={})
-    for (path, route), name in zip(ends, renaming.rename_all(names, rename).names, strict=True):
+    for (path, route), name in zip(ends, new_names, strict=True):
         new = path if name == dotted(path) else _divided(name, path, live, keys_of)
         _place(top, (None, *new), (None, *path), route)
     return _settled(top)

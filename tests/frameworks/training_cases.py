@@ -654,3 +654,17 @@ def test_optax_moments_that_grew_wider_are_not_rounded(arrange):
         assert result.pop("params").dtype == jnp.bfloat16
         for own, saved in zip(jax.tree.leaves(result), jax.tree.leaves(grown), strict=True):
             np.testing.assert_array_equal(own, saved, strict=True)
+
+
+@pytest.mark.parametrize(
+    "saved", [{"a.w": np.ones(1), "b.w": np.ones(1)}, {"a": {"w": np.ones(1)}, "b": {"w": np.ones(1)}}]
+)
+def test_a_rename_onto_a_saved_name_is_refused(saved):
+    model, own = torch.nn.ModuleDict({"a": torch.nn.Module()}), savedmodel.Module()
+    model.a.register_buffer("w", torch.zeros(1, dtype=torch.float64))
+    own.a = {"w": savedmodel.Variable(np.zeros(1))}
+    with CheckpointManager("run") as manager:
+        manager.save(saved, step=1)
+        for state in model, own, {"a": {"w": np.zeros(1)}}:
+            with pytest.raises(savedmodel.MismatchError, match=r"one name 'a\.w'"):
+                manager.restore(state, rename={"b.w": "a.w"}, allow_extra=True)

@@ -211,3 +211,14 @@ def test_a_real_model_restores_from_its_own_checkpoint_and_from_a_step(case, tmp
         again = model.restore(saved(tmp_path, model), if_exists="swap").result()
         assert {name: corpus.describe(again[name]) for name in expected} == expected
         assert {name: again[name].size for name in own} == {name: each.size for name, each in own.items()}
+
+
+@pytest.mark.parametrize("rename", [{"b.w": "a.w"}, {"b": "a"}, lambda name: name.replace("b.", "a.")])
+def test_a_rename_onto_a_stored_name_is_refused_from_every_source(rename, tmp_path):
+    module = holding(a=holding(w=Variable(1)))
+    file = written(tmp_path / "m.npz", {"a.w": 5, "b.w": 6})
+    step = saved(tmp_path, {"a": {"w": Variable(5)}, "b": {"w": Variable(6)}})
+    for source in file, step:
+        with pytest.raises(MismatchError, match="2 tensors would get the one name 'a.w'"):
+            module.restore(source, rename=rename, allow_extra=True)
+    assert module.restore(step, rename={"a": "old", "b": "a"}, allow_extra=True).result() == {"a.w": 6}
