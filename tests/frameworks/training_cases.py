@@ -634,17 +634,16 @@ def test_numpy_arrays_that_share_memory_still_do():
     np.testing.assert_equal(resumed(apart, dict.fromkeys("ab", np.zeros(2))), apart)
 
 
-@pytest.mark.parametrize(
-    "arrange",
-    [lambda x: {"adam": x}, lambda x: {"adam": jax.device_get(x)}, lambda x: {"opt_state": x[0]._asdict()}],
-)
-def test_optax_moments_that_grew_wider_are_not_rounded(arrange):
+def test_optax_moments_that_grew_wider_are_not_rounded():
+    def arranged(state):  # as Optax makes it, on the host, and as NNX keeps it
+        return {"adam": state, "host": jax.device_get(state), "opt_state": state[0]._asdict()}
+
     adam, params = optax.adam(0.1), jnp.ones(2, jnp.bfloat16)
-    grown = arrange(adam.update(jnp.full(2, 1.001), adam.init(params))[1])
-    like = {"params": params, **arrange(adam.init(params))}
+    grown = arranged(adam.update(jnp.full(2, 1.001), adam.init(params))[1])
+    like = {"params": params, **arranged(adam.init(params))}
     with CheckpointManager("run") as manager:
         manager.save({"params": params, **grown}, step=1)
-        manager.restore(resumed := dict(like))
+        manager.restore(resumed := jax.tree.map(lambda each: each.copy(), like))
         results = [resumed, manager.load(like=like)]
         manager.save({"params": jnp.ones(2), **grown}, step=2)
         with pytest.raises(savedmodel.MismatchError, match=r"'params' is bfloat16.*narrow=True"):
@@ -656,15 +655,16 @@ def test_optax_moments_that_grew_wider_are_not_rounded(arrange):
             np.testing.assert_array_equal(own, saved, strict=True)
 
 
-@pytest.mark.parametrize(
-    "saved", [{"a.w": np.ones(1), "b.w": np.ones(1)}, {"a": {"w": np.ones(1)}, "b": {"w": np.ones(1)}}]
-)
-def test_a_rename_onto_a_saved_name_is_refused(saved):
+def test_a_rename_onto_a_saved_name_is_refused():
     model, own = torch.nn.ModuleDict({"a": torch.nn.Module()}), savedmodel.Module()
     model.a.register_buffer("w", torch.zeros(1, dtype=torch.float64))
     own.a = {"w": savedmodel.Variable(np.zeros(1))}
+    first, second = np.ones(1), np.full(1, 2.0)
     with CheckpointManager("run") as manager:
-        manager.save(saved, step=1)
-        for state in model, own, {"a": {"w": np.zeros(1)}}:
-            with pytest.raises(savedmodel.MismatchError, match=r"one name 'a\.w'"):
-                manager.restore(state, rename={"b.w": "a.w"}, allow_extra=True)
+        for step, saved in enumerate(
+            [{"a.w": first, "b.w": second}, {"a": {"w": first}, "b": {"w": second}}]
+        ):
+            manager.save(saved, step=step)
+            for state in model, own, {"a": {"w": np.zeros(1)}}:
+                with pytest.raises(savedmodel.MismatchError, match=r"one name 'a\.w'"):
+                    manager.restore(state, rename={"b.w": "a.w"}, allow_extra=True)

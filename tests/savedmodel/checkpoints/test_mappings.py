@@ -316,7 +316,7 @@ def test_arrays_that_differ_never_fill_one_tie(view, tmp_path):
     state = {"epoch": 0, "a": tied, "b": view(tied)}
     with CheckpointManager(tmp_path) as manager:
         manager.save({"epoch": 1, "a": tied + 1, "b": tied + 2}, step=1)
-        with pytest.raises(MismatchError, match=r"(?s)share memory.*'a' and 'b'"):
+        with pytest.raises(savedmodel.MismatchError, match=r"(?s)share memory.*'a' and 'b'"):
             manager.restore(state)
         assert state["a"] is tied and state["epoch"] == 0 and not tied.any()
         assert manager.load(like=state)["b"].tolist() == [2, 2]
