@@ -631,7 +631,8 @@ def test_numpy_arrays_that_share_memory_still_do():
     live["whole"] += 1
     np.testing.assert_equal(live, build(saved + 1))
     apart = {"a": np.ones(2), "b": np.zeros(2)}
-    np.testing.assert_equal(resumed(apart, dict.fromkeys("ab", np.zeros(2))), apart)
+    with pytest.raises(savedmodel.MismatchError, match="share memory"):
+        resumed(apart, dict.fromkeys("ab", np.zeros(2)))
 
 
 def test_optax_moments_that_grew_wider_are_not_rounded():
