@@ -18,8 +18,12 @@ from savedmodel.ops.op import Kernel, row
 _ESCAPE = r"\\[dwstnrf !-/:-@\[-`{-~]"
 _ATOM = re.compile(rf"\[\^?+(?:{_ESCAPE}|[^\\\[\]])++\]|{_ESCAPE}|[^\\\[\](){{}}|*+?^$]")
 _CLASS = re.compile(rb"\\[pP](?:\w|\{\^?\w+\})|\\[dswDSW]|\[\^?+(?:\[:\^?\w+:\]|\\.|[^\\\[\]])++\]")
-_SPACES = r"\t\n\f\r "  # Python's \s also has the vertical tab
+# Python's \s also has the vertical tab. This ends in a range, so that a hyphen after it cannot make one.
+_SPACES = r"\t\n\f\r - "
 _NOT_UTF8 = "\udc80-\udcff"  # how `surrogateescape` decodes stray bytes, which RE2 never matches
+# It does take an encoded surrogate for a character. A class that excludes only ASCII takes any sequence.
+_SURROGATE = "\udced[\udca0-\udcbf][\udc80-\udcbf]"
+_ANY_SEQUENCE = "[\udce0-\udcef][\udc80-\udcbf]{2}|[\udcf0-\udcf4][\udc80-\udcbf]{3}"
 _REWRITE_PART = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|.", re.DOTALL)
 _CHARACTER = re.compile(
     rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}|.?", re.DOTALL
@@ -39,19 +43,24 @@ def _compile_simple(pattern: bytes) -> re.Pattern[str] | None:
     if not atoms or rest not in ("", "+"):
         return None
     try:
-        return re.compile("".join(map(_for_python, atoms)) + rest, re.ASCII)
+        parts = [*map(_for_python, atoms[:-1]), _for_python(atoms[-1], "++" if rest else "")]
+        return re.compile("".join(parts), re.ASCII)
     except re.error:
         return None
 
 
-def _for_python(atom: str) -> str:
+def _for_python(atom: str, repeat: str = "") -> str:
+    atom = {r"\s": r"[\s]", ".": r"[^\n]"}.get(atom, atom)
     if not atom.startswith("["):
-        return {r"\s": f"[{_SPACES}]", ".": rf"[^\n{_NOT_UTF8}]"}.get(atom, atom)
-    if atom.startswith("[^"):
-        atom = f"[^{_NOT_UTF8}{atom[2:]}"
+        return atom + repeat
     # Python reserves doubled &, | and ~ in a class for set operations.
     spelling = {r"\s": _SPACES, "&": r"\&", "|": r"\|", "~": r"\~"}
-    return "".join(spelling.get(part, part) for part in re.findall(r"\\?.", atom, re.DOTALL))
+    atom = "".join(spelling.get(part, part) for part in re.findall(r"\\?.", atom, re.DOTALL))
+    if not re.match(atom, _NOT_UTF8[0]):
+        return atom + repeat
+    malformed = _ANY_SEQUENCE if atom.isascii() else _SURROGATE
+    atom = f"[^{_NOT_UTF8}{atom[2:]}{repeat}" if atom.startswith("[^") else f"(?![{_NOT_UTF8}]){atom}"
+    return f"(?:{atom}|{malformed}){repeat}"
 
 
 def _re2() -> Any:
@@ -133,10 +142,8 @@ def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[byt
     images = [search(bytes([code])) for code in range(128)]
     table = b"".join(image or b" " for image in images) + bytes(range(128, 256))
     deleted = bytes(code for code, image in enumerate(images) if not image)
-    if (
-        pattern.isascii() and not pattern.startswith(b"[^") and _compile_simple(pattern)
-    ):  # it matches no other
-        return lambda text: text.translate(table, deleted)
+    if pattern.isascii() and not pattern.startswith(b"[^") and _compile_simple(pattern):
+        return lambda text: text.translate(table, deleted)  # it matches only ASCII
     return lambda text: text.translate(table, deleted) if text.isascii() else search(text)
 
 

@@ -84,10 +84,11 @@ def _ngrams(
         if data.ndim != 1:
             raise ValueError(f"expected a vector of tokens, found shape {data.shape}")
         lengths_of(splits, len(data))
+        if not len(data):  # TensorFlow pads an empty row only if another has tokens
+            return data, splits
         rows = [all_grams(data[start:stop].tolist()) for start, stop in itertools.pairwise(splits.tolist())]
-        return np.fromiter(itertools.chain.from_iterable(rows), OBJECT), splits_of(
-            list(map(len, rows)), splits.dtype
-        )
+        found = np.fromiter(itertools.chain.from_iterable(rows), OBJECT)
+        return found, splits_of(list(map(len, rows)), splits.dtype)
 
     return run
 

@@ -57,10 +57,10 @@ def _decoder(encoding: bytes, errors: bytes, replacement: int, replace_controls:
         widths = unit * (1 + np.searchsorted(thresholds, points, "right"))
         starts = splits_of(np.where(bad, points - _SURROGATES.start, widths))
         offsets = starts[:-1] - np.repeat(starts[splits[:-1]], np.diff(splits))
-        if replace_controls:
-            bad |= points < 0x20
         if policy == "strict" and bad.any():
             raise ValueError(f"a string is not valid {encoding.decode()} at byte {offsets[bad][0]}")
+        if replace_controls:
+            bad |= points < 0x20
         if policy == "ignore":
             return splits_of(~bad)[splits], points[~bad], offsets[~bad]
         return splits, np.where(bad, np.int32(replacement), points), offsets
@@ -133,10 +133,13 @@ def _transcode(
     replace_control_characters: bool = False,
 ) -> Kernel:
     decode = _decoder(input_encoding, errors, replacement_char, replace_control_characters)
+    plain = _decoder(input_encoding, errors, replacement_char, replace_controls=False)
     codec = choose("output_encoding", output_encoding, _OUTPUT_CODECS)
 
     def run(x: Value) -> Value:
         splits, points, _ = decode(x)
+        if replace_control_characters and errors == b"strict" and (plain(x)[1] < 0x20).any():
+            raise ValueError("a string has a control character")  # which UnicodeDecode would replace
         return _encoded(points, splits, codec).reshape(x.shape)
 
     return run

@@ -480,6 +480,8 @@ def strings():
         yield case("StringNGrams", list("abcde"), np.int64([0, 4, 4, 5]), **pads, **options)
     options = {"ngram_widths": (3,), "pad_width": -1, "preserve_short_sequences": False}
     yield case("StringNGrams", list("abc"), np.int64([0, 1, 3]), **pads, **options)
+    yield case("StringNGrams", list("ab"), np.int64([0, 0, 2]), **pads, **options)
+    yield case("StringNGrams", sample(0, dtype="string"), np.int64([0, 0, 0]), **pads, **options)
     messy = [*texts, "a-b.[c]\\ 'd'_12 \v\n{é}~", "<br />&&"]
     punctuation = rb"""[!"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']"""
     for pattern in (

@@ -18,6 +18,8 @@ def patterns():
     expressions = [b"", b"b*", b"^", b"$", rb"\b", b".", b"[^a-]+", b"(a+)+b", b"<[^>]*>", rb"\pL+", b"a|ab"]
     expressions += [rb"(?i)(h)(x)?", b"[[:punct:]]", rb"(?s).*?", rb"\p{Han}", rb"\x{e9}", b"[]a]", b"a{2}"]
     expressions += [rb"[a-h\s]", b"[^a]", "[aé]".encode(), rb"\pP", rb"\W", rb"[^\p{Lu}\d]"]
+    expressions += [rb"[\s-_]", rb"[^\s-a]+", "[^é]+".encode(), "[b-😀]+".encode()]
+    malformed = [b"\xed\xa0\xbd\xed\xb8\x80", b"a\xe0\x80\x80\xf4\x90\x80\x80\xc0\x80"]
     for pattern in expressions:
         yield from (
             case("StaticRegexFullMatch", MESSY, pattern=pattern),
@@ -28,7 +30,7 @@ def patterns():
                 "StaticRegexReplace", MESSY, pattern=pattern, rewrite=rewrite, replace_global=everywhere
             )
         yield case("RegexReplace", MESSY, pattern, b"_")
-        yield case("StaticRegexReplace", [bytes(range(128))], pattern=pattern, rewrite=b"")
+        yield case("StaticRegexReplace", [bytes(range(128)), *malformed], pattern=pattern, rewrite=b"")
     for pattern in (b"(", b"[z-a]", rb"(a)\1", b"(?=a)"):
         yield from (failing("RegexFullMatch", MESSY, pattern), failing("RegexReplace", MESSY, pattern, b""))
 
@@ -56,6 +58,9 @@ def unicode():
         case("UnicodeDecode", x, errors=b"strict", **utf8) for x in (valid, sample(0, dtype="string"))
     )
     yield failing("UnicodeDecode", MESSY, errors=b"strict", **utf8)
+    controls = {"errors": b"strict", "replace_control_characters": True, **utf8}
+    yield case("UnicodeDecode", [b"a\n"], **controls)
+    yield failing("UnicodeTranscode", [b"a\n"], output_encoding=b"UTF-8", **controls)
     points, splits = [97, 0x1F600, 0xD800, -1, 0x110000, 0xFFFF, 0xFDD0, 233], np.int64([0, 2, 2, 8])
     for encoding in (b"UTF-8", b"UTF-16-BE", b"UTF-32-BE"):
         yield case("UnicodeTranscode", valid, output_encoding=encoding, **utf8)
