@@ -140,8 +140,12 @@ def _write_batch(file: BinaryIO | None, pieces: tuple[_Piece, ...]) -> list[int]
             start, end = min(at for at, _ in pieces), max(at + len(data) for at, data in pieces)
             os.posix_fallocate(direct.number, start, end - start)
         # After Ctrl-C a thread may outlast the file, so the threads own their descriptors.
-        write, buffered = native.write_pieces, Descriptor(os.dup(file.fileno()))
-        return _write_in_stripes(lambda stripe: write(buffered.number, stripe, direct.number), pieces)
+        write, held = native.write_pieces, [Descriptor(os.dup(file.fileno())), direct]
+        try:
+            return _write_in_stripes(lambda stripe: write(held[0].number, stripe, held[1].number), pieces)
+        except OSError:  # The threads have ended. The error must not keep the file open, and the disk full.
+            del direct, held[:]
+            raise
     return list(native.write_pieces(file, pieces))
 
 

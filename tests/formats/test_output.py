@@ -61,6 +61,19 @@ def test_a_large_batch_is_written_directly_and_in_stripes(tmp_path, monkeypatch)
     assert checksums == [crc32c(array.tobytes()) for array in arrays]
 
 
+def test_the_error_of_a_direct_write_holds_no_descriptor(tmp_path, monkeypatch):
+    if output_module.native is None:
+        pytest.skip("only the extension writes directly")
+    monkeypatch.setattr(output_module, "_LEAST_DIRECT_BYTES", 1)
+    monkeypatch.setattr(output_module, "_open_direct", lambda file: output_module.Descriptor(os.dup(full)))
+    full = os.open("/dev/full", os.O_WRONLY)
+    before = set(os.listdir("/dev/fd"))
+    with pytest.raises(OSError, match="No space") as caught, opened(tmp_path / "file") as output:
+        output.write_array(np.zeros(4 << 20, np.uint8))
+    assert caught.tb and set(os.listdir("/dev/fd")) <= before
+    os.close(full)
+
+
 def test_arrays_go_where_the_caller_seeks(tmp_path):
     with opened(tmp_path / "file") as output:
         for offset, text in ((6, b"last"), (0, b"first")):
