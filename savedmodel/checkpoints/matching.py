@@ -68,7 +68,8 @@ def by_objects(
     if seeds:
         taken = {name for each in names.values() for name in each}
         staying = (shown[stored.keys[x]] for x in _unmoved(stored.graph, seeds) if x in stored.keys)
-        displaced = [x for name in staying if name not in taken and (x := _find(tree.graph, name)) in names]
+        places = (_find(tree.graph, name) for name in staying if name not in taken)
+        displaced = [ours for ours in places if ours is not None and ours in names]
         claims = [ours for ours, _ in set(seeds) if ours in tree.leaves]
         claims += [*displaced, *set(displaced).difference(claims)]
         problems += renaming.collisions([tree.graph.names[ours] for ours in claims])

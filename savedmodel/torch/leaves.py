@@ -45,6 +45,8 @@ class LeafSettings(NamedTuple):
     """The checkpoint, for a library's conversions and for the modules' versions. The manager has none."""
     follows_ties: bool = False
     """Whether declared ties are made or cut to follow the checkpoint."""
+    updates_outside_views: bool = False
+    """Not for a swap, where a running call's own views would count, and a held weight is to stay as it is."""
     verify: bool = True
     """Whether the configs beside the checkpoint are checked."""
 
@@ -378,6 +380,10 @@ class ModuleLeaves:
         for weight in self.weights.values():
             tensor = weight.tensors[0]
             weight.is_overwritten |= sharing.is_in_shared_memory(tensor) and not weight.is_converted
+            may_stay = self.settings.updates_outside_views and not weight.is_converted
+            owner = self.modules.get(weight.names[0].rpartition(".")[0], self.model)  # a hook may rename it
+            if may_stay and sharing.has_other_holders(weight.tensors, owner):
+                weight.is_overwritten |= not sharing.repeats_elements(tensor)
             if weight.is_overwritten and sharing.repeats_elements(tensor):
                 self.problems.append(f"{self.prefix + weight.names[0]!r} {sharing.REPEATS_ELEMENTS}")
 

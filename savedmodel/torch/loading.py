@@ -46,7 +46,10 @@ def load(
         raise RuntimeError("a request holds this model, and load would change its weights at once. Use swap")
     policy, engine = read_policy(strict, narrow, truncate), read_options(options)
     settings = LeafSettings(
-        _floating_dtype(dtype), None if device is None else find_device(device), follows_ties=True
+        _floating_dtype(dtype),
+        None if device is None else find_device(device),
+        follows_ties=True,
+        updates_outside_views=True,
     )
     # In inference mode, the parameters could never be trained.
     with (

@@ -112,6 +112,18 @@ def is_in_shared_memory(value: Any) -> bool:
     return has_memory(value) and value.is_cpu and value.is_shared()
 
 
+def has_other_holders(tensors: Sequence[torch.Tensor], owner: torch.nn.Module) -> bool:
+    """Whether any tensor has the storage of these tied ones, besides those that their module renews."""
+    first = tensors[0]
+    if not has_memory(first) or first.is_meta:
+        return False
+    storage = first.untyped_storage()  # which counts as a holder itself
+    renewed: list[Any] = [vars(owner).get(name) for name in _renewed_attributes(owner)]
+    known = [*tensors, *(x for x in renewed if has_memory(x) and x.untyped_storage() is storage)]
+    holders: int = torch._C._storage_Use_Count(storage._cdata)
+    return holders > len(known) + 1 and _is_one_allocation(first)
+
+
 def repeats_elements(value: Any) -> bool:
     """Whether it has one element at several positions, as after `expand`. PyTorch cannot copy into that."""
     return (
@@ -147,13 +159,15 @@ def allocation_of(value: Any) -> MemoryRange | None:
 
     Any other storage may be a mapped file, whose tensors are only neighbours.
     """
-    if not has_memory(value):
+    if not (has_memory(value) and _is_one_allocation(value)):
         return span_of(value)
-    storage = value.untyped_storage()
-    if not (storage.resizable() or storage.nbytes() == value.nbytes):
-        return span_of(value)
-    space, origin = _place_of(storage)
+    space, origin = _place_of(storage := value.untyped_storage())
     return MemoryRange(space, origin, origin + storage.nbytes())
+
+
+def _is_one_allocation(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return bool(storage.resizable() or storage.nbytes() == tensor.nbytes)
 
 
 def _place_of(storage: torch.UntypedStorage) -> tuple[Hashable, int]:

@@ -146,7 +146,7 @@ def test_a_damaged_parameter_raises_until_the_next_load():
         loading = load(model, damaged)
         damaged.corrupt("attention.out_proj.weight")
         damaged.release()
-        for use in loading.result, model.state_dict, lambda: model(IDS):
+        for use in loading.result, model.attention.out_proj.state_dict, lambda: model(IDS):
             with pytest.raises(restore.CorruptCheckpointError, match="out_proj.weight"):
                 use()
     with held(Net(2).state_dict()) as overtaken:

@@ -119,16 +119,15 @@ def test_flat_weights_stay_flat_unless_they_are_cast():
     assert_same(torch.cat(list(model)), new.double())
 
 
-def test_neighbours_in_a_file_and_outside_references_keep_the_fast_path():
+def test_neighbours_in_a_file_and_references_to_a_weight_keep_the_fast_path():
     safetensors.torch.save_file(nn.Linear(2, 2).state_dict(), "model.safetensors")
     model, new = nn.Linear(2, 2), nn.Linear(2, 2).state_dict()
     model.load_state_dict(safetensors.torch.load_file("model.safetensors"), assign=True)
-    model.same, old = [model.weight], model.state_dict()
+    model.same = [model.weight]
     with held(new) as source:
         model.loading = load(model, source)
         assert not model.loading.done()
     assert_same(model.state_dict(), new)
-    assert not torch.equal(old["weight"], new["weight"])
     load(model, "model.safetensors", dtype="bfloat16").result()
 
 
@@ -210,3 +209,22 @@ def test_wrappers_are_ignored_on_either_side():
                 filled = fill(model := build(*wrapping), f"v{number}").result()
                 assert list(filled) == list(getattr(model, "_orig_mod", model).state_dict())
                 assert_same(dict(enumerate(model.parameters())), dict(enumerate(state.values())))
+
+
+def test_a_view_outside_the_loaded_module_follows_its_weight():
+    formats.write("new.safetensors", new := nn.Linear(3, 4).state_dict())
+    formats.write("old.safetensors", old := nn.Linear(3, 4).state_dict())
+    model = nn.Linear(3, 4)
+    for _ in range(2):  # in PyTorch's memory, and then in that of a load
+        sibling, backup = nn.Parameter(model.weight.data.T), model.state_dict()
+        load(model, "new.safetensors").result()
+        assert_same(sibling.data, new["weight"].T)
+        assert_same(backup, new)  # as after load_state_dict
+        swap(model, "old.safetensors").result()
+        assert_same(model.state_dict(), old)
+        assert_same(backup, new)
+    for _ in range(2):  # with no other holder, a load still returns before it has read
+        with held(new) as source:
+            loading = load(model, source)
+            assert not loading.done()
+        loading.result()
