@@ -4,6 +4,7 @@ Neither library is ever imported: if it made the model, it is loaded already.
 """
 
 import copy
+import dis
 import functools
 import inspect
 import json
@@ -311,7 +312,7 @@ def read_config(catalogue: Catalogue, name: str, *, verify: bool) -> dict[str, A
 
 def generation_config_update(model: Any, catalogue: Catalogue, *, verify: bool) -> Callable[[], None]:
     """A function that gives the model the checkpoint's settings for `generate`, unless it has the user's."""
-    if not _has_stock_generation_config(model):
+    if vars(model).get("generation_config") is None or not is_transformers_model(model):
         return lambda: None
     settings = read_config(catalogue, "generation_config.json", verify=verify)
     config = settings and type(model.generation_config).from_dict(copy.deepcopy(settings))
@@ -325,7 +326,7 @@ def generation_config_update(model: Any, catalogue: Catalogue, *, verify: bool) 
 
 def _has_stock_generation_config(model: Any) -> bool:
     """Whether it is the default, or what the last `from_pretrained`, `load` or `swap` read."""
-    if (own := vars(model).get("generation_config")) is None or not is_transformers_model(model):
+    if (own := model.generation_config) is None:
         return False
     stored = vars(model).get("_stored_generation_config")
     return bool(
@@ -338,7 +339,14 @@ def _names_a_dtype(kind: type) -> bool:
     """Whether a class's constructor may make a layer in a dtype of its own choice."""
     constructors = (vars(each).get("__init__") for each in kind.__mro__ if each.__module__[:6] != "torch.")
     codes = (getattr(inspect.unwrap(each), "__code__", None) for each in constructors if each)
-    return any(code and any(map(_DTYPE_WORDS.fullmatch, code.co_names)) for code in codes)
+    steps = (step for code in codes if code for step in dis.get_instructions(code))
+    # A call of the built-in `float` makes a number, where `x.float()` and `dtype=float` choose a dtype.
+    names = (x.argval for x in steps if x.opcode in dis.hasname and not _calls_float(x))
+    return any(map(_DTYPE_WORDS.fullmatch, names))
+
+
+def _calls_float(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_GLOBAL" and step.argval == "float" and bool((step.arg or 0) & 1)
 
 
 def _owners(model: torch.nn.Module, path: str) -> list[Any]:

@@ -293,3 +293,14 @@ def test_the_private_names_that_we_read_with_a_default_exist():
     assert list(model._get_dtype_plan(torch.bfloat16)) == ["b"]
     with torch.device("meta"):
         assert not hasattr(llama().model.norm, "_is_hf_initialized")
+
+
+def test_a_cast_does_not_build_a_plain_model_again():
+    """GPT-2's constructor calls `float`, which chooses no dtype."""
+    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=8, vocab_size=16, n_positions=8)
+    transformers.GPT2LMHeadModel(config).save_pretrained("gpt2")
+    model = transformers.GPT2LMHeadModel(config)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(model), "_from_config", None)
+        load(model, "gpt2", dtype="bfloat16").result()
+    assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
