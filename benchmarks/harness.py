@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import math
 import mmap
 import multiprocessing
 import os
@@ -44,6 +45,12 @@ class Row:
     def is_met(self) -> bool:
         is_too_high = self.at_most is not None and self.median > self.at_most
         return not is_too_high and not (self.at_least is not None and self.median < self.at_least)
+
+    @property
+    def shortfall(self) -> float:
+        """For a row that misses its target, by what factor."""
+        top, bottom = (self.at_least, self.median) if self.at_least else (self.median, self.at_most)
+        return top / bottom if bottom else math.inf
 
 
 def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:

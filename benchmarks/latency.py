@@ -80,6 +80,8 @@ def _first_and_all(path: Path) -> tuple[float, float]:
 
 
 def _loop_delay(path: Path) -> float:
+    """The p99 lateness, in milliseconds, of a task that asks to be woken every millisecond."""
+
     async def measure() -> float:
         async def read() -> restore.Tensors:
             tensors = await restore.load_async(path)

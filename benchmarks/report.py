@@ -1,10 +1,12 @@
 """Rows as a Markdown table, and the figures and chart of docs/performance.md."""
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.harness import Row
+from benchmarks.headlines import HEADLINES
 
 _DOCS = Path(__file__).parents[1] / "docs"
 _CHARTED = "large"
@@ -15,13 +17,23 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _line(row: Row) -> str:
+def _case(row: Row) -> str:
+    return f"{row.case}: speed over {row.peer}" if row.peer else row.case
+
+
+def _median(row: Row) -> str:
+    return f"{_number(row.median)}{row.unit}"
+
+
+def _target(row: Row) -> str:
     bounds = (("≤", row.at_most), ("≥", row.at_least))
-    target = " ".join(f"{sign} {bound:g}{row.unit}" for sign, bound in bounds if bound is not None)
+    return " ".join(f"{sign} {bound:g}{row.unit}" for sign, bound in bounds if bound is not None)
+
+
+def _line(row: Row) -> str:
     spread = f"{_number(min(row.samples))} to {_number(max(row.samples))}" if len(row.samples) > 1 else ""
-    case = f"{row.case}: speed over {row.peer}" if row.peer else row.case
     verdict = "" if row.is_met else ", **missed**"
-    return f"| {case} | {_number(row.median)}{row.unit} | {spread} | {target}{verdict} | {row.note} |"
+    return f"| {_case(row)} | {_median(row)} | {spread} | {_target(row)}{verdict} | {row.note} |"
 
 
 def as_table(rows: Sequence[Row]) -> str:
@@ -33,26 +45,45 @@ def _peers_table(rows: Sequence[Row]) -> str:
     cases, peers = (list(dict.fromkeys(each)) for each in zip(*((x.case, x.peer) for x in rows), strict=True))
 
     def cell(row: Row | None) -> str:
-        return "" if row is None else f"{_number(row.median)}x" + ("" if row.is_met else ", **missed**")
+        return "" if row is None else _median(row) + ("" if row.is_met else ", **missed**")
 
     lines = [["Peer", *cases], ["---"] * (len(cases) + 1)]
     lines += [[peer, *(cell(cells.get((peer, case))) for case in cases)] for peer in peers]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _targets_table(sections: Mapping[str, Sequence[Row]]) -> str:
+def _headlines_table(rows: Sequence[Row]) -> str:
     lines = list(_HEADER)
+    for heading, starts in HEADLINES.items():
+        lines.append(f"| **{heading}** | | | | |")
+        for label, start in starts.items():
+            [row] = (each for each in rows if each.case.startswith(start))
+            lines.append(_line(dataclasses.replace(row, case=label)))
+    return "\n".join(lines)
+
+
+def _misses_table(sections: Mapping[str, Sequence[Row]]) -> str:
+    """Each section that misses a target, with the row that is furthest from its own."""
+    lines = ["| Section | Missed | Furthest | Median | Target |", "|---|---|---|---|---|"]
     for name, rows in sections.items():
-        targets = [x for x in rows if not x.peer and (x.at_most, x.at_least) != (None, None)]
-        lines += [f"| **{name}** | | | | |", *map(_line, targets)]
+        targets = [row for row in rows if _target(row)]
+        if missed := [row for row in targets if not row.is_met]:
+            worst = max(missed, key=lambda row: row.shortfall)
+            cells = name, f"{len(missed)} of {len(targets)}", _case(worst), _median(worst), _target(worst)
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
 def publish(sections: Mapping[str, Sequence[Row]]) -> None:
-    """Replace the page's two tables, each of which stands between two comments that name it."""
+    """Replace the page's tables, each of which stands between two comments that name it."""
     page, peers = _DOCS / "performance.md", [row for row in sections["loading"] if row.peer]
+    tables = {
+        "peers": _peers_table(peers),
+        "headlines": _headlines_table([row for rows in sections.values() for row in rows]),
+        "misses": _misses_table(sections),
+    }
     text = page.read_text()
-    for name, table in {"peers": _peers_table(peers), "targets": _targets_table(sections)}.items():
+    for name, table in tables.items():
         before, _, after = re.split(rf"(?s)(<!-- {name} -->.*<!-- /{name} -->)", text)
         text = f"{before}<!-- {name} -->\n{table}\n<!-- /{name} -->{after}"
     page.write_text(text)
