@@ -23,7 +23,7 @@ from tests.frameworks import small_models
 WAYS = ("from_pretrained", "load", "swap")
 _SECONDS_FOR_A_TYPE = 30  # of the processor's time
 _LEAST_TYPES, _MOST_REFUSED = 300, 0.02
-_LOSE_PADDING_ROWS = ("chinese_clip",)  # in the library
+_LOSE_STORED_VALUES = ("chinese_clip", "zaya")  # in the library
 
 
 def _by_library(model_class, path, dtype):
@@ -87,11 +87,13 @@ def _save_versions(model, directory):
         model.save_pretrained(directory / version)
 
 
-def _put_back_padding_rows(reference, source):
-    """The library zeroes them after it has loaded them. `load` and `swap` rightly keep what was stored."""
+def _put_back_stored_values(reference, source):
+    """The library resets padding rows, and a router's last bias, after loading. `load` and `swap` do not."""
     for name, module in reference.named_modules():
         if isinstance(module, torch.nn.Embedding) and (row := module.padding_idx) is not None:
             module.weight.data[row] = source.get_submodule(name).weight.data[row]
+        if hasattr(module, "balancing_biases"):
+            module.balancing_biases[-1] = source.get_submodule(name).balancing_biases[-1]
 
 
 def _expected(reference, inputs, dtype):
@@ -117,8 +119,8 @@ def check(model_type, ways=WAYS):
             return {"type": model_type, "unbuilt": _described(error)}
         for dtype, reference in references.items():
             expected = dict.fromkeys(WAYS, _expected(reference, inputs, dtype))
-            if model_type in _LOSE_PADDING_ROWS:
-                _put_back_padding_rows(reference, source)
+            if model_type in _LOSE_STORED_VALUES:
+                _put_back_stored_values(reference, source)
                 expected["load"] = expected["swap"] = _expected(reference, inputs, dtype)
             for way in ways:
                 state, outputs = expected[way]
