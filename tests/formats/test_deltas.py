@@ -233,6 +233,7 @@ def test_the_native_code_is_numpys(size, monkeypatch):
 
 
 @pytest.mark.skipif(coding.native is None, reason="needs the C extension")
+@pytest.mark.hardware
 @pytest.mark.parametrize("kernels", ["AVX-512", "AVX2", "plain C"])
 def test_each_decoder_adds_the_steps_of_any_range(kernels, request):
     request.addfinalizer(functools.partial(coding.native.use_kernels, coding.native.kernels_in_use()))

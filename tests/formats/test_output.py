@@ -61,9 +61,8 @@ def test_a_large_batch_is_written_directly_and_in_stripes(tmp_path, monkeypatch)
     assert checksums == [crc32c(array.tobytes()) for array in arrays]
 
 
+@pytest.mark.parametrize("writer", ["extension"], indirect=True)
 def test_the_error_of_a_direct_write_holds_no_descriptor(tmp_path, monkeypatch):
-    if output_module.native is None:
-        pytest.skip("only the extension writes directly")
     monkeypatch.setattr(output_module, "_LEAST_DIRECT_BYTES", 1)
     monkeypatch.setattr(output_module, "_open_direct", lambda file: output_module.Descriptor(os.dup(full)))
     full = os.open("/dev/full", os.O_WRONLY)

@@ -72,6 +72,7 @@ def test_a_file_that_fails_to_close_loses_no_waiter(prefix, monkeypatch, caplog)
     assert "ZeroDivisionError" in caplog.text
 
 
+@pytest.mark.hardware
 @pytest.mark.skipif(not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="needs huge pages")
 def test_huge_pages_are_asked_for_over_all_of_a_foreign_block_and_no_more():
     whole = np.frombuffer(mmap.mmap(-1, 8 << 20, flags=mmap.MAP_PRIVATE), np.uint8)
