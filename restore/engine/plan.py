@@ -170,7 +170,8 @@ class _Planner:
             is_native[file] = bool(natively(index.files[file]))
         slots = slots[is_native[files]]
         picks = np.zeros((len(request.distinct_recipes), 2), np.int64)
-        for number, row in dict(np.c_[request.recipe_ids[slots], request.rows[slots]].tolist()).items():
+        numbers, firsts = np.unique(request.recipe_ids[slots], return_index=True)
+        for number, row in zip(numbers.tolist(), request.rows[slots[firsts]].tolist(), strict=True):
             recipe, kind = request.distinct_recipes[number], index.kind(row)
             if recipe.box and recipe.result_bytes:
                 shape, sizes = boxes.box_shape(recipe.box), (recipe.source.itemsize, recipe.type.itemsize)

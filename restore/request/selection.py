@@ -101,7 +101,7 @@ class Selection:
         form_ids, usual = index.kind_ids[request.rows], np.flatnonzero(~is_special)
         forms: dict[tuple[int, str], int] = {}
         if slices:
-            each_form = zip(form_ids.tolist(), map(repr, map(slices.get, keys)), strict=True)
+            each_form = zip(form_ids.tolist(), _spellings(list(map(slices.get, keys))), strict=True)
             form_ids = np.array([forms.setdefault(form, len(forms)) for form in each_form], np.int64)
         examples, shared = np.full((2, max(len(index.kinds), len(forms))), -1)
         examples[form_ids[usual]] = usual
@@ -115,6 +115,12 @@ class Selection:
         is_special |= request.recipe_ids < 0
         for slot in np.flatnonzero(is_special).tolist():
             fill_slot(request, slot, item(slot), index, report)
+
+
+def _spellings(indices: list[Any]) -> list[str]:
+    """Slices cannot be hashed, so their text stands in. That is slow to make, and many are one object."""
+    by_id = {number: repr(each) for number, each in dict(zip(map(id, indices), indices, strict=True)).items()}
+    return [by_id[id(each)] for each in indices]
 
 
 def check_codes(request: Request, index: Index, report: Report) -> None:
