@@ -23,8 +23,10 @@ HEADLINES = {
     "Two ranks and 512 MiB": {
         "A save's pause, over `dcp.async_save`'s": "2 ranks, a save's pause",
         "Saving 2,000 small tensors: speed over DCP": "2 ranks, saving 2,000",
-        "Resuming: speed over DCP": "2 ranks, resuming 512 MiB in the same",
-        "Resuming rows as columns: speed over DCP": "2 ranks, resuming its rows",
+        "Resuming FSDP2 and a new AdamW: speed over DCP": "2 ranks, resuming FSDP2",
+        "The same, from rows to columns": "2 ranks, resuming that job",
+        "Only refilling allocated tensors: speed over `dcp.load`": "2 ranks, refilling 512",
+        "Only refilling, from rows to columns": "2 ranks, refilling their",
         "Resuming in JAX: speed over Orbax": "2 ranks, resuming 512 MiB in JAX",
     },
     "1 GiB in a bucket": {

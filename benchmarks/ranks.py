@@ -17,6 +17,7 @@ from tests.frameworks.job import Job
 
 # How many tensors, of which shape. The first is 512 MiB.
 _LARGE, _SMALL = (32, (2048, 2048)), (2000, (64, 64))
+_BLOCKS, _WIDTH = 6, 788  # of a transformer that has 512 MiB together with AdamW's moments
 _TOUCHED_BYTES = 1 << 30  # by each rank
 _Times = dict[str, list[float]]
 
@@ -24,6 +25,9 @@ _Times = dict[str, list[float]]
 def run(directory: Path, repeats: int) -> list[Row]:
     with Job(2) as job:
         by_rank = job(_pytorch, directory, repeats)
+    with Job(2) as job:
+        resumes = job(_training_resumes, directory / "training", repeats)
+        by_rank = [x | y for x, y in zip(by_rank, resumes, strict=True)]
     with Job(3) as job:
         read = sum(job(_bytes_read_in_resume, directory / "ours"))
     stored = sum(path.stat().st_size for path in (directory / "ours").iterdir())
@@ -38,8 +42,10 @@ def run(directory: Path, repeats: int) -> list[Row]:
     return [
         row("a save's pause for 512 MiB, over `dcp.async_save`'s", "pause", "DCP pause", at_most=0.5),
         row("saving 2,000 small tensors: speed over DCP", "DCP small", "small", at_least=2),
-        row("resuming 512 MiB in the same layout: speed over DCP", "DCP rows", "rows", at_least=2),
-        row("resuming its rows as columns: speed over DCP", "DCP columns", "columns", at_least=2),
+        row("resuming FSDP2 and a new AdamW, 512 MiB: speed over DCP", "DCP job 0", "job 0", at_least=2),
+        row("resuming that job's rows as columns: speed over DCP", "DCP job 1", "job 1", at_least=2),
+        row("refilling 512 MiB of allocated tensors: speed over DCP", "DCP rows", "rows", at_least=2),
+        row("refilling their rows as columns: speed over DCP", "DCP columns", "columns", at_least=2),
         row("the limit of both, a bare read into fresh memory: speed over DCP", "DCP rows", "bare"),
         row("resuming 512 MiB in JAX: speed over Orbax", "Orbax", "jax", at_least=2),
         Row("2 ranks' rows resumed on 3: bytes that all read over the step", [read / stored], at_most=1.25),
@@ -137,6 +143,60 @@ def _pytorch(directory: Path, repeats: int) -> _Times:
         times |= _race(resumes, repeats, dist.barrier, before_resumes)
         for name, saved in _state(*_LARGE, axis, 1).items():
             assert all(torch.equal(each[name].to_local(), saved.to_local()) for each in (live, peers))
+    return times
+
+
+def _new_job(axis: int) -> dict[str, Any]:
+    """As a job has them at its start: the model is initialized, and the optimizer has no state."""
+    import torch
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DeviceMesh, Shard
+
+    mesh = DeviceMesh("cpu", list(range(torch.distributed.get_world_size())))
+    blocks = [torch.nn.TransformerEncoderLayer(_WIDTH, 4, 4 * _WIDTH) for _ in range(_BLOCKS)]
+    for module in (*blocks, model := torch.nn.Sequential(*blocks)):
+        fully_shard(module, mesh=mesh, shard_placement_fn=lambda each: Shard(min(axis, each.ndim - 1)))
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+
+def _training_resumes(directory: Path, repeats: int) -> _Times:
+    """DCP follows its tutorial, in which `get_state_dict` first gives the optimizer a state to be filled."""
+    import torch
+    import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def state_of(job: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(*job.values()), strict=True))
+
+    def with_dcp() -> None:
+        dcp.load(state := state_of(live), checkpoint_id=directory / "dcp")
+        set_state_dict(*live.values(), **state)
+
+    def start_anew(axis: int) -> None:
+        live.update(_new_job(axis))
+        if dist.get_rank() == 0:
+            warm(directory)
+
+    def values(job: dict[str, Any]) -> list[Any]:
+        moments = job["optimizer"].state
+        pairs = ((x, moments[x]["exp_avg"], moments[x]["exp_avg_sq"]) for x in job["model"].parameters())
+        return [each.full_tensor() for each in itertools.chain(*pairs)]
+
+    live, times = _new_job(0), _Times()
+    for parameter in live["model"].parameters():
+        parameter.grad = parameter.detach() + 1
+    live["optimizer"].step()
+    manager, saved = savedmodel.CheckpointManager(directory / "ours", distributed=True), values(live)
+    manager.save(live, 1).result()
+    dcp.save(state_of(live), checkpoint_id=directory / "dcp")
+    for axis in (0, 1):
+        resumes = {f"job {axis}": functools.partial(manager.restore, live), f"DCP job {axis}": with_dcp}
+        for resume in resumes.values():
+            start_anew(axis)
+            resume()
+            assert all(map(torch.equal, values(live), saved))
+        times |= _race(resumes, repeats, dist.barrier, functools.partial(start_anew, axis))
     return times
 
 
