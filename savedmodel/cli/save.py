@@ -136,6 +136,6 @@ def convert(
     inputs: Sequence[Input], destination: SaveTarget, choice: Choice, options: "Options", *, force: bool
 ) -> tuple[str, list[Transfer]]:
     """Returns where the tensors are now, and which they were."""
-    conversion = Conversion(inputs, destination, choice, force=force)
+    conversion = Conversion(inputs, destination, choice, force=force, verify=options.verify)
     with output.progress_bar("saving", sum(each.result.nbytes for each in conversion.entries)) as show:
         return conversion.run(options, show), conversion.entries

@@ -9,7 +9,7 @@ import typer
 import formats
 from formats import Checkpoint, storage
 from formats.cgroups import usable_cores
-from formats.errors import ChecksumError, UnsupportedError, printable, size_text
+from formats.errors import CheckpointNotFoundError, ChecksumError, UnsupportedError, printable, size_text
 from formats.interface import Digests, as_version, bases_of, map_concurrently, vouching
 from savedmodel.cli.choosing import ExcludeOption, OnlyOption, SubtreeOption
 from savedmodel.cli.inspect_model import is_saved_model
@@ -23,6 +23,7 @@ from savedmodel.cli.output import (
     with_flags,
 )
 from savedmodel.converting.choice import Choice
+from savedmodel.converting.huggingface import side_files
 
 
 def command(
@@ -57,7 +58,7 @@ def _verify(path: str, choice: Choice, finite: bool) -> dict[str, Any]:
 
 
 def _check_whole_files(path: str, checkpoint: Checkpoint, report: dict[str, Any]) -> None:
-    """A digest also covers what lies between tensors, and a SavedModel's graph and assets."""
+    """A digest also covers what lies between tensors, a SavedModel's graph and assets, and side files."""
     damaged = {each["file"] for each in report["damage"]}
     checks = [file.hash_anew for file in checkpoint.index.vouched if file.path not in damaged]
     if is_saved_model(path):
@@ -66,11 +67,18 @@ def _check_whole_files(path: str, checkpoint: Checkpoint, report: dict[str, Any]
         directory, entries = list_model(path)
         digests = Digests(directory)
         checks += [partial(vouching.check_file, storage.join(directory, name), digests) for name in entries]
+    elif checkpoint.path.startswith(storage.join(root := storage.pin(storage.normalize(path)), "")):
+        directory, digests = storage.split(checkpoint.path)[0], Digests(root)
+        own = {file.path for file in checkpoint.index.vouched}
+        others = (storage.join(directory, name) for name in side_files(directory))
+        checks += [
+            partial(vouching.check_file, x, digests) for x in others if x not in own and digests.find(x)
+        ]
 
     def run(check: Callable[[], None]) -> None:
         try:
             check()
-        except ChecksumError as error:
+        except (ChecksumError, CheckpointNotFoundError) as error:
             report["damaged_files"].append({"file": error.path, "problem": error.message})
             report["ok"] = False
 

@@ -21,7 +21,13 @@ class Conversion:
     """Making one plans and checks it. `force` allows a result that is no longer the same model."""
 
     def __init__(
-        self, inputs: Sequence[Input], destination: SaveTarget, choice: Choice, *, force: bool = False
+        self,
+        inputs: Sequence[Input],
+        destination: SaveTarget,
+        choice: Choice,
+        *,
+        force: bool = False,
+        verify: bool = True,
     ) -> None:
         format, path = destination.chosen_format, storage.normalize(destination.path)
         plan = make_plan(inputs, choice, to_bundle=format == "bundle")
@@ -35,7 +41,8 @@ class Conversion:
         self._extras: dict[str, Any] = {}
         if format == "huggingface":
             metadata.pop("format", None)  # the source's may be one that accelerate refuses
-            self._extras["companions"] = files = huggingface.read_companions(inputs, entries, choice.dtype)
+            files = huggingface.read_companions(inputs, entries, choice.dtype, verify=verify)
+            self._extras["companions"] = files
             if not force:
                 huggingface.check_loadable(entries, files, path)
                 huggingface.check_names_are_kept(inputs, entries, destination)

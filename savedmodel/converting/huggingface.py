@@ -20,8 +20,10 @@ from formats.interface import (
     ADAPTER_WEIGHTS,
     CONFIG,
     MOST_COMPANION_BYTES,
+    Digests,
     huggingface,
     is_numbered_shard,
+    vouching,
 )
 from formats.limits import MAX_NESTING
 from savedmodel.converting.destination import SaveTarget
@@ -43,6 +45,8 @@ _FOLDERS = re.compile(
 _CODE = re.compile(
     r"(configuration|modeling|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py"
 )
+_OTHER_SIDE_FILES = re.compile(r".*\.py|.*\.index\b.*json")
+_MODULE_FOLDER = re.compile(r"\d+_\w+")  # as sentence-transformers names them
 _CONFIG_DTYPE = re.compile(rb'("(?:torch_)?dtype":\s*")b?float(?:16|32|64)"')
 _LOADABLE_DTYPES = ("bfloat16", "float16", "float32", "float64")
 # What trainers, DistributedDataParallel and torch.compile put before a model's names.
@@ -58,21 +62,42 @@ def is_config_or_tokenizer(name: str) -> bool:
     return bool(_CONFIGS.fullmatch(name) or _TOKENIZER.fullmatch(name))
 
 
+def side_files(directory: str) -> Iterator[str]:
+    """The relative paths of the files that a library may load with the weights. None is read to tell."""
+    entries = storage.list_directory(directory)
+    has_modules = any(each.name == _MODULES for each in entries)
+    for name, is_directory in ((each.name, each.is_directory) for each in entries):
+        if is_directory:
+            if _FOLDERS.fullmatch(name) or (has_modules and _MODULE_FOLDER.fullmatch(name)):
+                yield from _walk(directory, name)
+        elif (
+            is_config_or_tokenizer(name)
+            or ADAPTER_WEIGHTS.fullmatch(name)
+            or _OTHER_SIDE_FILES.fullmatch(name)
+        ):
+            yield name
+
+
 def read_companions(
-    inputs: Sequence[Input], entries: Sequence[Transfer], dtype: str | None
+    inputs: Sequence[Input], entries: Sequence[Transfer], dtype: str | None, *, verify: bool
 ) -> dict[str, bytes]:
     """The files beside the first source that has any, by relative path. After a cast, the config says so."""
     is_adapter = huggingface.is_adapter([each.result.name for each in entries])
     directories = (storage.split(each.checkpoint.path)[0] or "." for each in inputs if not each.name)
-    files = next(filter(None, (_read_directory(each, is_adapter) for each in directories)), {})
+    files = next(filter(None, (_read_directory(each, is_adapter, verify) for each in directories)), {})
     if dtype and CONFIG in files and (name := as_dtype(dtype).name) in _LOADABLE_DTYPES:
         files[CONFIG] = _CONFIG_DTYPE.sub(rb'\g<1>%b"' % name.encode(), files[CONFIG])
     return files
 
 
-def _read_directory(directory: str, is_adapter: bool) -> dict[str, bytes]:
+def _read_directory(directory: str, is_adapter: bool, verify: bool) -> dict[str, bytes]:
+    digests = Digests(directory)
+
     def read(name: str) -> bytes:
-        return storage.read_file(storage.join(directory, name), MOST_COMPANION_BYTES)
+        path = storage.join(directory, name)
+        if verify:  # no digest follows the copy, so this is the last chance to notice damage
+            return vouching.read_file(path, MOST_COMPANION_BYTES, digests)
+        return storage.read_file(path, MOST_COMPANION_BYTES)
 
     entries = storage.list_directory(directory)
     names = {each.name for each in entries if not each.is_directory}

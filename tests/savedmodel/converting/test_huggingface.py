@@ -1,5 +1,6 @@
 """A Hugging Face export is what its own library then loads."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import formats
+from tests.formats.test_digests import write_sums
 from tests.savedmodel.cli.running import run
 
 DIFFUSERS = {"config.json": '{"_diffusers_version": "0.30"}'}
@@ -94,6 +96,44 @@ def test_another_frameworks_names_are_refused():
     make("source", {"config.json": "{}"}, "tf_model.h5", {"bert/dense/kernel:0": np.ones(2)})
     with pytest.raises(formats.UnsupportedError, match="would leave the model random"):
         export("source", "out")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json",
+        "generation_config.json",
+        "vocab.txt",
+        "modeling_x.py",
+        "1_Pooling/config.json",
+        "adapter_model.bin",
+    ],
+)
+def test_a_damaged_side_file_is_reported_and_not_copied(name):
+    make("m", {"config.json": "{}", "modules.json": '[{"path": "1_Pooling"}]', name: "[0]"})
+    write_sums(Path("m"))
+    run("verify m")
+    sums = Path("m/SHA256SUMS").read_text()
+    Path("m", name).write_text("[1]")
+    for destination in "out", "m":
+        with pytest.raises(formats.CorruptCheckpointError, match=name):
+            export("m", destination, "--overwrite --force")
+    assert Path("m/SHA256SUMS").read_text() == sums and not os.path.exists("out")
+    report = json.loads(run("verify m/ --json", status=1).stdout)
+    assert [each["file"] for each in report["damaged_files"]] == [f"m/{name}"]
+    run("verify m/model.safetensors")
+    export("m", "out", "--no-verify")
+
+
+def test_a_side_file_in_the_hubs_cache_is_checked_against_its_blobs_name():
+    make("models--a--b/snapshots/c", {"config.json": "{}"})
+    blob = Path("models--a--b/blobs", hashlib.sha256(b"[0]").hexdigest())
+    blob.parent.mkdir()
+    blob.write_text("[1]")
+    Path("models--a--b/snapshots/c/tokenizer.json").symlink_to(blob.absolute())
+    assert "tokenizer.json" in run("verify models--a--b", status=1).stdout
+    with pytest.raises(formats.CorruptCheckpointError, match="tokenizer.json"):
+        export("models--a--b", "out")
 
 
 def save_bert(path):
