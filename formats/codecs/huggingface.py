@@ -24,6 +24,12 @@ MODEL_WEIGHTS = re.compile(
     rf"|(pytorch_model|{_DIFFUSERS_STEM})(-\d+-of-\d+)?\.bin)(\.index\.json)?"
 )
 ADAPTER_WEIGHTS = re.compile(rf"{_PEFT_STEM}\.(safetensors|bin)")
+# Also as a variant, such as `model.fp16.safetensors`, or as a delta.
+ANY_MODEL_WEIGHTS = re.compile(
+    rf"(model|pytorch_model|{_DIFFUSERS_STEM})(-\d+-of-\d+)?(\..+)?"
+    r"\.(safetensors|bin|delta)(\.index(\..+)?\.json)?"
+)
+ANY_ADAPTER_WEIGHTS = re.compile(rf"{_PEFT_STEM}(\..+)?\.(safetensors|bin|delta)")
 
 refusal = safetensors.refusal
 

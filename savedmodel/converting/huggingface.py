@@ -187,8 +187,8 @@ def check_names_are_kept(
     names = {each.result.name for each in entries}
     for checkpoint in (each.checkpoint for each in inputs):
         directory, file = storage.split(checkpoint.path)
-        is_adapter = bool(ADAPTER_WEIGHTS.fullmatch(file))
-        if not is_adapter and not huggingface.MODEL_WEIGHTS.fullmatch(file):
+        is_adapter = bool(huggingface.ANY_ADAPTER_WEIGHTS.fullmatch(file))
+        if not is_adapter and not huggingface.ANY_MODEL_WEIGHTS.fullmatch(file):
             continue
         with formats.open(checkpoint.path) as whole:  # the input may be a subtree
             stored = list(whole.tensors)

@@ -136,6 +136,31 @@ def test_a_side_file_in_the_hubs_cache_is_checked_against_its_blobs_name():
         export("models--a--b", "out")
 
 
+@pytest.mark.parametrize("options", ["--prefix x.", "--exclude head"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.fp16.safetensors",
+        "diffusion_pytorch_model.non_ema.safetensors",
+        "model.safetensors.index.fp16.json",
+        "model.delta",
+    ],
+)
+def test_a_variant_or_a_delta_keeps_the_names_that_its_config_asks_for(name, options):
+    tensors = {"body": np.ones(2), "head": np.ones(2)}
+    if name.endswith(".json"):
+        shard = "model.fp16-00001-of-00001.safetensors"
+        make("m", {name: json.dumps({"weight_map": dict.fromkeys(tensors, shard)})}, shard, tensors)
+    else:
+        formats.write("base.safetensors", tensors)
+        formats.write(f"m/{name}", tensors, base="base.safetensors" if name.endswith(".delta") else None)
+    Path("m/config.json").write_text("{}")
+    with pytest.raises(formats.UnsupportedError, match="would leave them random"):
+        export("m", "out", options)
+    export("m", "out")
+    assert listing("out") == {"config.json", "model.safetensors"}
+
+
 def save_bert(path):
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
