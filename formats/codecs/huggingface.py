@@ -1,7 +1,8 @@
 """Writes a Hugging Face model directory: one safetensors file, or shards and their index.
 
-A new directory appears in one rename. In one that exists, the weights are replaced and every other file
-stays: new shards never take the names of old ones, so the old model is whole until the new one is.
+A new directory appears in one rename. In one that exists, the weights are replaced, and so are the
+settings that extend a replaced config. New shards never take the names of old ones, so the old model is whole
+until the new one is.
 """
 
 import json
@@ -30,6 +31,7 @@ ANY_MODEL_WEIGHTS = re.compile(
     r"\.(safetensors|bin|delta)(\.index(\..+)?\.json)?"
 )
 ANY_ADAPTER_WEIGHTS = re.compile(rf"{_PEFT_STEM}(\..+)?\.(safetensors|bin|delta)")
+_CONFIG_EXTENSIONS = re.compile(r"(generation|quantize|quantization|(hf_)?quant)_config\.json")
 
 refusal = safetensors.refusal
 
@@ -70,6 +72,8 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
         names.append(index_name)
     # Shards go last, so that no index is ever without them.
     stale = sorted(old_weights.difference(names), key=lambda name: "-of-" in name)
+    if old_weights and CONFIG in companions:  # the old model's would override the new config
+        stale[:0] = sorted(filter(_CONFIG_EXTENSIONS.fullmatch, present - companions.keys()))
     return [storage.join(destination, name) for name in stale]
 
 

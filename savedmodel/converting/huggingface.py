@@ -30,6 +30,7 @@ from savedmodel.converting.destination import SaveTarget
 from savedmodel.converting.plan import Input, Transfer
 
 _MODULES = "modules.json"  # of sentence-transformers
+_PROCESSOR = "processor_config.json"  # its settings go before those of a preprocessor_config.json
 _TOKENIZER = re.compile(
     r"(\w+_)?tokenizer\w*\.(json|model(\.v\d+)?)|[\w.]+\.(spm|tiktoken|tokenizer)|(\w+_)?vocab[\w-]*\.\w+"
     r"|(spiece|spm|sentencepiece|tiktoken)[\w.]*\.model|merges\.txt|dict\.txt|bpe\.codes|chat_template\.\w+"
@@ -166,8 +167,12 @@ def check_loadable(entries: Sequence[Transfer], companions: Mapping[str, bytes],
             f"{advice}, or force=True to write it anyway."
         )
     new = {name.partition("/")[0] for name in companions}
-    stale = sorted(name for name in present - new if _TOKENIZER.fullmatch(name) or name == _MODULES)
-    if stale and "tokenizer_config.json" in new:
+    stale = []
+    if "tokenizer_config.json" in new:
+        stale += sorted(name for name in present - new if _TOKENIZER.fullmatch(name) or name == _MODULES)
+    if _PROCESSOR in present - new and any(name.endswith("preprocessor_config.json") for name in new):
+        stale.append(_PROCESSOR)
+    if stale:
         raise UnsupportedError(
             "these files of another model would be loaded with the new one's. Remove them, choose another "
             f"directory, or pass force=True to keep them.{bulleted(stale)}",

@@ -161,6 +161,25 @@ def test_a_variant_or_a_delta_keeps_the_names_that_its_config_asks_for(name, opt
     assert listing("out") == {"config.json", "model.safetensors"}
 
 
+def test_the_old_models_settings_go_with_its_config():
+    old = dict.fromkeys(["config.json", "generation_config.json", "quantize_config.json", "vocab.txt"], "{}")
+    make("old", old)
+    make("bare", {})
+    for source in "old", "bare":
+        export(source, "old", "--overwrite")
+        assert listing("old") == {*old, "model.safetensors"}
+    make("new", {"config.json": "{}"})
+    export("new", "old", "--overwrite")
+    assert listing("old") == {"config.json", "vocab.txt", "model.safetensors"}
+
+
+def test_two_processors_are_not_mixed():
+    make("old", {"config.json": "{}", "processor_config.json": "{}"})
+    make("new", {"config.json": "{}", "preprocessor_config.json": "{}"})
+    with pytest.raises(formats.UnsupportedError, match="(?s)another model.*- processor_config.json"):
+        export("new", "old", "--overwrite")
+
+
 def save_bert(path):
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
