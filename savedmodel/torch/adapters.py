@@ -1,5 +1,6 @@
 """Matches a PEFT adapter's checkpoint to the active adapter of a model. PEFT is never imported."""
 
+import dataclasses
 import re
 import sys
 from collections.abc import Collection, Mapping
@@ -11,9 +12,25 @@ from restore.interface import Catalogue
 from savedmodel.torch.huggingface import read_config
 
 _PREFIX = "base_model.model."  # of stored names, whether or not the model is wrapped in a `PeftModel`
-# The settings that change what an adapter's tensors mean, and that their shapes do not show.
-_DECISIVE = re.compile(r"peft_type|alpha|scal|rslora|fan_in_fan_out|prng|seed")
-_CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")
+# Any other setting may change what an adapter's tensors mean.
+_HARMLESS = re.compile(
+    r"""
+    base_model_name_or_path | revision | peft_version | auto_mapping | task_type | tokenizer_.*
+    # How it runs, and how it is trained
+    | inference_mode | runtime_.* | megatron_.* | progressbar | .*dropout.* | regularization_alpha
+    | tinit | tfinal | deltaT | beta[12] | total_step | target_r | orth_reg_weight | auxiliary_loss_weight
+    | asa_.* | .*_warmup | mask_interval
+    # Its first values
+    | (eva|loftq|corda|astra|lora_ga)_config | init_.*_(bound|std) | d_initial | prompt_tuning_init.*
+    # What the tensors' names and shapes show
+    | (target|exclude)_modules | modules_to_save | layers_(to_transform|pattern) | bias | rank_pattern
+    | qalora_group_size | save_projection
+    """,
+    re.VERBOSE,
+)
+# Others change the base's weights, as PiSSA does, or choose a variant of the method, as MiSS's do.
+_PLAIN_INITIALIZERS = re.compile(r"None|True|False|gaussian|eva|orthogonal|mica|nora|\w+_uniform")
+_UNORDERED = ("feedforward_modules", "target_parameters")
 
 
 class Adapter(NamedTuple):
@@ -47,19 +64,38 @@ def find_adapter(
         problems.append(f"the adapters {active} are all active. Choose the one to fill with set_adapter")
     if any(each.merged for each in layers):
         problems.append("the model's adapter is merged into its weights. Call unmerge_adapter first")
-    problems += _differences(
-        configs[active[0]].to_dict(), read_config(catalogue, "adapter_config.json", verify=verify) or {}
-    )
+    if settings := read_config(catalogue, "adapter_config.json", verify=verify):
+        problems += _differences(configs[active[0]], settings)
+        is_early = _applies_twice(settings.get("peft_version")) and not _applies_twice(peft.__version__)
+        if is_early and any(key.endswith(".base_layer.out_proj.lora_B.weight") for key in stored):
+            problems.append("PEFT rescales this early MultiheadAttention adapter, so it needs load_adapter")
     return Adapter({key: name for key, name in names.items() if name}, problems)
 
 
-def _differences(own: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:
-    def is_decisive(key: str) -> bool:
-        is_initializer = key == "init_lora_weights" and _CHANGES_THE_BASE.search(f"{own[key]} {stored[key]}")
-        return bool(is_initializer or _DECISIVE.search(key))
+def _applies_twice(version: str | None) -> bool:
+    """Whether that release of PEFT adds the LoRA of a `MultiheadAttention`'s `out_proj` twice."""
+    return [int(each) for each in re.findall(r"\d+", str(version))[:2]] < [0, 22]
 
-    return [
-        f"the adapter was saved with {key}={stored[key]!r}, but the model's has {own[key]!r}"
-        for key in own
-        if key in stored and is_decisive(key) and own[key] != stored[key]
-    ]
+
+def _differences(config: Any, stored: Mapping[str, Any]) -> list[str]:
+    """A setting that an earlier PEFT did not save has its default, as when PEFT loads the adapter."""
+    own, problems = config.to_dict(), []
+    for field in dataclasses.fields(config):
+        if (key := field.name) not in own or _HARMLESS.fullmatch(key):
+            continue
+        saved = stored.get(key, None if field.default is dataclasses.MISSING else field.default)
+        if _meaning(key, saved) != _meaning(key, own[key]):
+            problems.append(f"the adapter was saved with {key}={saved!r}, but the model's has {own[key]!r}")
+    return problems
+
+
+def _meaning(key: str, value: Any) -> Any:
+    """A form in which a setting is equal to its copy in JSON, and to any other value with its effect."""
+    if key.startswith("init_") and key.endswith("weights") and _PLAIN_INITIALIZERS.fullmatch(str(value)):
+        return None
+    if isinstance(value, dict):
+        return {str(name): _meaning("", each) for name, each in value.items()} or None
+    if isinstance(value, list | tuple | set):
+        is_unordered = isinstance(value, set) or key in _UNORDERED
+        return [_meaning("", each) for each in (sorted(value) if is_unordered else value)] or None
+    return value

@@ -1,7 +1,9 @@
 """Models of Transformers, Diffusers and PEFT, against each library's own loader."""
 
 import copy
+import functools
 import hashlib
+import json
 from pathlib import Path
 
 import accelerate
@@ -244,19 +246,70 @@ def test_a_peft_model_takes_an_adapters_folder():
                 assert_same(model(IDS).logits, tuned(IDS).logits)
 
 
-def test_an_adapter_that_would_act_differently_is_refused():
-    def adapted(**more):
-        return peft.get_peft_model(llama(), peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | more))
+def adapted(kind=peft.LoraConfig, **settings):
+    torch.manual_seed(0)
+    settings = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"]} | settings
+    return peft.get_peft_model(llama(), kind(**settings)).eval()
 
+
+def save_trained(model, path):
+    for each in model.parameters():
+        each.data += torch.randn_like(each) * each.requires_grad / 10
+    model.save_pretrained(path)
+    return model
+
+
+def test_an_adapter_that_would_act_differently_is_refused():
     adapted().save_pretrained("adapter")
     (merged := adapted()).merge_adapter()
     for model, message in (
         (adapted(lora_alpha=3), "saved with lora_alpha=8, but the model's has 3"),
         (adapted(init_lora_weights="pissa"), "init_lora_weights"),
-        (adapted(target_modules=["q_proj", "v_proj"]), "no tensor named.*v_proj.lora_A"),
+        (adapted(target_modules=".*[qkv]_proj"), "no tensor named.*k_proj.lora_A"),
         (merged, "unmerge_adapter"),
     ):
         assert_refused(swap, model, message, source="adapter")
+
+
+def test_any_setting_of_an_adapter_counts_unless_it_is_harmless():
+    for kind, key, own, other in (
+        (peft.LoraConfig, "trainable_token_indices", [1, 5], [5, 1]),
+        (peft.LoraConfig, "alora_invocation_tokens", None, [5, 7]),
+        (peft.LoraConfig, "layer_replication", [(0, 1)], [(0, 1), (0, 1)]),
+        (functools.partial(peft.OFTConfig, oft_block_size=4), "use_cayley_neumann", True, False),
+        (peft.HRAConfig, "apply_GS", False, True),
+        (peft.RoadConfig, "group_size", 4, 8),
+        (functools.partial(peft.MissConfig, r=4), "init_weights", True, "bat"),
+        (peft.IA3Config, "feedforward_modules", ["q_proj"], ["q_proj", "v_proj"]),
+    ):
+        saved = save_trained(adapted(kind, **{key: other}), key)
+        for fill in load, swap:
+            assert_refused(fill, adapted(kind, **{key: own}), f"saved with {key}=", source=key)
+            fill(model := adapted(kind, **{key: other}), key).result()
+            assert_same(model(IDS).logits, saved(IDS).logits)
+    saved = save_trained(adapted(lora_dropout=0.1, init_lora_weights="gaussian"), "lora")
+    swap(model := adapted(target_modules=".*[qv]_proj", task_type=None), "lora").result()
+    assert_same(model(IDS).logits, saved(IDS).logits)
+
+
+def test_a_setting_that_an_earlier_peft_did_not_save_has_its_default():
+    saved = save_trained(adapted(), "lora")
+    early = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "enable_lora": None, "merge_weights": False}
+    Path("lora/adapter_config.json").write_text(json.dumps(early))
+    swap(model := adapted(), "lora").result()
+    assert_same(model(IDS).logits, saved(IDS).logits)
+    assert_refused(swap, adapted(use_rslora=True), "use_rslora=False", source="lora")
+
+
+def test_an_attention_adapter_that_peft_would_rescale_is_refused():
+    model = peft.get_peft_model(
+        nn.Sequential(nn.MultiheadAttention(4, 2)), peft.LoraConfig(target_modules=["0"])
+    )
+    model.save_pretrained("lora")
+    load(model, "lora").result()
+    config = Path("lora/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"peft_version": "0.21.0"}))
+    assert_refused(load, model, "needs load_adapter", source="lora")
 
 
 def test_an_offloaded_model_is_refused():
