@@ -31,6 +31,7 @@ ANY_MODEL_WEIGHTS = re.compile(
     r"\.(safetensors|bin|delta)(\.index(\..+)?\.json)?"
 )
 ANY_ADAPTER_WEIGHTS = re.compile(rf"{_PEFT_STEM}(\..+)?\.(safetensors|bin|delta)")
+MODEL_DELTAS, ADAPTER_DELTA = {"model.delta", f"{_DIFFUSERS_STEM}.delta"}, f"{_PEFT_STEM}.delta"
 _CONFIG_EXTENSIONS = re.compile(r"(generation|quantize|quantization|(hf_)?quant)_config\.json")
 
 refusal = safetensors.refusal
@@ -51,7 +52,7 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     }
     stem = _choose_stem(request, companions, present)
     single, index_name = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
-    old_weights = set(filter((ADAPTER_WEIGHTS if stem == _PEFT_STEM else MODEL_WEIGHTS).fullmatch, present))
+    old_weights = _old_weights(stem, present)
     if old_weights and not request.overwrite:
         raise already_exists(destination)
     if old_weights & {single, index_name} and storage.is_url(destination):
@@ -75,6 +76,13 @@ def write(stage: Stage, request: WriteRequest) -> Sequence[str]:
     if old_weights and CONFIG in companions:  # the old model's would override the new config
         stale[:0] = sorted(filter(_CONFIG_EXTENSIONS.fullmatch, present - companions.keys()))
     return [storage.join(destination, name) for name in stale]
+
+
+def _old_weights(stem: str, present: set[str]) -> set[str]:
+    if stem != _PEFT_STEM:
+        return {name for name in present if MODEL_WEIGHTS.fullmatch(name) or name in MODEL_DELTAS}
+    deltas = {ADAPTER_DELTA} if CONFIG in present else {ADAPTER_DELTA, *MODEL_DELTAS}
+    return {name for name in present if ADAPTER_WEIGHTS.fullmatch(name) or name in deltas}
 
 
 def _choose_stem(request: WriteRequest, companions: Mapping[str, bytes], present: Set[str]) -> str:

@@ -18,7 +18,13 @@ from formats.codecs import table
 from formats.codecs.bundle.names import INDEX_SUFFIX
 from formats.codecs.delta import writer as delta_writer
 from formats.codecs.delta.manifest import DELTA_SUFFIX
-from formats.codecs.huggingface import ADAPTER_WEIGHTS, MODEL_WEIGHTS, SINGLE_FILE
+from formats.codecs.huggingface import (
+    ADAPTER_DELTA,
+    ADAPTER_WEIGHTS,
+    MODEL_DELTAS,
+    MODEL_WEIGHTS,
+    SINGLE_FILE,
+)
 from formats.codecs.writer import Attributes, Base, Feed, Reading, Writer, WriteRequest
 from formats.devices.pytorch import DeviceArray, Downloads
 from formats.discovery.dependents import protect_bases
@@ -179,7 +185,9 @@ def write_stream(
     if chosen == "bundle":
         destination = destination.removesuffix(INDEX_SUFFIX)
     if checks_deltas:
-        arrays = protect_bases(_displaced(destination, chosen, overwrite), infos, arrays)
+        # A Hugging Face directory's delta is deleted, so even the same tensors would not answer to its name.
+        same = () if chosen == "huggingface" else infos
+        arrays = protect_bases(_displaced(destination, chosen, overwrite), same, arrays)
     name, feed = storage.split(destination)[1], Feed.of(infos, arrays)
     request = WriteRequest(
         destination,
@@ -215,6 +223,7 @@ def _displaced(destination: str, format: str, overwrite: bool) -> list[str]:
     if format == "huggingface":
         names = storage.list_names(destination) if overwrite else ()
         weights = [name for name in names if MODEL_WEIGHTS.fullmatch(name) or ADAPTER_WEIGHTS.fullmatch(name)]
+        weights += [name for name in names if name in MODEL_DELTAS or name == ADAPTER_DELTA]
         return [storage.join(destination, name) for name in weights]
     is_new_prefix = format == "bundle" and not overwrite and storage.split(destination)[1]
     hides_delta = is_new_prefix and storage.stat(destination + DELTA_SUFFIX)

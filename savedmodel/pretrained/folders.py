@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from formats import storage
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedError, bulleted
 from formats.extras import require
-from formats.interface import download_process, hub, vouching
+from formats.interface import DELTA_SUFFIX, download_process, hub, huggingface, vouching
 from formats.limits import MAX_INDEX_BYTES
 from formats.storage import PathLike
 
@@ -91,6 +92,22 @@ class Folder:
         return CheckpointNotFoundError(
             f"it has no {CONFIG}, {PIPELINE_CONFIG} or {ADAPTER_CONFIG}. It holds:{held}", path=self.path
         )
+
+    def check_not_only_deltas(self) -> None:
+        """No library looks for a delta, and beside an adapter it would be passed over for the named base."""
+        deltas = sorted(name for name in self.files if name.endswith(DELTA_SUFFIX))
+        others = set(self.files).difference(deltas)
+        if any(map(huggingface.ANY_MODEL_WEIGHTS.fullmatch, others)):
+            return
+        if any(map(huggingface.ANY_ADAPTER_WEIGHTS.fullmatch, others)):
+            deltas = [name for name in deltas if CONFIG in others and name in huggingface.MODEL_DELTAS]
+        if deltas and {CONFIG, ADAPTER_CONFIG} & others:
+            command = f"savedmodel save {shlex.quote(self.place(deltas[-1]))} NEW --format huggingface"
+            raise UnsupportedError(
+                f"its weights are a delta, which from_pretrained does not read. Run `{command}`, "
+                "and use NEW in this folder's place.",
+                path=self.path,
+            )
 
     def likely_weights(self, stem: str, variant: str | None, use_safetensors: bool | None) -> list[str]:
         """The files to start on. The library makes the choice, and any other file is read when it asks."""

@@ -87,6 +87,8 @@ def from_pretrained(
             raise top.explain_missing_config()
         adapter = top.config(ADAPTER_CONFIG)
         parts = _find_parts(top, os.fspath(source), staging, keywords, model_class)
+        for part in parts if "gguf_file" not in keywords else ():
+            part.folder.check_not_only_deltas()
         if model_class is None and "gguf_file" in keywords:
             model_class = "AutoModelForCausalLM"
         is_chosen, config = bool(model_class), parts[-1 if adapter else 0].config
@@ -142,6 +144,7 @@ def _find_parts(
     is_beside = CONFIG in top.files and "Peft" not in str(model_class) and not storage.is_on_hub(top.path)
     if ADAPTER_CONFIG not in top.files or (is_beside and model_class):
         return list(_with_sequels(_Part(top, staged, top.config(CONFIG)), model_class))
+    top.check_not_only_deltas()  # while its config still counts
     if is_beside and top.likely_weights("model", keywords.get("variant"), None):
         base_name, base = name, Folder(top.path, verify=top.verify)
         base.files.remove(ADAPTER_CONFIG)

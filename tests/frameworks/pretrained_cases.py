@@ -24,6 +24,7 @@ import transformers
 from torch.testing._internal.two_tensor import TwoTensor
 from transformers import AutoModelForCausalLM
 
+import formats
 import savedmodel
 from restore.runtime import promise
 from savedmodel import from_pretrained
@@ -32,6 +33,7 @@ from tests import minio
 from tests.formats import test_hub as hub_tests
 from tests.frameworks import model_sweep, small_models
 from tests.frameworks.tensors import assert_same
+from tests.savedmodel.cli.running import run
 
 IDS = torch.arange(3, 11)[None]
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -418,6 +420,16 @@ def test_damage_anywhere_is_an_error():
         from_pretrained("model")
     with damaged(min(Path("model").glob("*.safetensors"))):
         from_pretrained("model", verify=False)
+
+
+def test_a_delta_is_refused_with_a_command_that_makes_it_load():
+    llama("v1")
+    (source := llama(seed=1)).config.save_pretrained("v2")
+    formats.write("v2/model.delta", source.state_dict(), base="v1")
+    with pytest.raises(savedmodel.UnsupportedError, match="are a delta") as refusal:
+        from_pretrained("v2", "AutoModelForCausalLM")
+    run(str(refusal.value).split("`")[1].removeprefix("savedmodel"))
+    assert_same(from_pretrained("NEW", "AutoModelForCausalLM").state_dict(), source.state_dict())
 
 
 def test_a_read_that_is_not_redirected_finds_no_weights():

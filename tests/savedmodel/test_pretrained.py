@@ -25,6 +25,12 @@ INDEX = "model.safetensors.index.json"
         ({"config.json": CONFIG, INDEX: "{}"}, "no weight_map"),
         ({"config.json": CONFIG, INDEX: '{"weight_map": {"a": "../b"}}'}, "not beside it:\n.*b"),
         ({"config.json": CONFIG, "model.safetensors": ""}, "model.safetensors: .*empty"),
+        ({"config.json": CONFIG, "v2.delta": ""}, "savedmodel save .*v2.delta NEW"),
+        (
+            {"config.json": CONFIG, "model.delta": "", "adapter_config.json": "{}", "adapter_model.bin": ""},
+            "are a delta",
+        ),
+        ({"adapter_config.json": "{}", "adapter_model.delta": ""}, "are a delta"),
         ({"adapter_config.json": "{}"}, "names no base model"),
         ({"adapter_config.json": '{"base_model_name_or_path": "./gone"}'}, "gone: there is no such folder"),
     ],

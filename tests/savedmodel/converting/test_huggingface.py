@@ -180,6 +180,30 @@ def test_two_processors_are_not_mixed():
         export("new", "old", "--overwrite")
 
 
+@pytest.mark.parametrize(
+    ("config", "delta", "whole"),
+    [
+        ("config.json", "model.delta", "model.safetensors"),
+        ("adapter_config.json", "model.delta", "adapter_model.safetensors"),
+        ("adapter_config.json", "adapter_model.delta", "adapter_model.safetensors"),
+    ],
+)
+def test_a_delta_is_made_whole_in_place_unless_another_needs_it(config, delta, whole):
+    tensors = {"w": np.ones(2)} if config == "config.json" else ADAPTER
+    formats.write("v1/model.safetensors", tensors)
+    formats.write(f"v2/{delta}", tensors, base="v1")
+    formats.write("v3/model.delta", tensors, base="v2")
+    Path("v2", config).write_text("{}")
+    with pytest.raises(formats.CheckpointExistsError, match="(?s)base of these deltas.*v3"):
+        export("v2", "v2", "--overwrite")
+    os.remove("v3/model.delta")
+    with pytest.raises(formats.CheckpointExistsError, match="overwrite"):
+        export("v2", "v2")
+    export("v2", "v2", "--overwrite")
+    assert listing("v2") == {config, whole}
+    run("diff v1 v2")
+
+
 def save_bert(path):
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
