@@ -7,15 +7,16 @@ until the new one is.
 
 import json
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 
 from formats import storage
 from formats.codecs.safetensors import writer as safetensors
 from formats.codecs.writer import WriteRequest
-from formats.errors import UnsupportedError, already_exists, cannot_replace
+from formats.errors import CheckpointNotFoundError, UnsupportedError, already_exists, cannot_replace
 from formats.storage import Stage
 
 CONFIG, ADAPTER_CONFIG, PIPELINE_CONFIG = "config.json", "adapter_config.json", "model_index.json"
+GENERATION_CONFIG = "generation_config.json"
 SINGLE_FILE = "model.safetensors"
 MOST_COMPANION_BYTES = 1 << 30
 _DIFFUSERS_STEM, _PEFT_STEM = "diffusion_pytorch_model", "adapter_model"
@@ -40,6 +41,31 @@ refusal = safetensors.refusal
 def is_adapter(names: Sequence[str]) -> bool:
     """Whether these are names as PEFT stores them."""
     return bool(names) and all(name.startswith(("base_model.", "prompt_embeddings")) for name in names)
+
+
+def needed_files(missing: Collection[str], present: Collection[str]) -> list[str]:
+    """Those of a directory's missing files without which its other files would load as another model.
+
+    People leave out a README, a tokenizer, other variants and formats, or all but the weights, on purpose.
+    """
+    has_model = any(map(ANY_MODEL_WEIGHTS.fullmatch, present))
+    has_adapter = any(map(ANY_ADAPTER_WEIGHTS.fullmatch, present))
+    needed = set()
+    if has_model and CONFIG in present:
+        needed |= {GENERATION_CONFIG, ADAPTER_CONFIG}
+    if has_model and ADAPTER_CONFIG in present:  # or else the adapter goes on the base that it names
+        needed.add(CONFIG)
+    if ADAPTER_CONFIG in present and not has_adapter and not MODEL_DELTAS.intersection(present):
+        needed.update(filter(ADAPTER_WEIGHTS.fullmatch, missing))
+    return sorted(needed.intersection(missing))
+
+
+def missing_file(path: str, listing: str) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(
+        f"it is missing, though {listing} lists it, and the model is not the same without it. "
+        "Copy it again, or, if it was left out on purpose, take it out of that list.",
+        path=path,
+    )
 
 
 def write(stage: Stage, request: WriteRequest) -> Sequence[str]:

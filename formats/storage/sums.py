@@ -8,7 +8,7 @@ import posixpath
 import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from formats import storage
@@ -65,12 +65,26 @@ class Digests:
             found += self._listed_for(real)
         return found
 
-    def _listed_for(self, path: str) -> list[Digest]:
+    def missing(self, directory: str, present: Collection[str]) -> dict[str, str]:
+        """A directory's files and folders that are listed but not `present`, each with its SHA256SUMS."""
+        found: dict[str, str] = {}
+        for place in dict.fromkeys([_real(directory), _absolute(directory)]):
+            start = storage.join(place, "")
+            for home in self._read_above(start + NAME):
+                paths = (path.removeprefix(start) for path in self._listed[home] if path.startswith(start))
+                found |= {path.partition("/")[0]: storage.join(home, NAME) for path in paths}
+        return {name: found[name] for name in sorted(found.keys() - {NAME, *present})}
+
+    def _read_above(self, path: str) -> list[str]:
+        """Read each SHA256SUMS that counts for a file, and return their directories."""
         directories = list(dict.fromkeys([*_near(path), *filter(None, [self._root])]))
         unread = [each for each in directories if each not in self._listed]
         self._listed |= zip(unread, storage.overlapped(path, _read_digests, unread), strict=True)
+        return directories
+
+    def _listed_for(self, path: str) -> list[Digest]:
         found = []
-        for directory in directories:
+        for directory in self._read_above(path):
             listed = self._listed[directory]
             found += [Digest(each, storage.join(directory, NAME)) for each in listed.get(path, ())]
             _check_invalid_lines(directory, listed.get("", ()), path)

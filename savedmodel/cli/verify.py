@@ -9,8 +9,15 @@ import typer
 import formats
 from formats import Checkpoint, storage
 from formats.cgroups import usable_cores
-from formats.errors import CheckpointNotFoundError, ChecksumError, UnsupportedError, printable, size_text
-from formats.interface import Digests, as_version, bases_of, map_concurrently, vouching
+from formats.errors import (
+    CheckpointNotFoundError,
+    ChecksumError,
+    UnsupportedError,
+    bulleted,
+    printable,
+    size_text,
+)
+from formats.interface import Digests, as_version, bases_of, huggingface, map_concurrently, vouching
 from savedmodel.cli.choosing import ExcludeOption, OnlyOption, SubtreeOption
 from savedmodel.cli.inspect_model import is_saved_model
 from savedmodel.cli.options import PathArgument
@@ -69,6 +76,7 @@ def _check_whole_files(path: str, checkpoint: Checkpoint, report: dict[str, Any]
         checks += [partial(vouching.check_file, storage.join(directory, name), digests) for name in entries]
     elif checkpoint.path.startswith(storage.join(root := storage.pin(storage.normalize(path)), "")):
         directory, digests = storage.split(checkpoint.path)[0], Digests(root)
+        _report_missing(directory, digests, report)
         own = {file.path for file in checkpoint.index.vouched}
         others = (storage.join(directory, name) for name in side_files(directory))
         checks += [
@@ -83,6 +91,16 @@ def _check_whole_files(path: str, checkpoint: Checkpoint, report: dict[str, Any]
             report["ok"] = False
 
     map_concurrently(run, checks, usable_cores())
+
+
+def _report_missing(directory: str, digests: Digests, report: dict[str, Any]) -> None:
+    """Only a file that the model needs counts as damage, since people download a part of what is listed."""
+    missing = digests.missing(directory, present := storage.list_names(directory))
+    report["missing_files"] = [storage.join(directory, name) for name in missing]
+    for name in huggingface.needed_files(missing, present):
+        error = huggingface.missing_file(storage.join(directory, name), missing[name])
+        report["damaged_files"].append({"file": error.path, "problem": error.message})
+        report["ok"] = False
 
 
 def _check(checkpoint: Checkpoint, finite: bool) -> dict[str, Any]:
@@ -110,6 +128,7 @@ def _check(checkpoint: Checkpoint, finite: bool) -> dict[str, Any]:
         "vouched_by": checkpoint.vouched_by,
         "damage": damage,
         "damaged_files": [],
+        "missing_files": [],
         "hint": mixed_saves_hint(errors, len(checks)).strip() or None,
     }
 
@@ -142,6 +161,8 @@ def _print_report(report: dict[str, Any]) -> None:
         print(
             f"OK: {total}, {size_text(report['bytes'])} read{'' if unchecked else ', all checksums match'}."
         )
+    if report["missing_files"]:
+        print(f"Listed in a SHA256SUMS, but not there:{bulleted(report['missing_files'], most=5)}")
     if report["vouched_by"]:
         print(describe_vouching(report["vouched_by"]))
     if unchecked == report["tensors"] > 0:

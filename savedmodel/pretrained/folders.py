@@ -1,16 +1,17 @@
 """A pretrained model's folders: where they are, what their configs say, and which weights they mean."""
 
+import functools
 import json
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from formats import storage
 from formats.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedError, bulleted
 from formats.extras import require
-from formats.interface import DELTA_SUFFIX, download_process, hub, huggingface, vouching
+from formats.interface import DELTA_SUFFIX, Digests, download_process, hub, huggingface, vouching
 from formats.limits import MAX_INDEX_BYTES
 from formats.storage import PathLike
 
@@ -18,6 +19,8 @@ CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG = "config.json", "model_index.json", "ad
 GENERATION_CONFIG = "generation_config.json"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
+_PROCESSOR_SETTINGS = re.compile(r"(\w+_config|special_tokens_map|added_tokens)\.json")
+_WHOLE_TOKENIZER, _VOCABULARY = "tokenizer.json", re.compile(r"vocab\.(json|txt)|merges\.txt|.*\.model")
 
 
 def resolve(source: PathLike, revision: str | None = None) -> str:
@@ -60,6 +63,9 @@ class Folder:
         entries = (storage.walk_bucket if storage.is_on_hub(path) else storage.list_directory)(self.path)
         self.files = [each.name for each in entries if not each.is_directory and "/" not in each.name]
         self.folders = {x.name.partition("/")[0] for x in entries if x.is_directory or "/" in x.name}
+        self._digests = Digests()
+        self.missing = self._digests.missing(self.path, {*self.files, *self.folders}) if verify else {}
+        self.needed = huggingface.needed_files(self.missing, self.files)
 
     def place(self, name: str) -> str:
         return storage.join(self.path, name)
@@ -68,8 +74,10 @@ class Folder:
         return Folder(self.place(name), verify=self.verify)
 
     def read(self, name: str) -> bytes:
+        self.refuse_missing([name])
         if name not in self._contents:
-            read_file = vouching.read_file if self.verify else storage.read_file
+            checked = functools.partial(vouching.read_file, digests=self._digests)
+            read_file = checked if self.verify else storage.read_file
             self._contents[name] = read_file(self.place(name), MAX_INDEX_BYTES)
         return self._contents[name]
 
@@ -92,6 +100,20 @@ class Folder:
         return CheckpointNotFoundError(
             f"it has no {CONFIG}, {PIPELINE_CONFIG} or {ADAPTER_CONFIG}. It holds:{held}", path=self.path
         )
+
+    def refuse_missing(self, names: Iterable[str]) -> None:
+        """Raise if a SHA256SUMS lists one of these files or folders, and it is not there."""
+        for name in names:
+            if name in self.missing:
+                raise huggingface.missing_file(self.place(name), self.missing[name])
+
+    def check_processor_is_whole(self) -> None:
+        """A tokenizer or a processor takes defaults for what it lacks. One form of a vocabulary will do."""
+        self.refuse_missing(filter(_PROCESSOR_SETTINGS.fullmatch, self.missing))
+        if _WHOLE_TOKENIZER not in self.files:
+            self.refuse_missing(filter(_VOCABULARY.fullmatch, self.missing))
+            if not any(map(_VOCABULARY.fullmatch, self.files)):
+                self.refuse_missing([_WHOLE_TOKENIZER])
 
     def check_not_only_deltas(self) -> None:
         """No library looks for a delta, and beside an adapter it would be passed over for the named base."""

@@ -88,7 +88,7 @@ def from_pretrained(
         adapter = top.config(ADAPTER_CONFIG)
         parts = _find_parts(top, os.fspath(source), staging, keywords, model_class)
         for part in parts if "gguf_file" not in keywords else ():
-            part.folder.check_not_only_deltas()
+            _check_whole(part)
         if model_class is None and "gguf_file" in keywords:
             model_class = "AutoModelForCausalLM"
         is_chosen, config = bool(model_class), parts[-1 if adapter else 0].config
@@ -108,6 +108,14 @@ def from_pretrained(
             with contextlib.suppress(CorruptCheckpointError):  # which the library has passed over
                 model._stored_generation_config = top.config(GENERATION_CONFIG)
         return result
+
+
+def _check_whole(part: _Part) -> None:
+    folder = part.folder
+    folder.check_not_only_deltas()
+    folder.refuse_missing(name for name in folder.needed if name != GENERATION_CONFIG)
+    if part.component and not part.config:
+        folder.check_processor_is_whole()
 
 
 def _check_keywords(keywords: dict[str, Any], device: Any, path: str) -> None:
@@ -133,6 +141,7 @@ def _find_parts(
         raise top.explain_missing_config()
     staged = staging.new_folder(name)
     if pipeline := top.config(PIPELINE_CONFIG):
+        top.refuse_missing(x for x in pipeline if x not in keywords and pipeline[x] != [None, None])
         names = [each for each in pipeline if each in top.folders and each not in keywords]
         folders = storage.overlapped(top.path, top.child, names)
         configs = storage.overlapped(top.path, lambda folder: folder.config(CONFIG), folders)
@@ -172,6 +181,7 @@ def _with_sequels(first: _Part, its_class: object) -> Iterator[_Part]:
     yield first
     for number in itertools.count(1) if _GROUPS.search(str(its_class)) else ():
         folder = Folder(f"{first.folder.path}_{number}", verify=first.folder.verify)
+        folder.refuse_missing([CONFIG])
         if not folder.files:
             return
         yield _Part(folder, f"{first.staged}_{number}", folder.config(CONFIG), first.component)

@@ -106,6 +106,8 @@ class Staging:
         names = [x for x in folder.files if x in _MODEL_FILES or any(each.fullmatch(x) for each in patterns)]
         storage.overlapped(folder.path, copy, names)
         others = [x for x in folder.files if not (x in names or x.endswith(".py") or _WEIGHTS.fullmatch(x))]
+        if GENERATION_CONFIG in folder.needed:  # an error only if the model's class asks for it
+            others.append(GENERATION_CONFIG)
         self.copiers |= {os.path.join(staged, name): functools.partial(copy, name) for name in others}
         if with_processors and _TEMPLATES in folder.folders:
             os.mkdir(templates := os.path.join(staged, _TEMPLATES))

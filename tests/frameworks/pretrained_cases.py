@@ -422,6 +422,52 @@ def test_damage_anywhere_is_an_error():
         from_pretrained("model", verify=False)
 
 
+@contextlib.contextmanager
+def without(folder, *names):
+    for number, name in enumerate(names):
+        Path(folder, name).rename(f"aside-{number}")
+    yield
+    for number, name in enumerate(names):
+        Path(f"aside-{number}").rename(Path(folder, name))
+
+
+def test_a_listed_file_is_missed_only_if_it_would_change_the_model():
+    (source := llama("base")).save_pretrained("model")
+    source.save_pretrained("model", variant="fp16")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"])
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained("base"), config).save_pretrained("model")
+    vouch("model")
+    vouch("base")
+    for name in "generation_config.json", "adapter_config.json", "config.json", "adapter_model.safetensors":
+        with without("model", name), pytest.raises(FileNotFoundError, match=f"/{name}: it is missing"):
+            from_pretrained("model")
+    for names in (
+        ["README.md", "model.fp16.safetensors"],
+        ["config.json", "generation_config.json", "model.safetensors", "model.fp16.safetensors"],
+    ):
+        with without("model", *names):
+            assert isinstance(from_pretrained("model"), peft.PeftModel)
+    with without("base", "generation_config.json"):
+        with pytest.raises(savedmodel.CheckpointNotFoundError, match="base/SHA256SUMS lists it"):
+            from_pretrained("base")
+        from_pretrained("base", "AutoModel")
+        from_pretrained("base", verify=False)
+        from_pretrained("base", generation_config=transformers.GenerationConfig())
+
+
+def test_a_pipeline_misses_the_listed_files_of_the_components_that_it_loads():
+    (source := stable_diffusion()).save_pretrained("pipeline")
+    Path("pipeline/tokenizer/spiece.model").touch()
+    vouch("pipeline")
+    os.remove("pipeline/tokenizer/spiece.model")
+    for name in "tokenizer/tokenizer_config.json", "tokenizer/tokenizer.json", "tokenizer":
+        with without("pipeline", name):
+            with pytest.raises(savedmodel.CheckpointNotFoundError, match="tokenizer.*: it is missing"):
+                from_pretrained("pipeline")
+            from_pretrained("pipeline", tokenizer=source.tokenizer)
+    from_pretrained("pipeline")
+
+
 def test_a_delta_is_refused_with_a_command_that_makes_it_load():
     llama("v1")
     (source := llama(seed=1)).config.save_pretrained("v2")

@@ -204,6 +204,32 @@ def test_a_delta_is_made_whole_in_place_unless_another_needs_it(config, delta, w
     run("diff v1 v2")
 
 
+@pytest.mark.parametrize(
+    ("gone", "needed"),
+    [
+        ("generation_config.json", "generation_config.json"),
+        ("adapter_config.json adapter_model.safetensors", "adapter_config.json"),
+        ("adapter_model.safetensors", "adapter_model.safetensors"),
+        ("README.md pytorch_model.bin model.fp16.safetensors onnx/model.onnx vocab.txt", None),
+        ("config.json generation_config.json", None),
+    ],
+)
+@pytest.mark.parametrize("listed_in", ["m", "."])
+def test_a_listed_file_may_be_missing_only_if_the_model_is_the_same(gone, needed, listed_in):
+    adapter = ["adapter_config.json"] if "adapter" in gone else []
+    make("m", dict.fromkeys(["config.json", *adapter, *gone.split()], "{}"))
+    write_sums(Path(listed_in))
+    for name in gone.split():
+        os.remove(f"m/{name}")
+    report = json.loads(run("verify m --json", status=int(bool(needed))).stdout)
+    assert {f"m/{name}" for name in gone.split() if "/" not in name} == set(report["missing_files"])
+    assert [each["file"] for each in report["damaged_files"]] == [f"m/{needed}"] * bool(needed)
+    if needed:
+        with pytest.raises(formats.CheckpointNotFoundError, match=f"{needed}: it is missing"):
+            export("m", "out")
+    export("m", "out", "--no-verify" if needed else "")
+
+
 def save_bert(path):
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
