@@ -30,15 +30,15 @@ MIB = 1 << 20
 
 
 @pytest.fixture(params=["native", "python"], autouse=True)
-def runner(request, monkeypatch):
+def runner(request, monkeypatch, tmp_path):
     """Native runs must not fall back to Python unnoticed, so the steps that did are counted."""
     if request.param == "python":
         monkeypatch.setattr("restore.engine.native.workers", None)
     elif native is None:
         pytest.skip("the extension is not built")
-    python_steps, run = [], RowUnit.run
-    monkeypatch.setattr(RowUnit, "run", lambda *args: python_steps.append(1) or run(*args))
-    return lambda: bool(python_steps) == (request.param == "python")
+    paths, run = [], RowUnit.run  # an earlier test's restore may still be running
+    monkeypatch.setattr(RowUnit, "run", lambda x, turn: paths.append(x.context.index.path) or run(x, turn))
+    return lambda: any(each.startswith(f"{tmp_path}/") for each in paths) == (request.param == "python")
 
 
 @pytest.fixture(scope="module")
