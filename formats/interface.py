@@ -34,7 +34,7 @@ from formats.storage.hub import HubUnreachableError
 from formats.storage.locks import writer_lock
 from formats.storage.sums import Digest, Digests
 from formats.storage.threads import map_concurrently
-from formats.subtrees import is_bookkeeping, read_object_graph, select_subtree, subtree_keys
+from formats.subtrees import BATCH_STATISTICS, is_bookkeeping, read_object_graph, select_subtree, subtree_keys
 from formats.writing import (
     SHARDED_FORMATS,
     as_base,
@@ -51,6 +51,7 @@ __all__ = [
     "ADAPTER_CONFIG",
     "ADAPTER_WEIGHTS",
     "ALIGNMENT",
+    "BATCH_STATISTICS",
     "CHECKSUMS_KEY",
     "CONFIG",
     "DAMAGE",

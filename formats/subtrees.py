@@ -27,6 +27,9 @@ _CONFIG_SUFFIX = "/.ATTRIBUTES/OBJECT_CONFIG_JSON"  # early TensorFlow kept each
 # Keras lists each of a model's variables again in these.
 _KERAS_LIST_ITEM = re.compile(r"(.*\.)?_?(non_)?(trainable_|all_)?variables\.\d+")
 _MOST_LISTED = 20
+BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+"""Each rank gathers its own. Where one set has to serve, it is the first rank's, as under DDP."""
+_RANKS_STATISTIC = re.compile(rf"((?:.*\.)?(?:{'|'.join(BATCH_STATISTICS)}))\.rank\d+")
 
 
 class _Member(NamedTuple):
@@ -47,6 +50,8 @@ def subtree_keys(checkpoint: Checkpoint, subtree: str, *, verify: bool = True) -
         members = [each for each in tree.below(subtree.rstrip("./")) if each.name]
         if subtree and not members:
             raise _unknown_subtree(tree, subtree.rstrip("./"))
+        if subtree and nodes:
+            members = list(_with_first_ranks_statistics(members))
         _check_distinct(members)
     return dict(members)
 
@@ -165,6 +170,16 @@ def read_object_graph(checkpoint: Checkpoint, *, verify: bool) -> tuple[Sequence
 def is_bookkeeping(key: str) -> bool:
     """Whether a tensor is about the save, and no part of what was saved."""
     return key in _BOOKKEEPING or key.endswith(_CONFIG_SUFFIX)
+
+
+def _with_first_ranks_statistics(members: Sequence[_Member]) -> Iterator[_Member]:
+    seen = set()
+    for each in members:
+        if not (found := _RANKS_STATISTIC.fullmatch(each.name)):
+            yield each
+        elif found[1] not in seen:
+            seen.add(found[1])
+            yield _Member(found[1], each.key)
 
 
 def _levels(path: str) -> list[str]:

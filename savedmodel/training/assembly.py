@@ -22,7 +22,7 @@ from savedmodel.training import tags
 from savedmodel.training.choices import Choices
 from savedmodel.training.notes import StoredLeaf, read_state
 from savedmodel.training.renaming import redivide, viewed
-from savedmodel.training.shares import Share, hide_others
+from savedmodel.training.shares import Hiding, Share
 from savedmodel.training.trees import StateNode, is_array, is_jax_node, is_plain
 from savedmodel.training.wanted import Build, Wanted
 from savedmodel.values.nest import IndexPath, dotted
@@ -49,10 +49,11 @@ class Assembly:
             objects = read_objects(catalogue.checkpoint, verify=choices.options.verify)
             stored, self._has_tags, self._saved_ranks = read_state(objects, catalogue, self._types, share.job)
             stored = viewed(stored, choices.subtree, choices.rename, template)
-            self._hidden_keys = set[str]()
+            is_lenient = choices.policy.allow_missing and not template
+            hiding = Hiding(share.job, self._saved_ranks, hides_variants=is_lenient)
             if share.elsewhere or self._saved_ranks > 1:
-                is_lenient = choices.policy.allow_missing and not template
-                self._hidden_keys = hide_others(stored, template, share.elsewhere, and_variants=is_lenient)
+                hiding.by_entry(stored, template, share.elsewhere, ())
+            self._hidden_keys = hiding.keys
             self._stored, self._is_alone = stored, share.job.store is None
             self._build = self._plan(stored, template)
         self._wanted.read()

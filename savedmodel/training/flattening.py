@@ -39,7 +39,7 @@ class Flat:
     """Tied tensors have one copy. Only with `is_distributed` may other ranks hold parts of a tensor."""
 
     def __init__(self, root: StateNode, *, is_distributed: bool = False) -> None:
-        self.graph, self.outline = ObjectGraph(), Outline([], {}, {}, {}, {}, {}, {})
+        self.graph, self.outline = ObjectGraph(), Outline([], {}, {}, {}, {}, {}, {}, {})
         self.arrays: dict[int, Array] = {}  # by node
         self.portions: dict[int, Portion] = {}  # by node, those of the tensors that span ranks
         self.generators: set[int] = set()

@@ -106,7 +106,7 @@ class Merge:
     """`graph` and `outline` are the step's, and `tasks` has each rank's."""
 
     def __init__(self, offers: Sequence[Offer]) -> None:
-        self.graph, self.outline = ObjectGraph(), Outline([], {}, {}, {}, {}, {}, {}, len(offers))
+        self.graph, self.outline = ObjectGraph(), Outline([], {}, {}, {}, {}, {}, {}, {}, len(offers))
         self.tasks: list[list[Task]] = [[] for _ in offers]
         self.leaves: dict[tuple[Member, ...], int] = {}
         """The nodes that have tensors of their own, by the members that hold those."""
@@ -206,6 +206,7 @@ class Merge:
                 entries.setdefault(repr(key), (key, label, []))[2].append((rank, child))
         if is_mapping:
             self.outline.forms[number] = [key for key, _, _ in entries.values()]
+            self._note_orders(number, [holders for _, _, holders in entries.values()])
         edges = self.graph.children[number]
         for _, label, children in entries.values():
             label = unique(str(label), edges) if label in edges else label
@@ -217,3 +218,17 @@ class Merge:
             edges[label] = self._add(children)
             if len(children) < len(members):
                 self.outline.holders[edges[label]] = [rank for rank, _ in children]
+
+    def _note_orders(self, number: int, entries: list[list[Member]]) -> None:
+        """A loader may take turns by the order of its mapping, so each rank is to get its own back."""
+        own: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for position, holders in enumerate(entries):
+            for rank, node in holders:
+                if node < len(self._offers[rank].marks):  # which are numbered in the rank's order
+                    own[rank].append((node, position))
+        orders = defaultdict(list)
+        for rank, pairs in own.items():
+            if pairs != (in_order := sorted(pairs)):
+                orders[tuple(position for _, position in in_order)].append(rank)
+        if orders:
+            self.outline.orders[number] = [(ranks, positions) for positions, ranks in orders.items()]

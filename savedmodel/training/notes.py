@@ -12,6 +12,7 @@ number, a tag) is in a note: JSON that follows the graph in the same tensor, and
 | `objects` | the record of a stateful object | 3 |
 | `variants` | for the form "ranks", a value that differs between ranks: those that have each child | 4 |
 | `holders` | the ranks that have a mapping's entry, unless all have that have the mapping | 4 |
+| `orders` | for a mapping, ranks that have its entries in another order, and those positions | 4 |
 | `ranks` | not by node: how many ranks saved it | 4 |
 
 The nodes of our own modules and variables come after those that have a form.
@@ -88,12 +89,13 @@ class Outline(NamedTuple):
     ties: dict[int, int]  # to the earlier node whose tensor it shares
     variants: dict[int, list[list[int]]]
     holders: dict[int, list[int]]
+    orders: dict[int, list[tuple[list[int], tuple[int, ...]]]]
     ranks: int = 1
 
     def note(self) -> bytes:
         fields = ["forms", "libraries", "tags", "objects"]
-        ranks_differ = bool(self.variants or self.holders)
-        fields += ["variants", "holders", "ranks"] if ranks_differ else []
+        ranks_differ = bool(self.variants or self.holders or self.orders)
+        fields += ["variants", "holders", "orders", "ranks"] if ranks_differ else []
         note = {"version": 4 if ranks_differ else 3} | {name: getattr(self, name) for name in fields}
         return bytes(_Note(json=json.dumps(note, separators=(",", ":"))).SerializeToString())
 
@@ -147,8 +149,8 @@ def reading_note() -> Iterator[None]:
 
 def _from_forms(objects: StoredObjects, note: Mapping[str, Any], types: tags.Types, job: Job) -> StateNode:
     forms, keys, built = note["forms"], dict(objects.keys), dict[int, StateNode]()
-    libraries, tagged, records, variants, holders = (
-        note.get(field, {}) for field in ("libraries", "tags", "objects", "variants", "holders")
+    libraries, tagged, records, variants, holders, orders = (
+        note.get(field, {}) for field in ("libraries", "tags", "objects", "variants", "holders", "orders")
     )
     rank, recorded, count = job.rank if note.get("ranks") == job.size else None, [], len(forms)
     for number in reversed(range(count)):  # children come after their parent
@@ -175,8 +177,12 @@ def _from_forms(objects: StoredObjects, note: Mapping[str, Any], types: tags.Typ
             node.tag = tagged[name]
         if name in records:
             recorded.append((node, records[name]))
-        if name in holders and rank is not None:
-            node.is_foreign = rank not in holders[name]
+        if name in holders:
+            node.is_held = rank in holders[name]
+        for ranks, positions in orders.get(name, ()):
+            if rank in ranks:
+                entries = list(node.children.items())
+                node.children = {**dict(entries[at] for at in positions), **node.children}
         built[number] = node
     for node, record in recorded:
         node.record = optimizers.with_keys(record, keys)

@@ -110,6 +110,7 @@ def _place(parent: Any, path: Path, old: Path, route: tuple[StateNode, ...]) -> 
             origin = route[depth] if is_in_place else StateNode("dict")
         parent = parent.children.setdefault(key, StateNode(origin.form, None, {}, origin.tag))
         parent.record = origin.record if parent.record is None else parent.record
+        parent.is_held = origin.is_held if parent.is_held is None else parent.is_held
         if not isinstance(parent.children, dict):
             break
     if not isinstance(parent.children, dict) or path[-1] in parent.children:

@@ -17,7 +17,7 @@ from formats import dlpack
 from formats.devices.pytorch import is_dense, is_wrapper
 from formats.dtypes import as_dtype
 from formats.errors import CheckpointError, MismatchError, bulleted, located
-from formats.interface import OBJECT_GRAPH_KEY
+from formats.interface import BATCH_STATISTICS, OBJECT_GRAPH_KEY
 from restore.frameworks import is_dtensor, overwrite, to_torch
 from restore.interface import Catalogue
 from savedmodel.training import optimizers, tags
@@ -232,6 +232,7 @@ class Resumption(Assembly):
             self._optimizers.append((stored, live, path))
             load = functools.partial(_optimizer_load, live, self._optimizer_states, path)
         else:
+            self._check_sharded_entries(stored, live, path)
             load = functools.partial(_object_load, live, super()._as_saved(stored, live, path), self._matches)
         self._is_in_object = was_in_object
 
@@ -241,6 +242,24 @@ class Resumption(Assembly):
             return live.held
 
         return build
+
+    def _check_sharded_entries(self, stored: StateNode, live: StateNode, path: IndexPath) -> None:
+        """An object with DTensors must show the layout of each, or it would get that one whole."""
+        if not any(is_dtensor(node.data) for node in live.nodes()):
+            return
+        index = self._catalogue.checkpoint.index
+        pairs: list[tuple[StateNode, StateNode | None, IndexPath]] = [(stored, live, path)]
+        for saved, own, place in pairs:
+            if not own and saved.form == "leaf" and len(index.pieces(index.rows[saved.data.key])) > 1:
+                advice = "Put the module and its optimizer into the state themselves"
+                self._misfit(place, f"was sharded, and its object has no tensor there to show how. {advice}")
+                return
+            present = own.children if own else {}
+            pairs += [
+                (child, present.get(key), (*place, key))
+                for key, child in saved.children.items()
+                if not (key in present and present[key].stateful)
+            ]
 
     def _module(self, stored: StateNode, live: StateNode, path: IndexPath) -> Callable[[], Installer]:
         """By the leaves and the rules of `savedmodel.torch.load`."""
@@ -257,7 +276,10 @@ class Resumption(Assembly):
             if self._is_alone and is_dtensor(child.data):
                 self._check_distributed(child.data, (*path, name))
             if name in saved and saved[name].form == "ranks":
-                self._of_other_ranks(saved.pop(name), child, (*path, name))
+                if name.rpartition(".")[2] in BATCH_STATISTICS and saved[name].variants:
+                    saved[name] = saved[name].variants[0]
+                else:
+                    self._of_other_ranks(saved.pop(name), child, (*path, name))
         prefix = wanted.prefix(path, [*saved, *live.children])
         leaves = ModuleLeaves(live.held, saved, LeafSettings(in_place=True), prefix)
         stored.children = dict(

@@ -40,7 +40,7 @@ class Stateful(NamedTuple):
 class StateNode:
     """A value in a live state, or in a stored one. A stateful object stands for its state."""
 
-    __slots__ = ("children", "data", "form", "is_foreign", "record", "stateful", "tag", "value", "variants")
+    __slots__ = ("children", "data", "form", "is_held", "record", "stateful", "tag", "value", "variants")
 
     def __init__(
         self, form: Form, data: Any = None, children: Mapping[Any, "StateNode"] = _NO_CHILDREN, tag: Tag = ()
@@ -53,8 +53,8 @@ class StateNode:
         self.stateful: Stateful | None = None
         self.record: Mapping[str, Any] | None = None
         """In a stored tree, what the save noted of a stateful object besides its state."""
-        self.is_foreign = False
-        """In a stored tree, whether only other ranks saved this entry."""
+        self.is_held: bool | None = None
+        """In a stored tree, for an entry that only some ranks saved: whether this rank was among them."""
         self.variants: Sequence[StateNode] = ()
         """In a stored tree, each value that any rank saved here, if they differed."""
 

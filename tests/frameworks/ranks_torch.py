@@ -287,6 +287,89 @@ def test_values_that_differ_are_stored_for_each_rank():
     assert CheckpointManager("run").load(allow_missing=True) == {"loader": {"epoch": 3}}
 
 
+class Holder:
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def queues(names):
+    return OrderedDict((name, {"left": torch.arange(ord(name) % 8)}) for name in names)
+
+
+def own_queues():
+    """tests/data/released-orders holds them too, in an object named loader. Never rewrite that."""
+    return queues(["abc", "cb", "", "bca"][dist.get_rank()])
+
+
+def test_an_object_gets_just_its_ranks_entries_in_their_order():
+    manager_on().save({"old": Holder(queues=(own := own_queues()))}, 1).result()
+    released = manager_on(directory=Path(__file__).parents[1] / "data" / "released-orders")
+    for manager, options in (released, {}), (manager_on(), {"rename": {"old": "loader"}}):
+        manager.restore({"loader": (loader := Holder(queues=queues("abc")))}, **options)
+        assert list(loader.state["queues"]) == list(own)
+        assert_same(loader.state["queues"], own)
+
+
+def test_the_entries_of_ranks_are_not_united_for_another_number():
+    for step, wrap in enumerate([Holder, dict]):
+        manager_on().save({"loader": wrap(queues=queues("abcd"[dist.get_rank()]))}, step).result()
+        if mesh := first(3):
+            with pytest.raises(formats.MismatchError, match="'loader.queues' differs between the 4 ranks"):
+                manager_on(mesh).restore({"loader": wrap(queues={})})
+        CheckpointManager("run").restore(state := {"loader": wrap(queues=queues("abcd"))})
+        assert_same(getattr(state["loader"], "state", state["loader"])["queues"], queues("abcd"))
+
+
+def test_a_stage_inside_an_object_cannot_move():
+    rank = dist.get_rank()
+    manager_on().save({"model": Holder(**queues("abcd"[rank]))}, 1).result()
+    with pytest.raises(formats.MismatchError, match="has moved to another rank"):
+        manager_on().restore({"model": Holder(**queues("abdc"[rank]))})
+
+
+def test_going_back_gives_an_expert_no_other_ranks_moments():
+    rank, model = dist.get_rank(), network(dist.get_rank())
+    state = {"model": model, "optimizer": (optimizer := torch.optim.AdamW(model.parameters()))}
+    for step, used in enumerate([model[: 1 if rank else None], model]):
+        used(torch.ones(6)).sum().backward()
+        optimizer.step()
+        manager_on().save(state, step).result()
+    manager_on().restore(state, step=0)
+    assert len(optimizer.state_dict()["state"]) == (2 if rank else 6)
+
+
+def test_an_object_that_hides_a_new_sharded_optimizer_is_refused():
+    def hidden(state):
+        return {"trainer": Holder(**{name: state[name].state_dict() for name in ("model", "optimizer")})}
+
+    manager, state = training("rows on 4", 1)
+    train(state)
+    manager.save(hidden(state), 1)
+    assert manager.restore(hidden(state)) == 1
+    with pytest.raises(formats.MismatchError, match="exp_avg' was sharded.*into the state themselves"):
+        manager.restore(hidden(training("rows on 4", 99)[1]))
+
+
+def test_batch_statistics_are_each_ranks_own_or_else_the_firsts():
+    def build():
+        return nn.Sequential(nn.BatchNorm1d(2))
+
+    model = fully_shard(build(), mesh=first(4))
+    model(torch.full([4, 2], 1.0 + dist.get_rank())).sum().backward()
+    manager_on().save({"model": model}, 1).result()
+    manager_on().restore({"model": (same := fully_shard(build(), mesh=first(4)))})
+    assert_same(same[0].running_mean, model[0].running_mean)
+    CheckpointManager("run").restore({"model": (resumed := build())})
+    savedmodel.torch.load(loaded := build(), "run", subtree="model").result()
+    assert_same([resumed[0].running_mean, loaded[0].running_mean], [shared(model[0].running_mean)] * 2)
+
+
 def released_state():
     """What tests/data/released-ranks holds, with version 4 of the note. Never rewrite that."""
     rank = dist.get_rank()
