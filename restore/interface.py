@@ -13,7 +13,7 @@ from restore.engine.headroom import available_bytes
 from restore.engine.memory import Allotment, allocate
 from restore.engine.native import describe_runner
 from restore.engine.restore import Restore, verify
-from restore.matching import composing, reuse, streaming
+from restore.matching import composing, configs, reuse, streaming
 from restore.matching.catalogue import Catalogue, Source, open_catalogue
 from restore.matching.match import Leaf, Match, match, stored_spellings
 from restore.matching.planning import plan, plan_request
@@ -72,6 +72,7 @@ __all__ = [
     "check_if_exists",
     "claim",
     "composing",
+    "configs",
     "derive",
     "describe_runner",
     "from_items",

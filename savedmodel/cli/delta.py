@@ -1,6 +1,8 @@
 """`savedmodel delta`, and how the other commands describe a delta."""
 
 import contextlib
+import json
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -17,11 +19,14 @@ from formats.errors import (
     size_text,
 )
 from formats.interface import (
+    ADAPTER_CONFIG,
+    CONFIG,
     DELTA_SUFFIX,
     DeltaIndex,
     Feed,
     as_base,
     bases_of,
+    huggingface,
     open_alone,
     retry_if_replaced,
     write_saved_model,
@@ -33,6 +38,7 @@ from savedmodel.converting.choice import Choice
 from savedmodel.converting.plan import Input, make_plan, read_arrays, with_progress
 
 _ENCODINGS = {"unchanged": "unchanged", "rows": "by rows", "elements": "by elements", "whole": "whole"}
+_INCIDENTAL = re.compile(r".*_version|.*name_or_path|use_cache|inference_mode")  # of a config's keys
 
 
 def command(
@@ -64,7 +70,8 @@ def command(
             files = _read_graph_and_assets(new_path)
             write_saved_model(destination, Feed.of(infos, arrays), files, overwrite=overwrite, base=base)
         else:
-            write_stream(path, infos, arrays, overwrite=overwrite, metadata=new.index.metadata, base=base)
+            metadata = {**new.index.metadata, **_config_records(new, destination)}
+            write_stream(path, infos, arrays, overwrite=overwrite, metadata=metadata, base=base)
     with open_alone(destination) as written:
         assert isinstance(written.index, DeltaIndex)
         report = _describe_link(written.index)
@@ -73,6 +80,37 @@ def command(
         return output.print_json({"path": destination, "seconds": seconds, "delta": report})
     print(f"Saved {printable(destination)} in {seconds:.3f} s.")
     print_description(report)
+
+
+def _config_records(new: Checkpoint, destination: str) -> dict[str, str]:
+    """NEW's configs, as metadata. An export copies those beside the delta, so they must agree."""
+    from restore.interface import configs
+
+    names, records = [ADAPTER_CONFIG, "generation_config.json"], {}
+    # Beside other weights, a file of that name may be anything.
+    if huggingface.MODEL_WEIGHTS.fullmatch(storage.split(new.path)[1]) or CONFIG in new.index.metadata:
+        names.append(CONFIG)
+    for name in names:
+        if (config := configs.read(new, name, verify=True)) is None:
+            continue
+        records[name] = json.dumps(config)
+        beside = configs.read_beside(destination, name, verify=True)
+        if beside and (keys := _differing_keys(config, beside)):
+            raise UnsupportedError(
+                f"the {name} in this directory would pass for the delta's, but NEW's differs in these "
+                f"settings. Write the delta to another directory.{bulleted(keys, most=5)}",
+                path=destination,
+            )
+    return records
+
+
+def _differing_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    def setting(config: Mapping[str, Any], key: str) -> Any:
+        value = config.get(key)  # PEFT writes a set of modules in any order
+        return sorted(map(str, value)) if key.endswith("_modules") and isinstance(value, list) else value
+
+    keys = (key for key in sorted({*first, *second}) if not _INCIDENTAL.fullmatch(key))
+    return [key for key in keys if setting(first, key) != setting(second, key)]
 
 
 def _read_graph_and_assets(model: str) -> Mapping[str, bytes]:

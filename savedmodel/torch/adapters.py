@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from restore.interface import Catalogue
-from savedmodel.torch.huggingface import read_config
+from restore.interface import Catalogue, configs
 
 _PREFIX = "base_model.model."  # of stored names, whether or not the model is wrapped in a `PeftModel`
 # Any other setting may change what an adapter's tensors mean.
@@ -43,11 +42,11 @@ def find_adapter(
     model: Any, state: Mapping[str, Any], stored: Collection[str], catalogue: Catalogue, *, verify: bool
 ) -> Adapter | None:
     """None unless the model has an adapter, and the checkpoint holds one as PEFT saves it."""
-    peft, configs = sys.modules.get("peft"), getattr(model, "peft_config", None)
-    if not (peft and configs) or all(name in state for name in stored):
+    peft, by_name = sys.modules.get("peft"), getattr(model, "peft_config", None)
+    if not (peft and by_name) or all(name in state for name in stored):
         return None
     layers = [each for each in model.modules() if isinstance(each, peft.tuners.tuners_utils.BaseTunerLayer)]
-    active = list(dict.fromkeys(name for each in layers for name in each.active_adapters)) or list(configs)
+    active = list(dict.fromkeys(name for each in layers for name in each.active_adapters)) or list(by_name)
     own_names = {id(tensor): name for name, tensor in state.items()}
     with torch.no_grad():
         saved = peft.get_peft_model_state_dict(model, dict(state), active[0], save_embedding_layers=False)
@@ -64,8 +63,8 @@ def find_adapter(
         problems.append(f"the adapters {active} are all active. Choose the one to fill with set_adapter")
     if any(each.merged for each in layers):
         problems.append("the model's adapter is merged into its weights. Call unmerge_adapter first")
-    if settings := read_config(catalogue, "adapter_config.json", verify=verify):
-        problems += _differences(configs[active[0]], settings)
+    if settings := configs.read(catalogue.checkpoint, "adapter_config.json", verify=verify):
+        problems += _differences(by_name[active[0]], settings)
         is_early = _applies_twice(settings.get("peft_version")) and not _applies_twice(peft.__version__)
         if is_early and any(key.endswith(".base_layer.out_proj.lora_B.weight") for key in stored):
             problems.append("PEFT rescales this early MultiheadAttention adapter, so it needs load_adapter")

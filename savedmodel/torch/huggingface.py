@@ -7,7 +7,6 @@ import copy
 import dis
 import functools
 import inspect
-import json
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -15,11 +14,9 @@ from typing import Any
 
 import torch
 
-from formats import storage
 from formats.dtypes import as_stored_type
-from formats.errors import CorruptCheckpointError, MismatchError
-from formats.interface import vouching
-from restore.interface import Catalogue, composing
+from formats.errors import MismatchError
+from restore.interface import Catalogue, composing, configs
 from savedmodel.torch.conversions import ConversionTable, Sources
 from savedmodel.torch.empty import empty_parameters
 from savedmodel.torch.garbage import was_emptied
@@ -29,7 +26,6 @@ from savedmodel.torch.sharing import are_identical
 _INITIALIZED = "_is_hf_initialized"
 _HALVES = (torch.float16, torch.bfloat16)
 _DTYPE_WORDS = re.compile(r"b?float\d*|half|double|(Float|BFloat16|Half|Double)Tensor")
-_MOST_CONFIG_BYTES = 16 << 20
 
 
 def is_transformers_model(model: torch.nn.Module) -> bool:
@@ -296,25 +292,11 @@ def find_conventions(
     return [*found, Conventions(modules[""], "", state, dtype)]
 
 
-def read_config(catalogue: Catalogue, name: str, *, verify: bool) -> dict[str, Any] | None:
-    """A JSON file that lies beside the checkpoint, if there is one."""
-    if catalogue.index.format == "tensors":
-        return None
-    if not (file := storage.try_open(path := storage.join(storage.split(catalogue.path)[0], name))):
-        return None
-    file.close()
-    text = (vouching.read_file if verify else storage.read_file)(path, _MOST_CONFIG_BYTES)
-    try:
-        return dict(json.loads(text))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise CorruptCheckpointError(f"it is no JSON object: {error}.", path=path) from None
-
-
 def generation_config_update(model: Any, catalogue: Catalogue, *, verify: bool) -> Callable[[], None]:
     """A function that gives the model the checkpoint's settings for `generate`, unless it has the user's."""
     if vars(model).get("generation_config") is None or not is_transformers_model(model):
         return lambda: None
-    settings = read_config(catalogue, "generation_config.json", verify=verify)
+    settings = configs.read(catalogue.checkpoint, "generation_config.json", verify=verify)
     config = settings and type(model.generation_config).from_dict(copy.deepcopy(settings))
 
     def update() -> None:

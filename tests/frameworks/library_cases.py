@@ -26,6 +26,7 @@ from savedmodel.torch import empty_parameters, load, swap
 from savedmodel.torch.conversions import ConversionTable
 from tests.frameworks import small_models
 from tests.frameworks.tensors import assert_refused, assert_same
+from tests.savedmodel.cli.running import run
 
 IDS = torch.tensor([[1, 5, 7]])
 
@@ -299,6 +300,25 @@ def test_a_setting_that_an_earlier_peft_did_not_save_has_its_default():
     swap(model := adapted(), "lora").result()
     assert_same(model(IDS).logits, saved(IDS).logits)
     assert_refused(swap, adapted(use_rslora=True), "use_rslora=False", source="lora")
+
+
+def test_a_delta_has_the_configs_of_its_version():
+    save_trained(adapted(), "a")
+    saved = save_trained(adapted(lora_alpha=32), "b")
+    run("delta a b first/b.delta")
+    run("delta first first second/b.delta")
+    run("save second whole.safetensors")
+    for source in "first", "second", "whole.safetensors":
+        for fill in load, swap:
+            assert_refused(fill, adapted(), "saved with lora_alpha=32", source=source)
+            fill(model := adapted(lora_alpha=32), source).result()
+            assert_same(model(IDS).logits, saved(IDS).logits)
+    for path, end in ("base", 2), ("chat", [2, 9]):
+        (saved := llama()).generation_config.eos_token_id = end
+        saved.save_pretrained(path)
+    run("delta base chat chat.delta")
+    swap(model := from_pretrained("base"), "chat.delta").result()
+    assert model.generation_config.eos_token_id == [2, 9]
 
 
 def test_an_attention_adapter_that_peft_would_rescale_is_refused():

@@ -41,6 +41,24 @@ def test_a_delta_is_described_verified_and_made_whole(tmp_path):
     assert_holds("whole.safetensors", NEW)
 
 
+@pytest.mark.parametrize("name", ["config.json", "adapter_config.json", "generation_config.json"])
+def test_a_delta_records_its_config_and_never_lies_beside_another(tmp_path, name):
+    configs = {
+        "v1": {"scale": 1, "target_modules": ["q", "v"], "peft_version": "1"},
+        "same": {"scale": 1, "target_modules": ["v", "q"], "peft_version": "2"},
+        "other": {"scale": 2, "target_modules": ["q", "v"]},
+    }
+    for folder, config in configs.items():
+        formats.write(f"{folder}/model.safetensors", NEW)
+        (tmp_path / folder / name).write_text(json.dumps(config))
+    with pytest.raises(formats.errors.UnsupportedError, match="another directory.*\n.*scale"):
+        run("delta v1 other v1/next.delta")
+    assert not (tmp_path / "v1/next.delta").exists()
+    run("delta v1 other v2/next.delta")
+    assert json.loads(json.loads(run("inspect v2 --json").stdout)["metadata"][name]) == configs["other"]
+    run("delta v1 same v1/next.delta")
+
+
 @pytest.mark.parametrize(("offset", "is_needed"), [(0, False), (5000, True)])
 def test_verify_finds_damage_anywhere_in_a_chain(tmp_path, offset, is_needed):
     run("delta old new.npz a.delta")
