@@ -5,6 +5,7 @@ FSDP keeps its own view of that memory, so only a DTensor on the meta device get
 """
 
 import dataclasses
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -99,6 +100,12 @@ def around(local: torch.Tensor, tensor: Any) -> Any:
 def is_fsdp_hook(code: Any) -> bool:
     """Those only put a module's shards in place, and note where they are."""
     return (getattr(code, "__module__", None) or "").startswith(_FSDP)
+
+
+def fsdp1_wrappers(model: torch.nn.Module) -> list[Any]:
+    """The `FullyShardedDataParallel` modules in it, whose weights are views of flat parameters."""
+    library = sys.modules.get("torch.distributed.fsdp")
+    return [x for x in model.modules() if isinstance(x, library.FullyShardedDataParallel)] if library else []
 
 
 def tell_fsdp(modules: Iterable[torch.nn.Module]) -> None:

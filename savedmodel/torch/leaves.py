@@ -23,7 +23,7 @@ from restore.frameworks import find_device, is_dtensor, local_boxes
 from restore.interface import Catalogue, Leaf, composing
 from savedmodel.torch import own_code, pending, sharing, stale
 from savedmodel.torch.adapters import find_adapter
-from savedmodel.torch.dtensors import local_part
+from savedmodel.torch.dtensors import fsdp1_wrappers, local_part
 from savedmodel.torch.empty import as_emptied
 from savedmodel.torch.garbage import is_garbage, was_emptied
 from savedmodel.torch.huggingface import Conventions, find_conventions
@@ -357,6 +357,12 @@ class ModuleLeaves:
     def _check_sharing(self) -> None:
         """Tensors in one allocation are overwritten. If they cannot be, they must not overlap."""
         weights = [*self.weights.values(), *self.own_weights, *self.unfilled]
+        if any(each.is_converted for each in self.own_weights) and fsdp1_wrappers(self.model):
+            self.problems.append(
+                "FullyShardedDataParallel's weights keep their dtype and device. "
+                "Leave those arguments out, or load the model before you wrap it"
+            )
+            return
         holders = [_Holder(each.names[0], each.tensors[0], each, each.is_converted) for each in weights]
         for name, value, is_buffer, _ in self._kept:
             if not (self._is_own(name) and getattr(value, "is_meta", False)):  # which that code may renew

@@ -104,7 +104,15 @@ def is_plain(value: Any) -> bool:
 
 def has_memory(value: Any) -> bool:
     """Whether it is a plain tensor that has arrived and has elements, if only on the meta device."""
-    return is_plain(value) and not pending.arrival_of(value) and value.numel() > 0
+    return is_plain(value) and not pending.arrival_of(value) and value.numel() > 0 and not is_freed(value)
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether it has a shape but no storage, as FSDP1's gathered weights have between calls.
+
+    Reading such a tensor crashes the process.
+    """
+    return is_plain(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 def is_in_shared_memory(value: Any) -> bool:

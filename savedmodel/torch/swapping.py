@@ -22,6 +22,7 @@ from restore.interface import (
 )
 from savedmodel.torch import pending, stale
 from savedmodel.torch.calls import LOCK, between_calls, module_ids
+from savedmodel.torch.dtensors import fsdp1_wrappers
 from savedmodel.torch.huggingface import generation_config_update
 from savedmodel.torch.leaves import LeafSettings
 from savedmodel.torch.names import uncompiled, unwrapped
@@ -29,6 +30,10 @@ from savedmodel.torch.reading import WeightReads, read_options, read_policy
 
 hold_across_fork(LOCK)  # which also decides between a switch and a cancel
 _pending_swaps: set["_Swap"] = set()
+_SHARDED = (
+    "a sharded model cannot be swapped, since its ranks would switch at different calls. "
+    "Call savedmodel.torch.load on every rank, between two calls."
+)
 
 
 def swap(
@@ -49,13 +54,13 @@ def swap(
     A later `swap` or `load` of the model, of a part of it or of a model around it cancels this one.
     """
     policy, engine = read_policy(strict, narrow, truncate), read_options(options)
+    # Before the state dict is taken, for which FSDP1 waits for the other ranks.
+    if any(each.sharding_strategy.name != "NO_SHARD" for each in fsdp1_wrappers(uncompiled(model))):
+        raise MismatchError(_SHARDED)
     with open_catalogue(source, engine, subtree=subtree, rename=rename, is_swap=True) as catalogue:
         reads = WeightReads(model, catalogue, LeafSettings(), policy, engine)
         if any(map(is_dtensor, reads.filled_tensors)):
-            raise MismatchError(
-                "a sharded model cannot be swapped, since its ranks would switch at different calls. "
-                "Call savedmodel.torch.load on every rank, between two calls."
-            )
+            raise MismatchError(_SHARDED)
         update_generation = generation_config_update(unwrapped(model), catalogue, verify=engine.verify)
         restore = reads.plan([*reads.replaced, *reads.on_host], reuses_old=True)
     restore.start()

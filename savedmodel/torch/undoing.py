@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from formats.devices import pytorch as copying
-from savedmodel.torch import pending
+from savedmodel.torch import pending, sharing
 
 
 @contextlib.contextmanager
@@ -31,6 +31,8 @@ def undo_on_error(
                 undo.callback(_refill, container, copy.copy(container))
         for tensor in map(_arrived, overwritten):
             memory = pending.memory_of(tensor)
+            if sharing.is_freed(memory):
+                continue
             values = None if memory.is_meta else memory.to("cpu", copy=True)
             undo.callback(_put_back, tensor, type(tensor), memory, memory.device, values)
         for tensor in map(_arrived, replaced):
