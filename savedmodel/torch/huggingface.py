@@ -3,6 +3,7 @@
 Neither library is ever imported: if it made the model, it is loaded already.
 """
 
+import contextlib
 import copy
 import dis
 import functools
@@ -51,6 +52,10 @@ class Conventions:
     def ties(self) -> dict[str, str]:
         """The model's own record of which weight is tied to which. `to_empty` cuts ties, but leaves this."""
         return {}
+
+    def embeddings(self) -> list[Any]:
+        """The weights of the input and output embeddings, which a model's configuration may tie."""
+        return []
 
     def record_tie(self, name: str, origin: str | None) -> None:
         """Note in the model that a declared tie is made again, or with None that it is cut."""
@@ -140,6 +145,11 @@ class _Transformers(Conventions):
     def ties(self) -> dict[str, str]:
         declared = getattr(self.model, "all_tied_weights_keys", {})
         return {self.prefix + name: self.prefix + origin for name, origin in declared.items()}
+
+    def embeddings(self) -> list[Any]:
+        with contextlib.suppress(Exception):  # each class has its own way to say that it lacks one
+            return [self.model.get_output_embeddings().weight, self.model.get_input_embeddings().weight]
+        return []
 
     def record_tie(self, name: str, origin: str | None) -> None:
         declared, name = self.model.all_tied_weights_keys, name.removeprefix(self.prefix)

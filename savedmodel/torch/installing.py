@@ -177,7 +177,9 @@ class Installation:
         writes += [(prefix + name, *each) for name, each in given.items()]
         problems = [*_disagreements(writes), *self._left_empty()]
         catalogue = _catalogue({prefix + name: each for name, each in seen.items()})
-        match(catalogue, wanted, self._policy, ignored=leaves.ignored, problems=problems)
+        match(
+            catalogue, wanted, self._policy, ignored=leaves.ignored, problems=problems, advice=leaves.advice
+        )
 
     def _left_empty(self) -> list[str]:
         leaves, modules = self._leaves, self._leaves.own_modules

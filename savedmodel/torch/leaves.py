@@ -128,6 +128,7 @@ class ModuleLeaves:
         self._check_sharing()
         self._list_unsaved()
         self.problems += stale.copy_problems(self._paths)
+        self.advice = self._advice_against_mixing() or self.advice
 
     @property
     def runs_own_code(self) -> bool:
@@ -200,6 +201,24 @@ class ModuleLeaves:
             if name not in self.state or found.setdefault(name, source) is not source:
                 unclaimed |= dict.fromkeys(composing.names_in(source), name)
         return found, unclaimed
+
+    def _advice_against_mixing(self) -> str:
+        """Replaces the advice to be lenient where that would give a mixture of two versions."""
+        if not self._strays and self._found.keys() == self.state.keys():
+            return ""
+        tensors = self.state | self.replacements
+        filled = {id(tensors[name]) for name in self._found}
+        missing = {id(each): name for name, each in self.state.items() if id(tensors[name]) not in filled}
+        if self._adapter_names:
+            differs = self._strays or not self._adapter_names.isdisjoint(missing.values())
+            return "Give the model an adapter with the checkpoint's config." if differs else ""
+        for conventions in self.all_conventions if missing and not self._strays else ():
+            if len(absent := [missing[id(x)] for x in conventions.embeddings() if id(x) in missing]) == 1:
+                return (
+                    f"A checkpoint may lack {self.prefix + absent[0]!r} because its model ties the input and "
+                    "output embeddings. If so, build this model with tie_word_embeddings=True."
+                )
+        return ""
 
     def _find_own_code(self) -> set[str]:
         """The paths of the modules that have code to run, or tensors that only PyTorch can fill."""

@@ -332,6 +332,23 @@ def test_an_attention_adapter_that_peft_would_rescale_is_refused():
     assert_refused(load, model, "needs load_adapter", source="lora")
 
 
+def test_no_error_advises_a_mixture_of_two_versions():
+    (tied := llama(tie_word_embeddings=True)).save_pretrained("tied")
+    adapted().save_pretrained("lora")
+    for fill in load, swap:
+        for model, source, advice in (
+            (llama(), "tied", "tie_word_embeddings=True"),
+            (empty_like(llama()), "tied", "tie_word_embeddings=True"),
+            (adapted(target_modules=["q_proj"]), "lora", "the checkpoint's config"),
+            (adapted(target_modules=".*[qkv]_proj"), "lora", "the checkpoint's config"),
+        ):
+            with pytest.raises(restore.MismatchError, match=advice) as refusal:
+                fill(model, source)
+            assert "strict=False" not in str(refusal.value)
+        fill(model := llama(tie_word_embeddings=True), "tied").result()
+        assert_same(model(IDS).logits, tied(IDS).logits)
+
+
 def test_an_offloaded_model_is_refused():
     formats.write("new", llama().state_dict())
     grouped = llama()
