@@ -266,8 +266,13 @@ class ModuleLeaves:
             if is_dtensor(declared):
                 self._place_dtensor(weight)
             if self.settings.in_place and declared.is_meta:
-                name = self.prefix + names[0]
-                self.problems.append(f"{name!r} has no memory of its own to fill. Use savedmodel.torch.load")
+                # Of plain parameters, `to_empty` makes new ones, which no tie and no optimizer holds.
+                advice = (
+                    "Call the model's to_empty() first"
+                    if is_dtensor(declared)
+                    else "Build the model with memory"
+                )
+                self.problems.append(f"{self.prefix + names[0]!r} has no memory of its own to fill. {advice}")
             if self._own_paths and any(map(self._is_own, names)):
                 self.own_weights.append(weight)
             else:

@@ -237,3 +237,31 @@ def test_a_dcp_that_lacks_its_last_rank_is_refused():
     by_rank_0(remove, "own/__[1-9]*")
     with pytest.raises(dcp.CheckpointException, match="rank 3 are missing"):
         dcp.load({"position": -1}, storage_reader=savedmodel.torch.VerifiedReader("own"))
+
+
+def test_an_empty_model_resumes_by_the_advice_of_its_refusal():
+    def state_of(model):
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.1)}
+
+    def step(state):
+        (loss := state["model"](INPUT).square().sum()).backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        return loss.item()
+
+    def build():
+        return nn.Sequential(nn.Linear(7, 12), nn.Linear(12, 2))
+
+    torch.manual_seed(0)
+    step(saved := state_of(fully_shard(build(), mesh=LINE)))
+    with torch.device("meta"):
+        plain, sharded = build(), build()
+    empty = state_of(fully_shard(sharded, mesh=LINE))
+    with savedmodel.CheckpointManager("run", distributed=True) as manager:
+        manager.save(saved, 1).result()
+        for state, advice in (state_of(plain), "Build the model with memory"), (empty, "to_empty"):
+            with pytest.raises(MismatchError, match=advice):
+                manager.restore(state)
+        sharded.to_empty(device="cpu")
+        manager.restore(empty)
+    assert [step(empty) for _ in range(3)] == [step(saved) for _ in range(3)]
