@@ -50,7 +50,7 @@ class Assembly:
             stored, self._has_tags, self._saved_ranks = read_state(objects, catalogue, self._types, share.job)
             stored = viewed(stored, choices.subtree, choices.rename, template)
             is_lenient = choices.policy.allow_missing and not template
-            hiding = Hiding(share.job, self._saved_ranks, hides_variants=is_lenient)
+            hiding = Hiding(catalogue, share.job, self._saved_ranks, hides_variants=is_lenient)
             if share.elsewhere or self._saved_ranks > 1:
                 hiding.by_entry(stored, template, share.elsewhere, ())
             self._hidden_keys = hiding.keys

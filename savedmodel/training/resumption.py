@@ -245,13 +245,16 @@ class Resumption(Assembly):
 
     def _check_sharded_entries(self, stored: StateNode, live: StateNode, path: IndexPath) -> None:
         """An object with DTensors must show the layout of each, or it would get that one whole."""
-        if not any(is_dtensor(node.data) for node in live.nodes()):
+        if self._choices.policy.allow_extra or not any(is_dtensor(node.data) for node in live.nodes()):
             return
         index = self._catalogue.checkpoint.index
         pairs: list[tuple[StateNode, StateNode | None, IndexPath]] = [(stored, live, path)]
         for saved, own, place in pairs:
             if not own and saved.form == "leaf" and len(index.pieces(index.rows[saved.data.key])) > 1:
-                advice = "Put the module and its optimizer into the state themselves"
+                advice = (
+                    "Put the module and its optimizer into the state themselves, or pass allow_extra=True "
+                    "if the object ignores it"
+                )
                 self._misfit(place, f"was sharded, and its object has no tensor there to show how. {advice}")
                 return
             present = own.children if own else {}

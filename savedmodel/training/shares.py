@@ -1,9 +1,11 @@
 """Hides from one rank the entries of a step that are other ranks' to restore, as in pipeline stages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from formats.errors import MismatchError
+from formats.interface import BATCH_STATISTICS
+from restore.interface import Catalogue
 from savedmodel.training.optimizers import has_usual_layout, unwrapped
 from savedmodel.training.ranks import Job
 from savedmodel.training.trees import StateNode, is_plain, is_torch_module
@@ -11,6 +13,7 @@ from savedmodel.values.nest import IndexPath, dotted
 
 Keys: TypeAlias = dict[str, "Keys"]
 """The keys of nested mappings."""
+_Entries: TypeAlias = Mapping[Any, StateNode]
 
 
 class Share(NamedTuple):
@@ -53,20 +56,22 @@ def _difference(union: Keys, keys: Keys) -> Keys:
 class Hiding:
     """Removes from a stored tree what is not this rank's. `keys` are those of the removed tensors."""
 
-    def __init__(self, job: Job, saved_ranks: int, *, hides_variants: bool) -> None:
+    def __init__(self, catalogue: Catalogue, job: Job, saved_ranks: int, *, hides_variants: bool) -> None:
         self.keys: set[str] = set()
         self._is_resized, self._is_alone = saved_ranks != job.size, job.size == 1
-        self._hides_variants = hides_variants
+        self._catalogue, self._hides_variants = catalogue, hides_variants
 
     def by_entry(self, stored: StateNode, live: StateNode | None, elsewhere: Keys, path: IndexPath) -> None:
         """An entry goes to the ranks that have it now. One that none has stays with those that saved it."""
         if stored.record and stored.record.get("is_divided"):
             return
         if live and live.stateful and not is_torch_module(live.held):
-            is_resized_optimizer = stored.record and self._is_resized  # whose state follows its parameters
-            if stored.record is not None and not is_resized_optimizer:
-                self._as_saved(stored, live, elsewhere, path)
+            if stored.record == {}:
+                self._in_object(stored, live, elsewhere, path)
                 return
+            if stored.record and not self._is_resized:  # an optimizer, whose parameter may have had no state
+                for node in stored.nodes():
+                    self._hide_foreign(node)
             elsewhere = {}
         for key, child in list(stored.children.items()):
             own = live.children.get(key) if live else None
@@ -77,35 +82,72 @@ class Hiding:
             elif child.children:
                 self.by_entry(child, own, elsewhere.get(str(key), {}), (*path, key))
                 if own and not stored.record and is_plain(own):  # it comes back whole, as in an object
-                    self._as_saved(child, own, {}, (*path, key))
+                    self._in_object(child, own, {}, (*path, key))
 
-    def _as_saved(self, stored: StateNode, live: StateNode | None, elsewhere: Keys, path: IndexPath) -> None:
-        """A rank gets back just the entries that it saved. Another's may be another loader's samples."""
+    def _in_object(self, stored: StateNode, live: StateNode | None, elsewhere: Keys, path: IndexPath) -> None:
+        """For a value that comes back whole. Weights go by key, as stages need, and data stays its rank's."""
         present = live.children if live else {}
-        partial = [key for key, child in stored.children.items() if child.is_held is not None]
-        if self._is_resized and partial and not (self._is_alone and present.keys() >= set(partial)):
-            stored.form, stored.children = "ranks", {}
-        for key, child in list(stored.children.items()):
+        if partial := {key: child for key, child in stored.children.items() if child.is_held is not None}:
+            has_weights = any(map(self._has_weights, partial.values()))
+            if has_weights and (self._is_resized or not _has_variants(stored)):
+                self._by_key(stored, partial, present, elsewhere)
+            elif not self._is_resized:
+                if has_weights:
+                    _check_none_gained(partial, present, path)
+                self._hide_foreign(stored)
+            elif not (self._is_alone and present.keys() >= partial.keys()):
+                _mark_as_differing(stored)
+        for key, child in stored.children.items():
             own, others = present.get(key), elsewhere.get(str(key), {})
-            if child.is_held is False and not self._is_resized:
-                self._hide(stored, key)
-            elif child.is_held and not own and str(key) in elsewhere and _has_torch_tensors(child):
-                raise MismatchError(
-                    f"{dotted((*path, key))!r} has moved to another rank, inside an object that we cannot "
-                    "divide anew. Put modules and optimizers into the state themselves."
-                )
-            elif own and (child.record or is_torch_module(own.held)):
+            if own and (child.record or is_torch_module(own.held)):
                 self.by_entry(child, own, others, (*path, key))
             elif child.children:
-                self._as_saved(child, own, others, (*path, key))
+                self._in_object(child, own, others, (*path, key))
+
+    def _by_key(self, stored: StateNode, partial: _Entries, present: _Entries, elsewhere: Keys) -> None:
+        for key, child in partial.items():
+            if key in present:
+                continue
+            if str(key) in elsewhere or not (child.is_held or self._is_resized):
+                self._hide(stored, key)
+            elif self._is_resized:  # no rank has it now
+                _mark_as_differing(child if present else stored)
+
+    def _has_weights(self, stored: StateNode) -> bool:
+        if stored.form == "leaf":
+            return bool(stored.data.library) and self._catalogue[stored.data.key].type.is_floating
+        return any(map(self._has_weights, stored.children.values() or stored.variants[:1]))
+
+    def _hide_foreign(self, stored: StateNode) -> None:
+        for key in [key for key, child in stored.children.items() if child.is_held is False]:
+            self._hide(stored, key)
 
     def _hide(self, stored: StateNode, key: Any) -> None:
-        assert isinstance(stored.children, dict)
-        self.keys.update(node.data.key for node in stored.children.pop(key).nodes() if node.form == "leaf")
+        if isinstance(stored.children, dict) and (child := stored.children.pop(key, None)):
+            self.keys.update(node.data.key for node in child.nodes() if node.form == "leaf")
 
 
-def _has_torch_tensors(stored: StateNode) -> bool:
-    return any(node.form == "leaf" and node.data.library == "torch" for node in stored.nodes())
+def _check_none_gained(partial: _Entries, present: _Entries, path: IndexPath) -> None:
+    """Such an entry may be a stage that has moved here, or data that this rank had used up."""
+    for key, child in partial.items():
+        if key in present and not child.is_held:
+            raise MismatchError(
+                f"only other ranks saved {dotted((*path, key))!r}, beside values that are each rank's own. "
+                "Put modules and optimizers into the state themselves, or first remove that entry."
+            )
+
+
+def _mark_as_differing(stored: StateNode) -> None:
+    stored.form, stored.children = "ranks", {}
+
+
+def _has_variants(stored: StateNode) -> bool:
+    """Whether one key means something else on another rank."""
+    return any(
+        child.variants and not str(key).endswith(BATCH_STATISTICS)
+        for node in stored.nodes()
+        for key, child in node.children.items()
+    )
 
 
 def stages_of(optimizer: StateNode) -> Sequence[StateNode]:

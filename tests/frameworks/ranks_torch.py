@@ -326,11 +326,28 @@ def test_the_entries_of_ranks_are_not_united_for_another_number():
         assert_same(getattr(state["loader"], "state", state["loader"])["queues"], queues("abcd"))
 
 
-def test_a_stage_inside_an_object_cannot_move():
+def layers(names, scale=1.0):
+    return {name: torch.full([2], ord(name) * scale) for name in names}
+
+
+def test_weights_inside_an_object_go_to_the_ranks_that_have_them():
     rank = dist.get_rank()
-    manager_on().save({"model": Holder(**queues("abcd"[rank]))}, 1).result()
-    with pytest.raises(formats.MismatchError, match="has moved to another rank"):
-        manager_on().restore({"model": Holder(**queues("abdc"[rank]))})
+    manager_on().save({"model": Holder(**layers("abcd"[rank]))}, 1).result()
+    for mesh, names in (first(4), "abdc"[rank]), (first(4), "abcd"), (first(3), ["a", "bc", "d", ""][rank]):
+        if mesh:
+            manager_on(mesh).restore({"model": (model := Holder(**layers(names, 0.0)))})
+            assert_same(model.state, layers(names))
+    with pytest.raises(formats.MismatchError, match="'model.d' differs between the 4 ranks"):
+        CheckpointManager("run").restore({"model": Holder(**layers("abc"))}, allow_missing=True)
+
+
+def test_another_ranks_floats_never_join_a_ranks_own():
+    own = layers("a" if dist.get_rank() > 1 else "ab", 1.0 + dist.get_rank())
+    manager_on().save({"replay": Holder(**own)}, 1).result()
+    with pytest.raises(formats.MismatchError, match="only other ranks saved 'replay.b'"):
+        manager_on().restore({"replay": Holder(**layers("ab"))})
+    manager_on().restore({"replay": (replay := Holder(**layers("b" if dist.get_rank() == 1 else "")))})
+    assert_same(replay.state, own)
 
 
 def test_going_back_gives_an_expert_no_other_ranks_moments():
@@ -354,6 +371,7 @@ def test_an_object_that_hides_a_new_sharded_optimizer_is_refused():
     assert manager.restore(hidden(state)) == 1
     with pytest.raises(formats.MismatchError, match="exp_avg' was sharded.*into the state themselves"):
         manager.restore(hidden(training("rows on 4", 99)[1]))
+    assert manager.restore({"trainer": Holder(model=state["model"].state_dict())}, allow_extra=True) == 1
 
 
 def test_batch_statistics_are_each_ranks_own_or_else_the_firsts():
