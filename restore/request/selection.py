@@ -119,8 +119,9 @@ class Selection:
 
 def _spellings(indices: list[Any]) -> list[str]:
     """Slices cannot be hashed, so their text stands in. That is slow to make, and many are one object."""
-    by_id = {number: repr(each) for number, each in dict(zip(map(id, indices), indices, strict=True)).items()}
-    return [by_id[id(each)] for each in indices]
+    distinct = {id(each): each for each in indices}
+    texts = {identity: repr(each) for identity, each in distinct.items()}
+    return [texts[id(each)] for each in indices]
 
 
 def check_codes(request: Request, index: Index, report: Report) -> None:

@@ -86,7 +86,7 @@ def _config_records(new: Checkpoint, destination: str) -> dict[str, str]:
     """NEW's configs, as metadata. An export copies those beside the delta, so they must agree."""
     from restore.interface import configs
 
-    names, records = [ADAPTER_CONFIG, "generation_config.json"], {}
+    names, records = [ADAPTER_CONFIG, huggingface.GENERATION_CONFIG], {}
     # Beside other weights, a file of that name may be anything.
     if huggingface.MODEL_WEIGHTS.fullmatch(storage.split(new.path)[1]) or CONFIG in new.index.metadata:
         names.append(CONFIG)

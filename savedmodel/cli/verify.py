@@ -10,6 +10,7 @@ import formats
 from formats import Checkpoint, storage
 from formats.cgroups import usable_cores
 from formats.errors import (
+    CheckpointError,
     CheckpointNotFoundError,
     ChecksumError,
     UnsupportedError,
@@ -87,8 +88,7 @@ def _check_whole_files(path: str, checkpoint: Checkpoint, report: dict[str, Any]
         try:
             check()
         except (ChecksumError, CheckpointNotFoundError) as error:
-            report["damaged_files"].append({"file": error.path, "problem": error.message})
-            report["ok"] = False
+            _report_damaged_file(error, report)
 
     map_concurrently(run, checks, usable_cores())
 
@@ -98,9 +98,12 @@ def _report_missing(directory: str, digests: Digests, report: dict[str, Any]) ->
     missing = digests.missing(directory, present := storage.list_names(directory))
     report["missing_files"] = [storage.join(directory, name) for name in missing]
     for name in huggingface.needed_files(missing, present):
-        error = huggingface.missing_file(storage.join(directory, name), missing[name])
-        report["damaged_files"].append({"file": error.path, "problem": error.message})
-        report["ok"] = False
+        _report_damaged_file(huggingface.missing_file(storage.join(directory, name), missing[name]), report)
+
+
+def _report_damaged_file(error: CheckpointError, report: dict[str, Any]) -> None:
+    report["damaged_files"].append({"file": error.path, "problem": error.message})
+    report["ok"] = False
 
 
 def _check(checkpoint: Checkpoint, finite: bool) -> dict[str, Any]:

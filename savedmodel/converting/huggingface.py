@@ -103,8 +103,8 @@ def _read_directory(directory: str, is_adapter: bool, verify: bool) -> dict[str,
     entries = storage.list_directory(directory)
     names = {each.name for each in entries if not each.is_directory}
     missing = digests.missing(directory, names) if verify else {}
-    for name in huggingface.needed_files(missing, names) if not is_adapter else ():
-        raise huggingface.missing_file(storage.join(directory, name), missing[name])
+    if not is_adapter and (needed := huggingface.needed_files(missing, names)):
+        raise huggingface.missing_file(storage.join(directory, needed[0]), missing[needed[0]])
     wanted = {name for name in names if is_config_or_tokenizer(name) or _CODE.fullmatch(name)}
     if not is_adapter:  # `from_pretrained` applies one that lies beside the model
         wanted.update(filter(ADAPTER_WEIGHTS.fullmatch, names))

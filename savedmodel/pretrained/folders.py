@@ -15,8 +15,8 @@ from formats.interface import DELTA_SUFFIX, Digests, download_process, hub, hugg
 from formats.limits import MAX_INDEX_BYTES
 from formats.storage import PathLike
 
-CONFIG, PIPELINE_CONFIG, ADAPTER_CONFIG = "config.json", "model_index.json", "adapter_config.json"
-GENERATION_CONFIG = "generation_config.json"
+CONFIG, PIPELINE_CONFIG = huggingface.CONFIG, huggingface.PIPELINE_CONFIG
+ADAPTER_CONFIG, GENERATION_CONFIG = huggingface.ADAPTER_CONFIG, huggingface.GENERATION_CONFIG
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 _PROCESSOR_SETTINGS = re.compile(r"(\w+_config|special_tokens_map|added_tokens)\.json")

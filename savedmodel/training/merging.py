@@ -205,8 +205,9 @@ class Merge:
             for key, (label, child) in zip(keys, edges.items(), strict=True):
                 entries.setdefault(repr(key), (key, label, []))[2].append((rank, child))
         if is_mapping:
-            self.outline.forms[number] = [key for key, _, _ in entries.values()]
-            self._note_orders(number, [holders for _, _, holders in entries.values()])
+            self.outline.forms[number] = merged = [key for key, _, _ in entries.values()]
+            if any(self._offers[rank].outline.forms[node] != merged for rank, node in members):
+                self._note_orders(number, [holders for _, _, holders in entries.values()])
         edges = self.graph.children[number]
         for _, label, children in entries.values():
             label = unique(str(label), edges) if label in edges else label
